@@ -1,0 +1,3 @@
+from warmturn.cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""The entry point: logging, and failures as one line and an exit status."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from warmturn.cli.commands import EXIT_REQUESTS_FAILED, app
+from warmturn.common.errors import RunError, UsageError
+
+EXIT_BAD_USAGE = 2
+EXIT_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        logging.getLogger("warmturn").setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
+        return command(*bound.args, **bound.kwargs) or 0
+    except (CycloptsError, UsageError) as error:
+        return _fail(" ".join(str(error).splitlines()), EXIT_BAD_USAGE)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), EXIT_BAD_USAGE)
+    except RunError as error:
+        return _fail(str(error), EXIT_REQUESTS_FAILED)
+    except KeyboardInterrupt:
+        return _fail("interrupted", EXIT_INTERRUPTED)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"warmturn: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,41 @@
+"""Failures that a user can act on. The command line prints them without a traceback."""
+
+
+class UsageError(Exception):
+    """Bad usage or input. The message is one line that names the cause."""
+
+
+class RunError(Exception):
+    """A job that was asked for properly could not be carried through."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_positive(settings: object, *fields: str) -> None:
+    """Check fields of a settings group, naming each as its flag. An unset field passes."""
+    _require_each(settings, fields, zero_allowed=False)
+
+
+def require_not_negative(settings: object, *fields: str) -> None:
+    _require_each(settings, fields, zero_allowed=True)
+
+
+def require_ports(settings: object, *fields: str) -> None:
+    for field in fields:
+        port = getattr(settings, field)
+        require(port is None or 0 <= port < 65536, f"{flag_name(field)} must be from 0 to 65535, not {port}")
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _require_each(settings: object, fields: tuple[str, ...], zero_allowed: bool) -> None:
+    for field in fields:
+        value = getattr(settings, field)
+        fits = value is None or 0 < value < float("inf") or (zero_allowed and value == 0)
+        bound = "0 or more" if zero_allowed else "above 0"
+        require(fits, f"{flag_name(field)} must be a number {bound}, not {value}")

@@ -1,0 +1,41 @@
+"""Listening sockets and their addresses."""
+
+import os
+import socket
+from urllib.parse import urlsplit
+
+from warmturn.common.errors import UsageError
+
+_BACKLOG = 4096
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise UsageError(f"cannot listen on {host}:{port} ({cause}): choose another host or port") from error
+
+
+def port_of(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])
+
+
+def url_of(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def reachable_host(bound_host: str) -> str:
+    """Where this machine's own processes find a listener bound to `bound_host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
+
+
+def require_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        is_url = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_url = False
+    if not is_url:
+        raise UsageError(f"{url!r} is not a URL such as http://127.0.0.1:8000")

@@ -1,0 +1,1 @@
+"""Seconds from tokens: model shapes, hardware profiles and step times. Private."""

@@ -1,0 +1,32 @@
+"""One pool of equal pages on one free list."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+PageIds: TypeAlias = NDArray[np.int32]
+
+NO_PAGES: PageIds = np.empty(0, np.int32)
+
+
+class PagePool:
+    def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
+        self.free_count = page_count
+        # A stack with the lowest id on top: fresh pages come out adjacent, so their copies merge.
+        self._stack = np.arange(page_count - 1, -1, -1, dtype=np.int32)
+        self._in_use = np.zeros(page_count, bool)
+
+    def allocate(self, count: int) -> PageIds:
+        assert count <= self.free_count, "the caller evicts first"
+        self.free_count -= count
+        pages = self._stack[self.free_count : self.free_count + count][::-1].copy()
+        self._in_use[pages] = True
+        return pages
+
+    def free(self, pages: PageIds) -> None:
+        assert self._in_use[pages].all(), "a page was freed twice"
+        self._in_use[pages] = False
+        self._stack[self.free_count : self.free_count + len(pages)] = pages[::-1]
+        self.free_count += len(pages)

@@ -1,0 +1,138 @@
+"""Child processes that live exactly as long as we do.
+
+Each child leads a process group. Beside it waits a small shell that reads from a pipe of ours, and kills that
+group when the pipe closes. So even a SIGKILL of this process leaves nothing behind, whatever the child is.
+"""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypeVar
+
+import aiohttp
+
+from warmturn.common.errors import RunError, UsageError
+from warmturn.fleet.commands import Command
+
+Result = TypeVar("Result")
+
+_WATCHDOG = 'read -r _ || kill -s KILL -- "-$0"'
+_POLL_S = 0.1
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_STOP_GRACE_S = 5.0
+_TAIL_LINES = 20
+_TAIL_BYTES = 16_384
+_USAGE_EXIT_STATUS = 2
+
+
+class _Child:
+    def __init__(self, command: Command, log_path: Path) -> None:
+        self.command = command
+        self.log_path = log_path
+        with log_path.open("wb") as log_file:
+            self.process = subprocess.Popen(
+                command.arguments,
+                stdin=subprocess.DEVNULL,
+                stdout=log_file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def reap(self, deadline_s: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(max(0, deadline_s - time.monotonic()))
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+        # A line, as opposed to the end of the pipe, dismisses the watchdog.
+        self._watchdog.communicate(b"\n")
+
+    def log_tail(self) -> list[str]:
+        with self.log_path.open("rb") as log_file:
+            log_file.seek(max(0, self.log_path.stat().st_size - _TAIL_BYTES))
+            return log_file.read().decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+
+    def failure(self, what: str) -> Exception:
+        name, tail = self.command.name, self.log_tail()
+        if self.process.poll() == _USAGE_EXIT_STATUS and tail:
+            return UsageError(f"{name} {what}: {tail[-1].removeprefix('warmturn: ')} (log: {self.log_path})")
+        return RunError(
+            "\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)])
+        )
+
+
+class Supervisor:
+    def __init__(self, log_folder: Path) -> None:
+        self._log_folder = log_folder
+        self._children: list[_Child] = []
+
+    def __enter__(self) -> Self:
+        self._log_folder.mkdir(parents=True, exist_ok=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        deadline_s = time.monotonic() + _STOP_GRACE_S
+        for child in self._children:
+            child.signal(signal.SIGTERM)
+        for child in self._children:
+            child.reap(deadline_s)
+
+    async def start(self, commands: Sequence[Command], timeout_s: float) -> None:
+        """Start processes side by side, and return when all of them answer."""
+        first = len(self._children)
+        for command in commands:
+            self._children.append(_Child(command, self._log_folder / f"{command.name}.log"))
+        deadline_s = time.monotonic() + timeout_s
+        async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as http:
+            for child in self._children[first:]:
+                await self._while_all_live(
+                    _until_healthy(child, http, deadline_s, timeout_s), "failed to start"
+                )
+
+    async def watching(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Do the work, unless a child dies first."""
+        return await self._while_all_live(work, "stopped")
+
+    async def _while_all_live(self, work: Coroutine[Any, Any, Result], what: str) -> Result:
+        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_one_dies(what))
+        try:
+            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+            return working.result() if working.done() else watching.result()
+        finally:
+            working.cancel()
+            watching.cancel()
+            await asyncio.gather(working, watching, return_exceptions=True)
+
+    async def _until_one_dies(self, what: str) -> NoReturn:
+        while True:
+            for child in self._children:
+                if (status := child.process.poll()) is not None:
+                    cause = f"signal {-status}" if status < 0 else f"exit status {status}"
+                    raise child.failure(what if status == _USAGE_EXIT_STATUS else f"{what} ({cause})")
+            await asyncio.sleep(_POLL_S)
+
+
+async def _until_healthy(
+    child: _Child, http: aiohttp.ClientSession, deadline_s: float, timeout_s: float
+) -> None:
+    while time.monotonic() < deadline_s:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with http.get(f"{child.command.url}/health", raise_for_status=True):
+                return
+        await asyncio.sleep(_POLL_S)
+    raise child.failure(f"was not ready after {timeout_s:g} s")

@@ -1,0 +1,1 @@
+"""The router process: the routing core behind HTTP. Private."""

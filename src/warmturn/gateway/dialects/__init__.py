@@ -1,0 +1,1 @@
+"""How each engine is told to carry out a route, one file each. Private."""

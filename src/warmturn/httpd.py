@@ -1,0 +1,72 @@
+"""What the worker's and the router's HTTP servers have in common. Private."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from warmturn.wire import sse
+from warmturn.wire.bodies import MAX_BODY_BYTES
+from warmturn.wire.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_SHUTDOWN_GRACE_S = 1.0
+
+
+def json_response(payload: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(payload), status=status, content_type="application/json")
+
+
+def event_stream() -> web.StreamResponse:
+    return web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache"})
+
+
+def new_app() -> web.Application:
+    return web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_in_openai_shape])
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    # Cancelling the handler is how a disconnect reaches the engine, or the workers behind a router.
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_GRACE_S
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def until_signalled() -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await signalled.wait()
+
+
+@web.middleware
+async def _errors_in_openai_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        failure = error
+    except web.HTTPRequestEntityTooLarge:
+        failure = ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+    except web.HTTPError as error:
+        failure = ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+    except ConnectionResetError:
+        failure = ApiError("The client has gone", status=499)
+    except Exception:
+        log.exception("%s %s failed", request.method, request.path)
+        failure = ApiError("Internal error; the server's log has the details", status=500)
+    return json_response(failure.body(), failure.status)

@@ -1,0 +1,1 @@
+"""Sending a workload and writing down what happened. Private."""

@@ -1,0 +1,66 @@
+"""Options for how a workload is sent and judged."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from warmturn.common.errors import require, require_not_negative, require_positive
+
+UNPACED_CONCURRENCY = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings:
+    length_scale: float | None = None
+    """Multiply every length by this, with the sharing intact. Defaults to 1, or in `benchmark-live` to what fits."""
+    time_scale: float | None = None
+    """10 is ten times faster. Defaults to 1, or in `benchmark-live` to what lasts about a minute."""
+    timing: Literal["recorded", "think"] | None = None
+    """Send at the recorded time, or after the recorded pause. The default follows the trace's format."""
+    max_think_s: float = 300.0
+    """Cut longer pauses to this, before --time-scale."""
+    session_rate: float | None = None
+    """Start sessions as Poisson arrivals, this many an hour before --time-scale."""
+    seed: int = 0
+    """For the generated trace, sampling and session arrivals."""
+    pace: bool = True
+    """With --no-pace, each turn goes as soon as the one before it is answered."""
+    request_limit: int | None = None
+    """Send only the earliest requests."""
+    concurrency_limit: int | None = None
+    """Requests in flight at once. Defaults to 32 with --no-pace, and otherwise to no limit."""
+    stream: bool = True
+    """With --no-stream, answers come whole, so TTFT and TPOT are not measured."""
+    stream_idle_timeout_s: float = 900.0
+    """Fail a request after this long without a byte."""
+
+    def __post_init__(self) -> None:
+        require_positive(
+            self, "length_scale", "time_scale", "session_rate", "request_limit", "concurrency_limit"
+        )
+        require_positive(self, "stream_idle_timeout_s")
+        require_not_negative(self, "max_think_s")
+        paced_only = (self.time_scale, self.timing, self.session_rate)
+        require(
+            self.pace or paced_only == (None, None, None),
+            "--no-pace excludes --time-scale, --timing and --session-rate",
+        )
+
+    @property
+    def most_in_flight(self) -> int | None:
+        return self.concurrency_limit or (None if self.pace else UNPACED_CONCURRENCY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSettings:
+    slo_ttft_s: float = 2.0
+    """A good turn's TTFT is within this, plus the factor below times its ideal prefill time."""
+    slo_ttft_prefill_factor: float = 1.5
+    """The ideal prefill time is the cost model's, for the tokens that no cache could have had."""
+    slo_tpot_ms: float = 50.0
+    """A good turn's mean time per output token is within this."""
+    max_mean_latency_s: float = 30.0
+    """A load counts as sustained only when mean latency is below this."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "slo_ttft_s", "slo_ttft_prefill_factor")
+        require_positive(self, "slo_tpot_ms", "max_mean_latency_s")

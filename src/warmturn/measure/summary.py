@@ -1,0 +1,105 @@
+"""From records to a summary."""
+
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from warmturn import __version__
+from warmturn.measure.records import Distribution, Record, Summary, TokenTotals
+from warmturn.measure.settings import TargetSettings
+from warmturn.wire.info import WorkerEntry
+
+
+def summarise(
+    records: Sequence[Record],
+    *,
+    label: str,
+    partial: bool,
+    targets: TargetSettings,
+    workers: list[WorkerEntry],
+    settings: dict[str, Any],
+) -> Summary:
+    answered = [record for record in records if record.error is None]
+    legs = [leg for record in answered for leg in record.legs or ()]
+    profiles = [worker.profile for worker in workers if worker.profile]
+    duration_s = max(map(_ended_s, records), default=0.0)
+    latency = distribution(record.latency_s for record in answered)
+    can_judge = bool(records) and all(record.ttft_s is not None for record in answered)
+    good = sum(is_good(record, targets) for record in records)
+    return Summary(
+        label=label,
+        simulated=any(profile.engine == "timed" for profile in profiles),
+        partial=partial,
+        requests=len(records),
+        failed=len(records) - len(answered),
+        sessions=len({record.session_id for record in records}),
+        peak_sessions=_peak_sessions(records),
+        duration_s=duration_s,
+        ttft_s=distribution(record.ttft_s for record in answered),
+        ttft_first_turn_s=distribution(record.ttft_s for record in answered if record.turn == 1),
+        ttft_later_turns_s=distribution(record.ttft_s for record in answered if record.turn > 1),
+        tpot_s=distribution(record.tpot_s for record in answered),
+        latency_s=latency,
+        lateness_s=distribution(record.lateness_s for record in records),
+        attainment=good / len(records) if can_judge else None,
+        goodput_rps=good / duration_s if can_judge and duration_s else None,
+        sustained=latency.mean < targets.max_mean_latency_s if latency else None,
+        routes=dict(Counter(record.route for record in answered if record.route)),
+        tokens=TokenTotals(
+            input=sum(record.input_length for record in answered),
+            output=_total(record.output_tokens for record in answered),
+            ideal_reused=sum(record.ideal_cached_tokens for record in answered),
+            reused=_total(record.cached_tokens for record in answered),
+            computed=_total(leg.computed_tokens for leg in legs),
+            moved=_total(leg.pulled_tokens for leg in legs),
+            moved_bytes=_total(leg.pulled_bytes for leg in legs),
+        ),
+        failed_pulls=_total(leg.pull_error is not None for leg in legs),
+        preemptions=_total(leg.preemptions for leg in legs),
+        transports=sorted({leg.transport for leg in legs if leg.transport}),
+        workers=workers,
+        settings=settings,
+        versions=(profiles[0].versions if profiles else {})
+        | {"warmturn": __version__, "python": platform.python_version()},
+    )
+
+
+def is_good(record: Record, targets: TargetSettings) -> bool:
+    """Waiting in the client counts against a turn, or a concurrency limit could hide a queue."""
+    if record.error is not None or record.ttft_s is None:
+        return False
+    ttft_limit_s = targets.slo_ttft_s + targets.slo_ttft_prefill_factor * (record.ideal_prefill_s or 0)
+    return (
+        record.lateness_s + record.ttft_s <= ttft_limit_s
+        and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
+    )
+
+
+def distribution(values: Iterable[float | None]) -> Distribution | None:
+    measured = np.array([value for value in values if value is not None])
+    if len(measured) == 0:
+        return None
+    p50, p90, p99 = np.percentile(measured, [50, 90, 99]).tolist()
+    return Distribution(len(measured), float(measured.mean()), p50, p90, p99, float(measured.max()))
+
+
+def _total(values: Iterable[int | None]) -> int | None:
+    measured = [value for value in values if value is not None]
+    return sum(measured) if measured else None
+
+
+def _ended_s(record: Record) -> float:
+    return record.sent_s + (record.latency_s or 0)
+
+
+def _peak_sessions(records: Sequence[Record]) -> int:
+    by_session: defaultdict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        by_session[record.session_id].append(record)
+    starts = [(min(record.sent_s for record in turns), 1) for turns in by_session.values()]
+    ends = [(max(map(_ended_s, turns)), -1) for turns in by_session.values()]
+    return max(accumulate(change for _, change in sorted(starts + ends)), default=0)

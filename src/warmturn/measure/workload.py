@@ -1,0 +1,54 @@
+"""A trace made ready to send: its final lengths, and the rule for when each request goes."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate
+
+from warmturn.measure.settings import LoadSettings
+from warmturn.trace.model import Request, Trace
+from warmturn.trace.reshape import first_requests, scale_lengths, start_families_at
+
+
+@dataclass(frozen=True)
+class Pacing:
+    # None sends each turn as soon as the one before it is answered.
+    time_scale: float | None
+    uses_think_time: bool
+    max_think_s: float
+
+    def due_s(self, request: Request, answered_s: float) -> float:
+        """From the start of the run. `answered_s` is when the request's predecessor ended."""
+        if self.time_scale is None:
+            return answered_s
+        if request.after and self.uses_think_time and request.think_s is not None:
+            return answered_s + min(request.think_s, self.max_think_s) / self.time_scale
+        return max(answered_s, request.arrival_s / self.time_scale)
+
+
+@dataclass(frozen=True)
+class Workload:
+    trace: Trace
+    pacing: Pacing
+    length_scale: float
+
+
+def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
+    uses_think_time = trace.prefers_think_time if load.timing is None else load.timing == "think"
+    return Pacing((load.time_scale or 1.0) if load.pace else None, uses_think_time, load.max_think_s)
+
+
+def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
+    """Sessions keep their recorded starts. Without a common clock they all start at once, or at `session_rate`."""
+    families = trace.families()
+    starts_s = [
+        min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families
+    ]
+    if load.session_rate is not None:
+        generator = random.Random(load.seed)
+        starts_s = list(accumulate(generator.expovariate(load.session_rate / 3600) for _ in families))
+    first_s = min(starts_s)
+    trace = start_families_at(trace, [start_s - first_s for start_s in starts_s])
+    if load.request_limit is not None:
+        trace = first_requests(trace, load.request_limit)
+    length_scale = load.length_scale or 1.0
+    return Workload(scale_lengths(trace, length_scale), pacing_of(trace, load), length_scale)

@@ -1,0 +1,73 @@
+"""Choosing one worker among those that could do a leg."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from warmturn.routing.settings import PolicyName
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    name: str
+    # Of this prompt, by the router's belief.
+    uncached_tokens: int
+    # The session used this worker for this leg last time.
+    is_familiar: bool
+    requests: int
+    # Still to be computed before this worker's first tokens are all out.
+    queued_prefill_tokens: int
+    # The prompts of its requests in flight, which every decode step reads.
+    context_tokens: int
+    sessions: int
+
+
+class Policy(Protocol):
+    """The router keeps one for prefill legs and one for the workers that answer."""
+
+    def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate: ...
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._picks = 0
+
+    def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate:
+        self._picks += 1
+        return candidates[(self._picks - 1) % len(candidates)]
+
+
+class Sticky:
+    def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate:
+        return next((each for each in candidates if each.is_familiar), None) or min(candidates, key=_load)
+
+
+class KvAware:
+    """The least work between a turn and its answer, counted in prefill tokens."""
+
+    # A token of context in the running batch weighs this much beside a token to prefill.
+    CONTEXT_WEIGHT = 0.05
+
+    def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate:
+        if starts_session:
+            # All that a new session can share is its system prompt. Chasing that would pile everyone on one worker.
+            return min(candidates, key=lambda each: (_load(each), each.uncached_tokens))
+        return min(candidates, key=lambda each: (self._work_tokens(each), not each.is_familiar, _load(each)))
+
+    def _work_tokens(self, candidate: Candidate) -> float:
+        return (
+            candidate.uncached_tokens
+            + candidate.queued_prefill_tokens
+            + self.CONTEXT_WEIGHT * candidate.context_tokens
+        )
+
+
+def _load(candidate: Candidate) -> tuple[int, int]:
+    return candidate.requests, candidate.sessions
+
+
+POLICIES: dict[PolicyName, Callable[[], Policy]] = {
+    "default": RoundRobin,
+    "sticky": Sticky,
+    "kv-aware": KvAware,
+}

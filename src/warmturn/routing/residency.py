@@ -1,0 +1,136 @@
+"""The router's belief about which worker has which prefix: one tree of runs for the whole fleet.
+
+It follows what was sent where, and forgets each worker's least recently used prefixes past its capacity.
+Being wrong costs time only, since workers find KV by content.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmturn.common.chains import KeyChain, shared_length
+from warmturn.routing.model import Prompt
+
+# Bounds the tree even when prompts are tiny and caches huge.
+_LEAST_TOKENS_PER_SPAN = 16
+
+
+@dataclass(eq=False, slots=True)
+class _Span:
+    keys: KeyChain
+    tokens: int
+    parent: "_Span | None"
+    holders: set[str] = field(default_factory=set)
+    children: dict[Hashable, "_Span"] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Holdings:
+    capacity_tokens: int
+    tokens: int = 0
+    # Oldest first. A span always comes after those below it.
+    spans: OrderedDict[_Span, None] = field(default_factory=OrderedDict)
+
+
+class Residency:
+    def __init__(self, capacity_tokens: dict[str, int]) -> None:
+        self._root = _Span(np.empty(0), 0, None)
+        self._holdings = {worker: _Holdings(capacity) for worker, capacity in capacity_tokens.items()}
+
+    def matched_keys(self, prompt: Prompt) -> dict[str, int]:
+        """How many of the prompt's leading keys each worker has. Workers with none are left out."""
+        matched: dict[str, int] = {}
+        for span, _, end in self._walk(prompt.keys):
+            matched |= dict.fromkeys(span.holders, end)
+        return matched
+
+    def add(self, worker: str, prompt: Prompt) -> None:
+        path = self._path(prompt)
+        holdings = self._holdings[worker]
+        below: _Span | None = None
+        for span in reversed(path):
+            if worker not in span.holders:
+                span.holders.add(worker)
+                holdings.tokens += span.tokens
+            holdings.spans[span] = None
+            holdings.spans.move_to_end(span)
+            if below and len(span.children) == 1 and span.holders == below.holders:
+                self._merge(span, below)
+            else:
+                below = span
+        while holdings.tokens > holdings.capacity_tokens and len(holdings.spans) > 1:
+            self._remove(worker, next(iter(holdings.spans)))
+
+    def drop(self, worker: str, prompt: Prompt) -> None:
+        """Forget a worker's copy of this prompt, from its tail up to what other prompts share."""
+        for span, start, end in reversed(list(self._walk(prompt.keys))):
+            if end - start < len(span.keys) or any(
+                worker in child.holders for child in span.children.values()
+            ):
+                return
+            if worker in span.holders:
+                self._remove(worker, span)
+
+    def _walk(self, keys: KeyChain) -> Iterator[tuple[_Span, int, int]]:
+        """The spans along `keys`, with the range of keys that each matches. The last may match in part."""
+        span, end = self._root, 0
+        while end < len(keys) and (child := span.children.get(keys[end].item())):
+            span, start = child, end
+            end += shared_length(span.keys, keys[start:])
+            yield span, start, end
+            if end - start < len(span.keys):
+                return
+
+    def _path(self, prompt: Prompt) -> list[_Span]:
+        """Spans that cover the prompt exactly, made where they are missing."""
+        walked = list(self._walk(prompt.keys))
+        path, end = [span for span, _, _ in walked], 0
+        if walked:
+            last, start, end = walked[-1]
+            if end - start < len(last.keys):
+                path[-1] = self._split(last, end - start)
+                for holder in last.holders:
+                    for span in reversed(path):
+                        self._holdings[holder].spans[span] = None
+                        self._holdings[holder].spans.move_to_end(span)
+        if end < len(prompt.keys):
+            tokens = max(prompt.tokens - prompt.tokens_in(end), _LEAST_TOKENS_PER_SPAN)
+            leaf = _Span(prompt.keys[end:].copy(), tokens, path[-1] if path else self._root)
+            _attach(leaf)
+            path.append(leaf)
+        return path
+
+    def _split(self, lower: _Span, count: int) -> _Span:
+        upper = _Span(
+            lower.keys[:count].copy(),
+            lower.tokens * count // len(lower.keys),
+            lower.parent,
+            set(lower.holders),
+        )
+        lower.keys, lower.tokens, lower.parent = lower.keys[count:].copy(), lower.tokens - upper.tokens, upper
+        _attach(upper)
+        _attach(lower)
+        return upper
+
+    def _merge(self, upper: _Span, lower: _Span) -> None:
+        lower.keys = np.concatenate([upper.keys, lower.keys])
+        lower.tokens += upper.tokens
+        lower.parent = upper.parent
+        _attach(lower)
+        for holder in upper.holders:
+            del self._holdings[holder].spans[upper]
+
+    def _remove(self, worker: str, span: _Span) -> None:
+        holdings = self._holdings[worker]
+        del holdings.spans[span]
+        holdings.tokens -= span.tokens
+        span.holders.remove(worker)
+        if not span.holders and span.parent:
+            del span.parent.children[span.keys[0].item()]
+
+
+def _attach(span: _Span) -> None:
+    assert span.parent is not None
+    span.parent.children[span.keys[0].item()] = span

@@ -1,0 +1,1 @@
+"""Whole jobs, from launch to report. Private."""

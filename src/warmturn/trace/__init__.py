@@ -1,0 +1,1 @@
+"""What a workload is: one model, its readers, sampling, scaling and a generator. Private."""

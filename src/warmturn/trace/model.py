@@ -1,0 +1,71 @@
+"""A workload: requests with times, lengths and sharing, and no text.
+
+Sharing is two numbers a request: its prompt starts with the first `shared_tokens` of an earlier request's
+prompt, and the rest is new. That describes the whole prefix tree in constant space, at any block size, and it
+survives scaling.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# Ten times the longest prompt in any public trace.
+MAX_REQUEST_TOKENS = 10**7
+
+Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Identifier = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    request_id: Identifier
+    session_id: Identifier
+    # From 1.
+    turn: Annotated[int, Meta(ge=1)]
+    arrival_s: Seconds
+    input_length: Annotated[int, Meta(ge=1, le=MAX_REQUEST_TOKENS)]
+    output_length: Tokens
+    # The request that must be answered first: the turn before, or the one that started this sub-agent.
+    after: Identifier | None = None
+    # The pause between that answer and this request.
+    think_s: Seconds | None = None
+    # The prompt goes on from the whole prompt of `after`, and so carries its answer.
+    continues: bool = False
+    # The first request that had the last of the shared tokens.
+    shares_with: Identifier | None = None
+    shared_tokens: Tokens = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    # A request comes after those that it names.
+    requests: list[Request]
+    # False where each session's times count from its own start.
+    has_common_clock: bool
+    # Whether a replay follows the recorded pauses, unless told to follow the recorded times.
+    prefers_think_time: bool
+
+    def families(self) -> list[list[Request]]:
+        """Each session together with its sub-agents: what a sample takes whole or not at all."""
+        root_of: dict[str, str] = {}
+        families: defaultdict[str, list[Request]] = defaultdict(list)
+        for request in self.requests:
+            root_of[request.request_id] = root_of[request.after] if request.after else request.session_id
+            families[root_of[request.request_id]].append(request)
+        return list(families.values())
+
+    def session_count(self) -> int:
+        return len({request.session_id for request in self.requests})
+
+    def reusable_tokens(self) -> dict[str, int]:
+        """For each request, what an unbounded cache that keeps answers too would already have."""
+        by_id = {request.request_id: request for request in self.requests}
+        reusable = {}
+        for request in self.requests:
+            carried = 0
+            if request.continues and request.after:
+                carried = by_id[request.after].input_length + by_id[request.after].output_length
+            reusable[request.request_id] = min(max(request.shared_tokens, carried), request.input_length - 1)
+        return reusable

@@ -1,0 +1,105 @@
+"""Choosing whole sessions, each with its sub-agents."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from warmturn.common.errors import flag_name, require
+from warmturn.trace.model import Request, Trace
+from warmturn.trace.reshape import keep_requests
+from warmturn.trace.settings import SampleSettings
+
+_SMALL_APPEND_PRESETS = {
+    "min_initial_input_tokens": 2048,
+    "max_append_input_tokens": 2048,
+    "min_overlap_ratio": 0.75,
+}
+
+
+@dataclass(frozen=True)
+class _Features:
+    """What the filters look at, in the main session of a family."""
+
+    start_s: float
+    turns: int
+    initial_input_tokens: int
+    append_input_tokens: int
+    output_tokens: int
+    overlap_ratio: float
+
+
+def sample_sessions(
+    trace: Trace, settings: SampleSettings, seed: int, least_sessions: int, least_requests: int
+) -> Trace:
+    """Without a sample rate, take sessions until there are `least_sessions` and `least_requests`."""
+    families = _eligible(trace, settings)
+    random.Random(seed).shuffle(families)
+    rate = settings.session_sample_rate
+    if rate is not None:
+        families = families[: math.ceil(rate * len(families))]
+    kept: set[str] = set()
+    taken = 0
+    for family in families:
+        if rate is None and taken >= least_sessions and len(kept) >= least_requests:
+            break
+        if len(kept) + len(family) <= (settings.max_requests or math.inf):
+            kept.update(request.request_id for request in family)
+            taken += 1
+    require(
+        taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}"
+    )
+    return keep_requests(trace, kept)
+
+
+def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:
+    if settings.sample_profile == "small-append":
+        unset = {
+            name: value for name, value in _SMALL_APPEND_PRESETS.items() if getattr(settings, name) is None
+        }
+        settings = replace(settings, **unset)  # type: ignore[arg-type]
+    filters: dict[str, Callable[[_Features, float], bool]] = {
+        "start_time_s": lambda session, bound: session.start_s >= bound,
+        "target_duration_s": lambda session, bound: session.start_s < settings.start_time_s + bound,
+        "min_turns": lambda session, bound: session.turns >= bound,
+        "min_initial_input_tokens": lambda session, bound: session.initial_input_tokens >= bound,
+        "max_initial_input_tokens": lambda session, bound: session.initial_input_tokens <= bound,
+        "max_append_input_tokens": lambda session, bound: session.append_input_tokens <= bound,
+        "max_output_tokens": lambda session, bound: session.output_tokens <= bound,
+        "min_overlap_ratio": lambda session, bound: session.overlap_ratio >= bound,
+    }
+    remaining = [(family, _features(family, trace.has_common_clock)) for family in trace.families()]
+    for name, passes in filters.items():
+        if (bound := getattr(settings, name)) is not None:
+            before, remaining = len(remaining), [each for each in remaining if passes(each[1], bound)]
+            require(
+                bool(remaining),
+                f"the sample is empty: {flag_name(name)} {bound:g} excludes the last {before} session(s)",
+            )
+    return [family for family, _ in remaining]
+
+
+def _features(family: list[Request], has_common_clock: bool) -> _Features:
+    first = family[0]
+    turns = {request.request_id: request for request in family if request.session_id == first.session_id}
+    steps = [
+        (turns[request.after], request)
+        for request in turns.values()
+        if request.after in turns and request.after
+    ]
+    return _Features(
+        start_s=first.arrival_s if has_common_clock else 0.0,
+        turns=len(turns),
+        initial_input_tokens=first.input_length,
+        append_input_tokens=max(
+            (new.input_length - old.input_length - old.output_length for old, new in steps), default=0
+        ),
+        output_tokens=max(request.output_length for request in turns.values()),
+        overlap_ratio=min((_covered_tokens(old, new) / new.input_length for old, new in steps), default=1.0),
+    )
+
+
+def _covered_tokens(old: Request, new: Request) -> int:
+    if new.continues:
+        return min(old.input_length + old.output_length, new.input_length)
+    return min(new.shared_tokens, old.input_length)

@@ -1,0 +1,1 @@
+"""Moving KV pages between workers: a planner, a protocol and transports. Private."""

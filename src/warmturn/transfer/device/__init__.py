@@ -1,0 +1,1 @@
+"""The side of transfer that touches GPU memory, and so needs PyTorch. Private."""

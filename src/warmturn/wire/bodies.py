@@ -1,0 +1,29 @@
+"""JSON request bodies: whole, or split into top-level fields whose bytes stay as they came."""
+
+import re
+from typing import TypeAlias, TypeVar
+
+import msgspec
+
+from warmturn.wire.errors import ApiError
+
+MAX_BODY_BYTES = 64 * 2**20
+
+Fields: TypeAlias = dict[str, msgspec.Raw]
+Body = TypeVar("Body")
+
+
+def decode_body(content: bytes | msgspec.Raw, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.ValidationError as error:
+        field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
+        raise ApiError(f"Invalid request: {error}", param=field[1] if field else None) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise ApiError("The body is nested too deeply") from error
+
+
+def split_fields(content: bytes) -> Fields:
+    return decode_body(content, Fields)

@@ -1,0 +1,80 @@
+"""How a built-in worker describes itself at `/server_info`."""
+
+from msgspec import Struct
+
+from warmturn.wire.kv import Load, PageCounts
+
+
+class StepTimes(Struct, frozen=True):
+    """Coefficients of a forward pass's duration; `cost.steps` turns them into seconds."""
+
+    fixed_s: float
+    per_token_s: float
+    # For each pair of a new token and a token that it attends to.
+    per_attended_pair_s: float
+    # For each cached token that the pass reads from memory.
+    per_context_token_s: float
+
+
+class WorkerProfile(Struct, frozen=True):
+    """What stays the same while a worker lives."""
+
+    engine: str
+    model: str
+    random_weights: bool
+    dtype: str
+    # The hardware in words, and which part of the machine this worker has: "cores 0-3" or "cuda:0".
+    hardware: str
+    placement: str
+    vocab_size: int
+    max_model_len: int
+    block_tokens: int
+    capacity_tokens: int
+    kv_bytes_per_token: int
+    estimated_step_times: StepTimes
+    versions: dict[str, str]
+
+
+class KvEventSource(Struct, frozen=True):
+    endpoint: str
+    replay_endpoint: str
+    topic: str
+
+
+class ServerInfo(Struct, frozen=True):
+    profile: WorkerProfile
+    engine_id: str
+    pages: PageCounts
+    load: Load
+    # Payload bytes that this worker has pulled, by transport.
+    pulled_bytes: dict[str, int]
+    failed_pulls: int
+    kv_events: KvEventSource | None
+
+
+class ModelCard(Struct, frozen=True):
+    id: str
+    object: str = "model"
+    created: int = 0
+    owned_by: str = "warmturn"
+    max_model_len: int | None = None
+    warmturn: WorkerProfile | None = None
+
+
+class ModelList(Struct, frozen=True):
+    data: list[ModelCard]
+    object: str = "list"
+
+
+class WorkerEntry(Struct, frozen=True):
+    """A worker as a router lists it at `/workers`."""
+
+    name: str
+    role: str
+    url: str
+    requests_in_flight: int
+    profile: WorkerProfile | None
+
+
+class WorkerList(Struct, frozen=True):
+    workers: list[WorkerEntry]

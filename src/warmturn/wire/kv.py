@@ -1,0 +1,104 @@
+"""What routers and workers tell each other about caches, over HTTP."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class SessionTurn(Struct, frozen=True):
+    session_id: Name
+    turn: int
+
+
+class LegReport(Struct, frozen=True, omit_defaults=True):
+    """One worker's part in a request. The five durations follow each other without a gap."""
+
+    cached_tokens: int
+    pulled_tokens: int
+    pulled_bytes: int
+    # Prompt tokens put through the model, with any that a preemption made it compute again.
+    computed_tokens: int
+    preemptions: int
+    admission_wait_s: float
+    pull_s: float
+    compute_wait_s: float
+    prefill_s: float
+    decode_s: float
+    transport: str | None = None
+    # Why a pull brought nothing, so that the worker computed those tokens instead.
+    pull_error: str | None = None
+
+    @property
+    def reused_tokens(self) -> int:
+        return self.cached_tokens + self.pulled_tokens
+
+
+class RequestReport(Struct, frozen=True):
+    """The `warmturn` field of an answer, or of its finishing event. A prefill leg comes first."""
+
+    completion_tokens: int
+    legs: list[LegReport]
+
+
+class KvTransferParams(Struct, frozen=True, omit_defaults=True):
+    """vLLM's field of that name, in both its forms, which also carries our pull, hold and drop."""
+
+    # Hold: keep the prompt's blocks for a reader.
+    do_remote_decode: bool = False
+    # This is the reader's leg of a hand-off.
+    do_remote_prefill: bool = False
+    # The hold's name, chosen by the router or else by the holder.
+    transfer_id: Name | None = None
+    remote_request_id: Name | None = None
+    # Pull: from this KV listener, or from the one that this URL's `/query` names.
+    remote_host: Name | None = None
+    remote_port: Port | None = None
+    remote_bootstrap_addr: Name | None = None
+    remote_engine_id: Name | None = None
+    remote_num_tokens: int | None = None
+    remote_leg: LegReport | None = None
+    # Drop: after a successful pull, the source frees this request's session.
+    drop_source: bool = False
+
+    @property
+    def names_source(self) -> bool:
+        return bool(self.remote_bootstrap_addr or (self.remote_host and self.remote_port))
+
+
+class HoldName(Struct, frozen=True):
+    transfer_id: Name
+
+
+class RankAddress(Struct, frozen=True):
+    """One value of `GET /query`: listeners by tensor-parallel rank, then by pipeline rank."""
+
+    engine_id: str
+    worker_addr: dict[str, dict[str, str]]
+
+
+class PageCounts(Struct, frozen=True):
+    total: int
+    free: int
+    cached: int
+    pinned: int
+
+
+class Load(Struct, frozen=True):
+    running_requests: int
+    waiting_requests: int
+    transfer_queue_requests: int
+    queued_prefill_tokens: int
+    leases: int
+
+
+class Admission(Struct, frozen=True):
+    """The answer to: could this worker take a turn of this session now?"""
+
+    has_room: bool
+    available_tokens: int
+    resident_tokens: int
+    transfer_queue_requests: int
+    recommended_pause_ms: int

@@ -1,0 +1,26 @@
+"""Server-sent events, as far as completion streams use them."""
+
+import msgspec
+
+CONTENT_TYPE = "text/event-stream"
+DONE = b"[DONE]"
+DONE_EVENT = b"data: [DONE]\n\n"
+
+
+def encode_event(payload: object) -> bytes:
+    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+
+class EventSplitter:
+    """Turns a stream's bytes, however they are cut, into the payload of each `data:` line."""
+
+    def __init__(self) -> None:
+        self._unfinished_line: list[bytes] = []
+
+    def feed(self, received: bytes) -> list[bytes]:
+        self._unfinished_line.append(received)
+        if b"\n" not in received:
+            return []
+        *lines, rest = b"".join(self._unfinished_line).split(b"\n")
+        self._unfinished_line = [rest]
+        return [line[5:].strip() for line in lines if line.startswith(b"data:")]

@@ -1,0 +1,1 @@
+"""The built-in worker: the engine, a runner and HTTP. Private."""

@@ -1,0 +1,117 @@
+"""Routes that generate nothing: what the worker is, how full it is, and the verbs on its cache."""
+
+import asyncio
+import time
+
+import msgspec
+from aiohttp import web
+
+from warmturn import httpd
+from warmturn.common.network import url_of
+from warmturn.cost.steps import prefill_seconds
+from warmturn.wire.bodies import decode_body
+from warmturn.wire.errors import ApiError
+from warmturn.wire.info import KvEventSource, ModelCard, ModelList, ServerInfo, WorkerProfile
+from warmturn.wire.kv import Admission, HoldName, RankAddress, SessionTurn
+from warmturn.wire.requests import AdmissionQuery, FlushQuery, Parsed
+from warmturn.worker.api.handoff import own_host
+from warmturn.worker.service import Worker
+
+_FLUSH_RETRY_S = 0.05
+_LEAST_PAUSE_S = 0.05
+
+
+class ControlApi:
+    def __init__(self, worker: Worker, profile: WorkerProfile, kv_events: KvEventSource | None) -> None:
+        self._worker = worker
+        self._engine = worker.engine
+        self._profile = profile
+        self._kv_events = kv_events
+        self._started_unix = int(time.time())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/v1/models", self._models),
+            web.get("/server_info", self._server_info),
+            web.get("/query", self.query),
+            web.post("/reset_prefix_cache", self._reset_prefix_cache),
+            web.get("/flush_cache", self._flush_cache),
+            web.post("/flush_cache", self._flush_cache),
+            web.get("/kv/admission", self._admission),
+            web.post("/kv/drop", self._drop),
+            web.post("/kv/release", self._release),
+        ]
+
+    async def query(self, request: web.Request) -> web.Response:
+        if hold_id := request.query.get("transfer_id"):
+            await self._worker.wait_for_hold(hold_id)
+        listener = url_of(own_host(request), self._worker.kv_port, "tcp")
+        return httpd.json_response({"0": RankAddress(self._worker.model.engine_id, {"0": {"0": listener}})})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return httpd.json_response({"status": "ok"})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        profile = self._profile
+        card = ModelCard(
+            profile.model, created=self._started_unix, max_model_len=profile.max_model_len, warmturn=profile
+        )
+        return httpd.json_response(ModelList([card]))
+
+    async def _server_info(self, request: web.Request) -> web.Response:
+        return httpd.json_response(
+            ServerInfo(
+                profile=self._profile,
+                engine_id=self._worker.model.engine_id,
+                pages=self._engine.page_counts(),
+                load=self._engine.load(),
+                pulled_bytes=dict(self._worker.pulled_bytes),
+                failed_pulls=self._worker.failed_pulls,
+                kv_events=self._kv_events,
+            )
+        )
+
+    async def _reset_prefix_cache(self, request: web.Request) -> web.Response:
+        return httpd.json_response({"success": self._engine.clear_cache()})
+
+    async def _flush_cache(self, request: web.Request) -> web.Response:
+        deadline_s = time.monotonic() + _parse_query(request, FlushQuery).timeout
+        while not self._engine.clear_cache():
+            if time.monotonic() >= deadline_s:
+                raise ApiError("The cache was not flushed: requests or transfers are using it")
+            await asyncio.sleep(_FLUSH_RETRY_S)
+        return httpd.json_response({"success": True})
+
+    async def _admission(self, request: web.Request) -> web.Response:
+        query, limits = _parse_query(request, AdmissionQuery), self._engine.limits
+        pages, load = self._engine.page_counts(), self._engine.load()
+        available_tokens = (pages.free + pages.cached) * limits.block_tokens
+        has_slot = load.waiting_requests == 0 and load.running_requests < limits.max_running_requests
+        has_room = has_slot and query.tokens <= available_tokens
+        backlog_s = prefill_seconds(self._profile.estimated_step_times, 0, load.queued_prefill_tokens)
+        return httpd.json_response(
+            Admission(
+                has_room=has_room,
+                available_tokens=available_tokens,
+                resident_tokens=self._engine.sessions.resident_blocks(query.session_id) * limits.block_tokens,
+                transfer_queue_requests=load.transfer_queue_requests,
+                recommended_pause_ms=0 if has_room else round(1000 * max(backlog_s, _LEAST_PAUSE_S)),
+            )
+        )
+
+    async def _drop(self, request: web.Request) -> web.Response:
+        freed_pages = self._engine.sessions.drop(decode_body(await request.read(), SessionTurn))
+        return httpd.json_response({"freed_tokens": freed_pages * self._engine.limits.block_tokens})
+
+    async def _release(self, request: web.Request) -> web.Response:
+        released = self._engine.leases.release(decode_body(await request.read(), HoldName).transfer_id)
+        self._worker.poke()
+        return httpd.json_response({"released": released})
+
+
+def _parse_query(request: web.Request, kind: type[Parsed]) -> Parsed:
+    try:
+        return msgspec.convert(dict(request.query), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ApiError(f"Invalid query: {error}") from error

@@ -1,0 +1,30 @@
+"""Sending a generation as server-sent events."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+
+from warmturn import httpd
+from warmturn.wire import sse
+from warmturn.wire.errors import ApiError
+from warmturn.worker.generation import Delta, Generation
+
+
+async def stream_events(
+    request: web.Request, generation: Generation, events_of: Callable[[Delta], list[dict[str, object]]]
+) -> web.StreamResponse:
+    """Headers go out with the first token, so that an earlier failure can still have its own status."""
+    response = httpd.event_stream()
+    try:
+        async for delta in generation.deltas():
+            content = b"".join(map(sse.encode_event, events_of(delta)))
+            await response.prepare(request)
+            if delta.ending:
+                await response.write_eof(content + sse.DONE_EVENT)
+            elif content:
+                await response.write(content)
+    except ApiError as error:
+        if not response.prepared:
+            raise
+        await response.write_eof(sse.encode_event(error.body()))
+    return response

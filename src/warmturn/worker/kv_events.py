@@ -1,0 +1,79 @@
+"""Cache changes over ZeroMQ, in the frames that vLLM and SGLang publish.
+
+Events name blocks by key and leave `token_ids` empty, so that prompts stay off this socket.
+"""
+
+import time
+from collections import deque
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from warmturn.common.errors import UsageError
+from warmturn.common.network import url_of
+from warmturn.engine.prefix_cache import Removed, Stored
+from warmturn.wire.info import KvEventSource
+
+_TOPIC = "kv"
+_KEPT_BATCHES = 10_000
+_END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
+
+
+class KvEventPublisher:
+    def __init__(self, host: str, port: int, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.IPV6, int(":" in host))
+        self._context.setsockopt(zmq.LINGER, 0)
+        # Publishing never blocks, so it needs no event loop.
+        self._publisher: zmq.Socket[bytes] = self._context.socket(zmq.PUB, socket_class=zmq.Socket)
+        self._replayer = self._context.socket(zmq.ROUTER)
+        self._replayer.setsockopt(zmq.SNDHWM, 2 * _KEPT_BATCHES)
+        try:
+            self._publisher.bind(url_of(host, port, "tcp"))
+            self._replayer.bind(url_of(host, 0, "tcp"))
+        except zmq.ZMQError as error:
+            raise UsageError(f"cannot publish KV events: {error}") from error
+        self.source = KvEventSource(
+            self._publisher.getsockopt_string(zmq.LAST_ENDPOINT),
+            self._replayer.getsockopt_string(zmq.LAST_ENDPOINT),
+            _TOPIC,
+        )
+        self._sent: deque[list[bytes]] = deque(maxlen=_KEPT_BATCHES)
+        self._next_sequence = 0
+
+    def publish(self, change: Stored | Removed) -> None:
+        event: dict[str, object] = {
+            "type": "BlockRemoved",
+            "block_hashes": change.keys.tolist(),
+            "medium": "GPU",
+        }
+        if isinstance(change, Stored):
+            event |= {
+                "type": "BlockStored",
+                "parent_block_hash": change.parent_key,
+                "token_ids": [],
+                "block_size": self._block_tokens,
+                "lora_id": None,
+            }
+        frames = [
+            _TOPIC.encode(),
+            self._next_sequence.to_bytes(8, "big"),
+            msgspec.msgpack.encode([time.time(), [event], 0]),
+        ]
+        self._next_sequence += 1
+        self._sent.append(frames)
+        self._publisher.send_multipart(frames)
+
+    async def serve_replays(self) -> None:
+        """Answer a subscriber that missed something with every kept batch from its sequence number on."""
+        try:
+            while True:
+                subscriber, *_, first_sequence = await self._replayer.recv_multipart()
+                # Big-endian numbers of one length sort as bytes do.
+                for frames in [frames for frames in self._sent if frames[1] >= first_sequence]:
+                    await self._replayer.send_multipart([subscriber, b"", *frames])
+                await self._replayer.send_multipart([subscriber, b"", b"", _END_OF_REPLAY, b""])
+        finally:
+            self._context.destroy()

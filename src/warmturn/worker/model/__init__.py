@@ -1,0 +1,1 @@
+"""The PyTorch runner: checkpoints, the decoder and its CPU and CUDA backends. Private."""

@@ -1,0 +1,109 @@
+"""Where a model's configuration and weights come from: a checkpoint, or a seeded generator."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import huggingface_hub
+import msgspec
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, PreTrainedConfig
+
+from warmturn.common.errors import UsageError, require
+
+_CONFIG_FILES = ["config.json"]
+_CHECKPOINT_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def fetch(model_path: str, with_weights: bool) -> Path:
+    """The folder of a local or hub model. A copy that is already whole needs no network."""
+    if Path(model_path).is_dir():
+        return Path(model_path)
+    require(
+        not Path(model_path).exists(), f"{model_path} is a file: name its folder, or add --random-weights"
+    )
+    try:
+        patterns = _CHECKPOINT_FILES if with_weights else _CONFIG_FILES
+        return Path(huggingface_hub.snapshot_download(model_path, allow_patterns=patterns))
+    except Exception as error:
+        # The hub's client raises a dozen unrelated types, its HTTP library's among them.
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UsageError(
+            f"{model_path} is not a folder, and the model hub did not supply it: {cause}"
+        ) from error
+
+
+def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
+    """Fill in the family's defaults, and refuse what our decoder would silently get wrong."""
+    parsed: PreTrainedConfig = AutoConfig.for_model(**config)
+    unsupported = {
+        "quantised weights": "quantization_config" in config,
+        "sliding-window attention": "sliding_attention" in (getattr(parsed, "layer_types", None) or ()),
+        f"the {parsed.hidden_act} activation": parsed.hidden_act != "silu",
+        "longrope positions": (parsed.rope_parameters or {}).get("rope_type") == "longrope",
+    }
+    for feature, is_used in unsupported.items():
+        require(not is_used, f"{model_path} uses {feature}, which the built-in worker does not support")
+    return parsed
+
+
+class Weights(Protocol):
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        """The named tensor, on the model's device and in its data type."""
+
+    def fingerprint(self) -> bytes:
+        """Of everything taken so far."""
+
+
+class CheckpointWeights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._folder = folder
+        self._device = device
+        self._dtype = dtype
+        self._hash = xxhash.xxh3_128()
+        self._file_of: dict[str, Any] = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise UsageError(f"{path} cannot be read: {error}") from error
+            self._file_of |= dict.fromkeys(file.keys(), file)
+        require(
+            bool(self._file_of), f"{folder} has no .safetensors weights: add them, or use --random-weights"
+        )
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        require(name in self._file_of, f"{self._folder} lacks the tensor {name}")
+        tensor: torch.Tensor = self._file_of[name].get_tensor(name)
+        require(
+            tensor.shape == shape,
+            f"{self._folder}: {name} is {tuple(tensor.shape)}, and config.json says {shape}",
+        )
+        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        return tensor.to(self._device, self._dtype)
+
+    def fingerprint(self) -> bytes:
+        return self._hash.digest()
+
+
+class RandomWeights:
+    """The same on every worker with the same kind of device and the same PyTorch."""
+
+    def __init__(self, deviation: float, device: torch.device, dtype: torch.dtype) -> None:
+        self._deviation = deviation
+        self._dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._hash = xxhash.xxh3_128(msgspec.json.encode(["random", device.type, str(torch.__version__)]))
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        if name.endswith("norm.weight"):
+            return tensor.fill_(1)
+        tensor.normal_(std=self._deviation, generator=self._generator)
+        # GPUs of different sizes draw different numbers from one seed.
+        self._hash.update(tensor.view(-1)[-16:].cpu().view(torch.uint8).numpy().data)
+        return tensor
+
+    def fingerprint(self) -> bytes:
+        return self._hash.digest()

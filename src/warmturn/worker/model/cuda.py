@@ -1,0 +1,94 @@
+"""The forward pass on a GPU. A step of decodes alone is one replay of a CUDA graph."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmturn.engine.core import EngineLimits
+from warmturn.worker.model.decoder import Decoder, Layer
+from warmturn.worker.model.device_batch import BatchUploader, DeviceBatch
+from warmturn.worker.model.kernels import rotate_and_store
+from warmturn.worker.model.paged_attention import attend_tiles, decode_tiling, prefill_tiling
+from warmturn.worker.runner import Work
+
+_GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+class CudaForward:
+    def __init__(self, decoder: Decoder, pool: Tensor, limits: EngineLimits) -> None:
+        shape, properties = decoder.shape, torch.cuda.get_device_properties(pool.device)
+        group, head_bytes = (
+            shape.num_attention_heads // shape.kv_heads,
+            shape.head_width * pool.element_size(),
+        )
+        self._decoder = decoder
+        self._pool = pool
+        self._limits = limits
+        self._multiprocessors = properties.multi_processor_count
+        self._decode_tiling = decode_tiling(group, head_bytes)
+        self._prefill_tiling = prefill_tiling(group, head_bytes, properties.shared_memory_per_multiprocessor)
+        self._uploader = BatchUploader(
+            limits, shape.max_position_embeddings, self._prefill_tiling.rows // group, pool.device
+        )
+        self._graph_sizes = _GRAPH_BATCH_SIZES[
+            : bisect_left(_GRAPH_BATCH_SIZES, limits.max_running_requests) + 1
+        ]
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        with torch.inference_mode():
+            self._warm_up_prefill()
+            self._capture_graphs()
+
+    def __call__(self, batch: Sequence[Work]) -> Tensor:
+        with torch.cuda.device(self._pool.device):
+            if len(batch) > self._graph_sizes[-1] or any(len(work.token_ids) > 1 for work in batch):
+                return self._forward(self._uploader.upload(batch))
+            size = self._graph_sizes[bisect_left(self._graph_sizes, len(batch))]
+            graph, logits = self._graphs[size]
+            self._uploader.upload(batch, padding_rows=size - len(batch))
+            graph.replay()
+            return logits[: len(batch)]
+
+    def _forward(self, batch: DeviceBatch) -> Tensor:
+        return self._decoder.logits(batch.token_ids, batch.last_rows, partial(self._attend, batch))
+
+    def _attend(self, batch: DeviceBatch, layer: Layer, qkv: Tensor) -> Tensor:
+        shape, layer_pool = self._decoder.shape, self._pool[:, :, layer.index]
+        rotate_and_store(self._decoder, layer, qkv, batch.positions, batch.token_pages, self._pool)
+        attended = qkv.new_empty(len(qkv), shape.num_attention_heads, shape.head_width)
+        for rows, tiles, tiling in (
+            (slice(batch.decode_rows), batch.decode_tiles, self._decode_tiling),
+            (slice(batch.decode_rows, None), batch.prefill_tiles, self._prefill_tiling),
+        ):
+            if len(tiles):
+                attend_tiles(
+                    qkv[rows], attended[rows], layer_pool, tiles, batch.tables, tiling, self._multiprocessors
+                )
+        return attended.flatten(1)
+
+    def _warm_up_prefill(self) -> None:
+        """Compile every kernel before a request has to wait for it. The pages written are all still free."""
+        limits = self._limits
+        most_tokens = min(
+            limits.max_step_tokens, limits.capacity_tokens, self._decoder.shape.max_position_embeddings
+        )
+        for tokens in (min(2, most_tokens), most_tokens):
+            self._forward(self._uploader.upload([self._blank_work(tokens)]))
+            torch.cuda.synchronize()
+
+    def _capture_graphs(self) -> None:
+        memory = torch.cuda.graph_pool_handle()
+        # The largest first, so that the others fit in its memory.
+        for size in reversed(self._graph_sizes):
+            batch = self._uploader.upload([self._blank_work(1)], padding_rows=size - 1)
+            self._forward(batch)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=memory):
+                self._graphs[size] = graph, self._forward(batch)
+
+    def _blank_work(self, tokens: int) -> Work:
+        pages = np.arange(-(-tokens // self._limits.block_tokens), dtype=np.int32)
+        return Work(np.zeros(tokens, np.int32), 0, pages, None)

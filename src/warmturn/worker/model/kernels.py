@@ -1,0 +1,127 @@
+"""Triton kernels for everything in a layer but its matrix products and attention. Each makes one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from warmturn.worker.model.decoder import Decoder, Layer, Linear
+
+_GATE_TILE = 2048
+
+
+class CudaOperations:
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return lambda hidden: functional.linear(hidden, weight, bias)
+
+    def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = residual.shape
+        normed = torch.empty_like(residual)
+        _add_and_norm[(rows,)](
+            residual, update, weight, normed, epsilon, width, triton.next_power_of_2(width), num_warps=8
+        )
+        return normed
+
+    def gate(self, gate_and_up: Tensor) -> Tensor:
+        rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
+        gated = gate_and_up.new_empty(rows, width)
+        _gate[rows, triton.cdiv(width, _GATE_TILE)](gate_and_up, gated, width, _GATE_TILE, num_warps=8)
+        return gated
+
+
+def rotate_and_store(
+    decoder: Decoder, layer: Layer, qkv: Tensor, positions: Tensor, pages: Tensor, pool: Tensor
+) -> None:
+    """Rotate queries in place, and put each token's rotated key and its value into its page."""
+    _, kv_heads, _, _, block_tokens, head_dim = pool.shape
+    query_heads = decoder.shape.num_attention_heads
+    _rotate_and_store[(len(qkv),)](
+        qkv, layer.query_norm, layer.key_norm, decoder.cos, decoder.sin, positions, pages, pool[:, :, layer.index],
+        decoder.epsilon, pool.stride(0), pool.stride(1), block_tokens, head_dim,
+        query_heads, triton.next_power_of_2(query_heads), kv_heads, triton.next_power_of_2(kv_heads),
+    )  # fmt: skip
+
+
+@triton.jit
+def _add_and_norm(
+    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, normed: tl.tensor, epsilon: float,
+    width: tl.constexpr, padded_width: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, padded_width)
+    inside = columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    total = tl.load(residual + at, mask=inside, other=0.0) + tl.load(update + at, mask=inside, other=0.0)
+    tl.store(residual + at, total, mask=inside)
+    wide = total.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(wide * wide) / width + epsilon)
+    tl.store(normed + at, wide * scale * tl.load(weight + columns, mask=inside), mask=inside)
+
+
+@triton.jit
+def _gate(gate_and_up: tl.tensor, gated: tl.tensor, width: tl.constexpr, tile: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = columns < width
+    gate = tl.load(gate_and_up + row * 2 * width + columns, mask=inside).to(tl.float32)
+    up = tl.load(gate_and_up + (row * 2 + 1) * width + columns, mask=inside)
+    tl.store(gated + row * width + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, cos_table: tl.tensor, sin_table: tl.tensor,
+    positions: tl.tensor, pages: tl.tensor, layer_pool: tl.tensor, epsilon: float,
+    page_stride: tl.constexpr, head_stride: tl.constexpr, block_tokens: tl.constexpr, head_dim: tl.constexpr,
+    query_heads: tl.constexpr, padded_query_heads: tl.constexpr, kv_heads: tl.constexpr, padded_kv_heads: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    position, page = tl.load(positions + token), tl.load(pages + token)
+    half = tl.arange(0, head_dim // 2)[None, :]
+    cos = tl.load(cos_table + position * head_dim + half).to(tl.float32)
+    sin = tl.load(sin_table + position * head_dim + half).to(tl.float32)
+    row = qkv + token.to(tl.int64) * ((query_heads + 2 * kv_heads) * head_dim)
+
+    heads = tl.arange(0, padded_query_heads)[:, None]
+    queries = row + heads * head_dim + half
+    _rotate(queries, queries, heads < query_heads, query_norm, cos, sin, epsilon, head_dim)
+
+    heads = tl.arange(0, padded_kv_heads)[:, None]
+    # Rows that only pad a CUDA graph's batch have no page.
+    stored = (heads < kv_heads) & (page >= 0)
+    slot = (
+        layer_pool
+        + page.to(tl.int64) * page_stride
+        + heads * head_stride
+        + position % block_tokens * head_dim
+    )
+    _rotate(
+        row + (query_heads + heads) * head_dim + half,
+        slot + half,
+        stored,
+        key_norm,
+        cos,
+        sin,
+        epsilon,
+        head_dim,
+    )
+    whole = tl.arange(0, head_dim)[None, :]
+    values = tl.load(row + (query_heads + kv_heads + heads) * head_dim + whole, mask=stored)
+    tl.store(slot + block_tokens * head_dim + whole, values, mask=stored)
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, live: tl.tensor, norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    epsilon: float, head_dim: tl.constexpr,
+) -> None:  # fmt: skip
+    """`source` and `target` point at the first half of each head."""
+    first = tl.load(source, mask=live, other=0.0).to(tl.float32)
+    second = tl.load(source + head_dim // 2, mask=live, other=0.0).to(tl.float32)
+    if norm is not None:
+        half = tl.arange(0, head_dim // 2)[None, :]
+        scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / head_dim + epsilon)[:, None]
+        first = first * scale * tl.load(norm + half)
+        second = second * scale * tl.load(norm + head_dim // 2 + half)
+    tl.store(target, first * cos - second * sin, mask=live)
+    tl.store(target + head_dim // 2, second * cos + first * sin, mask=live)

@@ -1,0 +1,159 @@
+"""Putting the PyTorch runner together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+import transformers
+import xxhash
+from torch import Tensor
+
+from warmturn.common.errors import UsageError, require
+from warmturn.cost.shapes import ModelShape, find_config, shape_of
+from warmturn.engine.core import EngineLimits
+from warmturn.transfer.host import HostStorage
+from warmturn.transfer.storage import PageStorage
+from warmturn.wire.transfer import PageLayout
+from warmturn.worker.model.checkpoint import CheckpointWeights, RandomWeights, Weights, fetch, parse_config
+from warmturn.worker.model.cpu import CpuForward, CpuOperations
+from warmturn.worker.model.decoder import Decoder
+from warmturn.worker.model.placement import Placement, claim
+from warmturn.worker.model.sampling import sample
+from warmturn.worker.model.tokenizer import CheckpointTokenizer
+from warmturn.worker.runner import (
+    CPU_STEP_TOKENS,
+    GPU_STEP_TOKENS,
+    LoadedModel,
+    Sampled,
+    SamplingRule,
+    Work,
+    engine_limits,
+    page_layout,
+)
+from warmturn.worker.settings import ModelSettings, WorkerSettings
+from warmturn.worker.tokenizer import ByteTokenizer, Tokenizer
+
+# Next-token logits for each work of a batch.
+Forward = Callable[[Sequence[Work]], Tensor]
+
+_CPU_CACHE_BYTES = 2 * 2**30
+# The rest of a card is for activations, CUDA graphs and the driver.
+_GPU_MEMORY_SHARE = 0.88
+_GPU_RESERVE_BYTES = 2**30
+
+
+class TorchRunner:
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+
+    def run(self, batch: Sequence[Work]) -> list[Sampled]:
+        with torch.inference_mode():
+            return sample(self.forward(batch), batch)
+
+
+def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:
+    placement = claim(model.device, settings.worker_index, settings.worker_count)
+    on_gpu = placement.device.type == "cuda"
+    usable = ("auto", "tcp", "cuda-ipc" if on_gpu else "shm")
+    require(
+        model.transfer_backend in usable,
+        f"--transfer-backend {model.transfer_backend} cannot move a cache on {placement.device}: use {', '.join(usable)}",
+    )
+    dtype_name = placement.default_dtype if model.dtype == "auto" else model.dtype
+    dtype: torch.dtype = getattr(torch, dtype_name)
+
+    source = _ModelSource(model, placement.device, dtype)
+    layout = page_layout(source.shape, dtype.itemsize)
+    try:
+        build = _build_on_gpu if on_gpu else _build_on_cpu
+        forward, storage, limits = build(source, layout, placement, settings, engine_id)
+    except torch.OutOfMemoryError as error:
+        raise UsageError(
+            f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers"
+        ) from error
+    runner = TorchRunner(forward)
+    # The first pass and the first draw pay for lazy initialisation. The page is still free.
+    runner.run([Work(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), SamplingRule(temperature=1.0))])
+    return LoadedModel(
+        engine_id=engine_id,
+        runner=runner,
+        storage=storage,
+        tokenizer=source.tokenizer,
+        shape=source.shape,
+        limits=limits,
+        fingerprint=source.fingerprint(),
+        dtype=dtype_name,
+        hardware=placement.hardware,
+        hardware_name=placement.hardware_name,
+        placement=placement.name,
+        versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+    )
+
+
+class _ModelSource:
+    def __init__(self, model: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
+        raw_config = find_config(model.model_path) if model.random_weights else None
+        if raw_config is None:
+            folder = fetch(model.model_path, with_weights=not model.random_weights)
+            raw_config = find_config(str(folder))
+        assert raw_config is not None
+        shape_of(raw_config, model.model_path)
+        self.settings = model
+        self.dtype = dtype
+        self.config = parse_config(raw_config, model.model_path)
+        self.shape: ModelShape = shape_of(self.config.to_dict(), model.model_path)
+        self.weights: Weights
+        self.tokenizer: Tokenizer
+        if model.random_weights:
+            require(
+                self.shape.vocab_size >= 256,
+                f"{model.model_path}: the byte tokenizer needs a vocab_size of 256",
+            )
+            self.weights = RandomWeights(self.config.initializer_range, device, dtype)
+            self.tokenizer = ByteTokenizer()
+        else:
+            self.weights = CheckpointWeights(folder, device, dtype)
+            self.tokenizer = CheckpointTokenizer(folder, self.config)
+
+    def fingerprint(self) -> bytes:
+        config = self.config
+        described: list[Any] = [self.shape, config.rope_parameters, config.rms_norm_eps, str(self.dtype)]
+        return xxhash.xxh3_128_digest(
+            self.weights.fingerprint() + msgspec.json.encode(described, order="sorted")
+        )
+
+
+def _build_on_cpu(
+    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings, engine_id: str
+) -> tuple[Forward, PageStorage, EngineLimits]:
+    limits = engine_limits(layout, source.settings.cache_bytes(_CPU_CACHE_BYTES), settings, CPU_STEP_TOKENS)
+    decoder = Decoder(source.config, source.shape, source.weights, CpuOperations())
+    storage = HostStorage(layout, limits.page_count, engine_id)
+    return CpuForward(decoder, torch.from_numpy(storage.bytes).view(source.dtype), layout), storage, limits
+
+
+def _build_on_gpu(
+    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings, engine_id: str
+) -> tuple[Forward, PageStorage, EngineLimits]:
+    # These import Triton, which a CPU build of PyTorch lacks.
+    from warmturn.transfer.device.storage import DeviceStorage
+    from warmturn.worker.model.cuda import CudaForward
+    from warmturn.worker.model.kernels import CudaOperations
+
+    require(
+        layout.head_dim in (16, 32, 64, 128, 256),
+        f"{source.settings.model_path} has heads of {layout.head_dim}; on a GPU they must be a power of two from 16 to 256",
+    )
+    decoder = Decoder(source.config, source.shape, source.weights, CudaOperations())
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    own_share_bytes = int(total_bytes * _GPU_MEMORY_SHARE / placement.tenants) - torch.cuda.memory_reserved()
+    spare_bytes = min(own_share_bytes, int(free_bytes * _GPU_MEMORY_SHARE)) - _GPU_RESERVE_BYTES
+    limits = engine_limits(layout, source.settings.cache_bytes(spare_bytes), settings, GPU_STEP_TOKENS)
+    storage = DeviceStorage(layout, limits.page_count, placement.device)
+    pool = storage.bytes.view(source.dtype).view(
+        -1, layout.kv_heads, layout.layers, 2, layout.block_tokens, layout.head_dim
+    )
+    return CudaForward(decoder, pool, limits), storage, limits

@@ -1,0 +1,169 @@
+"""Causal attention that reads keys and values straight from their pages, for decodes and prefill chunks alike.
+
+A tile is some consecutive tokens of one sequence. One program takes a tile and one KV head, with all the query
+heads of that head's group as rows, so each key is read once. When tiles are too few to fill the GPU, the
+context is split among several programs and a second kernel joins their results.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# A tile's description: its first row in the batch, its tokens, its first position, where its block table starts.
+TILE_FIELDS = 4
+
+_MAX_SPLITS = 32
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    # Programs wanted on each multiprocessor before the context is left whole.
+    occupancy: int
+
+
+def decode_tiling(group: int, head_bytes: int) -> Tiling:
+    return Tiling(max(16, triton.next_power_of_2(group)), 64 if head_bytes <= 256 else 32, 4, 3, occupancy=4)
+
+
+def prefill_tiling(group: int, head_bytes: int, shared_memory_bytes: int) -> Tiling:
+    if head_bytes <= 256 and shared_memory_bytes >= 160 * 2**10:
+        return Tiling(128, 64, 8, 3, occupancy=1)
+    return Tiling(max(32, triton.next_power_of_2(group)), 32, 4, 2, occupancy=1)
+
+
+def attend_tiles(
+    qkv: Tensor,
+    attended: Tensor,
+    layer_pool: Tensor,
+    tiles: Tensor,
+    tables: Tensor,
+    tiling: Tiling,
+    multiprocessors: int,
+) -> None:
+    """Fill `attended`, which is `[tokens, query_heads, head_dim]` and covers the same rows as `qkv`."""
+    tokens, query_heads, head_dim = attended.shape
+    _, kv_heads, _, block_tokens, _ = layer_pool.shape
+    tile_count = len(tiles) // TILE_FIELDS
+    splits = min(_MAX_SPLITS, max(1, tiling.occupancy * multiprocessors // (tile_count * kv_heads)))
+    parts, log_sums = attended, None
+    if splits > 1:
+        parts = attended.new_empty((tokens, query_heads, splits, head_dim), dtype=torch.float32)
+        log_sums = parts.new_empty((tokens, query_heads, splits))
+    _attend[kv_heads, tile_count, splits](
+        qkv, layer_pool, tiles, tables, parts, log_sums, math.log2(math.e) / math.sqrt(head_dim),
+        qkv.stride(0), layer_pool.stride(0), layer_pool.stride(1), block_tokens, head_dim,
+        query_heads, query_heads // kv_heads, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        _join_splits[(tokens * query_heads,)](parts, log_sums, attended, splits, head_dim, _MAX_SPLITS)
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor, layer_pool: tl.tensor, tiles: tl.tensor, tables: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
+    scale: float, row_stride: tl.constexpr, page_stride: tl.constexpr, head_stride: tl.constexpr,
+    block_tokens: tl.constexpr, head_dim: tl.constexpr, query_heads: tl.constexpr, group: tl.constexpr,
+    tile_rows: tl.constexpr, tile_keys: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    # Later tiles have longer contexts, so they start first.
+    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 4
+    first_row, token_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    table = tables + tl.load(tile + 3)
+
+    tokens = tl.arange(0, tile_rows) // group
+    heads = kv_head * group + tl.arange(0, tile_rows) % group
+    live = tokens < token_count
+    rows = (first_row + tokens).to(tl.int64)
+    dims = tl.arange(0, head_dim)[None, :]
+    queries = tl.load(
+        qkv + (rows * row_stride + heads * head_dim)[:, None] + dims, mask=live[:, None], other=0.0
+    )
+
+    context = first_position + token_count
+    span = tl.cdiv(tl.cdiv(context, splits), tile_keys) * tile_keys
+    start = split * span
+    end = tl.minimum(start + span, context)
+    # Up to here every row sees every key, so the loop needs no mask.
+    unmasked_end = tl.maximum(start, tl.minimum(end, (first_position + 1) // tile_keys * tile_keys))
+
+    head_pool = layer_pool + kv_head * head_stride
+    positions = first_position + tokens
+    # Finite, so that a row that sees nothing in its split stays free of NaN.
+    peak = tl.full([tile_rows], -1e30, tl.float32)
+    total = tl.zeros([tile_rows], tl.float32)
+    weighted = tl.zeros([tile_rows, head_dim], tl.float32)
+    peak, total, weighted = _sweep(
+        queries, positions, head_pool, table, start, unmasked_end, peak, total, weighted, scale,
+        page_stride, block_tokens, head_dim, tile_keys, False,
+    )  # fmt: skip
+    peak, total, weighted = _sweep(
+        queries, positions, head_pool, table, unmasked_end, end, peak, total, weighted, scale,
+        page_stride, block_tokens, head_dim, tile_keys, True,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)
+    at = (rows * query_heads + heads) * splits + split
+    tl.store(parts + at[:, None] * head_dim + dims, weighted / total[:, None], mask=live[:, None])
+    if log_sums is not None:
+        tl.store(log_sums + at, peak + tl.log2(total), mask=live)
+
+
+@triton.jit
+def _sweep(
+    queries: tl.tensor, positions: tl.tensor, head_pool: tl.tensor, table: tl.tensor, start: int, end: int,
+    peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, scale: float, page_stride: tl.constexpr,
+    block_tokens: tl.constexpr, head_dim: tl.constexpr, tile_keys: tl.constexpr, masked: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Fold the keys from `start` to `end` into a running softmax, in base 2."""
+    offsets = tl.arange(0, tile_keys)
+    within_page = (offsets % block_tokens * head_dim)[:, None] + tl.arange(0, head_dim)[None, :]
+    for first_key in range(start, end, tile_keys):
+        at = first_key + offsets
+        if masked:
+            pages = tl.load(table + at // block_tokens, mask=at < end, other=0)
+            slots = head_pool + (pages.to(tl.int64) * page_stride)[:, None] + within_page
+            keys = tl.load(slots, mask=(at < end)[:, None], other=0.0)
+            values = tl.load(slots + block_tokens * head_dim, mask=(at < end)[:, None], other=0.0)
+        else:
+            pages = tl.load(table + at // block_tokens)
+            slots = head_pool + (pages.to(tl.int64) * page_stride)[:, None] + within_page
+            keys = tl.load(slots)
+            values = tl.load(slots + block_tokens * head_dim)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if masked:
+            scores = tl.where(at[None, :] <= positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+        shares = tl.exp2(scores * scale - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(shares, axis=1)
+        weighted = tl.dot(shares.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, total, weighted
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    attended: tl.tensor,
+    splits: int,
+    head_dim: tl.constexpr,
+    max_splits: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    live = tl.arange(0, max_splits) < splits
+    at = row * splits + tl.arange(0, max_splits)
+    dims = tl.arange(0, head_dim)
+    logs = tl.load(log_sums + at, mask=live, other=float("-inf"))
+    shares = tl.exp2(logs - tl.max(logs))
+    results = tl.load(parts + at[:, None] * head_dim + dims[None, :], mask=live[:, None], other=0.0)
+    tl.store(attended + row * head_dim + dims, tl.sum(results * shares[:, None], axis=0) / tl.sum(shares))

@@ -1,0 +1,59 @@
+"""Choosing tokens from logits."""
+
+from collections.abc import Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from warmturn.worker.runner import Sampled, SamplingRule, Work
+
+# Below this, dividing by the temperature would overflow before it made a difference.
+_GREEDY_TEMPERATURE = 1e-5
+
+
+def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
+    """One token for each work that samples. Returns only once the device has finished the batch."""
+    rules = {row: work.sampling for row, work in enumerate(batch) if work.sampling}
+    allowed = logits
+    if any(rule.banned_ids for rule in rules.values()):
+        allowed = logits.clone()
+        for row, rule in rules.items():
+            allowed[row, list(rule.banned_ids)] = -torch.inf
+    chosen = allowed.argmax(dim=-1)
+    if drawn := [row for row, rule in rules.items() if rule.temperature > _GREEDY_TEMPERATURE]:
+        chosen[drawn] = _draw(allowed[drawn], [(rules[row], batch[row].end_position) for row in drawn])
+    token_ids = chosen.tolist()
+    return [_with_logprobs(token_ids[row], logits, row, rule.logprobs) for row, rule in rules.items()]
+
+
+def _draw(logits: Tensor, draws: list[tuple[SamplingRule, int]]) -> Tensor:
+    vocab_size = logits.shape[1]
+    options = [
+        (rule.temperature, rule.top_p, rule.top_k or vocab_size, _uniform(rule.seed, at))
+        for rule, at in draws
+    ]
+    temperature, top_p, top_k, uniform = torch.tensor(options, device=logits.device).T[:, :, None]
+    shares, token_ids = (
+        (logits.float() / temperature).softmax(dim=-1).sort(dim=-1, descending=True, stable=True)
+    )
+    shares *= torch.arange(vocab_size, device=logits.device) < top_k
+    cumulative = shares.cumsum(dim=-1)
+    # The nucleus ends with the token that takes it to top-p.
+    last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:])
+    ranks = torch.searchsorted(cumulative, uniform * cumulative.gather(1, last.clamp(max=vocab_size - 1)))
+    return token_ids.gather(1, ranks.clamp(max=vocab_size - 1))[:, 0]
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A function of seed and position alone, so batching, preemption and the route cannot change a draw."""
+    return xxhash.xxh3_64_intdigest(seed.to_bytes(8, "little", signed=True), seed=position) / 2**64
+
+
+def _with_logprobs(token_id: int, logits: Tensor, row: int, alternatives: int | None) -> Sampled:
+    if alternatives is None:
+        return Sampled(token_id)
+    logprobs = logits[row].float().log_softmax(dim=-1)
+    likeliest = logprobs.topk(alternatives)
+    pairs = list(zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True))
+    return Sampled(token_id, float(logprobs[token_id]), pairs)

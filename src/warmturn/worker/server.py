@@ -1,0 +1,115 @@
+"""One worker process: bind, load, serve."""
+
+import asyncio
+import logging
+import socket
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+import uvloop
+
+from warmturn import __version__, httpd
+from warmturn.common.network import listen, port_of, url_of
+from warmturn.cost.steps import estimate_step_times
+from warmturn.wire.info import WorkerProfile
+from warmturn.worker.api.control import ControlApi
+from warmturn.worker.api.generate import GenerateApi
+from warmturn.worker.api.jobs import JobMaker
+from warmturn.worker.api.openai import OpenAiApi
+from warmturn.worker.kv_events import KvEventPublisher
+from warmturn.worker.runner import LoadedModel
+from warmturn.worker.service import Worker
+from warmturn.worker.settings import ModelSettings, WorkerSettings
+from warmturn.worker.timed import load_timed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listeners:
+    http: socket.socket
+    kv: socket.socket
+    bootstrap: socket.socket | None
+
+    @classmethod
+    def bind(cls, settings: WorkerSettings) -> "Listeners":
+        bootstrap = (
+            None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
+        )
+        return cls(listen(settings.host, settings.port), listen(settings.host, settings.kv_port), bootstrap)
+
+
+def run_worker(model_settings: ModelSettings, settings: WorkerSettings) -> None:
+    # Bind first: a busy port should not cost the minutes that loading can take.
+    listeners = Listeners.bind(settings)
+    model = load_model(model_settings, settings)
+
+    async def serve() -> None:
+        async with serving_worker(model, model_settings, settings, listeners):
+            url = url_of(settings.host, port_of(listeners.http))
+            log.info("serving %s at %s on %s", model_settings.model_name, url, model.placement)
+            await httpd.until_signalled()
+
+    uvloop.run(serve())
+
+
+def load_model(model_settings: ModelSettings, settings: WorkerSettings) -> LoadedModel:
+    engine_id = uuid.uuid4().hex
+    if model_settings.engine == "timed":
+        return load_timed(model_settings, settings, engine_id)
+    model_settings.require_installed()
+    from warmturn.worker.model.load import load_torch
+
+    return load_torch(model_settings, settings, engine_id)
+
+
+@asynccontextmanager
+async def serving_worker(
+    model: LoadedModel, model_settings: ModelSettings, settings: WorkerSettings, listeners: Listeners
+) -> AsyncIterator[Worker]:
+    events = None
+    if settings.kv_events_port is not None:
+        events = KvEventPublisher(settings.host, settings.kv_events_port, model.limits.block_tokens)
+    worker = Worker(model, listeners.kv, model_settings.transfer_backend, events.publish if events else None)
+    control = ControlApi(worker, _profile(model, model_settings), events.source if events else None)
+    async with AsyncExitStack() as stack:
+        # If the step loop fails, the group cancels the caller and the process ends.
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        jobs = JobMaker(
+            model, model_settings.model_name, await stack.enter_async_context(aiohttp.ClientSession())
+        )
+        app = httpd.new_app()
+        app.add_routes(
+            [*OpenAiApi(worker, jobs).routes(), *GenerateApi(worker, jobs).routes(), *control.routes()]
+        )
+        await stack.enter_async_context(httpd.serving(app, listeners.http))
+        if listeners.bootstrap:
+            bootstrap_app = httpd.new_app()
+            bootstrap_app.router.add_get("/query", control.query)
+            await stack.enter_async_context(httpd.serving(bootstrap_app, listeners.bootstrap))
+        stack.callback(tasks.create_task(worker.run()).cancel)
+        if events:
+            stack.callback(tasks.create_task(events.serve_replays()).cancel)
+        yield worker
+
+
+def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
+    layout = model.storage.layout
+    return WorkerProfile(
+        engine=settings.engine,
+        model=settings.model_name,
+        random_weights=settings.random_weights,
+        dtype=model.dtype,
+        hardware=model.hardware_name,
+        placement=model.placement,
+        vocab_size=model.shape.vocab_size,
+        max_model_len=model.max_model_len,
+        block_tokens=layout.block_tokens,
+        capacity_tokens=model.limits.capacity_tokens,
+        kv_bytes_per_token=layout.bytes_per_token,
+        estimated_step_times=estimate_step_times(model.shape, model.hardware, layout.element_bytes),
+        versions={"warmturn": __version__, **model.versions},
+    )

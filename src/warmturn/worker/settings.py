@@ -1,0 +1,101 @@
+"""Options of a built-in worker."""
+
+import importlib.util
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from warmturn.common.errors import require, require_ports, require_positive
+from warmturn.common.units import parse_bytes
+
+BLOCK_TOKENS = 16
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What a fleet tells each of its workers alike."""
+
+    engine: Literal["builtin", "timed"] = "builtin"
+    """What the workers are. `timed` is the built-in worker with a model of an H100 in place of weights."""
+    model_path: str = DEFAULT_MODEL
+    """A Hugging Face name or a folder. With random weights, a bundled shape such as Qwen/Qwen3-8B needs no download."""
+    served_model_name: str | None = None
+    """The name that requests use. Defaults to the model path."""
+    random_weights: bool = False
+    """Build the model from its configuration alone, with a byte tokenizer."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Of weights and KV. `auto` is bfloat16, or float32 on a device without instructions for it."""
+    kv_cache_bytes: str | None = None
+    """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
+    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc"] = "auto"
+    """How KV moves. `auto` is shared memory or CUDA IPC within a machine, and TCP beyond it."""
+
+    def __post_init__(self) -> None:
+        require(
+            re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
+            f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",
+        )
+        if self.kv_cache_bytes is not None:
+            require(parse_bytes(self.kv_cache_bytes) > 0, "--kv-cache-bytes must be above 0")
+        if self.engine == "timed":
+            require(self.device == "auto", "--device does not apply to timed workers, which compute nothing")
+            require(
+                not self.random_weights, "--random-weights does not apply to timed workers, which have none"
+            )
+            require(
+                self.transfer_backend == "auto",
+                "--transfer-backend does not apply to timed workers, which move no bytes",
+            )
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    def require_installed(self) -> None:
+        require(
+            self.engine == "timed" or all(map(importlib.util.find_spec, ("torch", "transformers"))),
+            "the built-in worker needs PyTorch: install warmturn with its `worker` extra, or use --engine timed",
+        )
+
+    def cache_bytes(self, default: int) -> int:
+        return default if self.kv_cache_bytes is None else parse_bytes(self.kv_cache_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    host: str = "127.0.0.1"
+    """The address of every listener."""
+    port: int = 30000
+    """The HTTP port."""
+    bootstrap_port: int | None = None
+    """A second HTTP port that serves only /query, where tools written for vLLM look for it."""
+    kv_port: int = 0
+    """The port that peers pull KV from. 0 takes a free one."""
+    kv_events_port: int | None = None
+    """Publish cache changes over ZeroMQ on this port. 0 takes a free one, which /server_info names."""
+    max_step_tokens: int | None = None
+    """Tokens in one forward pass; longer prompts are computed in chunks. Defaults to 256 on a CPU and 8192 on a GPU."""
+    max_running_requests: int = 128
+    """Requests that run at once. The rest wait."""
+    machine_share: str = "1/1"
+    """K/N: this is worker K of N on the machine, and takes that share of its cores or GPUs."""
+
+    def __post_init__(self) -> None:
+        require_ports(self, "port", "bootstrap_port", "kv_port", "kv_events_port")
+        require_positive(self, "max_step_tokens", "max_running_requests")
+        share = re.fullmatch(r"(\d+)/(\d+)", self.machine_share)
+        require(
+            share is not None and 1 <= int(share[1]) <= int(share[2]),
+            f"--machine-share must be K/N with K from 1 to N, not {self.machine_share!r}",
+        )
+
+    @property
+    def worker_index(self) -> int:
+        return int(self.machine_share.split("/")[0]) - 1
+
+    @property
+    def worker_count(self) -> int:
+        return int(self.machine_share.split("/")[1])
