@@ -1,0 +1,116 @@
+"""Decode steps and prefills of a real worker, timed by an HTTP client, beside transformers on the same GPU.
+
+python benchmarks/worker_steps.py
+"""
+
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import msgspec
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from warmturn.cost.shapes import find_config
+from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.settings import FleetSettings
+from warmturn.fleet.supervisor import Supervisor
+from warmturn.fleet.topology import lay_out
+from warmturn.measure.client import complete
+from warmturn.worker.settings import ModelSettings
+
+MODEL = "Qwen/Qwen3-8B"
+REPEATS = 7
+DECODE_TOKENS = 128
+# Batch and context, and the most milliseconds allowed where there is a target.
+DECODES = {(1, 512): None, (8, 512): 12, (32, 512): None, (64, 512): None}
+PREFILLS = {2048: None, 8192: 300, 32768: None}
+
+
+def new_prompt(tokens):
+    return [random.randrange(1000, 100_000) for _ in range(tokens)]
+
+
+async def generate(http, url, prompt, max_tokens):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    exchange = await complete(http, url, msgspec.json.encode(body), {}, aiohttp.ClientTimeout(total=120))
+    assert exchange.error is None, exchange.error
+    return exchange
+
+
+async def decode_step_s(http, url, batch, context):
+    """The slowest stream's mean gap, over tokens whose contexts average `context`."""
+    prompts = [new_prompt(context - DECODE_TOKENS // 2) for _ in range(batch)]
+    # With the prompts cached, the streams start together and every step is a full batch.
+    await asyncio.gather(*(generate(http, url, prompt, 1) for prompt in prompts))
+    streams = await asyncio.gather(*(generate(http, url, prompt, DECODE_TOKENS) for prompt in prompts))
+    return max(each.last_token_s - each.first_token_s for each in streams) / (DECODE_TOKENS - 1)
+
+
+async def prefill_s(http, url, tokens):
+    exchange = await generate(http, url, new_prompt(tokens), 1)
+    assert exchange.report.legs[0].computed_tokens == tokens
+    return exchange.first_token_s - exchange.sent_s
+
+
+async def measure_worker():
+    fleet, model = (
+        FleetSettings(direct_workers=1),
+        ModelSettings(model_path=MODEL, random_weights=True, device="cuda"),
+    )
+    (command,) = worker_commands(lay_out(fleet, pick_free_ports=True), fleet, model)
+    with tempfile.TemporaryDirectory() as logs, Supervisor(Path(logs)) as supervisor:
+        await supervisor.start([command], timeout_s=600)
+        async with aiohttp.ClientSession() as http:
+            decodes = {
+                case: [await decode_step_s(http, command.url, *case) for _ in range(3)] for case in DECODES
+            }
+            prefills = {
+                case: [await prefill_s(http, command.url, case) for _ in range(REPEATS)] for case in PREFILLS
+            }
+    return {case: statistics.median(times_s) for case, times_s in (decodes | prefills).items()}
+
+
+@torch.inference_mode()
+def measure_transformers():
+    """Bare forward passes, with no server around them."""
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**find_config(MODEL)), dtype=torch.bfloat16
+        ).eval()
+
+    def forward(batch, tokens, cache=None):
+        token_ids = torch.randint(1000, 100_000, (batch, tokens), device="cuda")
+        torch.cuda.synchronize()
+        started_s = time.perf_counter()
+        output = model(token_ids, past_key_values=cache, logits_to_keep=1)
+        output.logits.argmax(-1).tolist()
+        return time.perf_counter() - started_s, output.past_key_values
+
+    def decode_steps_s(batch, context):
+        _, cache = forward(batch, context - REPEATS // 2)
+        return [forward(batch, 1, cache)[0] for _ in range(REPEATS)]
+
+    measured = {tokens: [forward(1, tokens)[0] for _ in range(REPEATS)] for tokens in PREFILLS}
+    for case in DECODES:
+        # Its attention builds a plan for each new length, which the first pass pays for.
+        decode_steps_s(*case)
+        measured[case] = decode_steps_s(*case)
+    return {case: statistics.median(times_s) for case, times_s in measured.items()}
+
+
+def main():
+    ours, theirs = asyncio.run(measure_worker()), measure_transformers()
+    print(f"{torch.cuda.get_device_name()}, {MODEL} shapes, random bfloat16 weights; medians in ms")
+    print(f"{'':40}{'warmturn':>10}{'transformers':>14}{'target':>8}")
+    for case, target_ms in (DECODES | PREFILLS).items():
+        name = f"Prefill of {case}" if case in PREFILLS else "Decode step, batch {}, context {}".format(*case)
+        print(f"{name:40}{1000 * ours[case]:10.1f}{1000 * theirs[case]:14.1f}{target_ms or '':>8}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The command line as real processes."""
+
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+from support.http import call, eventually
+from warmturn.common.network import listen, port_of
+
+WARMTURN = [sys.executable, "-m", "warmturn"]
+
+
+def free_port():
+    with listen("127.0.0.1", 0) as listener:
+        return port_of(listener)
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [*WARMTURN, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
+    )
+
+
+@contextmanager
+def running(*arguments, **options):
+    process = subprocess.Popen([*WARMTURN, *map(str, arguments)], **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(15)
+        finally:
+            process.kill()
+
+
+def wait_until_up(process, port):
+    url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        assert process.poll() is None, "it exited"
+        with suppress(OSError):
+            return call(f"{url}/health").status == 200
+
+    eventually(is_up, 240)
+    return url

@@ -1,0 +1,76 @@
+"""The bfloat16 path on a GPU, with heads of Qwen3-8B's size."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.checkpoints import random_prompt
+from support.reference import Auditor, reference_logits
+from warmturn.transfer.planner import CopyPlan
+
+WIDE = {
+    "hidden_size": 1024,
+    "intermediate_size": 3000,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.05,
+}
+
+
+def relative_error(logits, expected):
+    return float((logits - expected).norm() / expected.norm())
+
+
+def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(
+    gpu, host, checkpoint, monkeypatch
+):
+    model_path = checkpoint("qwen3", **WIDE)
+    worker = host.worker(model_path=model_path, device=gpu, kv_cache_bytes="1GiB", max_step_tokens=2048)
+    auditor = Auditor(model_path, worker)
+    exact, rounded = (
+        AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype).to(gpu)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(graph), replay(graph)))
+
+    prompts = [random_prompt(length, seed=length) for length in (1, 17, 500, 513, 3000, 5001)]
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        observed = list(
+            threads.map(lambda prompt: auditor.observe(worker.url, prompt, max_tokens=64), prompts)
+        )
+    # A short append to a long cached context, which splits the context among programs.
+    prompts.append(prompts[-1] + observed[-1][0].token_ids + [5] * 20)
+    observed.append(auditor.observe(worker.url, prompts[-1], max_tokens=8))
+
+    assert len(replays) == sum(max(sizes) == 1 for sizes in auditor.batch_sizes) > 50
+    assert observed[-1][0].cached_tokens > 5000
+    for prompt, (reply, logits) in zip(prompts, observed, strict=True):
+        expected = reference_logits(exact, prompt, reply.token_ids)
+        allowed = 1.25 * relative_error(reference_logits(rounded, prompt, reply.token_ids), expected)
+        assert relative_error(logits, expected) < min(allowed, 0.2)
+
+
+@pytest.mark.parametrize("longest", [16, 16 * 1024, 3 * 2**20])
+def test_a_scattered_copy_writes_its_ranges_and_nothing_else(gpu, longest):
+    from warmturn.transfer.device.copy import ScatteredCopy
+
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(1, longest // 16, 20, endpoint=True) * 16
+    plan = CopyPlan(
+        generator.permutation(40)[:20] * longest, generator.permutation(40)[:20] * longest, lengths
+    )
+    source = torch.randint(0, 255, (40 * longest,), dtype=torch.uint8, device=gpu)
+    target = torch.full_like(source, 255)
+    expected = target.clone()
+    for start, end, length in zip(plan.source_offsets, plan.target_offsets, lengths, strict=True):
+        expected[end : end + length] = source[start : start + length]
+
+    ScatteredCopy(plan, source.data_ptr(), target.data_ptr(), source.device).launch()
+    assert torch.equal(target, expected)
