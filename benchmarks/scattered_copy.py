@@ -29,9 +29,7 @@ def median_seconds(work, repeats=30):
 
 def measure(piece_bytes, source, target):
     generator, count = np.random.default_rng(0), PAYLOAD_BYTES // piece_bytes
-    source_pieces, target_pieces = (
-        generator.permutation(len(source) // piece_bytes)[:count] for _ in range(2)
-    )
+    source_pieces, target_pieces = (generator.permutation(len(source) // piece_bytes)[:count] for _ in range(2))
     plan = CopyPlan(source_pieces * piece_bytes, target_pieces * piece_bytes, np.full(count, piece_bytes))
 
     def prepare():

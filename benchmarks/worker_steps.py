@@ -66,12 +66,8 @@ async def measure_worker():
     with tempfile.TemporaryDirectory() as logs, Supervisor(Path(logs)) as supervisor:
         await supervisor.start([command], timeout_s=600)
         async with aiohttp.ClientSession() as http:
-            decodes = {
-                case: [await decode_step_s(http, command.url, *case) for _ in range(3)] for case in DECODES
-            }
-            prefills = {
-                case: [await prefill_s(http, command.url, case) for _ in range(REPEATS)] for case in PREFILLS
-            }
+            decodes = {case: [await decode_step_s(http, command.url, *case) for _ in range(3)] for case in DECODES}
+            prefills = {case: [await prefill_s(http, command.url, case) for _ in range(REPEATS)] for case in PREFILLS}
     return {case: statistics.median(times_s) for case, times_s in (decodes | prefills).items()}
 
 

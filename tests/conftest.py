@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-
 from support.hosting import Host
 
 # Several workers share this process, and spinning thread pools would starve each other.

@@ -45,9 +45,7 @@ def save_tokenizer(folder, added_tokens=(), chat_template=None):
 
 def save_checkpoint(folder, family, seed=0, **config):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **SMALL | config), dtype=torch.float32
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | config), dtype=torch.float32)
     # Norms start at one and biases at zero, which would hide a missing one.
     for name, parameter in model.named_parameters():
         if "norm" in name or name.endswith("bias"):

@@ -40,9 +40,7 @@ class Host:
         self._loop.close()
 
     def worker(self, **options):
-        own = {
-            field.name: options.pop(field.name) for field in fields(WorkerSettings) if field.name in options
-        }
+        own = {field.name: options.pop(field.name) for field in fields(WorkerSettings) if field.name in options}
         model_settings, settings = ModelSettings(**options), WorkerSettings(port=0, **own)
         listeners = Listeners.bind(settings)
         model = load_model(model_settings, settings)
@@ -53,16 +51,10 @@ class Host:
     def timed_worker(self, **options):
         return self.worker(engine="timed", **{"kv_cache_bytes": "1GiB"} | options)
 
-    def router(
-        self, prefill=(), decode=(), direct=(), mechanism="kvcache-centric", policy="kv-aware", threshold=None
-    ):
+    def router(self, prefill=(), decode=(), direct=(), mechanism="kvcache-centric", policy="kv-aware", threshold=None):
         urls = {"prefill_url": prefill, "decode_url": decode, "direct_url": direct}
-        settings = GatewaySettings(
-            **{name: tuple(each.url for each in workers) for name, workers in urls.items()}
-        )
-        routing = RoutingSettings(
-            mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold
-        )
+        settings = GatewaySettings(**{name: tuple(each.url for each in workers) for name, workers in urls.items()})
+        routing = RoutingSettings(mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold)
         listener = listen("127.0.0.1", 0)
         return self._serve(serving_gateway(settings, routing, listener), listener)
 

@@ -88,8 +88,6 @@ def eventually(condition, timeout_s=20):
 def assert_at_rest(*urls):
     """Well within a lease's length, no page is pinned and free plus cached pages equal the total."""
     for url in urls:
-        eventually(
-            lambda url=url: info(url)["pages"]["pinned"] == 0 and not any(info(url)["load"].values()), 10
-        )
+        eventually(lambda url=url: info(url)["pages"]["pinned"] == 0 and not any(info(url)["load"].values()), 10)
         pages = info(url)["pages"]
         assert pages["free"] + pages["cached"] == pages["total"]

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager, suppress
 
 from support.http import call, eventually
+
 from warmturn.common.network import listen, port_of
 
 WARMTURN = [sys.executable, "-m", "warmturn"]
@@ -16,9 +17,7 @@ def free_port():
 
 
 def run(*arguments, **options):
-    return subprocess.run(
-        [*WARMTURN, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
-    )
+    return subprocess.run([*WARMTURN, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options)
 
 
 @contextmanager

@@ -4,9 +4,8 @@ import itertools
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM
-
 from support.http import complete
+from transformers import AutoModelForCausalLM
 
 TOLERANCE = 1e-3
 

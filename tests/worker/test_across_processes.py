@@ -5,7 +5,6 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
-
 from support.checkpoints import random_prompt
 from support.http import assert_at_rest, complete, info
 from support.processes import free_port, running, wait_until_up
@@ -55,9 +54,7 @@ def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(check
         page_bytes = info(near)["profile"]["kv_bytes_per_token"] * 16
 
         prompt = random_prompt(300, seed=1)
-        ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json[
-            "kv_transfer_params"
-        ]
+        ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
         first = checked(near, model_path, prompt, session="s", kv_transfer_params=ticket)
         assert info(near)["pulled_bytes"] == {direct: 18 * page_bytes}
 
@@ -68,9 +65,7 @@ def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(check
         assert info(near)["pages"]["cached"] == 0
         assert_at_rest(near, far)
 
-        ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json[
-            "kv_transfer_params"
-        ]
+        ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
         processes["tcp"].send_signal(signal.SIGKILL)
         processes["tcp"].wait()
         leg = checked(near, model_path, prompt, kv_transfer_params=ticket).legs[-1]

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
-
 from support.checkpoints import random_prompt
 from support.reference import Auditor, reference_logits
+from transformers import AutoModelForCausalLM
+
 from warmturn.transfer.planner import CopyPlan
 
 WIDE = {
@@ -27,9 +27,7 @@ def relative_error(logits, expected):
     return float((logits - expected).norm() / expected.norm())
 
 
-def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(
-    gpu, host, checkpoint, monkeypatch
-):
+def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(gpu, host, checkpoint, monkeypatch):
     model_path = checkpoint("qwen3", **WIDE)
     worker = host.worker(model_path=model_path, device=gpu, kv_cache_bytes="1GiB", max_step_tokens=2048)
     auditor = Auditor(model_path, worker)
@@ -42,9 +40,7 @@ def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(
 
     prompts = [random_prompt(length, seed=length) for length in (1, 17, 500, 513, 3000, 5001)]
     with ThreadPoolExecutor(len(prompts)) as threads:
-        observed = list(
-            threads.map(lambda prompt: auditor.observe(worker.url, prompt, max_tokens=64), prompts)
-        )
+        observed = list(threads.map(lambda prompt: auditor.observe(worker.url, prompt, max_tokens=64), prompts))
     # A short append to a long cached context, which splits the context among programs.
     prompts.append(prompts[-1] + observed[-1][0].token_ids + [5] * 20)
     observed.append(auditor.observe(worker.url, prompts[-1], max_tokens=8))
@@ -63,9 +59,7 @@ def test_a_scattered_copy_writes_its_ranges_and_nothing_else(gpu, longest):
 
     generator = np.random.default_rng(0)
     lengths = generator.integers(1, longest // 16, 20, endpoint=True) * 16
-    plan = CopyPlan(
-        generator.permutation(40)[:20] * longest, generator.permutation(40)[:20] * longest, lengths
-    )
+    plan = CopyPlan(generator.permutation(40)[:20] * longest, generator.permutation(40)[:20] * longest, lengths)
     source = torch.randint(0, 255, (40 * longest,), dtype=torch.uint8, device=gpu)
     target = torch.full_like(source, 255)
     expected = target.clone()

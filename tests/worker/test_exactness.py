@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
 from support.checkpoints import random_prompt
 from support.http import assert_at_rest, info
 from support.reference import Auditor, zero_page
@@ -37,10 +36,7 @@ def start(host, checkpoint, device):
             "max_running_requests": 8,
             "kv_cache_bytes": str(pages * PAGE_BYTES),
         } | options
-        workers = [
-            host.worker(model_path=model_path, dtype="float32", device=device, **options)
-            for _ in range(count)
-        ]
+        workers = [host.worker(model_path=model_path, dtype="float32", device=device, **options) for _ in range(count)]
         return Auditor(model_path, *workers), *workers
 
     return start_workers
@@ -77,9 +73,7 @@ def test_prefixes_that_diverge_on_either_side_of_a_page_boundary(start):
     prompt = random_prompt(64, seed=1)
     auditor.check(worker.url, prompt)
     for shared in (1, 15, 16, 17, 31, 32, 33, 63):
-        assert (
-            auditor.check(worker.url, [*prompt[:shared], 300, 301]).cached_tokens == shared // BLOCK * BLOCK
-        )
+        assert auditor.check(worker.url, [*prompt[:shared], 300, 301]).cached_tokens == shared // BLOCK * BLOCK
     assert auditor.check(worker.url, prompt).cached_tokens == 48, "the last token is always computed"
 
 

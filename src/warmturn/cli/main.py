@@ -10,6 +10,8 @@ from cyclopts import CycloptsError
 from warmturn.cli.commands import EXIT_REQUESTS_FAILED, app
 from warmturn.common.errors import RunError, UsageError
 
+log = logging.getLogger("warmturn")
+
 EXIT_BAD_USAGE = 2
 EXIT_INTERRUPTED = 130
 
@@ -22,10 +24,12 @@ def run(arguments: Sequence[str]) -> int:
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-        logging.getLogger("warmturn").setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
+        log.setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
+        bound.apply_defaults()
+        log.debug("settings: %s", bound.kwargs)
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:
-        return _fail(" ".join(str(error).splitlines()), EXIT_BAD_USAGE)
+        return _fail(" ".join(line.strip() for line in str(error).splitlines()), EXIT_BAD_USAGE)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), EXIT_BAD_USAGE)
     except RunError as error:

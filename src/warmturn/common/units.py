@@ -12,9 +12,7 @@ _UNIT_BYTES = {"": 1, "b": 1} | _DECIMAL | _BINARY
 def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
     if match is None or match[2] not in _UNIT_BYTES:
-        raise UsageError(
-            f"{text!r} is not a size: write bytes, or a number with a unit such as 8GiB or 500MB"
-        )
+        raise UsageError(f"{text!r} is not a size: write bytes, or a number with a unit such as 8GiB or 500MB")
     return int(float(match[1]) * _UNIT_BYTES[match[2]])
 
 

@@ -24,6 +24,10 @@ class ModelShape(msgspec.Struct, frozen=True):
     num_key_value_heads: Dimension | None = None
     head_dim: Dimension | None = None
 
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.kv_heads or self.head_width % 2 or not self.head_width:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -49,9 +53,7 @@ class ModelShape(msgspec.Struct, frozen=True):
 
 def shape_of(config: dict[str, Any], model_path: str) -> ModelShape:
     family = config.get("model_type")
-    require(
-        family in FAMILIES, f"{model_path}: model_type is {family!r}; supported are {', '.join(FAMILIES)}"
-    )
+    require(family in FAMILIES, f"{model_path}: model_type is {family!r}; supported are {', '.join(FAMILIES)}")
     try:
         return msgspec.convert(config, ModelShape)
     except msgspec.ValidationError as error:
@@ -59,18 +61,14 @@ def shape_of(config: dict[str, Any], model_path: str) -> ModelShape:
 
 
 def bundled_configs() -> dict[str, dict[str, Any]]:
-    return msgspec.toml.decode(
-        Path(__file__).with_name("shapes.toml").read_bytes(), type=dict[str, dict[str, Any]]
-    )
+    return msgspec.toml.decode(Path(__file__).with_name("shapes.toml").read_bytes(), type=dict[str, dict[str, Any]])
 
 
 def find_config(model_path: str) -> dict[str, Any] | None:
     """The configuration in a folder or file, or a bundled one. None where it would need a download."""
     path = Path(model_path)
     if not path.exists():
-        return next(
-            (config for name, config in bundled_configs().items() if name.lower() == model_path.lower()), None
-        )
+        return next((config for name, config in bundled_configs().items() if name.lower() == model_path.lower()), None)
     file = path / "config.json" if path.is_dir() else path
     require(file.is_file(), f"{model_path} has no config.json: name a checkpoint's folder")
     try:

@@ -12,8 +12,7 @@ def estimate_step_times(shape: ModelShape, hardware: Hardware, element_bytes: in
     weight_bytes = (shape.layer_parameters + shape.embedding_parameters) * element_bytes
     pair_flops = 4 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_width
     return StepTimes(
-        fixed_s=weight_bytes / hardware.weight_bytes_per_s
-        + shape.num_hidden_layers * hardware.layer_overhead_s,
+        fixed_s=weight_bytes / hardware.weight_bytes_per_s + shape.num_hidden_layers * hardware.layer_overhead_s,
         per_token_s=2 * shape.layer_parameters / hardware.matmul_flops * slowdown,
         per_attended_pair_s=pair_flops / hardware.attention_flops * slowdown,
         per_context_token_s=shape.kv_elements_per_token * element_bytes / hardware.kv_bytes_per_s,

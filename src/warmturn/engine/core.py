@@ -93,9 +93,7 @@ class Engine:
         assert not self._stepping, "one step at a time"
         self._find_pages_for_decodes()
         running = [request for request in self._admitted if request.phase is Phase.RUNNING]
-        chunks = [
-            Chunk(request, request.computed_tokens, 1, True) for request in running if request.is_decoding
-        ]
+        chunks = [Chunk(request, request.computed_tokens, 1, True) for request in running if request.is_decoding]
         decodes_only = len(chunks) == len(running)
         budget = self.limits.max_step_tokens - len(chunks)
         for request in running:
@@ -156,9 +154,7 @@ class Engine:
         """Each figure is counted on its own, so a leak shows as a sum short of the total."""
         own_pages = sum(len(request.pages) - request.shared_blocks for request in self._admitted)
         pool, cache = self._memory.pool, self._memory.cache
-        return PageCounts(
-            pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + own_pages
-        )
+        return PageCounts(pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + own_pages)
 
     def load(self) -> Load:
         requests = self._admitted + self._waiting
@@ -166,9 +162,7 @@ class Engine:
             running_requests=len(self._admitted),
             waiting_requests=len(self._waiting),
             transfer_queue_requests=sum(request.wants_pull for request in requests),
-            queued_prefill_tokens=sum(
-                r.known_tokens - r.computed_tokens for r in requests if not r.is_decoding
-            ),
+            queued_prefill_tokens=sum(r.known_tokens - r.computed_tokens for r in requests if not r.is_decoding),
             leases=len(self.leases),
         )
 
@@ -193,9 +187,7 @@ class Engine:
         return Chunk(request, request.computed_tokens, min(remaining, budget), samples=remaining <= budget)
 
     def _reserve_repeats(self, decodes: list[Request], max_repeats: int) -> int:
-        repeats = min(
-            max_repeats, *(request.max_output_tokens - request.output_tokens for request in decodes)
-        )
+        repeats = min(max_repeats, *(request.max_output_tokens - request.output_tokens for request in decodes))
         while repeats > 1:
             demand = sum(self._memory.missing_pages(r, r.computed_tokens + repeats) for r in decodes)
             if demand <= self._memory.available_pages:

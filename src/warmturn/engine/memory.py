@@ -56,9 +56,7 @@ class Memory:
         first = request.shared_blocks
         if end > first:
             assert request.pinned is not None
-            request.pinned = self.cache.extend(
-                request.pinned, request.keys[first:end], request.pages[first:end]
-            )
+            request.pinned = self.cache.extend(request.pinned, request.keys[first:end], request.pages[first:end])
 
     def release(self, request: Request) -> None:
         assert request.pinned is not None

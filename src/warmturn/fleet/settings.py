@@ -52,9 +52,7 @@ class FleetSettings:
         """Prefill, decode and direct."""
         only_direct = self.direct_workers > 0 and self.prefill_workers is None and self.decode_workers is None
         unsaid = 0 if only_direct else 1
-        prefill, decode = (
-            unsaid if count is None else count for count in (self.prefill_workers, self.decode_workers)
-        )
+        prefill, decode = (unsaid if count is None else count for count in (self.prefill_workers, self.decode_workers))
         return prefill, decode, self.direct_workers
 
     def extra_arguments(self) -> list[str]:

@@ -71,9 +71,7 @@ class _Child:
         name, tail = self.command.name, self.log_tail()
         if self.process.poll() == _USAGE_EXIT_STATUS and tail:
             return UsageError(f"{name} {what}: {tail[-1].removeprefix('warmturn: ')} (log: {self.log_path})")
-        return RunError(
-            "\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)])
-        )
+        return RunError("\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)]))
 
 
 class Supervisor:
@@ -100,9 +98,7 @@ class Supervisor:
         deadline_s = time.monotonic() + timeout_s
         async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as http:
             for child in self._children[first:]:
-                await self._while_all_live(
-                    _until_healthy(child, http, deadline_s, timeout_s), "failed to start"
-                )
+                await self._while_all_live(_until_healthy(child, http, deadline_s, timeout_s), "failed to start")
 
     async def watching(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Do the work, unless a child dies first."""
@@ -127,9 +123,7 @@ class Supervisor:
             await asyncio.sleep(_POLL_S)
 
 
-async def _until_healthy(
-    child: _Child, http: aiohttp.ClientSession, deadline_s: float, timeout_s: float
-) -> None:
+async def _until_healthy(child: _Child, http: aiohttp.ClientSession, deadline_s: float, timeout_s: float) -> None:
     while time.monotonic() < deadline_s:
         with suppress(aiohttp.ClientError, TimeoutError):
             async with http.get(f"{child.command.url}/health", raise_for_status=True):

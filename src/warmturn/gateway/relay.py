@@ -99,13 +99,9 @@ class Relay:
             turn.tail, turn.outcome = body[-_TAIL_BYTES:], "ok"
             return web.Response(body=body, content_type=reply.content_type, headers=turn.route_headers())
 
-    def _post(
-        self, turn: _Turn, worker: str, body: bytes
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def _post(self, turn: _Turn, worker: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         turn.current_worker = worker
-        return self._http.post(
-            self._workers[worker].url + turn.legs.path, data=body, headers=turn.legs.headers()
-        )
+        return self._http.post(self._workers[worker].url + turn.legs.path, data=body, headers=turn.legs.headers())
 
     async def _report_failure(self, turn: _Turn, error: Exception) -> web.StreamResponse:
         if turn.request.transport is None or turn.request.transport.is_closing():
@@ -127,9 +123,7 @@ class Relay:
         outcome = "ok" if turn.tail.endswith(sse.DONE_EVENT) else turn.outcome
         self._router.finished(route, int(counts[-1]) if counts and outcome == "ok" else None)
         self._metrics.requests.labels(route.kind, route.worker, outcome).inc()
-        log.debug(
-            "turn %d went %s (%s) to %s: %s", route.turn, route.kind, route.reason, route.worker, outcome
-        )
+        log.debug("turn %d went %s (%s) to %s: %s", route.turn, route.kind, route.reason, route.worker, outcome)
         if route.prefill_worker and not turn.is_started:
             release = asyncio.create_task(self._release_hold(route.prefill_worker, turn.legs))
             self._releases.add(release)

@@ -44,9 +44,7 @@ async def serving_gateway(
     settings: GatewaySettings, routing: RoutingSettings, listener: socket.socket
 ) -> AsyncIterator[Router]:
     mechanism = routing.only_mechanism()
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=_UPSTREAM_TIMEOUT
-    ) as http:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_UPSTREAM_TIMEOUT) as http:
         workers = await meet_workers(settings, http)
         specs = [upstream.spec for upstream in workers.values()]
         router = Router(specs, mechanism, routing.policy, routing.direct_max_uncached_tokens())
@@ -65,9 +63,7 @@ def _status_routes(router: Router, workers: list[Upstream], metrics: Metrics) ->
 
     async def models(request: web.Request) -> web.Response:
         shortest = min(upstream.card.max_model_len or 0 for upstream in workers)
-        return httpd.json_response(
-            ModelList([msgspec.structs.replace(workers[0].card, max_model_len=shortest)])
-        )
+        return httpd.json_response(ModelList([msgspec.structs.replace(workers[0].card, max_model_len=shortest)]))
 
     async def list_workers(request: web.Request) -> web.Response:
         entries = [

@@ -40,20 +40,14 @@ async def meet_workers(settings: GatewaySettings, http: aiohttp.ClientSession) -
     return {upstream.spec.name: upstream for upstream in met}
 
 
-async def _meet(
-    name: str, role: Role, url: str, settings: GatewaySettings, http: aiohttp.ClientSession
-) -> Upstream:
+async def _meet(name: str, role: Role, url: str, settings: GatewaySettings, http: aiohttp.ClientSession) -> Upstream:
     try:
-        async with http.get(
-            f"{url}/v1/models", timeout=_INTRODUCTION_TIMEOUT, raise_for_status=True
-        ) as reply:
+        async with http.get(f"{url}/v1/models", timeout=_INTRODUCTION_TIMEOUT, raise_for_status=True) as reply:
             card = msgspec.json.decode(await reply.read(), type=ModelList).data[0]
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, IndexError) as error:
         raise UsageError(f"no worker answers at {url}: {str(error) or 'timed out'}") from error
     if card.warmturn is None:
         raise UsageError(f"{url} is not a warmturn worker, which is the only kind that this router speaks to")
     engine = card.warmturn.engine
-    require(
-        settings.engine in (None, engine), f"{url} is a {engine} worker, and --engine says {settings.engine}"
-    )
+    require(settings.engine in (None, engine), f"{url} is a {engine} worker, and --engine says {settings.engine}")
     return Upstream(WorkerSpec(name, role, card.warmturn.capacity_tokens), url, card)

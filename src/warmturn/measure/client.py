@@ -79,13 +79,13 @@ async def complete(
     url: str,
     body: bytes,
     headers: dict[str, str],
-    timeout: aiohttp.ClientTimeout,
+    limits: aiohttp.ClientTimeout,
 ) -> Exchange:
     """Never raises for what the server does. An answer without tokens or without an end is a failure."""
     exchange = Exchange(sent_s=time.monotonic())
     try:
         headers = headers | {"Content-Type": "application/json"}
-        async with http.post(f"{url}/v1/completions", data=body, headers=headers, timeout=timeout) as reply:
+        async with http.post(f"{url}/v1/completions", data=body, headers=headers, timeout=limits) as reply:
             exchange.headers = reply.headers
             await _receive(reply, exchange)
     except TimeoutError:

@@ -26,6 +26,7 @@ class _Part:
     base: str | None
     start: int
     carried: TokenIds
+    seed: int
 
 
 class PromptMaker:
@@ -41,38 +42,37 @@ class PromptMaker:
         self._answers[request_id] = np.array(token_ids, np.int64)
 
     def prompt(self, request: Request) -> TokenIds:
-        owners, starts, part_of = [], [], []
+        pieces = self._pieces(request)
+        seeds = np.array([part.seed for part, _ in pieces], np.uint64)
+        draws = np.repeat(seeds, [end - part.start for part, end in pieces])
+        draws += np.arange(request.input_length, dtype=np.uint64)
+        token_ids = (scramble(draws) % np.uint64(len(self._filler_ids))).astype(np.int64) + self._filler_ids.start
+        for part, end in pieces:
+            carried = part.carried[: end - part.start]
+            token_ids[part.start : part.start + len(carried)] = carried
+        return token_ids
+
+    def _pieces(self, request: Request) -> list[tuple[_Part, int]]:
+        """The parts that make up a prompt, from its start, each with the position where it gives way to the next."""
+        pieces = []
         owner: str | None = request.request_id
         end = request.input_length
         while owner is not None and end > 0:
             part = self._part(owner)
             if part.start < end:
-                owners.append(xxhash.xxh3_64_intdigest(owner.encode(), seed=self._salt))
-                starts.append(part.start)
-                part_of.append((part, end))
+                pieces.append((part, end))
                 end = part.start
             owner = part.base
-        lengths = np.diff([*reversed(starts), request.input_length])
-        draws = scramble(
-            np.repeat(np.array(owners[::-1], np.uint64), lengths)
-            + np.arange(request.input_length, dtype=np.uint64)
-        )
-        token_ids = (draws % np.uint64(len(self._filler_ids))).astype(np.int64) + self._filler_ids.start
-        for part, end in part_of:
-            carried = part.carried[: end - part.start]
-            token_ids[part.start : part.start + len(carried)] = carried
-        return token_ids
+        return pieces[::-1]
 
     def _part(self, request_id: str) -> _Part:
         """Fixed at first use. If another prompt needs it before the answer has come, filler stands in for good."""
         if request_id not in self._parts:
-            request = self._requests[request_id]
+            request, seed = self._requests[request_id], xxhash.xxh3_64_intdigest(request_id.encode(), self._salt)
             before = self._requests[request.after] if request.continues and request.after else None
             if before and request.shared_tokens <= before.input_length:
-                part = _Part(
-                    before.request_id, before.input_length, self._answers.get(before.request_id, _NO_TOKENS)
-                )
+                answer = self._answers.get(before.request_id, _NO_TOKENS)
+                self._parts[request_id] = _Part(before.request_id, before.input_length, answer, seed)
             else:
-                part = _Part(request.shares_with, request.shared_tokens, _NO_TOKENS)
-            self._parts[request_id] = part
+                self._parts[request_id] = _Part(request.shares_with, request.shared_tokens, _NO_TOKENS, seed)
         return self._parts[request_id]

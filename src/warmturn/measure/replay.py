@@ -12,9 +12,9 @@ import msgspec
 
 from warmturn.cost.steps import prefill_seconds
 from warmturn.measure.client import Exchange, complete
-from warmturn.measure.servers import Server
 from warmturn.measure.prompts import PromptMaker
 from warmturn.measure.records import Record
+from warmturn.measure.servers import Server
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Workload
 from warmturn.trace.model import Request
@@ -70,9 +70,7 @@ class Replay:
         self._prompts.note_answer(request.request_id, exchange.token_ids)
         self._on_record(self._record(request, exchange, due_s))
         for successor in self._successors[request.request_id]:
-            tasks.create_task(
-                self._play(successor, self._workload.pacing.due_s(successor, answered_s), http, tasks)
-            )
+            tasks.create_task(self._play(successor, self._workload.pacing.due_s(successor, answered_s), http, tasks))
 
     async def _sleep_until(self, run_time_s: float) -> None:
         await asyncio.sleep(self._started_s + run_time_s - time.monotonic())

@@ -30,9 +30,7 @@ async def describe_server(url: str, model_name: str | None = None) -> Server:
     if card.warmturn is None:
         return Server(url, card, [])
     listed = await _get_if_served(url, "/workers", WorkerList)
-    return Server(
-        url, card, listed.workers if listed else [WorkerEntry("worker", "direct", url, 0, card.warmturn)]
-    )
+    return Server(url, card, listed.workers if listed else [WorkerEntry("worker", "direct", url, 0, card.warmturn)])
 
 
 async def worker_state(url: str) -> ServerInfo:

@@ -34,9 +34,7 @@ class LoadSettings:
     """Fail a request after this long without a byte."""
 
     def __post_init__(self) -> None:
-        require_positive(
-            self, "length_scale", "time_scale", "session_rate", "request_limit", "concurrency_limit"
-        )
+        require_positive(self, "length_scale", "time_scale", "session_rate", "request_limit", "concurrency_limit")
         require_positive(self, "stream_idle_timeout_s")
         require_not_negative(self, "max_think_s")
         paced_only = (self.time_scale, self.timing, self.session_rate)

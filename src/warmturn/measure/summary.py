@@ -73,10 +73,7 @@ def is_good(record: Record, targets: TargetSettings) -> bool:
     if record.error is not None or record.ttft_s is None:
         return False
     ttft_limit_s = targets.slo_ttft_s + targets.slo_ttft_prefill_factor * (record.ideal_prefill_s or 0)
-    return (
-        record.lateness_s + record.ttft_s <= ttft_limit_s
-        and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
-    )
+    return record.lateness_s + record.ttft_s <= ttft_limit_s and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
 
 
 def distribution(values: Iterable[float | None]) -> Distribution | None:

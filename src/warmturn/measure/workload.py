@@ -40,9 +40,7 @@ def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
 def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
     """Sessions keep their recorded starts. Without a common clock they all start at once, or at `session_rate`."""
     families = trace.families()
-    starts_s = [
-        min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families
-    ]
+    starts_s = [min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families]
     if load.session_rate is not None:
         generator = random.Random(load.seed)
         starts_s = list(accumulate(generator.expovariate(load.session_rate / 3600) for _ in families))

@@ -41,16 +41,12 @@ def distribution_chart(runs: Sequence[Run], seconds_of: Callable[[Record], float
         figure = Figure((5.2, 2.7), layout="constrained")
         axes = figure.subplots()
         for index, run in enumerate(runs):
-            measured = np.sort(
-                [value for each in run.records if not each.error and (value := seconds_of(each))]
-            )
+            measured = np.sort([value for each in run.records if not each.error and (value := seconds_of(each))])
             if len(measured):
                 ranks = np.unique(np.linspace(0, len(measured) - 1, _MOST_CURVE_POINTS).round().astype(int))
                 shares = np.r_[0, (ranks + 1) / len(measured)]
                 colour = RUN_COLOURS[index % len(RUN_COLOURS)]
-                axes.step(
-                    np.r_[measured[0], measured[ranks]], shares, where="post", color=colour, linewidth=1.8
-                )
+                axes.step(np.r_[measured[0], measured[ranks]], shares, where="post", color=colour, linewidth=1.8)
         if not axes.lines:
             return None
         _log_time_axis(axes)
@@ -65,9 +61,7 @@ def timeline_chart(run: Run, duration_s: float) -> str | None:
     if not timelines:
         return None
     workers = [worker.name for worker in run.summary.workers] or sorted(timelines)
-    lanes = [
-        max(3, 1 + max((each.lane for each in timelines.get(worker, [])), default=0)) for worker in workers
-    ]
+    lanes = [max(3, 1 + max((each.lane for each in timelines.get(worker, [])), default=0)) for worker in workers]
     heights = [0.25 + 0.09 * min(count, 20) for count in lanes]
     with matplotlib.rc_context(_STYLE):
         figure = Figure((10.8, 0.45 + sum(heights)), layout="constrained")
@@ -85,10 +79,7 @@ def _draw_stretches(axes: Axes, stretches: list[Stretch]) -> None:
     # A pull often takes less than a pixel, so it gets an outline and goes on top.
     for phase, colour in PHASE_COLOURS.items():
         bars = [
-            [
-                (each.start_s + x * each.duration_s, each.lane + y)
-                for x, y in ((0, -0.4), (0, 0.4), (1, 0.4), (1, -0.4))
-            ]
+            [(each.start_s + x * each.duration_s, each.lane + y) for x, y in ((0, -0.4), (0, 0.4), (1, 0.4), (1, -0.4))]
             for each in stretches
             if each.phase == phase
         ]
@@ -115,7 +106,5 @@ def _log_time_axis(axes: Axes) -> None:
 
 def _svg(figure: Figure) -> str:
     drawn = io.StringIO()
-    figure.savefig(
-        drawn, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    figure.savefig(drawn, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return drawn.getvalue()[drawn.getvalue().index("<svg") :]

@@ -28,18 +28,15 @@ def verdict(summaries: Sequence[Summary]) -> str | None:
 def facts(summaries: Sequence[Summary]) -> dict[str, str]:
     summary, settings = summaries[0], summaries[0].settings
     pace = (
-        f"time scale {settings['time_scale']:g}, {settings['timing']} timing"
-        if settings["time_scale"]
-        else "unpaced"
+        f"time scale {settings['time_scale']:g}, {settings['timing']} timing" if settings["time_scale"] else "unpaced"
     )
+    source = settings["trace"] or "generated agent trace"
     stated = {
-        "Workload": f"{settings['trace'] or 'generated agent trace'}: {summary.sessions} sessions, {summary.requests} turns",
+        "Workload": f"{source}: {summary.sessions} sessions, {summary.requests} turns",
         "Scales": f"length scale {settings['length_scale']:g}, {pace}, seed {settings['seed']}",
     }
     if profiles := [worker.profile for worker in summary.workers if worker.profile]:
-        places = ", ".join(
-            f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile
-        )
+        places = ", ".join(f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile)
         weights = ", random weights" if profiles[0].random_weights else ""
         stated["Workers"] = f"{places} ({profiles[0].hardware}; {profiles[0].dtype}{weights})"
     if "policy" in settings:
@@ -49,9 +46,7 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
         )
     if transports := sorted({transport for each in summaries for transport in each.transports}):
         stated["Transfers"] = ", ".join(transports)
-    allowance = (
-        f" + {settings['slo_ttft_prefill_factor']:g} x its estimated ideal prefill" if profiles else ""
-    )
+    allowance = f" + {settings['slo_ttft_prefill_factor']:g} x its estimated ideal prefill" if profiles else ""
     stated["A good turn"] = (
         f"TTFT within {settings['slo_ttft_s']:g} s{allowance}, TPOT within {settings['slo_tpot_ms']:g} ms"
     )
@@ -61,9 +56,7 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
 def caveats(summaries: Sequence[Summary]) -> list[str]:
     found = []
     if any(each.simulated for each in summaries):
-        found.append(
-            "Timed workers compute nothing: every time and every byte here comes from an analytic model."
-        )
+        found.append("Timed workers compute nothing: every time and every byte here comes from an analytic model.")
     places = Counter(worker.profile.placement for worker in summaries[0].workers if worker.profile)
     if shared := [place for place, workers in places.items() if workers > 1]:
         found.append(
@@ -76,17 +69,11 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
         )
     for each in summaries:
         if each.failed:
-            found.append(
-                f"{each.label}: {each.failed} of {each.requests} turns failed. Times cover only the others."
-            )
+            found.append(f"{each.label}: {each.failed} of {each.requests} turns failed. Times cover only the others.")
         if each.failed_pulls:
-            found.append(
-                f"{each.label}: {each.failed_pulls} pulls failed, and their tokens were computed again."
-            )
+            found.append(f"{each.label}: {each.failed_pulls} pulls failed, and their tokens were computed again.")
         if each.preemptions:
-            found.append(
-                f"{each.label}: memory ran short, and requests were preempted {each.preemptions} times."
-            )
+            found.append(f"{each.label}: memory ran short, and requests were preempted {each.preemptions} times.")
         if each.sustained is False:
             limit_s = each.settings["max_mean_latency_s"]
             found.append(f"{each.label} did not sustain this load: its mean latency is above {limit_s:g} s.")

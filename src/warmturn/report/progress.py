@@ -40,8 +40,6 @@ def replay_progress(label: str, request_count: int) -> Iterator[Callable[[Record
         task = progress.add_task(label, total=request_count, failed=0)
 
         def show(record: Record) -> None:
-            progress.update(
-                task, advance=1, failed=progress.tasks[0].fields["failed"] + (record.error is not None)
-            )
+            progress.update(task, advance=1, failed=progress.tasks[0].fields["failed"] + (record.error is not None))
 
         yield show

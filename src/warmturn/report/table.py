@@ -41,9 +41,7 @@ def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
     ) -> Row:
         values = [value_of(summary) for summary in summaries]
         best = _best_among(values, better) if better and not any(each.failed for each in summaries) else []
-        return Row(
-            name, [Cell(NOT_MEASURED if each is None else spell(each), each in best) for each in values]
-        )
+        return Row(name, [Cell(NOT_MEASURED if each is None else spell(each), each in best) for each in values])
 
     def times(name: str, of: Callable[[Summary], Distribution | None], *statistics: str) -> list[Row]:
         def statistic_row(statistic: str) -> Row:
@@ -70,9 +68,7 @@ def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
             row("Good turns", lambda each: each.attainment, "{:.0%}".format, "higher"),
             row("Good turns a second", lambda each: each.goodput_rps, "{:.2f}".format, "higher"),
         ],
-        "Routes": [
-            route_row(route) for route in sorted({route for each in summaries for route in each.routes})
-        ],
+        "Routes": [route_row(route) for route in sorted({route for each in summaries for route in each.routes})],
         "Prompt tokens": [
             row("Tokens sent", lambda each: each.tokens.input),
             row("Tokens reused", lambda each: each.tokens.reused),

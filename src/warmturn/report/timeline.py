@@ -22,11 +22,9 @@ def worker_timelines(records: Sequence[Record]) -> dict[str, list[Stretch]]:
     """A prefill leg is placed at its turn's start and the answering leg at its end, so no two clocks are compared."""
     legs_of: defaultdict[str, list[tuple[float, LegReport]]] = defaultdict(list)
     for record in records:
-        if record.legs and record.worker and record.latency_s is not None:
+        if not record.error and record.legs and record.worker and record.latency_s is not None:
             *prefill_legs, answer_leg = record.legs
-            legs_of[record.worker].append(
-                (record.sent_s + record.latency_s - _duration_s(answer_leg), answer_leg)
-            )
+            legs_of[record.worker].append((record.sent_s + record.latency_s - _duration_s(answer_leg), answer_leg))
             if prefill_legs and record.prefill_worker:
                 legs_of[record.prefill_worker].append((record.sent_s, prefill_legs[0]))
     return {worker: _in_lanes(legs) for worker, legs in legs_of.items()}

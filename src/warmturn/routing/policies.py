@@ -56,9 +56,7 @@ class KvAware:
 
     def _work_tokens(self, candidate: Candidate) -> float:
         return (
-            candidate.uncached_tokens
-            + candidate.queued_prefill_tokens
-            + self.CONTEXT_WEIGHT * candidate.context_tokens
+            candidate.uncached_tokens + candidate.queued_prefill_tokens + self.CONTEXT_WEIGHT * candidate.context_tokens
         )
 
 

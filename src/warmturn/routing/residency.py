@@ -66,9 +66,7 @@ class Residency:
     def drop(self, worker: str, prompt: Prompt) -> None:
         """Forget a worker's copy of this prompt, from its tail up to what other prompts share."""
         for span, start, end in reversed(list(self._walk(prompt.keys))):
-            if end - start < len(span.keys) or any(
-                worker in child.holders for child in span.children.values()
-            ):
+            if end - start < len(span.keys) or any(worker in child.holders for child in span.children.values()):
                 return
             if worker in span.holders:
                 self._remove(worker, span)

@@ -45,9 +45,7 @@ class Router:
         self._mechanism = mechanism
         self._direct_max_uncached_tokens = direct_max_uncached_tokens
         has_prefill_role = mechanism is not Mechanism.PD_COLO
-        self._prefillers = [
-            worker.name for worker in workers if worker.role is Role.PREFILL and has_prefill_role
-        ]
+        self._prefillers = [worker.name for worker in workers if worker.role is Role.PREFILL and has_prefill_role]
         self._answerers = [worker.name for worker in workers if worker.name not in self._prefillers]
         self._prefill_policy, self._answer_policy = POLICIES[policy](), POLICIES[policy]()
         self._residency = Residency({worker.name: worker.capacity_tokens for worker in workers})
@@ -85,9 +83,7 @@ class Router:
             to_compute = min(uncached, prompt.tokens - cached[prefiller])
             charges = [_Charge(worker, 0, prompt.tokens), _Charge(prefiller, to_compute, prompt.tokens)]
         elif leaves_home:
-            route = Route(
-                RouteKind.MOVE, "rebalance", prompt, session_id, session.turn, worker, None, holder, True
-            )
+            route = Route(RouteKind.MOVE, "rebalance", prompt, session_id, session.turn, worker, None, holder, True)
             charges = [_Charge(worker, uncached, prompt.tokens)]
         else:
             reason = "small-append" if self._prefillers else "no-prefill-worker"
@@ -125,9 +121,7 @@ class Router:
         if session.home is None:
             return "seed"
         # More is missing than the prompt has grown by: the history was evicted or rewritten.
-        missing_history_tokens = min(session.answered_tokens, prompt.tokens) - (
-            prompt.tokens - uncached_tokens
-        )
+        missing_history_tokens = min(session.answered_tokens, prompt.tokens) - (prompt.tokens - uncached_tokens)
         return "reseed" if missing_history_tokens > self._direct_max_uncached_tokens else "large-append"
 
     def _candidates(

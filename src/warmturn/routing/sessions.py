@@ -30,9 +30,7 @@ class Session:
         """A prompt that goes on from the last one is taken to carry its answer."""
         count = self.answered_key_count
         continues = 0 < count <= matched_keys and prompt.keys[count - 1].item() == self.answered_key
-        return max(
-            prompt.tokens_in(matched_keys), min(self.answered_tokens, prompt.tokens) if continues else 0
-        )
+        return max(prompt.tokens_in(matched_keys), min(self.answered_tokens, prompt.tokens) if continues else 0)
 
 
 class Sessions:

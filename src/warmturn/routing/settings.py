@@ -40,11 +40,13 @@ _OTHER_NAMES = {
 @dataclass(frozen=True, kw_only=True)
 class RoutingSettings:
     mechanism: tuple[str, ...] = ()
-    """pd-disaggregation, pd-colo or kvcache-centric (the default). `benchmark-live` takes several, and runs all three unless told."""
+    """pd-disaggregation, pd-colo or kvcache-centric (the default).
+    `benchmark-live` takes several, and runs all three unless told."""
     policy: PolicyName = "kv-aware"
     """How workers are chosen: round robin, a session keeps its workers, or cached prefix against load."""
     kvcache_direct_max_uncached_tokens: int | None = None
-    """Under kvcache-centric, skip the prefill worker when no more than this is uncached. Defaults to 2048, times --length-scale."""
+    """Under kvcache-centric, skip the prefill worker when no more than this is uncached.
+    Defaults to 2048, times --length-scale."""
 
     def __post_init__(self) -> None:
         require_not_negative(self, "kvcache_direct_max_uncached_tokens")

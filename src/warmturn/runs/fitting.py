@@ -34,9 +34,7 @@ def sample_size(worker_count: int) -> tuple[int, int]:
     return sessions, 10 * sessions
 
 
-def fit(
-    sample: Trace, load: LoadSettings, profile: WorkerProfile, worker_count: int
-) -> tuple[Trace, LoadSettings]:
+def fit(sample: Trace, load: LoadSettings, profile: WorkerProfile, worker_count: int) -> tuple[Trace, LoadSettings]:
     """Fill in the scales that were not given, and give sessions without a clock their starts."""
     length_scale = load.length_scale or _largest_length_scale(sample, profile, worker_count)
     scaled = scale_lengths(sample, length_scale)
@@ -53,9 +51,7 @@ def fit(
             time_scale=max(1, round(max(_ends_s(unscaled.trace, unscaled.pacing, lambda _: 0)) / _PAUSES_S)),
         )
     if load.time_scale is not None and not sample.has_common_clock and load.session_rate is None:
-        lengths_s = _ends_s(
-            scaled, pacing_of(sample, load), _service_time(scaled, profile.estimated_step_times)
-        )
+        lengths_s = _ends_s(scaled, pacing_of(sample, load), _service_time(scaled, profile.estimated_step_times))
         sample = start_families_at(
             sample, [start_s * load.time_scale for start_s in _overlapping_starts(lengths_s, load.seed)]
         )
@@ -74,9 +70,7 @@ def _largest_length_scale(sample: Trace, profile: WorkerProfile, worker_count: i
         longest_s = max(_ends_s(trace, Pacing(None, True, 0), _service_time(trace, times)))
         if max(prefill_s, decode_s) <= budget_s and longest_s <= _SERVICE_S:
             return scale
-    raise UsageError(
-        "no --length-scale makes this sample fit these workers in a few minutes: sample less, or give one"
-    )
+    raise UsageError("no --length-scale makes this sample fit these workers in a few minutes: sample less, or give one")
 
 
 def _overlapping_starts(lengths_s: list[float], seed: int) -> list[float]:
@@ -107,9 +101,7 @@ def _prefill_s(request: Request, reusable: dict[str, int], times: StepTimes) -> 
 
 
 def _decode_s(request: Request, times: StepTimes, batch: int) -> float:
-    return (request.output_length - 1) * (
-        times.fixed_s / batch + chunk_seconds(times, request.input_length, 1)
-    )
+    return (request.output_length - 1) * (times.fixed_s / batch + chunk_seconds(times, request.input_length, 1))
 
 
 def _longest_tokens(trace: Trace) -> int:

@@ -9,8 +9,8 @@ from warmturn.fleet.commands import router_command, worker_commands
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import Topology, lay_out, require_possible, roles_of
-from warmturn.measure.servers import describe_server, worker_state
 from warmturn.measure.records import Run
+from warmturn.measure.servers import describe_server, worker_state
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, prepare_workload
 from warmturn.report.page import write_page
@@ -63,9 +63,7 @@ class LiveBenchmark:
     def _sample(self) -> Trace:
         least_sessions, least_requests = sample_size(sum(self.fleet.worker_counts))
         if self.settings.trace is None:
-            trace = make_agent_trace(
-                AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed)
-            )
+            trace = make_agent_trace(AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed))
         else:
             trace = load_trace(self.settings.trace)
         if self.settings.use_trace_as_sample:
@@ -82,9 +80,7 @@ class LiveBenchmark:
                 routing = self.routing.resolved(mechanism, workload.length_scale)
                 await supervisor.start([router_command(topology, routing)], timeout_s)
             server = await describe_server(topology.url(topology.router_port))
-            run = await supervisor.watching(
-                self._recording(mechanism, workload, routing, folder).play(server)
-            )
+            run = await supervisor.watching(self._recording(mechanism, workload, routing, folder).play(server))
             states = {worker.name: await worker_state(worker.url) for worker in server.workers}
             write_json(folder / mechanism / "workers.json", states)
             return run
@@ -95,9 +91,7 @@ class LiveBenchmark:
         write_trace(sample, folder / "sample.jsonl")
         return prepare_workload(sample, load)
 
-    def _recording(
-        self, mechanism: Mechanism, workload: Workload, routing: RoutingSettings, folder: Path
-    ) -> Recording:
+    def _recording(self, mechanism: Mechanism, workload: Workload, routing: RoutingSettings, folder: Path) -> Recording:
         groups = (self.settings, self.model, self.fleet, routing, self.sampling)
         return Recording(
             label=mechanism.value,

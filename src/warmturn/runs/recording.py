@@ -8,9 +8,9 @@ import aiohttp
 import msgspec
 
 from warmturn.common.files import write_json
-from warmturn.measure.servers import Server
 from warmturn.measure.records import Record, Run, summary_path
 from warmturn.measure.replay import Replay
+from warmturn.measure.servers import Server
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.summary import summarise
 from warmturn.measure.workload import Workload
@@ -45,9 +45,7 @@ class Recording:
 
             try:
                 async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-                    await Replay(
-                        self.workload, server, self.load, self.request_timeout_s, self.salt, keep
-                    ).run(http)
+                    await Replay(self.workload, server, self.load, self.request_timeout_s, self.salt, keep).run(http)
             except* OSError as failures:
                 raise failures.exceptions[0] from None
             finally:

@@ -13,9 +13,7 @@ from warmturn.runs.settings import ServeSettings
 from warmturn.worker.settings import ModelSettings
 
 
-async def serve(
-    settings: ServeSettings, model: ModelSettings, fleet: FleetSettings, routing: RoutingSettings
-) -> None:
+async def serve(settings: ServeSettings, model: ModelSettings, fleet: FleetSettings, routing: RoutingSettings) -> None:
     """Runs until it is cancelled, or until one of the processes dies."""
     mechanism = routing.only_mechanism()
     require_possible(mechanism, fleet)

@@ -59,11 +59,7 @@ class _Maker:
         before, busy_s, subagents = started_by, 0.0, 0
         for turn in range(1, turn_count + 1):
             request_id = f"{session_id}#{turn}"
-            grown = (
-                before.input_length + before.output_length + _APPEND_TOKENS.draw_count(generator)
-                if before
-                else 0
-            )
+            grown = before.input_length + before.output_length + _APPEND_TOKENS.draw_count(generator) if before else 0
             continues = turn > 1 and grown <= settings.compaction_tokens
             if before and continues:
                 input_length, owner, shared_tokens = grown, before.request_id, before.input_length

@@ -24,7 +24,8 @@ def keep_requests(trace: Trace, request_ids: Collection[str]) -> Trace:
             if heir is None or tokens > heir[1]:
                 heirs[owner] = request.request_id, tokens
             if heir is None:
-                owner, tokens = by_id[owner].shares_with, min(tokens, by_id[owner].shared_tokens)
+                left_out = by_id[owner]
+                owner, tokens = left_out.shares_with, min(tokens, left_out.shared_tokens)
             else:
                 owner, tokens = heir[0], min(tokens, heir[1])
         kept.append(replace(request, shares_with=owner, shared_tokens=tokens))
@@ -34,9 +35,7 @@ def keep_requests(trace: Trace, request_ids: Collection[str]) -> Trace:
 def first_requests(trace: Trace, count: int) -> Trace:
     arrival_s: dict[str, float] = {}
     for request in trace.requests:
-        arrival_s[request.request_id] = max(
-            request.arrival_s, arrival_s[request.after] if request.after else 0
-        )
+        arrival_s[request.request_id] = max(request.arrival_s, arrival_s[request.after] if request.after else 0)
     return keep_requests(trace, set(sorted(arrival_s, key=arrival_s.__getitem__)[:count]))
 
 
@@ -64,9 +63,5 @@ def start_families_at(trace: Trace, starts_s: Sequence[float]) -> Trace:
     shifted: dict[str, Request] = {}
     for family, start_s in zip(trace.families(), starts_s, strict=True):
         first_s = min(request.arrival_s for request in family)
-        shifted |= {
-            each.request_id: replace(each, arrival_s=each.arrival_s - first_s + start_s) for each in family
-        }
-    return replace_fields(
-        trace, requests=[shifted[each.request_id] for each in trace.requests], has_common_clock=True
-    )
+        shifted |= {each.request_id: replace(each, arrival_s=each.arrival_s - first_s + start_s) for each in family}
+    return replace_fields(trace, requests=[shifted[each.request_id] for each in trace.requests], has_common_clock=True)

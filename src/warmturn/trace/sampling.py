@@ -46,17 +46,13 @@ def sample_sessions(
         if len(kept) + len(family) <= (settings.max_requests or math.inf):
             kept.update(request.request_id for request in family)
             taken += 1
-    require(
-        taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}"
-    )
+    require(taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}")
     return keep_requests(trace, kept)
 
 
 def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:
     if settings.sample_profile == "small-append":
-        unset = {
-            name: value for name, value in _SMALL_APPEND_PRESETS.items() if getattr(settings, name) is None
-        }
+        unset = {name: value for name, value in _SMALL_APPEND_PRESETS.items() if getattr(settings, name) is None}
         settings = replace(settings, **unset)  # type: ignore[arg-type]
     filters: dict[str, Callable[[_Features, float], bool]] = {
         "start_time_s": lambda session, bound: session.start_s >= bound,
@@ -82,11 +78,7 @@ def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:
 def _features(family: list[Request], has_common_clock: bool) -> _Features:
     first = family[0]
     turns = {request.request_id: request for request in family if request.session_id == first.session_id}
-    steps = [
-        (turns[request.after], request)
-        for request in turns.values()
-        if request.after in turns and request.after
-    ]
+    steps = [(turns[request.after], request) for request in turns.values() if request.after in turns and request.after]
     return _Features(
         start_s=first.arrival_s if has_common_clock else 0.0,
         turns=len(turns),

@@ -57,9 +57,7 @@ class AgentTraceSettings:
     """The same seed gives the same trace."""
 
     def __post_init__(self) -> None:
-        require_positive(
-            self, "session_count", "turns_per_session", "system_prompt_tokens", "compaction_tokens"
-        )
+        require_positive(self, "session_count", "turns_per_session", "system_prompt_tokens", "compaction_tokens")
         require(0 <= self.subagent_probability <= 1, "--subagent-probability must be from 0 to 1")
         require(
             2 * self.system_prompt_tokens <= self.compaction_tokens <= 5_000_000,

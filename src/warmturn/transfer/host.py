@@ -51,9 +51,7 @@ class HostStorage:
             return None
 
         def copy(plan: CopyPlan) -> None:
-            copies = zip(
-                plan.source_offsets.tolist(), plan.target_offsets.tolist(), plan.lengths.tolist(), strict=True
-            )
+            copies = zip(plan.source_offsets.tolist(), plan.target_offsets.tolist(), plan.lengths.tolist(), strict=True)
             for source, target, length in copies:
                 self.bytes[target : target + length] = peer[source : source + length]
 

@@ -64,9 +64,7 @@ def lies_within(table: BlockTable, offsets: ByteCounts, lengths: ByteCounts) -> 
     """Whether these ranges touch no page but the table's, and amount to no more than those pages."""
     page_bytes = table.layout.page_bytes
     pool_bytes = table.page_count * page_bytes
-    if len(offsets) != len(lengths) or np.any(
-        (offsets < 0) | (lengths <= 0) | (lengths > pool_bytes - offsets)
-    ):
+    if len(offsets) != len(lengths) or np.any((offsets < 0) | (lengths <= 0) | (lengths > pool_bytes - offsets)):
         return False
     first, last = offsets // page_bytes, (offsets + lengths - 1) // page_bytes
     pages = np.sort(table.pages)
@@ -95,6 +93,4 @@ def _merge_adjacent(plan: CopyPlan) -> CopyPlan:
         np.diff(plan.target_offsets) == plan.lengths[:-1]
     )
     starts = np.flatnonzero(np.concatenate([[True], ~continues]))
-    return CopyPlan(
-        plan.source_offsets[starts], plan.target_offsets[starts], np.add.reduceat(plan.lengths, starts)
-    )
+    return CopyPlan(plan.source_offsets[starts], plan.target_offsets[starts], np.add.reduceat(plan.lengths, starts))

@@ -48,9 +48,7 @@ class Reader:
         try:
             with socket.create_connection(order.source, self._timeout_s) as connection:
                 channel = Channel(connection, self._timeout_s)
-                channel.send(
-                    Ask(PROTOCOL_VERSION, self._fingerprint, keys.tobytes(), first_block, order.hold_id)
-                )
+                channel.send(Ask(PROTOCOL_VERSION, self._fingerprint, keys.tobytes(), first_block, order.hold_id))
                 pulled = self._fetch(channel, order.source, channel.expect(Offer), pages)
                 channel.send(Done(order.drop))
                 if not channel.expect(Receipt).lease_held:

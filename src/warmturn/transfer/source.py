@@ -60,9 +60,7 @@ class Source:
             except OSError:
                 self._free_threads.release()
                 continue
-            threading.Thread(
-                target=self._serve_reader, args=(connection,), name="kv-source", daemon=True
-            ).start()
+            threading.Thread(target=self._serve_reader, args=(connection,), name="kv-source", daemon=True).start()
 
     def _serve_reader(self, connection: socket.socket) -> None:
         try:

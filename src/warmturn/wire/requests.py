@@ -33,9 +33,7 @@ _IDLE_VALUES: dict[str, object] = {
     "logprob_start_len": -1,
 }
 # Labels for a provider's books, which never change an answer.
-_LABELS = frozenset(
-    {"user", "metadata", "request_id", "rid", "service_tier", "safety_identifier", "prompt_cache_key"}
-)
+_LABELS = frozenset({"user", "metadata", "request_id", "rid", "service_tier", "safety_identifier", "prompt_cache_key"})
 
 
 class Sampling(Struct, kw_only=True, forbid_unknown_fields=True):

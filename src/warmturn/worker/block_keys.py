@@ -53,8 +53,5 @@ class BlockHasher:
             self._remembered_tokens -= len(replaced[0])
         self._last_chains[session_id, salt] = token_ids.copy(), keys
         self._remembered_tokens += len(token_ids)
-        while (
-            self._remembered_tokens > _MAX_REMEMBERED_TOKENS
-            or len(self._last_chains) > _MAX_REMEMBERED_SESSIONS
-        ):
+        while self._remembered_tokens > _MAX_REMEMBERED_TOKENS or len(self._last_chains) > _MAX_REMEMBERED_SESSIONS:
             self._remembered_tokens -= len(self._last_chains.popitem(last=False)[1][0])

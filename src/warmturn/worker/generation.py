@@ -58,9 +58,7 @@ class Generation:
     def __init__(self, job: Job, hasher: BlockHasher, tokenizer: Tokenizer) -> None:
         self.job = job
         self.request = Request(
-            keys=hasher.chain(
-                job.prompt_ids, job.cache_salt, job.session.session_id if job.session else None
-            ),
+            keys=hasher.chain(job.prompt_ids, job.cache_salt, job.session.session_id if job.session else None),
             prompt_tokens=len(job.prompt_ids),
             max_output_tokens=job.max_tokens,
             session=job.session,
@@ -107,9 +105,7 @@ class Generation:
         request, job = self.request, self.job
         if self._stop_scanner.found is None:
             self._unread.text += self._stop_scanner.held + self._detokenizer.flush()
-        self._unread.ending = Ending(
-            "length" if self.matched_stop is None else "stop", self.matched_stop, leg
-        )
+        self._unread.ending = Ending("length" if self.matched_stop is None else "stop", self.matched_stop, leg)
         if job.session:
             known_ids = self._token_ids[: request.known_tokens]
             self._hasher.remember(known_ids, request.keys, job.cache_salt, job.session.session_id)

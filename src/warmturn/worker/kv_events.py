@@ -27,7 +27,7 @@ class KvEventPublisher:
         self._context.setsockopt(zmq.IPV6, int(":" in host))
         self._context.setsockopt(zmq.LINGER, 0)
         # Publishing never blocks, so it needs no event loop.
-        self._publisher: zmq.Socket[bytes] = self._context.socket(zmq.PUB, socket_class=zmq.Socket)
+        self._publisher: zmq.Socket[bytes] = zmq.Socket(self._context.socket(zmq.PUB))
         self._replayer = self._context.socket(zmq.ROUTER)
         self._replayer.setsockopt(zmq.SNDHWM, 2 * _KEPT_BATCHES)
         try:

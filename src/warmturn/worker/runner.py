@@ -86,9 +86,7 @@ def page_layout(shape: ModelShape, element_bytes: int) -> PageLayout:
     return PageLayout(shape.kv_heads, shape.num_hidden_layers, BLOCK_TOKENS, shape.head_width, element_bytes)
 
 
-def engine_limits(
-    layout: PageLayout, cache_bytes: int, settings: WorkerSettings, step_tokens: int
-) -> EngineLimits:
+def engine_limits(layout: PageLayout, cache_bytes: int, settings: WorkerSettings, step_tokens: int) -> EngineLimits:
     require(
         cache_bytes >= layout.page_bytes,
         f"a KV cache of {format_bytes(max(cache_bytes, 0))} cannot hold one page of "

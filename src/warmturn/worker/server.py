@@ -36,9 +36,7 @@ class Listeners:
 
     @classmethod
     def bind(cls, settings: WorkerSettings) -> "Listeners":
-        bootstrap = (
-            None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
-        )
+        bootstrap = None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
         return cls(listen(settings.host, settings.port), listen(settings.host, settings.kv_port), bootstrap)
 
 
@@ -78,13 +76,9 @@ async def serving_worker(
     async with AsyncExitStack() as stack:
         # If the step loop fails, the group cancels the caller and the process ends.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        jobs = JobMaker(
-            model, model_settings.model_name, await stack.enter_async_context(aiohttp.ClientSession())
-        )
+        jobs = JobMaker(model, model_settings.model_name, await stack.enter_async_context(aiohttp.ClientSession()))
         app = httpd.new_app()
-        app.add_routes(
-            [*OpenAiApi(worker, jobs).routes(), *GenerateApi(worker, jobs).routes(), *control.routes()]
-        )
+        app.add_routes([*OpenAiApi(worker, jobs).routes(), *GenerateApi(worker, jobs).routes(), *control.routes()])
         await stack.enter_async_context(httpd.serving(app, listeners.http))
         if listeners.bootstrap:
             bootstrap_app = httpd.new_app()

@@ -64,7 +64,7 @@ class Worker:
         self._holders_changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Step for ever. A runner's failure ends the worker, since its cache can no longer be trusted."""
+        """Step for ever. A runner's failure ends the worker, since its pages may be half written."""
         try:
             while True:
                 self.poke()
@@ -157,9 +157,7 @@ class Worker:
     async def _run_step(self, step: Step) -> None:
         generations = [self._generations[chunk.request] for chunk in step.chunks]
         batch = [generation.work(chunk) for generation, chunk in zip(generations, step.chunks, strict=True)]
-        tokens: list[Sampled] = await self._loop.run_in_executor(
-            self._step_thread, self.model.runner.run, batch
-        )
+        tokens: list[Sampled] = await self._loop.run_in_executor(self._step_thread, self.model.runner.run, batch)
         sampling = [generation for generation, work in zip(generations, batch, strict=True) if work.sampling]
         for generation, sampled in zip(sampling, tokens, strict=True):
             generation.accept(sampled)
@@ -171,9 +169,7 @@ class Worker:
                 self.engine.stop(request, now_s)
             if request.phase is Phase.FINISHED:
                 leg = request.report(now_s, self.model.storage.layout.bytes_per_token)
-                generation.finish(
-                    replace(leg, transport=generation.transport, pull_error=generation.pull_error)
-                )
+                generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
 
     async def _pull(self, pull: Pull, generation: Generation) -> None:
         assert generation.job.pull is not None

@@ -42,9 +42,7 @@ class ModelSettings:
             require(parse_bytes(self.kv_cache_bytes) > 0, "--kv-cache-bytes must be above 0")
         if self.engine == "timed":
             require(self.device == "auto", "--device does not apply to timed workers, which compute nothing")
-            require(
-                not self.random_weights, "--random-weights does not apply to timed workers, which have none"
-            )
+            require(not self.random_weights, "--random-weights does not apply to timed workers, which have none")
             require(
                 self.transfer_backend == "auto",
                 "--transfer-backend does not apply to timed workers, which move no bytes",

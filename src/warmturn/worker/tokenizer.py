@@ -33,9 +33,7 @@ class ByteTokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         # Random weights choose among all their ids. Each shows as a letter, so that clients see every token.
-        return bytes(token if token < 256 else ord("a") + token % 26 for token in token_ids).decode(
-            errors="replace"
-        )
+        return bytes(token if token < 256 else ord("a") + token % 26 for token in token_ids).decode(errors="replace")
 
     def render_chat(self, messages: list[Message], tools: list[Message], options: dict[str, Any]) -> str:
         parts = [f"<tools>{msgspec.json.encode(tools).decode()}\n"] if tools else []

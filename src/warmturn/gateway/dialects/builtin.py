@@ -48,9 +48,7 @@ class Legs:
     def answer_body(self, prefill_reply: bytes | None) -> bytes:
         if prefill_reply is not None:
             return msgspec.json.encode(self.fields | {PARAMS_FIELD: _ticket_in(prefill_reply)})
-        return msgspec.json.encode(
-            self.fields | {PARAMS_FIELD: self._pull()} if self.source_url else self.fields
-        )
+        return msgspec.json.encode(self.fields | {PARAMS_FIELD: self._pull()} if self.source_url else self.fields)
 
     def release_body(self) -> bytes:
         return msgspec.json.encode(HoldName(self.hold_id))

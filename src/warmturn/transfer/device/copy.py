@@ -17,13 +17,9 @@ _TILE_BYTES = 16 * 2**10
 class ScatteredCopy:
     """A plan between two base addresses, uploaded and ready to launch on the current stream."""
 
-    def __init__(
-        self, plan: CopyPlan, source_address: int, target_address: int, device: torch.device
-    ) -> None:
+    def __init__(self, plan: CopyPlan, source_address: int, target_address: int, device: torch.device) -> None:
         plan = plan.split(SEGMENT_BYTES)
-        columns = np.stack(
-            [plan.source_offsets + source_address, plan.target_offsets + target_address, plan.lengths]
-        )
+        columns = np.stack([plan.source_offsets + source_address, plan.target_offsets + target_address, plan.lengths])
         if np.bitwise_or.reduce(columns, axis=None) % _ALIGNMENT_BYTES:
             raise TransferError(f"device copies must be aligned to {_ALIGNMENT_BYTES} bytes")
         self._columns = torch.from_numpy(columns).to(device)

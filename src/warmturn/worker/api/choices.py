@@ -42,8 +42,7 @@ class CompletionChoice:
             "tokens": spellings,
             "token_logprobs": [sampled.logprob for sampled in delta.tokens],
             "top_logprobs": [
-                {self._spell(token_id): logprob for token_id, logprob in sampled.likeliest}
-                for sampled in delta.tokens
+                {self._spell(token_id): logprob for token_id, logprob in sampled.likeliest} for sampled in delta.tokens
             ],
             "text_offset": offsets,
         }
@@ -70,9 +69,7 @@ class ChatChoice:
             message["content"] += rest
             if calls:
                 message["content"] = message["content"].rstrip() or None
-                message["tool_calls"] = [
-                    {"index": i, **call} if streamed else call for i, call in enumerate(calls)
-                ]
+                message["tool_calls"] = [{"index": i, **call} if streamed else call for i, call in enumerate(calls)]
                 choice["finish_reason"] = "tool_calls" if delta.ending.reason == "stop" else "length"
         logprobs = self._logprobs(delta) if self._request.logprobs else None
         return choice | {"delta" if streamed else "message": message, "logprobs": logprobs}

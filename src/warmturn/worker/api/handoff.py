@@ -18,9 +18,7 @@ _HOLD_TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
-async def find_source(
-    params: KvTransferParams, session: SessionTurn | None, http: aiohttp.ClientSession
-) -> PullOrder:
+async def find_source(params: KvTransferParams, session: SessionTurn | None, http: aiohttp.ClientSession) -> PullOrder:
     """Where to pull from. In the `transfer_id` form this waits for the other leg, holding no page meanwhile."""
     hold_id = (params.remote_request_id or params.transfer_id) if params.do_remote_prefill else None
     drop = session if params.drop_source else None
@@ -29,9 +27,7 @@ async def find_source(
     query, timeout = ({"transfer_id": hold_id}, _HOLD_TIMEOUT) if hold_id else ({}, _QUERY_TIMEOUT)
     try:
         url = URL(params.remote_bootstrap_addr or "") / "query"
-        async with http.get(
-            url, params=query, timeout=timeout, raise_for_status=True, allow_redirects=False
-        ) as reply:
+        async with http.get(url, params=query, timeout=timeout, raise_for_status=True, allow_redirects=False) as reply:
             ranks = msgspec.json.decode(await reply.read(), type=dict[str, RankAddress])
         listener = URL(ranks["0"].worker_addr["0"]["0"])
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError, KeyError) as error:

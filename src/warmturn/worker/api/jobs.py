@@ -91,20 +91,12 @@ class JobMaker:
         if prompt_tokens == 0:
             raise ApiError("The prompt is empty", param="prompt")
         room = self._model.max_model_len - prompt_tokens
-        unasked = (
-            room
-            if self._model.tokenizer.eos_ids
-            else min(room, max(_ENDLESS_MODEL_TOKENS, output.min_tokens))
-        )
+        unasked = room if self._model.tokenizer.eos_ids else min(room, max(_ENDLESS_MODEL_TOKENS, output.min_tokens))
         max_tokens = output.max_tokens or max(unasked, 1)
         if max_tokens > room:
-            raise context_exceeded(
-                self._model.max_model_len, f"{prompt_tokens} prompt and {max_tokens} output tokens"
-            )
+            raise context_exceeded(self._model.max_model_len, f"{prompt_tokens} prompt and {max_tokens} output tokens")
         if output.min_tokens > max_tokens:
-            raise ApiError(
-                f"min_tokens is {output.min_tokens}, above the limit of {max_tokens}", param="min_tokens"
-            )
+            raise ApiError(f"min_tokens is {output.min_tokens}, above the limit of {max_tokens}", param="min_tokens")
         return max_tokens
 
 

@@ -48,11 +48,7 @@ class OpenAiApi:
 
     async def _tokenize(self, http_request: web.Request) -> web.Response:
         fields = split_fields(await http_request.read())
-        request = (
-            parse_fields(fields, ChatRequest)
-            if "messages" in fields
-            else parse_fields(fields, CompletionRequest)
-        )
+        request = parse_fields(fields, ChatRequest) if "messages" in fields else parse_fields(fields, CompletionRequest)
         tokens = (await self._prompt_of(request)).tolist()
         max_model_len = self._worker.model.max_model_len
         return httpd.json_response({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
@@ -81,9 +77,7 @@ class OpenAiApi:
         )
         job = await self._jobs.make(http_request, request, prompt_ids, output)
         with self._worker.generate(job) as generation:
-            answer = _Answer(
-                self._worker, generation, request, writer, self._jobs.model_name, own_host(http_request)
-            )
+            answer = _Answer(self._worker, generation, request, writer, self._jobs.model_name, own_host(http_request))
             if request.stream:
                 return await stream_events(http_request, generation, answer.events)
             return httpd.json_response(answer.body(await generation.whole()))
@@ -125,9 +119,7 @@ class _Answer:
         if self._request.return_token_ids:
             choice["token_ids"] = [sampled.token_id for sampled in delta.tokens]
             if self._sent_tokens == 0:
-                (body if isinstance(self._request, ChatRequest) else choice)["prompt_token_ids"] = (
-                    prompt_ids.tolist()
-                )
+                (body if isinstance(self._request, ChatRequest) else choice)["prompt_token_ids"] = prompt_ids.tolist()
         self._sent_tokens += len(delta.tokens)
         body["usage"] = {
             "prompt_tokens": len(prompt_ids),

@@ -34,9 +34,7 @@ class PromptReader:
 
     async def of_chat(self, request: ChatRequest) -> TokenIds:
         if request.tools and self._tokenizer.tool_format is None:
-            raise ApiError(
-                "This model's chat template has no tools", param="tools", code="unsupported_parameter"
-            )
+            raise ApiError("This model's chat template has no tools", param="tools", code="unsupported_parameter")
         messages = [_for_template(message, index) for index, message in enumerate(request.messages)]
         options = request.chat_template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
         text = await asyncio.to_thread(self._tokenizer.render_chat, messages, request.tools, options)
@@ -45,9 +43,7 @@ class PromptReader:
     async def of_text(self, text: str, add_special_tokens: bool) -> TokenIds:
         if len(text) > self._max_model_len * _MAX_CHARACTERS_PER_TOKEN:
             raise context_exceeded(self._max_model_len, f"a prompt of {len(text)} characters")
-        return self.of_ids(
-            await asyncio.to_thread(self._tokenizer.encode, text, add_special_tokens), "prompt"
-        )
+        return self.of_ids(await asyncio.to_thread(self._tokenizer.encode, text, add_special_tokens), "prompt")
 
     def of_ids(self, token_ids: Sequence[Any], param: str) -> TokenIds:
         try:

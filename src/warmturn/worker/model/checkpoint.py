@@ -7,6 +7,7 @@ import huggingface_hub
 import msgspec
 import torch
 import xxhash
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -20,23 +21,22 @@ def fetch(model_path: str, with_weights: bool) -> Path:
     """The folder of a local or hub model. A copy that is already whole needs no network."""
     if Path(model_path).is_dir():
         return Path(model_path)
-    require(
-        not Path(model_path).exists(), f"{model_path} is a file: name its folder, or add --random-weights"
-    )
+    require(not Path(model_path).exists(), f"{model_path} is a file: name its folder, or add --random-weights")
     try:
         patterns = _CHECKPOINT_FILES if with_weights else _CONFIG_FILES
         return Path(huggingface_hub.snapshot_download(model_path, allow_patterns=patterns))
     except Exception as error:
         # The hub's client raises a dozen unrelated types, its HTTP library's among them.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise UsageError(
-            f"{model_path} is not a folder, and the model hub did not supply it: {cause}"
-        ) from error
+        raise UsageError(f"{model_path} is not a folder, and the model hub did not supply it: {cause}") from error
 
 
 def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
     """Fill in the family's defaults, and refuse what our decoder would silently get wrong."""
-    parsed: PreTrainedConfig = AutoConfig.for_model(**config)
+    try:
+        parsed: PreTrainedConfig = AutoConfig.for_model(**config)
+    except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"{model_path}: {error}") from error
     unsupported = {
         "quantised weights": "quantization_config" in config,
         "sliding-window attention": "sliding_attention" in (getattr(parsed, "layer_types", None) or ()),
@@ -69,9 +69,7 @@ class CheckpointWeights:
             except SafetensorError as error:
                 raise UsageError(f"{path} cannot be read: {error}") from error
             self._file_of |= dict.fromkeys(file.keys(), file)
-        require(
-            bool(self._file_of), f"{folder} has no .safetensors weights: add them, or use --random-weights"
-        )
+        require(bool(self._file_of), f"{folder} has no .safetensors weights: add them, or use --random-weights")
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         require(name in self._file_of, f"{self._folder} lacks the tensor {name}")

@@ -20,17 +20,12 @@ def has_bfloat16_instructions() -> bool:
 
 class CpuOperations:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        packable = weight.dtype == torch.float32 or (
-            weight.dtype == torch.bfloat16 and has_bfloat16_instructions()
-        )
+        packable = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16_instructions())
         if not (packable and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()):
             return lambda hidden: functional.linear(hidden, weight, bias)
         # With weights already in oneDNN's own order, small batches run about twice as fast.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
-        multiply: Linear = lambda hidden: torch.ops.mkldnn._linear_pointwise(
-            hidden, packed, bias, "none", [], ""
-        )  # noqa: E731
-        return multiply
+        return lambda hidden: torch.ops.mkldnn._linear_pointwise(hidden, packed, bias, "none", [], "")
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(residual.add_(update), weight.shape, weight, epsilon)
@@ -70,9 +65,7 @@ class _PagedAttention:
         self._decoder = decoder
         self._layout = layout
         self._slabs = pool.view(-1, layout.block_tokens * layout.head_dim)
-        within_page = (
-            torch.arange(2)[:, None, None] + torch.arange(layout.kv_heads)[:, None] * layout.layers * 2
-        )
+        within_page = torch.arange(2)[:, None, None] + torch.arange(layout.kv_heads)[:, None] * layout.layers * 2
         self._sequences = []
         positions, slots, first_row = [], [], 0
         for work in batch:
@@ -80,13 +73,9 @@ class _PagedAttention:
             slabs = within_page + pages * (layout.kv_heads * layout.layers * 2)
             new = torch.arange(work.first_position, work.end_position)
             positions.append(new)
-            slots.append(
-                slabs[:, :, new // layout.block_tokens] * layout.block_tokens + new % layout.block_tokens
-            )
+            slots.append(slabs[:, :, new // layout.block_tokens] * layout.block_tokens + new % layout.block_tokens)
             rows = slice(first_row, first_row + len(new))
-            self._sequences.append(
-                _Sequence(rows, work.end_position, slabs.flatten(), _causal_mask(work, pool.dtype))
-            )
+            self._sequences.append(_Sequence(rows, work.end_position, slabs.flatten(), _causal_mask(work, pool.dtype)))
             first_row = rows.stop
         self._slots = torch.cat(slots, dim=2).permute(2, 0, 1).flatten()
         self._cos = decoder.cos[torch.cat(positions), None]
@@ -103,9 +92,7 @@ class _PagedAttention:
         rotated.mul_(self._cos).addcmul_(swapped, self._sin)
         slabs = self._slabs[2 * layer.index :]
         slabs.view(-1, layout.head_dim).index_copy_(0, self._slots, heads[:, query_heads:].flatten(0, 1))
-        return torch.cat(
-            [self._attend(heads[each.rows, :query_heads], slabs, each) for each in self._sequences]
-        )
+        return torch.cat([self._attend(heads[each.rows, :query_heads], slabs, each) for each in self._sequences])
 
     def _norm(self, heads: Tensor, weight: Tensor | None) -> None:
         if weight is not None:
@@ -134,6 +121,4 @@ def _causal_mask(work: Work, dtype: torch.dtype) -> Tensor | None:
     """PyTorch's own causal option counts from the first key, which is right only with nothing cached."""
     if len(work.token_ids) == 1 or work.first_position == 0:
         return None
-    return torch.full((len(work.token_ids), work.end_position), -torch.inf, dtype=dtype).triu_(
-        work.first_position + 1
-    )
+    return torch.full((len(work.token_ids), work.end_position), -torch.inf, dtype=dtype).triu_(work.first_position + 1)

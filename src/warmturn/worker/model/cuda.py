@@ -34,9 +34,7 @@ class CudaForward:
         self._uploader = BatchUploader(
             limits, shape.max_position_embeddings, self._prefill_tiling.rows // group, pool.device
         )
-        self._graph_sizes = _GRAPH_BATCH_SIZES[
-            : bisect_left(_GRAPH_BATCH_SIZES, limits.max_running_requests) + 1
-        ]
+        self._graph_sizes = _GRAPH_BATCH_SIZES[: bisect_left(_GRAPH_BATCH_SIZES, limits.max_running_requests) + 1]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         with torch.inference_mode():
             self._warm_up_prefill()
@@ -64,17 +62,13 @@ class CudaForward:
             (slice(batch.decode_rows, None), batch.prefill_tiles, self._prefill_tiling),
         ):
             if len(tiles):
-                attend_tiles(
-                    qkv[rows], attended[rows], layer_pool, tiles, batch.tables, tiling, self._multiprocessors
-                )
+                attend_tiles(qkv[rows], attended[rows], layer_pool, tiles, batch.tables, tiling, self._multiprocessors)
         return attended.flatten(1)
 
     def _warm_up_prefill(self) -> None:
         """Compile every kernel before a request has to wait for it. The pages written are all still free."""
         limits = self._limits
-        most_tokens = min(
-            limits.max_step_tokens, limits.capacity_tokens, self._decoder.shape.max_position_embeddings
-        )
+        most_tokens = min(limits.max_step_tokens, limits.capacity_tokens, self._decoder.shape.max_position_embeddings)
         for tokens in (min(2, most_tokens), most_tokens):
             self._forward(self._uploader.upload([self._blank_work(tokens)]))
             torch.cuda.synchronize()

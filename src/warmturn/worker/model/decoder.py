@@ -44,9 +44,7 @@ Attend = Callable[[Layer, Tensor], Tensor]
 
 
 class Decoder:
-    def __init__(
-        self, config: PreTrainedConfig, shape: ModelShape, weights: Weights, operations: Operations
-    ) -> None:
+    def __init__(self, config: PreTrainedConfig, shape: ModelShape, weights: Weights, operations: Operations) -> None:
         self.shape = shape
         self.epsilon = float(config.rms_norm_eps)
         self._operations = operations
@@ -55,11 +53,7 @@ class Decoder:
             _load_layer(config, shape, weights, operations, index) for index in range(shape.num_hidden_layers)
         ]
         self._final_norm = weights.take("model.norm.weight", shape.hidden_size)
-        head = (
-            self._embedding
-            if config.tie_word_embeddings
-            else weights.take("lm_head.weight", *self._embedding.shape)
-        )
+        head = self._embedding if config.tie_word_embeddings else weights.take("lm_head.weight", *self._embedding.shape)
         self._head = operations.linear(head, None)
         self.cos, self.sin = _rotation_tables(config, shape, self._embedding)
 
@@ -86,11 +80,7 @@ def _load_layer(
         """Projections of one input, as one matrix product."""
         names = {f"{prefix}.{module}.{name}_proj": size for name, size in outputs.items()}
         weight = torch.cat([weights.take(f"{name}.weight", size, inputs) for name, size in names.items()])
-        bias = (
-            torch.cat([weights.take(f"{name}.bias", size) for name, size in names.items()])
-            if has_bias
-            else None
-        )
+        bias = torch.cat([weights.take(f"{name}.bias", size) for name, size in names.items()]) if has_bias else None
         return operations.linear(weight, bias)
 
     def head_norm(name: str) -> Tensor | None:

@@ -36,9 +36,7 @@ class DeviceBatch:
 
 
 class BatchUploader:
-    def __init__(
-        self, limits: EngineLimits, max_model_len: int, tile_tokens: int, device: torch.device
-    ) -> None:
+    def __init__(self, limits: EngineLimits, max_model_len: int, tile_tokens: int, device: torch.device) -> None:
         self._block_tokens = limits.block_tokens
         self._tile_tokens = tile_tokens
         rows = limits.max_step_tokens + 2 * limits.max_running_requests
@@ -51,12 +49,8 @@ class BatchUploader:
         """The batch before must have finished. Padding rows are decodes of nothing, which write to no page."""
         tables = [work.pages[: -(-work.end_position // self._block_tokens)] for work in batch]
         table_starts = np.cumsum([0, *map(len, tables)]).tolist()
-        decodes = [
-            (work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) == 1
-        ]
-        prefills = [
-            (work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) > 1
-        ]
+        decodes = [(work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) == 1]
+        prefills = [(work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) > 1]
 
         last_rows = [0] * (len(batch) + padding_rows)
         single_tokens, decode_tiles = [], []
@@ -73,9 +67,7 @@ class BatchUploader:
         prefill_tiles, first_row = [], 0
         for work, table_start, index in prefills:
             count, positions = len(work.token_ids), np.arange(work.first_position, work.end_position)
-            token_columns.append(
-                np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]])
-            )
+            token_columns.append(np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]]))
             prefill_tiles += [
                 (
                     first_row + offset,

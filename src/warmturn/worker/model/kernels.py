@@ -89,12 +89,7 @@ def _rotate_and_store(
     heads = tl.arange(0, padded_kv_heads)[:, None]
     # Rows that only pad a CUDA graph's batch have no page.
     stored = (heads < kv_heads) & (page >= 0)
-    slot = (
-        layer_pool
-        + page.to(tl.int64) * page_stride
-        + heads * head_stride
-        + position % block_tokens * head_dim
-    )
+    slot = layer_pool + page.to(tl.int64) * page_stride + heads * head_stride + position % block_tokens * head_dim
     _rotate(
         row + (query_heads + heads) * head_dim + half,
         slot + half,

@@ -59,7 +59,7 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     usable = ("auto", "tcp", "cuda-ipc" if on_gpu else "shm")
     require(
         model.transfer_backend in usable,
-        f"--transfer-backend {model.transfer_backend} cannot move a cache on {placement.device}: use {', '.join(usable)}",
+        f"--transfer-backend {model.transfer_backend} is not for KV on {placement.device}: use {usable[-1]} or tcp",
     )
     dtype_name = placement.default_dtype if model.dtype == "auto" else model.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
@@ -70,9 +70,7 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         build = _build_on_gpu if on_gpu else _build_on_cpu
         forward, storage, limits = build(source, layout, placement, settings, engine_id)
     except torch.OutOfMemoryError as error:
-        raise UsageError(
-            f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers"
-        ) from error
+        raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
     runner = TorchRunner(forward)
     # The first pass and the first draw pay for lazy initialisation. The page is still free.
     runner.run([Work(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), SamplingRule(temperature=1.0))])
@@ -120,9 +118,7 @@ class _ModelSource:
     def fingerprint(self) -> bytes:
         config = self.config
         described: list[Any] = [self.shape, config.rope_parameters, config.rms_norm_eps, str(self.dtype)]
-        return xxhash.xxh3_128_digest(
-            self.weights.fingerprint() + msgspec.json.encode(described, order="sorted")
-        )
+        return xxhash.xxh3_128_digest(self.weights.fingerprint() + msgspec.json.encode(described, order="sorted"))
 
 
 def _build_on_cpu(
@@ -144,7 +140,7 @@ def _build_on_gpu(
 
     require(
         layout.head_dim in (16, 32, 64, 128, 256),
-        f"{source.settings.model_path} has heads of {layout.head_dim}; on a GPU they must be a power of two from 16 to 256",
+        f"{source.settings.model_path} has heads of {layout.head_dim}; a GPU needs a power of two from 16 to 256",
     )
     decoder = Decoder(source.config, source.shape, source.weights, CudaOperations())
     torch.cuda.empty_cache()

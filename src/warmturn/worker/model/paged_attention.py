@@ -60,7 +60,8 @@ def attend_tiles(
     _attend[kv_heads, tile_count, splits](
         qkv, layer_pool, tiles, tables, parts, log_sums, math.log2(math.e) / math.sqrt(head_dim),
         qkv.stride(0), layer_pool.stride(0), layer_pool.stride(1), block_tokens, head_dim,
-        query_heads, query_heads // kv_heads, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        query_heads, query_heads // kv_heads, tiling.rows, tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
         _join_splits[(tokens * query_heads,)](parts, log_sums, attended, splits, head_dim, _MAX_SPLITS)
@@ -84,9 +85,7 @@ def _attend(
     live = tokens < token_count
     rows = (first_row + tokens).to(tl.int64)
     dims = tl.arange(0, head_dim)[None, :]
-    queries = tl.load(
-        qkv + (rows * row_stride + heads * head_dim)[:, None] + dims, mask=live[:, None], other=0.0
-    )
+    queries = tl.load(qkv + (rows * row_stride + heads * head_dim)[:, None] + dims, mask=live[:, None], other=0.0)
 
     context = first_position + token_count
     span = tl.cdiv(tl.cdiv(context, splits), tile_keys) * tile_keys

@@ -38,9 +38,7 @@ def claim(device_name: str, index: int, count: int) -> Placement:
         tenants = len(range(card, count, cards))
     torch.cuda.set_device(card)
     dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    return Placement(
-        torch.device("cuda", card), f"cuda:{card}", H100, torch.cuda.get_device_name(card), dtype, tenants
-    )
+    return Placement(torch.device("cuda", card), f"cuda:{card}", H100, torch.cuda.get_device_name(card), dtype, tenants)
 
 
 def _claim_cores(index: int, count: int) -> Placement:

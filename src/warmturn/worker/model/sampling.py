@@ -29,20 +29,15 @@ def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
 
 def _draw(logits: Tensor, draws: list[tuple[SamplingRule, int]]) -> Tensor:
     vocab_size = logits.shape[1]
-    options = [
-        (rule.temperature, rule.top_p, rule.top_k or vocab_size, _uniform(rule.seed, at))
-        for rule, at in draws
-    ]
+    options = [(rule.temperature, rule.top_p, rule.top_k or vocab_size, _uniform(rule.seed, at)) for rule, at in draws]
     temperature, top_p, top_k, uniform = torch.tensor(options, device=logits.device).T[:, :, None]
-    shares, token_ids = (
-        (logits.float() / temperature).softmax(dim=-1).sort(dim=-1, descending=True, stable=True)
-    )
+    shares, token_ids = (logits.float() / temperature).softmax(dim=-1).sort(dim=-1, descending=True, stable=True)
     shares *= torch.arange(vocab_size, device=logits.device) < top_k
     cumulative = shares.cumsum(dim=-1)
     # The nucleus ends with the token that takes it to top-p.
     last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:])
     ranks = torch.searchsorted(cumulative, uniform * cumulative.gather(1, last.clamp(max=vocab_size - 1)))
-    return token_ids.gather(1, ranks.clamp(max=vocab_size - 1))[:, 0]
+    return torch.gather(token_ids, 1, ranks.clamp(max=vocab_size - 1))[:, 0]
 
 
 def _uniform(seed: int, position: int) -> float:

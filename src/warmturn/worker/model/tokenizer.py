@@ -29,9 +29,7 @@ class CheckpointTokenizer:
         if (folder / "generation_config.json").exists():
             named.append(GenerationConfig.from_pretrained(folder).eos_token_id)
         end_ids = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
-        self.eos_ids = frozenset(
-            token for token in end_ids if token is not None and token < config.vocab_size
-        )
+        self.eos_ids = frozenset(token for token in end_ids if token is not None and token < config.vocab_size)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -43,11 +41,7 @@ class CheckpointTokenizer:
         if reserved := self._reserved_options.intersection(options):
             raise ApiError(f"chat_template_kwargs cannot set `{min(reserved)}`", param="chat_template_kwargs")
         try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
-            )
+            return str(self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options))
         except Exception as error:
             # A template is a program over the client's data, and may raise anything.
-            raise ApiError(
-                f"The model's chat template refused these messages: {error}", param="messages"
-            ) from error
+            raise ApiError(f"The model's chat template refused these messages: {error}", param="messages") from error

@@ -1,0 +1,95 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.processes import run as run_process
+
+from warmturn.cli.commands import app
+from warmturn.cli.main import run
+from warmturn.common.units import parse_bytes
+from warmturn.trace.load import load_trace
+
+COMMANDS = [name for name in app if not name.startswith("-")]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("benchmark-live --no-such-flag", "--no-such-flag"),
+        ("benchmark-live --mechanism teleport", "--mechanism must be one of"),
+        ("benchmark-live --policy fastest", "--policy"),
+        ("benchmark-live --trace missing.json", "missing.json does not exist"),
+        ("benchmark-live --trace .", "has no .json files"),
+        ("benchmark-live --time-scale 0", "--time-scale must be a number above 0"),
+        ("benchmark-live --length-scale nan", "--length-scale must be a number above 0"),
+        ("benchmark-live --no-pace --time-scale 2", "--no-pace excludes"),
+        ("benchmark-live --kv-cache-bytes lots", "'lots' is not a size"),
+        ("benchmark-live --engine timed --transfer-backend tcp", "does not apply to timed workers"),
+        ("benchmark-live --direct-workers 2 --mechanism pd-disagg", "needs a prefill worker"),
+        ("benchmark-live --prefill-workers 0 --decode-workers 0", "a fleet has from 1"),
+        ("benchmark-live --use-trace-as-sample --min-turns 2", "excludes the sampling options"),
+        ("benchmark-live --min-turns 999", "--min-turns 999 excludes"),
+        ("benchmark-live --output-root /dev/null/runs", "/dev/null/runs: Not a directory"),
+        ("serve --mechanism pd-colo --mechanism pd-disagg", "runs one --mechanism"),
+        ("serve --router-port 70000", "--router-port must be from 0 to 65535"),
+        ("route --port 0", "name at least one worker"),
+        ("route --direct-url localhost:8000", "is not a URL"),
+        ("worker --machine-share 3/2", "--machine-share must be K/N"),
+        ("worker --device tpu", "--device must be"),
+        ("replay --output out.jsonl", "--trace"),
+        ("replay --trace same.jsonl --output same.jsonl", "would overwrite"),
+        ("make-agent-trace --output .", "is not a regular file"),
+        ("make-agent-trace --output a --session-count 9999999", "over the limit"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_one_line_and_writes_nothing(tmp_path, monkeypatch, capsys, command, cause):
+    monkeypatch.chdir(tmp_path)
+    assert run(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_sizes_parse_as_people_write_them():
+    assert [parse_bytes(text) for text in ("8GiB", "1.5 gb", "4096", " 2MIB ")] == [2**33, 15 * 10**8, 4096, 2**21]
+
+
+def test_each_flag_of_make_agent_trace(tmp_path):
+    def made(*flags):
+        assert run(["make-agent-trace", "--output", str(tmp_path / "trace.jsonl"), *flags]) == 0
+        return load_trace(tmp_path / "trace.jsonl")
+
+    assert made() == made() != made("--seed=1")
+    assert len(made("--session-count=3").families()) == 3
+    assert len(made("--turns-per-session=48").requests) > 3 * len(made().requests)
+    assert made("--system-prompt-tokens=77").families()[1][0].shared_tokens == 77
+    assert max(each.input_length for each in made("--compaction-tokens=40000").requests) <= 40_000
+    assert made("--subagent-probability=0").session_count() == 16 < made("--subagent-probability=0.5").session_count()
+
+
+def test_verbose_logs_the_settings(tmp_path):
+    quiet, verbose = (run_process("make-agent-trace", "--output", tmp_path / "t", *flags) for flags in ([], ["-v"]))
+    assert (quiet.stderr, "session_count=16" in verbose.stderr) == ("", True)
+
+
+def test_without_pytorch_timed_workers_load_and_real_ones_name_the_extra():
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+from warmturn.cli.main import run
+from warmturn.worker.server import ModelSettings, WorkerSettings, load_model
+load_model(ModelSettings(engine="timed"), WorkerSettings())
+sys.exit(run(["benchmark-live"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "`worker` extra" in done.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_manual_names_every_flag(command):
+    documented = set(re.findall(r"--[\w-]+", (Path(__file__).parents[2] / "docs" / "commands.md").read_text()))
+    flags = [argument.names for argument in app[command].assemble_argument_collection() if not argument.children]
+    assert [names for names in flags if not documented.intersection(names)] == []

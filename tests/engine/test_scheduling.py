@@ -1,0 +1,134 @@
+import pytest
+from support.cores import BLOCK, chain, drain, new_engine, new_request
+
+from warmturn.engine.request import Phase
+from warmturn.wire.kv import PageCounts, SessionTurn
+
+
+def step_once(engine, now_s=0.0):
+    engine.admit(now_s)
+    step = engine.schedule(now_s)
+    engine.complete(step, now_s)
+    return [(chunk.request, chunk.token_count) for chunk in step.chunks]
+
+
+def served(engine, *arguments, **options):
+    request = new_request(*arguments, **options)
+    engine.submit(request, 0.0)
+    drain(engine)
+    return request
+
+
+def test_decodes_come_first_and_prefill_fills_the_rest_of_the_step():
+    engine = new_engine(max_step_tokens=10)
+    talking, long = new_request("a", output=9), new_request("bcdefg")
+    engine.submit(talking, 0.0)
+    step_once(engine)
+    engine.submit(long, 0.0)
+    assert [step_once(engine) for _ in range(3)] == [[(talking, 1), (long, count)] for count in (9, 9, 7)]
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    engine = new_engine(max_step_tokens=4 * BLOCK)
+    requests = [new_request(blocks) for blocks in ("abcdx", "abcdy", "abcdz")]
+    for request in requests:
+        engine.submit(request, 0.0)
+    drain(engine)
+    assert [request.tally.cached_tokens for request in requests] == [0, 4 * BLOCK, 4 * BLOCK]
+    assert engine.page_counts().cached == 7
+
+
+def test_eviction_takes_the_tail_of_the_least_recently_used_prefix():
+    engine = new_engine(pages=9)
+    served(engine, "abcd")
+    served(engine, "wxyz")
+    served(engine, "abcd")
+    served(engine, "mn")
+    assert [len(engine.offer("probe", chain(blocks), 0, 0.0)) for blocks in ("abcd", "wxyz")] == [4, 2]
+
+
+def test_a_request_that_cannot_fit_yet_evicts_nothing():
+    engine = new_engine(pages=10)
+    served(engine, "abc")
+    served(engine, "mnopq", hold_id="held")
+    blocked = new_request("stuvwx")
+    engine.submit(blocked, 0.0)
+    engine.admit(0.0)
+    assert blocked.phase is Phase.WAITING
+    assert engine.page_counts() == PageCounts(total=10, free=2, cached=3, pinned=5)
+
+    engine.admit(engine.leases.next_deadline_s)
+    assert blocked.phase is Phase.RUNNING
+    assert not engine.leases.release("held")
+
+
+def test_a_request_larger_than_the_pool_is_refused():
+    with pytest.raises(ValueError, match="larger than the whole pool"):
+        new_engine(pages=3).submit(new_request("abc"), 0.0)
+
+
+def test_priority_decides_who_is_admitted_and_who_is_preempted():
+    engine = new_engine(pages=8, max_running_requests=2)
+    requests = [new_request(blocks, output=20, priority=-index) for index, blocks in enumerate("abc")]
+    for request in requests:
+        engine.submit(request, 0.0)
+    assert drain(engine) == requests[::-1]
+    assert requests[2].tally.preemptions == 0 < requests[1].tally.preemptions
+
+
+def test_pages_outlive_an_abort_until_the_pull_or_the_step_is_reported_back():
+    engine = new_engine()
+    pulling, stepping = new_request("abc", wants_pull=True), new_request("xy")
+    engine.submit(pulling, 0.0)
+    engine.submit(stepping, 0.0)
+    (pull,), step = engine.admit(0.0), engine.schedule(0.0)
+    engine.abort(pulling, 0.0)
+    engine.abort(stepping, 0.0)
+    assert engine.page_counts().pinned == 7
+
+    assert engine.complete(step, 0.0) == []
+    engine.finish_pull(pull, 2, 0.0)
+    assert (engine.page_counts().pinned, engine.page_counts().cached) == (0, 4)
+
+
+def test_drop_stops_at_what_another_session_shares():
+    engine = new_engine()
+    served(engine, "sysab", session=SessionTurn("leaving", 1))
+    served(engine, "sys", session=SessionTurn("staying", 1))
+    assert engine.sessions.drop(SessionTurn("leaving", 2)) == 2
+    assert engine.sessions.resident_blocks("staying") == 3
+    assert engine.sessions.drop(SessionTurn("staying", 1)) == 3
+
+
+def test_drop_spares_a_session_that_has_come_back_and_pages_under_a_lease():
+    engine = new_engine()
+    served(engine, "abcd", session=SessionTurn("s", 3))
+    assert engine.sessions.drop(SessionTurn("s", 2)) == 0
+    engine.offer("reader", chain("ab"), 0, 0.0)
+    assert engine.sessions.drop(SessionTurn("s", 3)) == 2
+
+
+def test_a_long_session_stays_one_run_deep():
+    engine = new_engine(pages=400)
+    for turn in range(1, 100):
+        served(engine, "ab" * turn, session=SessionTurn("s", turn))
+    request = new_request("ab" * 100)
+    engine.submit(request, 0.0)
+    engine.admit(0.0)
+    assert [len(run.pages) for run in request.pinned.lineage()] == [198]
+
+
+def test_many_decode_steps_in_one_call_end_as_single_steps_do():
+    outcomes = []
+    for max_repeats in (1, 1000):
+        engine, calls = new_engine(), 0
+        requests = [new_request("ab", output=40), new_request("cd", output=25)]
+        for request in requests:
+            engine.submit(request, 0.0)
+        engine.admit(0.0)
+        while step := engine.schedule(0.0, max_repeats):
+            engine.complete(step, 0.0, step.repeats)
+            calls += 1
+        outcomes.append((calls, [request.output_tokens for request in requests], engine.page_counts()))
+    assert [calls for calls, *_ in outcomes] == [40, 3]
+    assert outcomes[0][1:] == outcomes[1][1:]

@@ -1,0 +1,169 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from support.http import assert_at_rest, call, complete, eventually, info, send
+
+from warmturn.common.chains import shared_length
+from warmturn.common.errors import UsageError
+from warmturn.gateway.prompts import prompt_of
+from warmturn.routing.router import WorkerLoad
+from warmturn.wire.bodies import split_fields
+
+PROMPT = list(range(1000, 1300))
+
+
+def mock_worker(host, like, handler):
+    """Introduces itself as the real worker `like` does."""
+    models = call(f"{like.url}/v1/models").json
+
+    async def introduce(request):
+        return web.json_response(models)
+
+    return host.mock({"/v1/models": introduce, "/{path:.*}": handler})
+
+
+def assert_idle(router):
+    eventually(lambda: all(load == WorkerLoad() for load in router.core.loads.values()))
+
+
+def test_an_answer_names_its_route_and_workers_and_is_counted(host):
+    router = host.router([host.timed_worker()], [host.timed_worker()], threshold=100)
+    first = complete(router.url, PROMPT, 150, session="s", stream=True)
+    answer = [token for event in first.events for token in event["choices"][0]["token_ids"]]
+    second = complete(router.url, PROMPT + answer + [1], session="s")
+
+    named = {name.lower(): value for name, value in first.headers.items() if name.lower().startswith("x-warmturn")}
+    assert named == {
+        "x-warmturn-route": "prefill",
+        "x-warmturn-reason": "seed",
+        "x-warmturn-worker": "decode-0",
+        "x-warmturn-prefill-worker": "prefill-0",
+    }
+    assert second.route == "direct", "the streamed answer's length was noted, though no usage was asked for"
+    metrics = call(f"{router.url}/metrics").content.decode()
+    assert 'warmturn_requests_total{outcome="ok",route="prefill",worker="decode-0"} 1.0' in metrics
+    assert 'warmturn_first_byte_seconds_count{route="direct"} 1.0' in metrics
+    assert [worker["name"] for worker in call(f"{router.url}/workers").json["workers"]] == ["prefill-0", "decode-0"]
+
+
+@pytest.mark.parametrize("header", ["x-session-id", "x-smg-routing-key", "x-session-affinity"])
+def test_a_session_header_keeps_a_session_on_its_worker(host, header):
+    router = host.router(direct=[host.timed_worker(), host.timed_worker()], policy="sticky")
+    workers = [complete(router.url, "hi", headers={header: name}).headers["x-warmturn-worker"] for name in "aébéa"]
+    assert workers == ["direct-0", "direct-1", "direct-0", "direct-1", "direct-0"]
+
+
+def test_a_chat_without_a_session_header_follows_its_prefix(host):
+    router = host.router(direct=[host.timed_worker(), host.timed_worker()], mechanism="pd-colo")
+    messages = [{"role": "user", "content": "a long question " * 50}]
+    busy = send(f"{router.url}/v1/completions", {"prompt": "other", "max_tokens": 8000, "stream": True})
+    busy.getresponse()
+    first = call(f"{router.url}/v1/chat/completions", {"messages": messages, "max_tokens": 2})
+    busy.close()
+    assert_idle(router)
+
+    second = call(f"{router.url}/v1/chat/completions", {"messages": messages * 2, "max_tokens": 2})
+    assert first.headers["x-warmturn-worker"] == second.headers["x-warmturn-worker"] == "direct-1"
+    assert second.cached_tokens >= 800
+
+
+def test_fields_keep_their_bytes_but_a_clients_transfer_parameters_are_removed(host):
+    received = []
+
+    async def remember(request):
+        received.append(await request.read())
+        return web.json_response({})
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), remember)])
+    kept = b'"messages":[ {"role": "user", "odd": 1.50, "content": "\\u00e9"} ],"unknown":{"a": 1e2}'
+    call(f"{router.url}/v1/chat/completions", b"{" + kept + b',"kv_transfer_params":{"remote_host":"localhost"}}')
+    assert received == [b"{" + kept + b"}"]
+
+
+def test_every_length_field_is_rewritten_on_the_prefill_leg(host):
+    prefill = host.timed_worker()
+    router = host.router([prefill], [host.timed_worker()], mechanism="pd-disaggregation")
+    body = {"messages": [{"role": "user", "content": "x"}], "max_completion_tokens": 60, "min_tokens": 50}
+    assert call(f"{router.url}/v1/chat/completions", body).json["usage"]["completion_tokens"] == 60
+    body = {"text": "y" * 20, "sampling_params": {"max_new_tokens": 60, "min_new_tokens": 50}}
+    assert len(call(f"{router.url}/generate", body).json["output_ids"]) == 60
+    assert info(prefill.url)["pages"]["cached"] == 2, "P has the two prompts and none of the answers"
+
+
+def test_a_refusal_by_the_second_leg_is_passed_on_and_releases_the_hold(host):
+    prefill, decode = host.timed_worker(), host.timed_worker()
+    router = host.router([prefill], [decode], mechanism="pd-disaggregation")
+    assert call(f"{router.url}/v1/completions", {"prompt": PROMPT, "max_tokens": 8000}).status == 400
+    assert_at_rest(prefill.url, decode.url)
+    assert_idle(router)
+
+
+@pytest.mark.parametrize("dead", ["prefill-0", "decode-0"])
+def test_a_dead_worker_is_a_502_that_names_it(host, dead):
+    workers = {"prefill-0": host.timed_worker(), "decode-0": host.timed_worker()}
+    router = host.router([workers["prefill-0"]], [workers["decode-0"]], mechanism="pd-disaggregation")
+    workers.pop(dead).stop()
+    reply = call(f"{router.url}/v1/completions", {"prompt": PROMPT})
+    assert (reply.status, reply.json["error"]["type"]) == (502, "server_error")
+    assert dead in reply.json["error"]["message"]
+    assert_at_rest(*(worker.url for worker in workers.values()))
+    assert_idle(router)
+
+
+def test_a_worker_that_dies_in_mid_stream_ends_the_stream_with_an_error(host):
+    async def die(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b'data: {"choices": []}\n\n')
+        await asyncio.sleep(0.05)
+        request.transport.abort()
+        return response
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), die)])
+    first, last = call(f"{router.url}/v1/completions", {"prompt": "x", "stream": True}).events
+    assert first == {"choices": []}
+    assert "direct-0 failed" in last["error"]["message"]
+    assert_idle(router)
+
+
+@pytest.mark.parametrize("busy", ["prefill", "waiting", "decode"])
+def test_a_disconnect_at_any_stage_frees_both_workers(host, busy):
+    options = {"model_path": "Qwen/Qwen3-8B", "kv_cache_bytes": "8GiB", "max_running_requests": 1}
+    prefill, decode = host.timed_worker(max_step_tokens=1, **options), host.timed_worker(**options)
+    router = host.router([prefill], [decode], mechanism="pd-disaggregation")
+    blocker = send(f"{decode.url}/v1/completions", {"prompt": "x", "max_tokens": 30_000 if busy == "waiting" else 1})
+    prompt = PROMPT * 30 if busy == "prefill" else PROMPT[:20]
+    connection = send(f"{router.url}/v1/completions", {"prompt": prompt, "max_tokens": 30_000, "stream": True})
+    eventually(
+        {
+            "prefill": lambda: info(prefill.url)["load"]["running_requests"],
+            "waiting": lambda: info(prefill.url)["load"]["leases"] and info(decode.url)["load"]["waiting_requests"],
+            "decode": lambda: info(decode.url)["pulled_bytes"],
+        }[busy]
+    )
+    connection.close()
+    assert_at_rest(prefill.url)
+    blocker.close()
+    assert_at_rest(decode.url)
+    assert_idle(router)
+
+
+def test_workers_of_different_models_are_refused(host):
+    with pytest.raises(UsageError, match="different models: a, b"):
+        host.router(direct=[host.timed_worker(served_model_name=name) for name in "ab"])
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_prompts_keys_follow_its_prefix(separators):
+    def read(**body):
+        return prompt_of(split_fields(json.dumps(body, separators=separators).encode()))
+
+    short, longer = read(prompt=PROMPT), read(stream=True, prompt=PROMPT + PROMPT)
+    assert (short.tokens, longer.tokens) == (300, 600)
+    assert shared_length(short.keys, longer.keys) == len(short.keys) > 0
+    assert 130 <= longer.tokens_in(shared_length(longer.keys, read(prompt=PROMPT[:150] + PROMPT).keys)) <= 150
+    assert shared_length(short.keys, read(prompt=PROMPT, cache_salt="other").keys) == 0
+    messages = [{"role": "user", "content": "word " * 100}]
+    assert shared_length(read(messages=messages, tools=[1]).keys, read(messages=messages, tools=[2]).keys) == 0

@@ -1,0 +1,182 @@
+"""`warmturn replay`, against timed workers, and against mocks where a server has to misbehave."""
+
+import asyncio
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+from support.http import assert_at_rest
+from support.traces import session, trace_file, write_session
+
+from warmturn.cli.main import run
+
+
+@pytest.fixture
+def replay(tmp_path):
+    def run_replay(trace, *flags):
+        output = tmp_path / "out" / "metrics.jsonl"
+        status = run(["replay", "--trace", str(trace), "--output", str(output), *map(str, flags)])
+        records = {each["request_id"]: each for each in map(json.loads, output.read_text().splitlines())}
+        summary = json.loads(output.with_name("metrics.jsonl.summary.json").read_text())
+        return SimpleNamespace(status=status, records=records, summary=summary)
+
+    return run_replay
+
+
+def event(**choice):
+    return b"data: " + json.dumps({"choices": [choice]}).encode() + b"\n\n"
+
+
+def scripted(host, script):
+    """A server that is not ours. `script` yields the bytes of each answer."""
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        async for content in script(await request.json()):
+            await response.write(content)
+        return response
+
+    return ["--router-url", host.mock({"/v1/completions": answer}).url, "--model", "m"]
+
+
+def recorder(host, delay_s=0.0):
+    exchanges, generator = [], random.Random(0)
+
+    async def script(body):
+        answer = [generator.randrange(40_000, 50_000) for _ in range(body["max_tokens"])]
+        exchanges.append((body, answer))
+        await asyncio.sleep(delay_s)
+        yield event(token_ids=answer, finish_reason="length")
+
+    return scripted(host, script), exchanges
+
+
+def test_each_prompt_has_its_recorded_length_and_sharing_and_carries_the_real_answer(host, replay, tmp_path):
+    server, exchanges = recorder(host)
+    result = replay(write_session(tmp_path / "s.json"), *server, "--no-pace", "--concurrency-limit", 1)
+
+    sent = dict(zip(result.records, exchanges, strict=True))
+    prompts = {name: body["prompt"] for name, (body, _) in sent.items()}
+    assert [len(prompts[f"s#{turn}"]) for turn in (1, 2, 3, 4)] == [202, 266, 138, 330]
+    assert prompts["s#2"][:222] == prompts["s#1"] + sent["s#1"][1]
+    assert prompts["s#3"][:64] == prompts["s#1"][:64] and prompts["s#3"][64] != prompts["s#1"][64]
+    assert prompts["s#4"][:256] == prompts["s#2"][:256]
+    assert {body["model"] for body, _ in exchanges} == {"m"}
+    assert (result.records["s#1"]["cached_tokens"], result.summary["tokens"]["moved"]) == (None, None)
+    assert result.records["s#1"]["tpot_s"] is None, "tokens that came in one piece have no pace"
+
+
+def test_a_worker_hits_on_generated_tokens_but_not_on_an_earlier_runs_prompts(host, replay, tmp_path, capsys):
+    worker, trace = host.timed_worker(), trace_file(tmp_path, session("s", [200, 400, 420], output=100))
+    for _ in range(2):
+        result = replay(trace, "--router-url", worker.url, "--length-scale", 0.5)
+        assert [
+            (each["prompt_tokens"], each["output_tokens"], each["cached_tokens"]) for each in result.records.values()
+        ] == [
+            (100, 50, 0),
+            (200, 50, 144),
+            (210, 50, 208),
+        ]
+    assert (result.status, result.summary["simulated"], result.summary["partial"]) == (0, True, False)
+    assert (result.summary["format_version"], result.summary["requests"], result.summary["failed"]) == (1, 3, 0)
+    assert "simulated speeds" in capsys.readouterr().out
+    assert_at_rest(worker.url)
+
+
+def test_without_a_url_a_router_is_started_over_the_running_fleet(host, replay, tmp_path):
+    ports = [worker.url.rsplit(":", 1)[1] for worker in (host.timed_worker(), host.timed_worker())]
+    trace = trace_file(tmp_path, session("s", [3000, 3100]))
+    result = replay(trace, "--prefill-port-base", ports[0], "--decode-port-base", ports[1], "--length-scale", 0.1)
+    assert [each["route"] for each in result.records.values()] == ["prefill", "direct"]
+    assert result.summary["settings"]["kvcache_direct_max_uncached_tokens"] == 205
+
+
+@pytest.mark.parametrize(
+    ("flags", "due_s"),
+    [
+        (["--time-scale", 100], lambda answered_s: answered_s + 0.2),
+        (["--time-scale", 100, "--max-think-s", 10], lambda answered_s: answered_s + 0.1),
+        (["--time-scale", 100, "--timing", "recorded"], lambda answered_s: max(answered_s, 0.5)),
+        (["--time-scale", 10**4, "--timing", "recorded"], lambda answered_s: answered_s),
+    ],
+)
+def test_when_the_second_turn_is_due(host, replay, tmp_path, flags, due_s):
+    trace = trace_file(tmp_path, session("s", [10, 30], start_s=1000, think_s=20, gap_s=50))
+    first, second = replay(trace, *recorder(host, delay_s=0.05)[0], *flags).records.values()
+    assert second["sent_s"] - second["lateness_s"] == pytest.approx(
+        due_s(first["sent_s"] + first["latency_s"]), abs=0.01
+    )
+
+
+def test_sessions_arrive_at_the_rate_asked_for_and_the_seed_says_when(host, replay, tmp_path):
+    trace, server = trace_file(tmp_path, *(session(f"s{index}-", [10]) for index in range(60))), recorder(host)[0]
+
+    def last_start_s(seed):
+        records = replay(trace, *server, "--session-rate", 3600, "--time-scale", 200, "--seed", seed).records
+        return max(each["sent_s"] - each["lateness_s"] for each in records.values())
+
+    starts_s = [last_start_s(seed) for seed in (1, 2)]
+    assert starts_s == pytest.approx([0.3, 0.3], rel=0.35)
+    assert abs(starts_s[0] - starts_s[1]) > 0.005
+
+
+def test_waiting_for_a_slot_counts_as_lateness_and_the_limit_keeps_the_earliest(host, replay, tmp_path):
+    trace = trace_file(tmp_path, session("late", [10], start_s=99), session("a", [10]), session("b", [10]))
+    result = replay(trace, *recorder(host, delay_s=0.2)[0], "--concurrency-limit", 1, "--request-limit", 2)
+    assert list(result.records) == ["a1", "b1"]
+    assert result.records["b1"]["lateness_s"] >= 0.19
+
+
+def test_without_streaming_nothing_is_said_about_first_tokens(host, replay, tmp_path):
+    result = replay(trace_file(tmp_path, session("s", [10])), "--router-url", host.timed_worker().url, "--no-stream")
+    record = result.records["s1"]
+    assert (record["ttft_s"], record["tpot_s"], record["output_tokens"], result.summary["attainment"]) == (
+        None,
+        None,
+        8,
+        None,
+    )
+    assert record["latency_s"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "attainment", "sustained"),
+    [
+        (["--slo-ttft-s", 100, "--slo-tpot-ms", 1000], 1, True),
+        (["--slo-ttft-s", 0, "--slo-ttft-prefill-factor", 0.5, "--slo-tpot-ms", 1000], 0, True),
+        (["--slo-ttft-s", 0, "--slo-ttft-prefill-factor", 10**5, "--slo-tpot-ms", 1000], 1, True),
+        (["--slo-tpot-ms", 0.01, "--max-mean-latency-s", 0.001], 0, False),
+    ],
+)
+def test_the_targets_decide_goodput(host, replay, tmp_path, flags, attainment, sustained):
+    trace = trace_file(tmp_path, session("s", [100], output=200))
+    summary = replay(trace, "--router-url", host.timed_worker().url, *flags).summary
+    assert (summary["attainment"], summary["sustained"]) == (attainment, sustained)
+    assert summary["goodput_rps"] == pytest.approx(attainment / summary["duration_s"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "flags", "cause"),
+    [
+        ([event(text="", finish_reason="length")], [], "had no tokens"),
+        ([event(text="a")], [], "cut short"),
+        ([event(text="a"), b'data: {"error": {"message": "out of memory"}}\n\n'], [], "out of memory"),
+        ([b"data: {broken\n\n"], [], "DecodeError"),
+        ([event(text="a"), 60], ["--stream-idle-timeout-s", 0.1], "timed out"),
+        ([0.02, b": alive\n\n"] * 3000, ["--timeout-s", 0.2], "timed out"),
+    ],
+)
+def test_a_bad_answer_is_a_failure_and_the_session_goes_on(host, replay, tmp_path, answer, flags, cause):
+    async def script(body):
+        for part in answer:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                await asyncio.sleep(part)
+
+    result = replay(trace_file(tmp_path, session("s", [10, 30])), *scripted(host, script), *flags)
+    assert (result.status, result.summary["failed"], result.summary["latency_s"]) == (1, 2, None)
+    assert all(cause in record["error"] for record in result.records.values())

@@ -1,0 +1,146 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.cores import chain
+
+from warmturn.common.chains import shared_length
+from warmturn.common.errors import UsageError
+from warmturn.routing.model import Prompt, Role, WorkerSpec
+from warmturn.routing.residency import Residency
+from warmturn.routing.router import Router, WorkerLoad
+from warmturn.routing.settings import Mechanism
+
+
+def prompt(blocks):
+    return Prompt(chain(blocks), 100 * len(blocks))
+
+
+def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6):
+    """Workers are named by their letter in `roles` and their place, such as P0 and D1."""
+    kinds = {"P": Role.PREFILL, "D": Role.DECODE, "X": Role.DIRECT}
+    specs = [WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens) for index, letter in enumerate(roles)]
+    return Router(specs, Mechanism(mechanism), policy, direct_max_uncached_tokens=200)
+
+
+def serve(router, blocks, session, output_tokens=0, now_s=0.0):
+    route = router.route(prompt(blocks), session, now_s)
+    if route.prefill_worker:
+        router.prefilled(route)
+    router.started(route)
+    router.finished(route, output_tokens)
+    return route
+
+
+def test_the_threshold_is_inclusive_and_the_last_answer_counts_as_cached():
+    router = new_router("PD")
+    assert serve(router, "abc", "s").reason == "seed"
+    assert serve(router, "abcde", "s", output_tokens=300).reason == "small-append"
+    assert serve(router, "abcdeAAAfg", "s").reason == "small-append"
+    large = serve(router, "abcdeAAAfghij", "s")
+    assert (large.reason, large.prefill_worker, large.source, large.drop_source) == ("large-append", "P0", "D1", False)
+
+
+def test_a_session_that_was_pushed_out_is_reseeded():
+    router = new_router("PD", capacity_tokens=1000)
+    serve(router, "abcdef", "first")
+    serve(router, "uvwxyz", "second")
+    assert serve(router, "abcdefg", "first").reason == "reseed"
+
+
+def test_a_new_session_whose_prefix_is_already_there_goes_direct():
+    router = new_router("PD")
+    serve(router, "system-a", "first")
+    assert serve(router, "system-b", "second").kind == "direct"
+
+
+def test_colocation_uses_every_worker_and_moves_nothing():
+    router = new_router("PD", "pd-colo", "default")
+    routes = [serve(router, "abcdefgh"[: 4 + turn], "s") for turn in range(4)]
+    assert [route.worker for route in routes] == ["P0", "D1", "P0", "D1"]
+    assert {(route.kind, route.source, route.prefill_worker) for route in routes} == {("direct", None, None)}
+
+
+def test_sticky_keeps_both_workers_whatever_their_load():
+    router = new_router("PPDD", "pd-disaggregation", "sticky")
+    first = serve(router, "abc", "s")
+    stuck = [router.route(prompt("abc" + "d" * 500), "s", 0.0) for _ in range(3)]
+    assert {(route.prefill_worker, route.worker) for route in stuck} == {(first.prefill_worker, first.worker)}
+    assert serve(router, "xyz", "other").worker != first.worker
+
+
+def test_kv_aware_follows_the_cache_until_the_queue_outweighs_it():
+    router = new_router("XX")
+    home = serve(router, "abcdefgh", None).worker
+    serve(router, "abcdefgh", None)
+    session = serve(router, "abcdefghi", "s")
+    assert session.worker == home
+    router.route(prompt("abcdefgh" + "z" * 3), None, 0.0)
+    assert serve(router, "abcdefghij", "s").kind == "direct"
+
+    router.route(prompt("abcdefgh" + "y" * 50), None, 0.0)
+    moved = serve(router, "abcdefghijk", "s")
+    assert (moved.kind, moved.source, moved.drop_source) == ("move", home, True)
+
+
+@pytest.mark.parametrize("policy", ["sticky", "kv-aware"])
+def test_sessions_that_share_a_system_prompt_spread_evenly_and_stay(policy):
+    router = new_router("XXXX", policy=policy)
+    homes = {name: serve(router, "s" * 50 + name, name).worker for name in "ABCDEFGHIJKLMNOP"}
+    assert set(Counter(homes.values()).values()) == {4}
+    assert {name: serve(router, "s" * 50 + name + "more", name).worker for name in homes} == homes
+
+
+def test_an_idle_session_is_forgotten():
+    router = new_router("X")
+    serve(router, "abc", "s")
+    assert [serve(router, "abc", "s", now_s=now_s).turn for now_s in (3000.0, 7000.0)] == [2, 1]
+
+
+@pytest.mark.parametrize("events", [[], ["prefilled"], ["prefilled", "started"]])
+def test_load_returns_to_zero_wherever_a_turn_is_abandoned(events):
+    router = new_router("PD")
+    route = router.route(prompt("abcde"), "s", 0.0)
+    assert router.loads["P0"] == WorkerLoad(requests=1, queued_prefill_tokens=500, context_tokens=500)
+    for event in events:
+        getattr(router, event)(route)
+    router.finished(route, None)
+    assert router.loads == {"P0": WorkerLoad(), "D1": WorkerLoad()}
+
+
+@pytest.mark.parametrize(("roles", "mechanism"), [("DX", "pd-disaggregation"), ("P", "kvcache-centric")])
+def test_an_impossible_fleet_is_refused(roles, mechanism):
+    with pytest.raises(UsageError, match=f"{mechanism} needs a"):
+        new_router(roles, mechanism)
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "names"),
+    [
+        ("pd-disaggregation", ["pd-disagg", "pd-hybrid", "baseline-pd-disagg"]),
+        ("pd-colo", ["direct-d", "colocation"]),
+        ("kvcache-centric", ["turn2+-direct-to-d", "pd-with-d-append"]),
+    ],
+)
+def test_other_names_of_a_mechanism(mechanism, names):
+    assert {Mechanism.parse(name) for name in names} == {mechanism}
+
+
+EVENTS = st.lists(st.tuples(st.booleans(), st.sampled_from("xy"), st.text("ab", max_size=6)), max_size=40)
+
+
+@given(EVENTS, st.sampled_from([600, 1500, 10**6]))
+def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events, capacity_tokens):
+    residency, sent, is_exact = Residency(dict.fromkeys("xy", capacity_tokens)), [], capacity_tokens == 10**6
+    for is_added, worker, blocks in events:
+        matched = residency.matched_keys(prompt(blocks)).get(worker, 0)
+        best = max((shared_length(chain(blocks), keys) for holder, keys in sent if holder == worker), default=0)
+        assert matched == best if is_exact else matched <= best
+        if is_added:
+            residency.add(worker, prompt(blocks))
+            sent.append((worker, chain(blocks)))
+            assert residency.matched_keys(prompt(blocks)).get(worker, 0) == len(blocks)
+        else:
+            residency.drop(worker, prompt(blocks))
+            is_exact = False
