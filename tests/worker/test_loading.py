@@ -69,7 +69,7 @@ def test_a_checkpoint_that_we_cannot_run_is_refused_by_name(checkpoint, tmp_path
     ("options", "cause"),
     [
         ({"kv_cache_bytes": "1KB"}, "cannot hold one page"),
-        ({"transfer_backend": "cuda-ipc"}, "not for a cache on cpu"),
+        ({"transfer_backend": "cuda-ipc"}, "not for KV on cpu"),
         ({"device": "cuda:99"}, "PyTorch finds"),
         ({"model_path": "./no/such/folder"}, "is not a folder"),
     ],
