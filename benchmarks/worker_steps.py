@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import aiohttp
 import msgspec
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -20,7 +19,7 @@ from warmturn.fleet.commands import worker_commands
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import lay_out
-from warmturn.measure.client import complete
+from warmturn.measure.client import COMPLETIONS_PATH, Client
 from warmturn.worker.settings import ModelSettings
 
 MODEL = "Qwen/Qwen3-8B"
@@ -35,24 +34,24 @@ def new_prompt(tokens):
     return [random.randrange(1000, 100_000) for _ in range(tokens)]
 
 
-async def generate(http, url, prompt, max_tokens):
+async def generate(client, url, prompt, max_tokens):
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True}
-    exchange = await complete(http, url, msgspec.json.encode(body), {}, aiohttp.ClientTimeout(total=120))
+    exchange = await client.generate(url + COMPLETIONS_PATH, msgspec.json.encode(body))
     assert exchange.error is None, exchange.error
     return exchange
 
 
-async def decode_step_s(http, url, batch, context):
+async def decode_step_s(client, url, batch, context):
     """The slowest stream's mean gap, over tokens whose contexts average `context`."""
     prompts = [new_prompt(context - DECODE_TOKENS // 2) for _ in range(batch)]
     # With the prompts cached, the streams start together and every step is a full batch.
-    await asyncio.gather(*(generate(http, url, prompt, 1) for prompt in prompts))
-    streams = await asyncio.gather(*(generate(http, url, prompt, DECODE_TOKENS) for prompt in prompts))
+    await asyncio.gather(*(generate(client, url, prompt, 1) for prompt in prompts))
+    streams = await asyncio.gather(*(generate(client, url, prompt, DECODE_TOKENS) for prompt in prompts))
     return max(each.last_token_s - each.first_token_s for each in streams) / (DECODE_TOKENS - 1)
 
 
-async def prefill_s(http, url, tokens):
-    exchange = await generate(http, url, new_prompt(tokens), 1)
+async def prefill_s(client, url, tokens):
+    exchange = await generate(client, url, new_prompt(tokens), 1)
     assert exchange.report.legs[0].computed_tokens == tokens
     return exchange.first_token_s - exchange.sent_s
 
@@ -65,9 +64,9 @@ async def measure_worker():
     (command,) = worker_commands(lay_out(fleet, pick_free_ports=True), fleet, model)
     with tempfile.TemporaryDirectory() as logs, Supervisor(Path(logs)) as supervisor:
         await supervisor.start([command], timeout_s=600)
-        async with aiohttp.ClientSession() as http:
-            decodes = {case: [await decode_step_s(http, command.url, *case) for _ in range(3)] for case in DECODES}
-            prefills = {case: [await prefill_s(http, command.url, case) for _ in range(REPEATS)] for case in PREFILLS}
+        async with Client() as client:
+            decodes = {case: [await decode_step_s(client, command.url, *case) for _ in range(3)] for case in DECODES}
+            prefills = {case: [await prefill_s(client, command.url, case) for _ in range(REPEATS)] for case in PREFILLS}
     return {case: statistics.median(times_s) for case, times_s in (decodes | prefills).items()}
 
 

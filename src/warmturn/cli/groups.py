@@ -1,16 +1,29 @@
 """Each group of settings as flags, with a panel of its own in `--help`."""
 
+from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from cyclopts import Group, Parameter
 
 from warmturn.fleet.settings import FleetSettings
 from warmturn.gateway.settings import GatewaySettings
-from warmturn.measure.settings import LoadSettings, TargetSettings
+from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
+from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.settings import LiveSettings, ReplaySettings, ServeSettings
-from warmturn.trace.settings import AgentTraceSettings, SampleSettings
+from warmturn.runs.settings import LiveSettings, ProbeSettings, ProfileSettings, ReplaySettings, ServeSettings
+from warmturn.trace.settings import (
+    AgentTraceSettings,
+    FixedLengthSettings,
+    SampleProfile,
+    SampleSettings,
+    SmallAppendSettings,
+)
 from warmturn.worker.settings import ModelSettings, WorkerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionSampleSettings(SampleSettings):
+    sample_profile: Annotated[SampleProfile, Parameter(name="--profile")] = "default"
 
 
 def _panel(title: str) -> Parameter:
@@ -23,10 +36,21 @@ Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]
 Gateway: TypeAlias = Annotated[GatewaySettings, _panel("Router")]
 Worker: TypeAlias = Annotated[WorkerSettings, _panel("Worker")]
 AgentTrace: TypeAlias = Annotated[AgentTraceSettings, _panel("Sessions")]
+SmallAppendTrace: TypeAlias = Annotated[SmallAppendSettings, _panel("Sessions")]
+Profile: TypeAlias = Annotated[ProfileSettings, _panel("Profile")]
+Transfer: TypeAlias = Annotated[TransferSettings, _panel("Transfer")]
+Interference: TypeAlias = Annotated[InterferenceSettings, _panel("Interference")]
+Eviction: TypeAlias = Annotated[EvictionSettings, _panel("Eviction")]
+Probe: TypeAlias = Annotated[ProbeSettings, _panel("Limits")]
+Lengths: TypeAlias = Annotated[FixedLengthSettings, _panel("Lengths")]
 Model: TypeAlias = Annotated[ModelSettings, _panel("Model")]
 Fleet: TypeAlias = Annotated[FleetSettings, _panel("Fleet")]
 Routing: TypeAlias = Annotated[RoutingSettings, _panel("Routing")]
 Sampling: TypeAlias = Annotated[SampleSettings, _panel("Sampling")]
+SessionSampling: TypeAlias = Annotated[SessionSampleSettings, _panel("Sampling")]
 Load: TypeAlias = Annotated[LoadSettings, _panel("Load")]
+Sending: TypeAlias = Annotated[ClientSettings, _panel("Client")]
 Targets: TypeAlias = Annotated[TargetSettings, _panel("Targets")]
+# In no settings group, since those are written to summaries and logs.
+ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="Sent as a bearer token.")]
 Verbose: TypeAlias = Annotated[bool, Parameter(name=("--verbose", "-v"), negative="", help="Log in detail.")]

@@ -7,13 +7,10 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
-from warmturn.cli.commands import EXIT_REQUESTS_FAILED, app
-from warmturn.common.errors import RunError, UsageError
+from warmturn.cli.commands import app
+from warmturn.common.errors import EXIT_BAD_USAGE, EXIT_FAILED, EXIT_INTERRUPTED, RunError, UsageError
 
 log = logging.getLogger("warmturn")
-
-EXIT_BAD_USAGE = 2
-EXIT_INTERRUPTED = 130
 
 
 def main() -> NoReturn:
@@ -26,14 +23,14 @@ def run(arguments: Sequence[str]) -> int:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         log.setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
         bound.apply_defaults()
-        log.debug("settings: %s", bound.kwargs)
+        log.debug("settings: %s", {name: value for name, value in bound.kwargs.items() if name != "api_key"})
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:
         return _fail(" ".join(line.strip() for line in str(error).splitlines()), EXIT_BAD_USAGE)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), EXIT_BAD_USAGE)
     except RunError as error:
-        return _fail(str(error), EXIT_REQUESTS_FAILED)
+        return _fail(str(error), EXIT_FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", EXIT_INTERRUPTED)
 

@@ -1,6 +1,7 @@
 """Key chains: arrays in which each key stands for one block and everything before it."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,6 +9,10 @@ from numpy.typing import NDArray
 
 # Any element type with a hashable `.item()`: 128-bit digests on a worker, integers in a simulation.
 KeyChain: TypeAlias = NDArray[Any]
+
+CHAIN_PART_BYTES = 64
+# The estimate wherever text has to be counted without a tokenizer.
+TEXT_BYTES_PER_TOKEN = 4
 
 
 def shared_length(left: KeyChain, right: KeyChain) -> int:
@@ -23,3 +28,24 @@ def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+def counters(count: int, start: int = 0) -> NDArray[np.uint64]:
+    return np.arange(start, start + count, dtype=np.uint64)
+
+
+def chain_of_ids(block_ids: Iterable[int]) -> KeyChain:
+    return _chain(scramble(np.array([block_id % 2**64 for block_id in block_ids], np.uint64)))
+
+
+def chain_of_bytes(content: bytes, salt: int = 0) -> KeyChain:
+    """A key for each whole part of `CHAIN_PART_BYTES`."""
+    part_words = CHAIN_PART_BYTES // 8
+    words = np.frombuffer(content, np.uint64, len(content) // CHAIN_PART_BYTES * part_words).reshape(-1, part_words)
+    weights = scramble(counters(part_words, start=1))
+    return _chain(scramble(words + weights).sum(axis=1) + np.uint64(salt))
+
+
+def _chain(parts: NDArray[np.uint64]) -> KeyChain:
+    # A running sum makes each key stand for all the parts before it, with no loop in Python.
+    return scramble(parts + counters(len(parts), start=1)).cumsum()

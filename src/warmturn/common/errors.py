@@ -1,5 +1,9 @@
 """Failures that a user can act on. The command line prints them without a traceback."""
 
+EXIT_FAILED = 1
+EXIT_BAD_USAGE = 2
+EXIT_INTERRUPTED = 130
+
 
 class UsageError(Exception):
     """Bad usage or input. The message is one line that names the cause."""

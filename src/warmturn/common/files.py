@@ -1,6 +1,8 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, or a whole line at a time."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -8,9 +10,18 @@ import msgspec
 from warmturn.common.errors import require
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def require_other_files(output: Path, *inputs: Path | None) -> None:
+    for path in inputs:
+        require(path is None or output.resolve() != path.resolve(), f"writing {output} would overwrite an input")
+
+
+def prepare_to_write(path: Path) -> None:
     require(not path.exists() or path.is_file(), f"{path} is not a regular file: name a file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    prepare_to_write(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         draft.write_bytes(content)
@@ -21,3 +32,16 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+
+@contextmanager
+def line_writer(path: Path) -> Iterator[Callable[[object], None]]:
+    """JSON Lines, each of which is in the file as soon as it is written."""
+    prepare_to_write(path)
+    with path.open("wb") as file:
+
+        def write_line(content: object) -> None:
+            file.write(msgspec.json.encode(content) + b"\n")
+            file.flush()
+
+        yield write_line

@@ -39,3 +39,5 @@ def require_url(url: str) -> None:
         is_url = False
     if not is_url:
         raise UsageError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+    if "@" in parts.netloc:
+        raise UsageError("a URL may not hold a user or password, since it is written to logs and summaries")

@@ -60,6 +60,14 @@ def shape_of(config: dict[str, Any], model_path: str) -> ModelShape:
         raise UsageError(f"{model_path}: {error}") from error
 
 
+def kv_elements_per_token(config: dict[str, Any]) -> int | None:
+    """For any family whose every layer keeps plain keys and values. None for the others."""
+    config = config.get("text_config") or config
+    if "kv_lora_rank" in config or set(config.get("layer_types") or ()) - {"full_attention"}:
+        return None
+    return msgspec.convert(config, ModelShape).kv_elements_per_token
+
+
 def bundled_configs() -> dict[str, dict[str, Any]]:
     return msgspec.toml.decode(Path(__file__).with_name("shapes.toml").read_bytes(), type=dict[str, dict[str, Any]])
 

@@ -1,6 +1,7 @@
 """Where each session's latest turn ends in the cache, so that it can be dropped by name."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmturn.engine.prefix_cache import PrefixCache, Run
@@ -20,6 +21,9 @@ class SessionTips:
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
         self._sessions: OrderedDict[str, _Session] = OrderedDict()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sessions)
 
     def move_tip(self, turn: SessionTurn, tip: Run | None) -> None:
         """Note that a turn has arrived (no tip yet) or has ended at `tip`."""

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import aiohttp
 
-from warmturn.common.errors import RunError, UsageError
+from warmturn.common.errors import EXIT_BAD_USAGE, RunError, UsageError
 from warmturn.fleet.commands import Command
 
 Result = TypeVar("Result")
@@ -27,7 +27,6 @@ _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
 _STOP_GRACE_S = 5.0
 _TAIL_LINES = 20
 _TAIL_BYTES = 16_384
-_USAGE_EXIT_STATUS = 2
 
 
 class _Child:
@@ -69,7 +68,7 @@ class _Child:
 
     def failure(self, what: str) -> Exception:
         name, tail = self.command.name, self.log_tail()
-        if self.process.poll() == _USAGE_EXIT_STATUS and tail:
+        if self.process.poll() == EXIT_BAD_USAGE and tail:
             return UsageError(f"{name} {what}: {tail[-1].removeprefix('warmturn: ')} (log: {self.log_path})")
         return RunError("\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)]))
 
@@ -119,7 +118,7 @@ class Supervisor:
             for child in self._children:
                 if (status := child.process.poll()) is not None:
                     cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-                    raise child.failure(what if status == _USAGE_EXIT_STATUS else f"{what} ({cause})")
+                    raise child.failure(what if status == EXIT_BAD_USAGE else f"{what} ({cause})")
             await asyncio.sleep(_POLL_S)
 
 

@@ -7,7 +7,6 @@ import time
 from contextlib import AbstractAsyncContextManager, suppress
 
 import aiohttp
-import xxhash
 from aiohttp import web
 
 from warmturn import httpd
@@ -67,7 +66,9 @@ class Relay:
         fields = split_fields(await request.read())
         # It names hosts for workers to contact, so only the router may write it.
         fields.pop(PARAMS_FIELD, None)
-        route = self._router.route(prompt_of(fields), _session_id(request), time.monotonic())
+        named = headers.named_session(request.headers)
+        session_id = headers.session_digest(named) if named else None
+        route = self._router.route(prompt_of(fields), session_id, time.monotonic(), self._target_worker(request))
         turn = _Turn(
             request,
             Legs(route, request.path, fields, self._workers[route.source].url if route.source else None),
@@ -78,6 +79,13 @@ class Relay:
             return await self._report_failure(turn, error)
         finally:
             self._settle(turn)
+
+    def _target_worker(self, request: web.Request) -> str | None:
+        by_index = {str(index): name for index, name in enumerate(self._router.answerers)}
+        index = request.headers.get(headers.TARGET_WORKER)
+        if index is not None and index not in by_index:
+            raise ApiError(f"{headers.TARGET_WORKER} must be from 0 to {len(by_index) - 1}")
+        return None if index is None else by_index[index]
 
     async def _carry(self, turn: _Turn) -> web.StreamResponse:
         route, prefill_reply = turn.route, None
@@ -156,9 +164,3 @@ async def _pass_on_stream(turn: _Turn, reply: aiohttp.ClientResponse) -> web.Str
         await turn.stream.write(received)
     turn.outcome = "ok" if turn.tail.endswith(sse.DONE_EVENT) else "failed"
     return turn.stream
-
-
-def _session_id(request: web.Request) -> str | None:
-    """A digest, so that a client's text of any length or kind travels on as a short, safe header."""
-    named = next((value for name in headers.SESSION_HEADERS if (value := request.headers.get(name))), None)
-    return xxhash.xxh3_128_hexdigest(named.encode(errors="surrogateescape")) if named else None

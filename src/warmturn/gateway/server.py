@@ -73,6 +73,7 @@ def _status_routes(router: Router, workers: list[Upstream], metrics: Metrics) ->
                 each.url,
                 router.loads[each.spec.name].requests,
                 each.card.warmturn,
+                router.answerers.index(each.spec.name) if each.spec.name in router.answerers else None,
             )
             for each in workers
         ]

@@ -1,119 +1,107 @@
-"""The one streaming client: sends a completion, and times what comes back."""
+"""The one streaming client, behind replays and probes alike."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import aiohttp
 import msgspec
 
+from warmturn.common.errors import UsageError, require
+from warmturn.measure.exchange import Exchange
 from warmturn.wire import sse
-from warmturn.wire.kv import RequestReport
+
+COMPLETIONS_PATH = "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
 _ERROR_CHARACTERS = 300
+_CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
+# vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
+_KEEP_ALIVE_S = 3.0
+_BROKEN_ENDINGS = ("abort", "error")
 
 
-class _Choice(msgspec.Struct):
-    text: str | None = None
-    token_ids: list[int] | None = None
-    finish_reason: str | None = None
+class Client:
+    def __init__(
+        self, timeout_s: float = 600.0, idle_timeout_s: float | None = None, api_key: str | None = None
+    ) -> None:
+        key = (api_key or "").strip()
+        require(key.isascii() and key.isprintable(), "--api-key must be printable ASCII")
+        self._api_key = key
+        self._timeout = aiohttp.ClientTimeout(total=timeout_s, sock_read=idle_timeout_s)
+
+    async def __aenter__(self) -> Self:
+        authorization = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            headers={"Content-Type": "application/json", **authorization},
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._http.close()
+
+    async def control(self, method: str, url: str) -> tuple[int, bytes]:
+        """A request that generates nothing. Returns its status and body."""
+        try:
+            async with self._http.request(method, url, timeout=_CONTROL_TIMEOUT, allow_redirects=False) as reply:
+                return reply.status, await reply.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UsageError(f"no server answers at {url}: {self.printable(str(error) or 'timed out')}") from error
+
+    async def generate(
+        self,
+        url: str,
+        body: bytes,
+        headers: Mapping[str, str] | None = None,
+        on_first_token: Callable[[], None] | None = None,
+    ) -> Exchange:
+        """Never raises for what the server does. An answer without tokens or without an end is a failure."""
+        exchange = Exchange(sent_s=time.monotonic())
+        try:
+            post = self._http.post(url, data=body, headers=headers, timeout=self._timeout, allow_redirects=False)
+            async with post as reply:
+                exchange.status, exchange.headers = reply.status, reply.headers
+                await _receive(reply, exchange, on_first_token)
+        except TimeoutError:
+            exchange.error = "timed out"
+        except (aiohttp.ClientError, msgspec.DecodeError, ValueError, RecursionError) as error:
+            exchange.error = f"{type(error).__name__}: {error}"
+        exchange.ended_s = time.monotonic()
+        if error_text := exchange.error or _fault_in(exchange):
+            exchange.error = self.printable(error_text)
+        return exchange
+
+    def printable(self, text: str) -> str:
+        """A server's words as one short line. Some servers quote the key that they refuse."""
+        text = text.replace(self._api_key, "[key]") if self._api_key else text
+        line = " ".join(text[: 4 * _ERROR_CHARACTERS].split())[:_ERROR_CHARACTERS]
+        return "".join(filter(str.isprintable, line))
 
 
-class _PromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] = []
-    usage: Usage | None = None
-    warmturn: RequestReport | None = None
-    error: Any = None
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
-
-
-@dataclass
-class Exchange:
-    """Times are from `time.monotonic`."""
-
-    sent_s: float
-    first_token_s: float | None = None
-    last_token_s: float | None = None
-    ended_s: float | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-    usage: Usage = field(default_factory=Usage)
-    report: RequestReport | None = None
-    error: str | None = None
-
-    @property
-    def output_tokens(self) -> int | None:
-        """Never the number of chunks, which may hold any number of tokens."""
-        return self.usage.completion_tokens or len(self.token_ids) or None
-
-    def take(self, payload: bytes, now_s: float) -> None:
-        event = _decode_event(payload)
-        if event.error:
-            self.error = _describe_error(event.error)
-        for choice in event.choices:
-            if choice.token_ids or choice.text:
-                self.first_token_s = self.first_token_s or now_s
-                self.last_token_s = now_s
-            self.token_ids += choice.token_ids or ()
-            self.finish_reason = choice.finish_reason or self.finish_reason
-        self.usage = event.usage or self.usage
-        self.report = event.warmturn or self.report
-
-
-async def complete(
-    http: aiohttp.ClientSession,
-    url: str,
-    body: bytes,
-    headers: dict[str, str],
-    limits: aiohttp.ClientTimeout,
-) -> Exchange:
-    """Never raises for what the server does. An answer without tokens or without an end is a failure."""
-    exchange = Exchange(sent_s=time.monotonic())
-    try:
-        headers = headers | {"Content-Type": "application/json"}
-        async with http.post(f"{url}/v1/completions", data=body, headers=headers, timeout=limits) as reply:
-            exchange.headers = reply.headers
-            await _receive(reply, exchange)
-    except TimeoutError:
-        exchange.error = "timed out"
-    except (aiohttp.ClientError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        exchange.error = f"{type(error).__name__}: {error}"[:_ERROR_CHARACTERS]
-    exchange.ended_s = time.monotonic()
-    if exchange.first_token_s is None:
-        exchange.error = exchange.error or "the answer had no tokens"
-    elif exchange.finish_reason is None:
-        exchange.error = exchange.error or "the answer was cut short"
-    return exchange
-
-
-async def _receive(reply: aiohttp.ClientResponse, exchange: Exchange) -> None:
+async def _receive(
+    reply: aiohttp.ClientResponse, exchange: Exchange, on_first_token: Callable[[], None] | None
+) -> None:
     if reply.status != 200:
-        text = await reply.text(errors="replace")
-        exchange.error = f"HTTP {reply.status}: {' '.join(text.split())[:_ERROR_CHARACTERS]}"
+        exchange.error = f"HTTP {reply.status}: {(await reply.read()).decode(errors='replace')}"
     elif reply.content_type != sse.CONTENT_TYPE:
         exchange.take(await reply.read(), time.monotonic())
     else:
-        splitter = sse.EventSplitter()
+        exchange.is_streamed, splitter = True, sse.EventSplitter()
         async for received in reply.content.iter_any():
             now_s = time.monotonic()
             for payload in splitter.feed(received):
-                if payload != sse.DONE:
+                if payload and payload != sse.DONE:
                     exchange.take(payload, now_s)
+            if on_first_token and exchange.first_token_s == now_s:
+                on_first_token()
 
 
-def _describe_error(error: object) -> str:
-    return str(error.get("message", error) if isinstance(error, dict) else error)[:_ERROR_CHARACTERS]
+def _fault_in(exchange: Exchange) -> str | None:
+    if exchange.first_token_s is None:
+        return "the answer had no tokens"
+    if exchange.finish_reason is None or exchange.finish_reason in _BROKEN_ENDINGS:
+        return "the answer was cut short"
+    return None

@@ -1,58 +1,67 @@
-"""Prompts of exactly the recorded lengths, as token ids, with the recorded sharing and the server's real answers.
+"""Prompts of the recorded lengths, with the recorded sharing and the server's real answers.
 
 A prompt is a prefix of an earlier prompt and then a part of its own: the answer that it carries, if any, and
 filler. Filler is a function of its owner and position, so nothing but answers is stored.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from warmturn.common.chains import scramble
+from warmturn.common.chains import counters, scramble
+from warmturn.measure.client import COMPLETIONS_PATH
+from warmturn.measure.exchange import Exchange
 from warmturn.trace.model import Request, Trace
 
-TokenIds: TypeAlias = NDArray[np.int64]
+TokenIds: TypeAlias = NDArray[np.uint64]
 
-_NO_TOKENS: TokenIds = np.empty(0, np.int64)
+EXACT_OUTPUT = {"temperature": 0, "ignore_eos": True}
+
 # Clear of the special tokens at either end of common vocabularies.
 _FILLER_IDS = range(256, 32_000)
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
+class Answer:
+    tokens: int
+    # Whichever the prompts are made of.
+    token_ids: TokenIds | None = None
+    text: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
     base: str | None
     start: int
-    carried: TokenIds
+    answer: Answer | None
     seed: int
 
 
-class PromptMaker:
-    def __init__(self, trace: Trace, salt: int, vocab_size: int | None) -> None:
+class PromptFormat(Protocol):
+    path: str
+
+    def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
+        """What a request's body says about its prompt."""
+
+    def answer_in(self, exchange: Exchange) -> Answer | None: ...
+
+
+class PromptTree:
+    def __init__(self, trace: Trace, salt: int) -> None:
         self._requests = {request.request_id: request for request in trace.requests}
-        self._salt = salt % 2**64
-        end = min(_FILLER_IDS.stop, vocab_size or _FILLER_IDS.stop)
-        self._filler_ids = range(_FILLER_IDS.start if end > 2 * _FILLER_IDS.start else 0, end)
-        self._answers: dict[str, TokenIds] = {}
-        self._parts: dict[str, _Part] = {}
+        self._awaited = {request.after for request in trace.requests if request.continues}
+        self._salt = salt
+        self._answers: dict[str, Answer] = {}
+        self._parts: dict[str, Part] = {}
 
-    def note_answer(self, request_id: str, token_ids: list[int]) -> None:
-        self._answers[request_id] = np.array(token_ids, np.int64)
+    def note_answer(self, request_id: str, answer: Answer | None) -> None:
+        if answer and request_id in self._awaited:
+            self._answers[request_id] = answer
 
-    def prompt(self, request: Request) -> TokenIds:
-        pieces = self._pieces(request)
-        seeds = np.array([part.seed for part, _ in pieces], np.uint64)
-        draws = np.repeat(seeds, [end - part.start for part, end in pieces])
-        draws += np.arange(request.input_length, dtype=np.uint64)
-        token_ids = (scramble(draws) % np.uint64(len(self._filler_ids))).astype(np.int64) + self._filler_ids.start
-        for part, end in pieces:
-            carried = part.carried[: end - part.start]
-            token_ids[part.start : part.start + len(carried)] = carried
-        return token_ids
-
-    def _pieces(self, request: Request) -> list[tuple[_Part, int]]:
+    def pieces(self, request: Request) -> list[tuple[Part, int]]:
         """The parts that make up a prompt, from its start, each with the position where it gives way to the next."""
         pieces = []
         owner: str | None = request.request_id
@@ -65,14 +74,65 @@ class PromptMaker:
             owner = part.base
         return pieces[::-1]
 
-    def _part(self, request_id: str) -> _Part:
+    def carried_tokens(self, request: Request) -> int | None:
+        """How much of the answer before it this prompt holds. None where the trace gives it none to carry."""
+        if self._answered_before(request) is None:
+            return None
+        part = self._part(request.request_id)
+        return min(part.answer.tokens, request.input_length - part.start) if part.answer else 0
+
+    def _part(self, request_id: str) -> Part:
         """Fixed at first use. If another prompt needs it before the answer has come, filler stands in for good."""
         if request_id not in self._parts:
-            request, seed = self._requests[request_id], xxhash.xxh3_64_intdigest(request_id.encode(), self._salt)
-            before = self._requests[request.after] if request.continues and request.after else None
-            if before and request.shared_tokens <= before.input_length:
-                answer = self._answers.get(before.request_id, _NO_TOKENS)
-                self._parts[request_id] = _Part(before.request_id, before.input_length, answer, seed)
+            request, seed = self._requests[request_id], seed_of(request_id, self._salt)
+            if before := self._answered_before(request):
+                part = Part(before.request_id, before.input_length, self._answers.get(before.request_id), seed)
             else:
-                self._parts[request_id] = _Part(request.shares_with, request.shared_tokens, _NO_TOKENS, seed)
+                part = Part(request.shares_with, request.shared_tokens, None, seed)
+            self._parts[request_id] = part
         return self._parts[request_id]
+
+    def _answered_before(self, request: Request) -> Request | None:
+        # A prompt that shares more than its predecessor's has that answer through the request that it shares with.
+        before = self._requests[request.after] if request.continues and request.after else None
+        return before if before and request.shared_tokens <= before.input_length < request.input_length else None
+
+
+class IdPrompts:
+    """Token ids, of exactly the recorded length."""
+
+    path = COMPLETIONS_PATH
+
+    def __init__(self, vocab_size: int | None) -> None:
+        end = min(_FILLER_IDS.stop, vocab_size or _FILLER_IDS.stop)
+        self._filler_ids = range(_FILLER_IDS.start if end > 2 * _FILLER_IDS.start else 0, end)
+
+    def filler(self, seed: int, count: int) -> list[int]:
+        token_ids: list[int] = self._token_ids([(Part(None, 0, None, seed), count)]).tolist()
+        return token_ids
+
+    def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
+        return {"prompt": self._token_ids(pieces).tolist(), "return_token_ids": True, **EXACT_OUTPUT}
+
+    def answer_in(self, exchange: Exchange) -> Answer | None:
+        token_ids = [token_id for token_id in exchange.token_ids if 0 <= token_id < 2**63]
+        return Answer(len(token_ids), np.array(token_ids, np.uint64)) if token_ids else None
+
+    def _token_ids(self, pieces: list[tuple[Part, int]]) -> TokenIds:
+        seeds = np.repeat(np.array([part.seed for part, _ in pieces], np.uint64), [e - p.start for p, e in pieces])
+        token_ids = draw(seeds + counters(len(seeds)), len(self._filler_ids))
+        token_ids += np.uint64(self._filler_ids.start)
+        for part, end in pieces:
+            if part.answer and part.answer.token_ids is not None:
+                carried = part.answer.token_ids[: end - part.start]
+                token_ids[part.start : part.start + len(carried)] = carried
+        return token_ids
+
+
+def seed_of(name: str, salt: int) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(), salt % 2**64)
+
+
+def draw(numbers: NDArray[np.uint64], choices: int) -> NDArray[np.uint64]:
+    """For each number one below `choices`, by a product since a remainder costs a division."""
+    return ((scramble(numbers) >> np.uint64(32)) * np.uint64(choices)) >> np.uint64(32)

@@ -5,10 +5,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from warmturn.common.statistics import Distribution
 from warmturn.wire.info import WorkerEntry
 from warmturn.wire.kv import LegReport
 
 FORMAT_VERSION = 1
+SUMMARY_SUFFIX = ".summary.json"
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -22,37 +24,51 @@ class Record(Struct, frozen=True, kw_only=True):
     # As sent and as asked for.
     input_length: int
     output_length: int
+    # Of the server's answer to the turn before. None where the trace gives this prompt none to carry.
+    carried_tokens: int | None = None
     # As the server counted.
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    # What an unbounded cache would have had, and the cost model's time for the rest.
+    # What an unbounded cache would have had, with and without generated tokens, and the cost model's time for the rest.
     ideal_cached_tokens: int
+    ideal_cached_prompt_tokens: int
     ideal_prefill_s: float | None = None
     # From the start of the run.
     sent_s: float
     # How long after its scheduled time the request was sent. The other times count from the send.
     lateness_s: float
     ttft_s: float | None = None
+    # Later than the first token where a model reasons first.
+    time_to_content_s: float | None = None
     tpot_s: float | None = None
+    # Between two chunks, each of which may hold any number of tokens.
+    longest_chunk_gap_s: float | None = None
     latency_s: float | None = None
+    latency_from_schedule_s: float | None = None
     legs: list[LegReport] | None = None
     error: str | None = None
 
 
-class Distribution(Struct, frozen=True):
-    count: int
-    mean: float
-    p50: float
-    p90: float
-    p99: float
-    max: float
+class Heartbeat(Struct, frozen=True):
+    elapsed_s: float
+    t_unix: float
+    requests: int
+    sent: int
+    finished: int
+    failed: int
+    # The worst among the requests that ended since the last beat.
+    recent_lateness_s: float | None
 
 
 class TokenTotals(Struct, frozen=True):
+    # As sent and asked for, and as the server counted.
     input: int
+    input_counted: int | None
+    output_asked: int
     output: int | None
     ideal_reused: int
+    ideal_reused_without_generated: int
     # Prompt tokens that no worker had to compute for their request.
     reused: int | None
     # Prompt tokens put through a model, on all workers.
@@ -68,6 +84,12 @@ class Summary(Struct, frozen=True, kw_only=True):
     simulated: bool
     # The run ended before all its requests had.
     partial: bool
+    # One request in a hundred, or more, went out late.
+    client_fell_behind: bool
+    # The server counted other lengths than the trace has.
+    lengths_drifted: bool
+    # Turns that hold filler where the server's answer belongs.
+    turns_without_answer: int
     requests: int
     failed: int
     sessions: int
@@ -80,6 +102,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     tpot_s: Distribution | None
     latency_s: Distribution | None
     lateness_s: Distribution | None
+    ttft_from_schedule_s: Distribution | None
+    latency_from_schedule_s: Distribution | None
+    time_to_content_s: Distribution | None
+    longest_chunk_gap_s: Distribution | None
+    output_tokens_per_s: float | None
     # The share of turns that met both targets, and how many did each second.
     attainment: float | None
     goodput_rps: float | None
@@ -100,4 +127,4 @@ class Run(Struct, frozen=True):
 
 
 def summary_path(records_path: Path) -> Path:
-    return records_path.with_name(records_path.name + ".summary.json")
+    return records_path.with_name(records_path.name + SUMMARY_SUFFIX)

@@ -5,107 +5,98 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from urllib.parse import quote
+from dataclasses import dataclass
 
-import aiohttp
 import msgspec
 
 from warmturn.cost.steps import prefill_seconds
-from warmturn.measure.client import Exchange, complete
-from warmturn.measure.prompts import PromptMaker
+from warmturn.measure.client import STREAMING, Client
+from warmturn.measure.exchange import Exchange
+from warmturn.measure.hints import Hinter, routing_key
+from warmturn.measure.prompts import PromptFormat, PromptTree
 from warmturn.measure.records import Record
 from warmturn.measure.servers import Server
-from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Workload
 from warmturn.trace.model import Request
 from warmturn.wire import headers
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sender:
+    """To whom requests go, and in what form."""
+
+    client: Client
+    server: Server
+    prompt_format: PromptFormat
+    hinter: Hinter
+    stream: bool
+    # Decides the filler. Runs with different salts share no prefix.
+    salt: int
+
+
 class Replay:
-    def __init__(
-        self,
-        workload: Workload,
-        server: Server,
-        load: LoadSettings,
-        timeout_s: float,
-        salt: int,
-        on_record: Callable[[Record], None],
-    ) -> None:
-        self._workload = workload
-        self._server = server
-        self._load = load
-        self._salt = salt
+    def __init__(self, workload: Workload, sender: Sender, on_record: Callable[[Record], None]) -> None:
+        self.sent_count = 0
+        self._pacing = workload.pacing
+        self._sender = sender
         self._on_record = on_record
-        self._profile = server.model.warmturn
-        self._prompts = PromptMaker(workload.trace, salt, self._profile.vocab_size if self._profile else None)
+        self._prompts = PromptTree(workload.trace, sender.salt)
         self._reusable_tokens = workload.trace.reusable_tokens()
-        self._timeout = aiohttp.ClientTimeout(
-            total=timeout_s, sock_read=load.stream_idle_timeout_s if load.stream else None
-        )
-        limit = load.most_in_flight
+        limit = self._pacing.most_in_flight
         self._slots: AbstractAsyncContextManager[None] = asyncio.Semaphore(limit) if limit else nullcontext()
         self._successors: defaultdict[str | None, list[Request]] = defaultdict(list)
-        for request in workload.trace.requests:
+        for request in sorted(workload.trace.requests, key=lambda request: request.arrival_s):
             self._successors[request.after].append(request)
-        self._started_s = 0.0
+        self._started_s = time.monotonic()
 
-    async def run(self, http: aiohttp.ClientSession) -> None:
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    async def run(self) -> None:
         self._started_s = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
-            for request in sorted(self._successors[None], key=lambda request: request.arrival_s):
-                due_s = self._workload.pacing.due_s(request, 0.0)
-                await self._sleep_until(due_s)
-                tasks.create_task(self._play(request, due_s, http, tasks))
+            for request in self._successors[None]:
+                due_s = self._pacing.due_s(request, 0.0)
+                await asyncio.sleep(due_s - self.elapsed_s)
+                tasks.create_task(self._play(request, due_s, tasks))
 
-    async def _play(
-        self, request: Request, due_s: float, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup
-    ) -> None:
-        await self._sleep_until(due_s)
+    async def _play(self, request: Request, due_s: float, tasks: asyncio.TaskGroup) -> None:
+        if due_s > self.elapsed_s:
+            await asyncio.sleep(due_s - self.elapsed_s)
         async with self._slots:
             # Unpaced, there is no schedule to fall behind: the limit is the load.
-            due_s = due_s if self._load.pace else time.monotonic() - self._started_s
-            session = {headers.ROUTING_KEY: quote(f"{self._salt:x}/{request.session_id}")}
-            exchange = await complete(http, self._server.url, self._body(request), session, self._timeout)
-        answered_s = time.monotonic() - self._started_s
-        self._prompts.note_answer(request.request_id, exchange.token_ids)
+            due_s = due_s if self._pacing.time_scale else self.elapsed_s
+            exchange = await self._send(request)
+        self._prompts.note_answer(request.request_id, self._sender.prompt_format.answer_in(exchange))
         self._on_record(self._record(request, exchange, due_s))
         for successor in self._successors[request.request_id]:
-            tasks.create_task(self._play(successor, self._workload.pacing.due_s(successor, answered_s), http, tasks))
+            due_s = self._pacing.due_s(successor, exchange.ended_s - self._started_s)
+            tasks.create_task(self._play(successor, due_s, tasks))
 
-    async def _sleep_until(self, run_time_s: float) -> None:
-        await asyncio.sleep(self._started_s + run_time_s - time.monotonic())
-
-    def _body(self, request: Request) -> bytes:
-        streaming = {"stream": True, "stream_options": {"include_usage": True}} if self._load.stream else {}
-        return msgspec.json.encode(
+    async def _send(self, request: Request) -> Exchange:
+        sender = self._sender
+        body = msgspec.json.encode(
             {
-                "model": self._server.model.id,
-                "prompt": self._prompts.prompt(request).tolist(),
+                "model": sender.server.model.id,
+                **sender.prompt_format.fields(self._prompts.pieces(request)),
                 "max_tokens": request.output_length,
-                "temperature": 0,
-                "ignore_eos": True,
-                "return_token_ids": True,
-                **streaming,
+                **(STREAMING if sender.stream else {}),
             }
         )
+        hint = sender.hinter(routing_key(request.session_id, sender.salt), body)
+        self.sent_count += 1
+        url = sender.server.url + sender.prompt_format.path
+        exchange = await sender.client.generate(url, body, hint.headers, hint.on_first_token)
+        if hint.on_end:
+            hint.on_end(None if exchange.error else exchange.output_tokens or request.output_length)
+        return exchange
 
     def _record(self, request: Request, exchange: Exchange, due_s: float) -> Record:
-        reusable, usage, output_tokens = (
-            self._reusable_tokens[request.request_id],
-            exchange.usage,
-            exchange.output_tokens,
-        )
-        ideal_prefill_s = ttft_s = tpot_s = None
-        if self._profile:
-            ideal_prefill_s = prefill_seconds(
-                self._profile.estimated_step_times, reusable, request.input_length - reusable
-            )
-        if self._load.stream and exchange.first_token_s and exchange.last_token_s:
-            ttft_s = exchange.first_token_s - exchange.sent_s
-            # Tokens that all came in one piece say nothing about their pace.
-            if output_tokens and output_tokens > 1 and exchange.last_token_s > exchange.first_token_s:
-                tpot_s = (exchange.last_token_s - exchange.first_token_s) / (output_tokens - 1)
-        sent_s = exchange.sent_s - self._started_s
+        # The last token is always computed, for its logits.
+        reusable = min(self._reusable_tokens[request.request_id], request.input_length - 1)
+        profile, sent_s = self._sender.server.model.warmturn, exchange.sent_s - self._started_s
+        lateness_s, new_tokens = max(0.0, sent_s - due_s), request.input_length - reusable
         return Record(
             request_id=request.request_id,
             session_id=request.session_id,
@@ -116,16 +107,21 @@ class Replay:
             prefill_worker=exchange.headers.get(headers.PREFILL_WORKER),
             input_length=request.input_length,
             output_length=request.output_length,
-            prompt_tokens=usage.prompt_tokens,
-            output_tokens=output_tokens,
-            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+            carried_tokens=self._prompts.carried_tokens(request),
+            prompt_tokens=exchange.prompt_tokens,
+            output_tokens=exchange.output_tokens,
+            cached_tokens=exchange.cached_tokens,
             ideal_cached_tokens=reusable,
-            ideal_prefill_s=ideal_prefill_s,
+            ideal_cached_prompt_tokens=min(request.shared_tokens, reusable),
+            ideal_prefill_s=prefill_seconds(profile.estimated_step_times, reusable, new_tokens) if profile else None,
             sent_s=sent_s,
-            lateness_s=max(0.0, sent_s - due_s),
-            ttft_s=ttft_s,
-            tpot_s=tpot_s,
-            latency_s=exchange.ended_s - exchange.sent_s if exchange.ended_s else None,
+            lateness_s=lateness_s,
+            ttft_s=exchange.ttft_s,
+            time_to_content_s=exchange.time_to_content_s,
+            tpot_s=exchange.tpot_s,
+            longest_chunk_gap_s=exchange.longest_chunk_gap_s,
+            latency_s=exchange.latency_s,
+            latency_from_schedule_s=lateness_s + exchange.latency_s,
             legs=exchange.report.legs if exchange.report else None,
             error=exchange.error,
         )

@@ -1,15 +1,21 @@
-"""Asking a server what it is."""
+"""Asking a server what it is, and how full."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from warmturn.common.errors import RunError, UsageError
+from warmturn.common.errors import RunError, require
+from warmturn.measure.client import CHAT_PATH, COMPLETIONS_PATH, Client
 from warmturn.wire.bodies import Body
 from warmturn.wire.info import ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
 
-_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_ENGINES = ("vllm", "sglang")
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 @dataclass(frozen=True)
@@ -17,34 +23,74 @@ class Server:
     url: str
     model: ModelCard
     # Empty for a server that is not ours.
-    workers: list[WorkerEntry]
+    workers: list[WorkerEntry] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def engine(self) -> str | None:
+        if self.model.warmturn:
+            return self.model.warmturn.engine
+        return self.model.owned_by if self.model.owned_by in _ENGINES else None
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.model.warmturn.vocab_size if self.model.warmturn else None
 
 
-async def describe_server(url: str, model_name: str | None = None) -> Server:
-    url = url.rstrip("/").removesuffix("/v1")
-    models = await _get_if_served(url, "/v1/models", ModelList)
+async def describe_server(client: Client, url: str, model_name: str | None = None) -> Server:
+    url = url.rstrip("/").removesuffix(COMPLETIONS_PATH).removesuffix(CHAT_PATH).removesuffix("/v1")
+    models = await get_if_served(client, f"{url}/v1/models", ModelList)
     cards = [card for card in (models.data if models else []) if model_name in (None, card.id)]
-    if not cards and model_name is None:
-        raise UsageError(f"{url} lists no model: name one with --model")
-    card = cards[0] if cards else ModelCard(model_name or "")
-    if card.warmturn is None:
-        return Server(url, card, [])
-    listed = await _get_if_served(url, "/workers", WorkerList)
-    return Server(url, card, listed.workers if listed else [WorkerEntry("worker", "direct", url, 0, card.warmturn)])
+    require(bool(cards) or model_name is not None, f"{url} lists no model: name one with --model")
+    server = Server(url, cards[0] if cards else ModelCard(model_name or ""))
+    if profile := server.model.warmturn:
+        listed = await get_if_served(client, f"{url}/workers", WorkerList)
+        workers = listed.workers if listed else [WorkerEntry("worker", "direct", url, 0, profile)]
+        return Server(url, server.model, workers, profile.versions)
+    if server.engine:
+        path = "/version" if server.engine == "vllm" else "/server_info"
+        if found := await get_if_served(client, url + path, _Version):
+            return Server(url, server.model, versions={server.engine: found.version})
+    return server
 
 
 async def worker_state(url: str) -> ServerInfo:
-    state = await _get_if_served(url, "/server_info", ServerInfo)
+    async with Client() as client:
+        state = await get_if_served(client, f"{url}/server_info", ServerInfo)
     if state is None:
         raise RunError(f"{url} is not a warmturn worker")
     return state
 
 
-async def _get_if_served(url: str, path: str, kind: type[Body]) -> Body | None:
+async def get_if_served(client: Client, url: str, kind: type[Body]) -> Body | None:
+    status, content = await client.control("GET", url)
+    require(status != 401, f"{url} answers 401: give the right --api-key, or set WARMTURN_API_KEY")
     try:
-        async with aiohttp.request("GET", url + path, timeout=_TIMEOUT) as reply:
-            return msgspec.json.decode(await reply.read(), type=kind) if reply.ok else None
-    except msgspec.DecodeError:
+        return msgspec.json.decode(content, type=kind) if status == 200 else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise UsageError(f"no server answers at {url}: {str(error) or 'timed out'}") from error
+
+
+class Metrics:
+    """One reading of a server's Prometheus page."""
+
+    def __init__(self, page: str) -> None:
+        self._lines = page.splitlines()
+
+    @classmethod
+    async def read(cls, client: Client, url: str) -> "Metrics":
+        status, content = await client.control("GET", f"{url}/metrics")
+        return cls(content.decode(errors="replace") if status == 200 else "")
+
+    def samples(self, *names: str) -> list[Sample]:
+        # Parsing all of an engine's histograms would hold up the requests that are being timed.
+        wanted = "\n".join(line for line in self._lines if line.startswith(names))
+        try:
+            families = list(text_string_to_metric_families(wanted))
+        except ValueError:
+            return []
+        return [sample for family in families for sample in family.samples if sample.name in names]
+
+    def total(self, *names: str, **labels: str) -> float | None:
+        values = [sample.value for sample in self.samples(*names) if labels.items() <= sample.labels.items()]
+        return sum(values) if values else None

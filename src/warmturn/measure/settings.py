@@ -28,14 +28,9 @@ class LoadSettings:
     """Send only the earliest requests."""
     concurrency_limit: int | None = None
     """Requests in flight at once. Defaults to 32 with --no-pace, and otherwise to no limit."""
-    stream: bool = True
-    """With --no-stream, answers come whole, so TTFT and TPOT are not measured."""
-    stream_idle_timeout_s: float = 900.0
-    """Fail a request after this long without a byte."""
 
     def __post_init__(self) -> None:
         require_positive(self, "length_scale", "time_scale", "session_rate", "request_limit", "concurrency_limit")
-        require_positive(self, "stream_idle_timeout_s")
         require_not_negative(self, "max_think_s")
         paced_only = (self.time_scale, self.timing, self.session_rate)
         require(
@@ -46,6 +41,33 @@ class LoadSettings:
     @property
     def most_in_flight(self) -> int | None:
         return self.concurrency_limit or (None if self.pace else UNPACED_CONCURRENCY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings:
+    prompt_format: Literal["ids", "chat"] = "ids"
+    """Token ids of exactly the recorded length, or chat messages of text for servers that take no ids."""
+    header_mode: Literal["auto", "none", "routing-key", "target-worker"] = "auto"
+    """Name the session in x-smg-routing-key, or run --policy here and name a worker in x-smg-target-worker.
+    `auto` is the first where the trace has sessions."""
+    stream: bool = True
+    """With --no-stream, answers come whole, so TTFT and TPOT are not measured."""
+    stream_idle_timeout_s: float = 900.0
+    """Fail a request after this long without a byte."""
+    pool_poll_interval_s: float = 0.0
+    """Write the answering workers' load and KV use to d-pool-timeseries.jsonl this often. 0 is off."""
+    pool_poll_no_sessions: bool = False
+    """Leave each session's resident tokens out of that file."""
+    progress_interval_s: float = 30.0
+    """Write a heartbeat to replay-progress.jsonl this often. 0 is off."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "stream_idle_timeout_s")
+        require_not_negative(self, "pool_poll_interval_s", "progress_interval_s")
+        require(
+            self.pool_poll_interval_s > 0 or not self.pool_poll_no_sessions,
+            "--pool-poll-no-sessions needs --pool-poll-interval-s",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

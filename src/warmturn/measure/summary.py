@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from warmturn import __version__
-from warmturn.measure.records import Distribution, Record, Summary, TokenTotals
+from warmturn.common.statistics import distribution, ratio, total
+from warmturn.measure.records import Record, Summary, TokenTotals
 from warmturn.measure.settings import TargetSettings
 from warmturn.wire.info import WorkerEntry
+
+MAX_LATENESS_S = 0.1
+MAX_LENGTH_DRIFT = 0.02
 
 
 def summarise(
@@ -22,6 +24,7 @@ def summarise(
     targets: TargetSettings,
     workers: list[WorkerEntry],
     settings: dict[str, Any],
+    versions: dict[str, str],
 ) -> Summary:
     answered = [record for record in records if record.error is None]
     legs = [leg for record in answered for leg in record.legs or ()]
@@ -30,10 +33,16 @@ def summarise(
     latency = distribution(record.latency_s for record in answered)
     can_judge = bool(records) and all(record.ttft_s is not None for record in answered)
     good = sum(is_good(record, targets) for record in records)
+    lateness = distribution(record.lateness_s for record in records)
+    output_tokens = total(record.output_tokens for record in answered)
     return Summary(
         label=label,
         simulated=any(profile.engine == "timed" for profile in profiles),
         partial=partial,
+        client_fell_behind=lateness is not None and lateness.p99 > MAX_LATENESS_S,
+        lengths_drifted=_have_drifted((record.input_length, record.prompt_tokens) for record in answered)
+        or _have_drifted((record.output_length, record.output_tokens) for record in answered),
+        turns_without_answer=sum(record.carried_tokens == 0 for record in answered),
         requests=len(records),
         failed=len(records) - len(answered),
         sessions=len({record.session_id for record in records}),
@@ -44,27 +53,34 @@ def summarise(
         ttft_later_turns_s=distribution(record.ttft_s for record in answered if record.turn > 1),
         tpot_s=distribution(record.tpot_s for record in answered),
         latency_s=latency,
-        lateness_s=distribution(record.lateness_s for record in records),
+        lateness_s=lateness,
+        ttft_from_schedule_s=distribution(each.lateness_s + each.ttft_s for each in answered if each.ttft_s),
+        latency_from_schedule_s=distribution(record.latency_from_schedule_s for record in answered),
+        time_to_content_s=distribution(record.time_to_content_s for record in answered),
+        longest_chunk_gap_s=distribution(record.longest_chunk_gap_s for record in answered),
+        output_tokens_per_s=ratio(output_tokens, duration_s),
         attainment=good / len(records) if can_judge else None,
         goodput_rps=good / duration_s if can_judge and duration_s else None,
         sustained=latency.mean < targets.max_mean_latency_s if latency else None,
         routes=dict(Counter(record.route for record in answered if record.route)),
         tokens=TokenTotals(
             input=sum(record.input_length for record in answered),
-            output=_total(record.output_tokens for record in answered),
+            input_counted=total(record.prompt_tokens for record in answered),
+            output_asked=sum(record.output_length for record in answered),
+            output=output_tokens,
+            ideal_reused_without_generated=sum(record.ideal_cached_prompt_tokens for record in answered),
             ideal_reused=sum(record.ideal_cached_tokens for record in answered),
-            reused=_total(record.cached_tokens for record in answered),
-            computed=_total(leg.computed_tokens for leg in legs),
-            moved=_total(leg.pulled_tokens for leg in legs),
-            moved_bytes=_total(leg.pulled_bytes for leg in legs),
+            reused=total(record.cached_tokens for record in answered),
+            computed=total(leg.computed_tokens for leg in legs),
+            moved=total(leg.pulled_tokens for leg in legs),
+            moved_bytes=total(leg.pulled_bytes for leg in legs),
         ),
-        failed_pulls=_total(leg.pull_error is not None for leg in legs),
-        preemptions=_total(leg.preemptions for leg in legs),
+        failed_pulls=total(leg.pull_error is not None for leg in legs),
+        preemptions=total(leg.preemptions for leg in legs),
         transports=sorted({leg.transport for leg in legs if leg.transport}),
         workers=workers,
         settings=settings,
-        versions=(profiles[0].versions if profiles else {})
-        | {"warmturn": __version__, "python": platform.python_version()},
+        versions={"warmturn": __version__, "python": platform.python_version()} | versions,
     )
 
 
@@ -76,17 +92,10 @@ def is_good(record: Record, targets: TargetSettings) -> bool:
     return record.lateness_s + record.ttft_s <= ttft_limit_s and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
 
 
-def distribution(values: Iterable[float | None]) -> Distribution | None:
-    measured = np.array([value for value in values if value is not None])
-    if len(measured) == 0:
-        return None
-    p50, p90, p99 = np.percentile(measured, [50, 90, 99]).tolist()
-    return Distribution(len(measured), float(measured.mean()), p50, p90, p99, float(measured.max()))
-
-
-def _total(values: Iterable[int | None]) -> int | None:
-    measured = [value for value in values if value is not None]
-    return sum(measured) if measured else None
+def _have_drifted(lengths: Iterable[tuple[int, int | None]]) -> bool:
+    """From pairs of a length in the trace and the server's count of it."""
+    counted = [(meant, got) for meant, got in lengths if got is not None]
+    return sum(abs(got - meant) for meant, got in counted) > MAX_LENGTH_DRIFT * sum(meant for meant, _ in counted)
 
 
 def _ended_s(record: Record) -> float:

@@ -2,7 +2,11 @@
 
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
+
+import msgspec
+import xxhash
 
 from warmturn.measure.settings import LoadSettings
 from warmturn.trace.model import Request, Trace
@@ -15,6 +19,7 @@ class Pacing:
     time_scale: float | None
     uses_think_time: bool
     max_think_s: float
+    most_in_flight: int | None = None
 
     def due_s(self, request: Request, answered_s: float) -> float:
         """From the start of the run. `answered_s` is when the request's predecessor ended."""
@@ -31,10 +36,17 @@ class Workload:
     pacing: Pacing
     length_scale: float
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for runs that are given the same requests on the same schedule."""
+        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode([self.trace.requests, self.pacing]))
+
 
 def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
     uses_think_time = trace.prefers_think_time if load.timing is None else load.timing == "think"
-    return Pacing((load.time_scale or 1.0) if load.pace else None, uses_think_time, load.max_think_s)
+    return Pacing(
+        (load.time_scale or 1.0) if load.pace else None, uses_think_time, load.max_think_s, load.most_in_flight
+    )
 
 
 def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:

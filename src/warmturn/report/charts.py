@@ -1,7 +1,9 @@
 """Charts as SVG text, to be inlined in one offline page."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
@@ -35,17 +37,39 @@ _MOST_CURVE_POINTS = 400
 _MOST_VECTOR_BARS = 3000
 
 
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    # None where nothing was measured.
+    svg: str | None
+    # Colours by name.
+    legend: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def drawing(width_inches: float, height_inches: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE):
+        yield Figure((width_inches, height_inches), layout="constrained")
+
+
+def colour_of(index: int) -> str:
+    return RUN_COLOURS[index % len(RUN_COLOURS)]
+
+
+def time_tick(seconds: float, position: object) -> str:
+    return f"{seconds:g} s" if seconds >= 1 else f"{1000 * seconds:g} ms"
+
+
 def distribution_chart(runs: Sequence[Run], seconds_of: Callable[[Record], float | None]) -> str | None:
     """The share of turns at or under each time. None where nothing was measured."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((5.2, 2.7), layout="constrained")
+    with drawing(5.2, 2.7) as figure:
         axes = figure.subplots()
         for index, run in enumerate(runs):
             measured = np.sort([value for each in run.records if not each.error and (value := seconds_of(each))])
             if len(measured):
                 ranks = np.unique(np.linspace(0, len(measured) - 1, _MOST_CURVE_POINTS).round().astype(int))
                 shares = np.r_[0, (ranks + 1) / len(measured)]
-                colour = RUN_COLOURS[index % len(RUN_COLOURS)]
+                colour = colour_of(index)
                 axes.step(np.r_[measured[0], measured[ranks]], shares, where="post", color=colour, linewidth=1.8)
         if not axes.lines:
             return None
@@ -53,7 +77,7 @@ def distribution_chart(runs: Sequence[Run], seconds_of: Callable[[Record], float
         axes.set_ylim(0, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid()
-        return _svg(figure)
+        return svg_of(figure)
 
 
 def timeline_chart(run: Run, duration_s: float) -> str | None:
@@ -63,8 +87,7 @@ def timeline_chart(run: Run, duration_s: float) -> str | None:
     workers = [worker.name for worker in run.summary.workers] or sorted(timelines)
     lanes = [max(3, 1 + max((each.lane for each in timelines.get(worker, [])), default=0)) for worker in workers]
     heights = [0.25 + 0.09 * min(count, 20) for count in lanes]
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((10.8, 0.45 + sum(heights)), layout="constrained")
+    with drawing(10.8, 0.45 + sum(heights)) as figure:
         panels = figure.subplots(len(workers), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
         for axes, worker, lane_count in zip(panels, workers, lanes, strict=True):
             _draw_stretches(axes, timelines.get(worker, []))
@@ -72,7 +95,7 @@ def timeline_chart(run: Run, duration_s: float) -> str | None:
             axes.set_ylabel(worker, rotation=0, horizontalalignment="right", verticalalignment="center")
             axes.grid(axis="x")
         panels[-1].xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds:g} s"))
-        return _svg(figure)
+        return svg_of(figure)
 
 
 def _draw_stretches(axes: Axes, stretches: list[Stretch]) -> None:
@@ -100,11 +123,11 @@ def _log_time_axis(axes: Axes) -> None:
     low, high = axes.get_xlim()
     steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 8 else (1, 1.5, 2, 3, 4, 5, 7)
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{1000 * s:g} ms"))
+    axes.xaxis.set_major_formatter(FuncFormatter(time_tick))
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _svg(figure: Figure) -> str:
+def svg_of(figure: Figure) -> str:
     drawn = io.StringIO()
     figure.savefig(drawn, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return drawn.getvalue()[drawn.getvalue().index("<svg") :]

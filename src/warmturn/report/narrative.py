@@ -4,17 +4,26 @@ from collections import Counter
 from collections.abc import Sequence
 
 from warmturn.measure.records import Summary
-from warmturn.report.table import TIE_RATIO, format_seconds
+from warmturn.report.exhibit import format_seconds
+
+# One run cannot tell figures this close apart.
+TIE_RATIO = 1.05
+SIMULATED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
 
 
 def title(summaries: Sequence[Summary]) -> str:
     kind = "Timed workers, simulated speeds" if any(each.simulated for each in summaries) else "Live run"
-    return f"{kind}: {summaries[0].settings['model']}"
+    return f"{kind}: {', '.join(dict.fromkeys(each.settings['model'] for each in summaries))}"
+
+
+def can_rank(summaries: Sequence[Summary]) -> bool:
+    return not any(each.failed or each.partial or each.lengths_drifted for each in summaries)
 
 
 def verdict(summaries: Sequence[Summary]) -> str | None:
-    means_s = {each.label: each.latency_s.mean for each in summaries if each.latency_s}
-    if len(means_s) < 2 or any(each.failed or each.partial for each in summaries):
+    # From the schedule, or a client that held requests back would flatter its server.
+    means_s = {each.label: each.latency_from_schedule_s.mean for each in summaries if each.latency_from_schedule_s}
+    if len(means_s) < 2 or not can_rank(summaries):
         return None
     ranked = sorted(means_s, key=means_s.__getitem__)
     best_s = means_s[ranked[0]]
@@ -26,7 +35,19 @@ def verdict(summaries: Sequence[Summary]) -> str | None:
 
 
 def facts(summaries: Sequence[Summary]) -> dict[str, str]:
-    summary, settings = summaries[0], summaries[0].settings
+    """Once where the runs agree, and for each where they do not."""
+    stated, merged = [_facts_of(summary) for summary in summaries], dict[str, str]()
+    for name in dict.fromkeys(name for each in stated for name in each):
+        by_label = {summary.label: each[name] for summary, each in zip(summaries, stated, strict=True) if name in each}
+        if len(set(by_label.values())) == 1 and (len(by_label) == len(summaries) or name == "Transfers"):
+            merged[name] = next(iter(by_label.values()))
+        else:
+            merged |= {f"{name}, {label}": fact for label, fact in by_label.items()}
+    return merged
+
+
+def _facts_of(summary: Summary) -> dict[str, str]:
+    settings = summary.settings
     pace = (
         f"time scale {settings['time_scale']:g}, {settings['timing']} timing" if settings["time_scale"] else "unpaced"
     )
@@ -39,13 +60,16 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
         places = ", ".join(f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile)
         weights = ", random weights" if profiles[0].random_weights else ""
         stated["Workers"] = f"{places} ({profiles[0].hardware}; {profiles[0].dtype}{weights})"
+    elif url := settings.get("router_url"):
+        engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
+        stated["Server"] = f"{engines[0]} at {url}" if engines else str(url)
     if "policy" in settings:
-        threshold = settings["kvcache_direct_max_uncached_tokens"]
+        threshold = settings.get("kvcache_direct_max_uncached_tokens")
         stated["Routing"] = (
             f"policy {settings['policy']}; kvcache-centric goes direct up to {threshold} uncached tokens"
         )
-    if transports := sorted({transport for each in summaries for transport in each.transports}):
-        stated["Transfers"] = ", ".join(transports)
+    if summary.transports:
+        stated["Transfers"] = ", ".join(summary.transports)
     allowance = f" + {settings['slo_ttft_prefill_factor']:g} x its estimated ideal prefill" if profiles else ""
     stated["A good turn"] = (
         f"TTFT within {settings['slo_ttft_s']:g} s{allowance}, TPOT within {settings['slo_tpot_ms']:g} ms"
@@ -56,7 +80,7 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
 def caveats(summaries: Sequence[Summary]) -> list[str]:
     found = []
     if any(each.simulated for each in summaries):
-        found.append("Timed workers compute nothing: every time and every byte here comes from an analytic model.")
+        found.append(SIMULATED_CAVEAT)
     places = Counter(worker.profile.placement for worker in summaries[0].workers if worker.profile)
     if shared := [place for place, workers in places.items() if workers > 1]:
         found.append(
@@ -68,6 +92,7 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
             "Lengths are scaled down, which shrinks attention's share of the work. Rankings may differ at full size."
         )
     for each in summaries:
+        found += _doubts_about_the_client(each)
         if each.failed:
             found.append(f"{each.label}: {each.failed} of {each.requests} turns failed. Times cover only the others.")
         if each.failed_pulls:
@@ -78,3 +103,26 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
             limit_s = each.settings["max_mean_latency_s"]
             found.append(f"{each.label} did not sustain this load: its mean latency is above {limit_s:g} s.")
     return found
+
+
+def _doubts_about_the_client(summary: Summary) -> list[str]:
+    found, tokens = [], summary.tokens
+    if summary.partial:
+        found.append("the run was stopped before its end.")
+    if summary.client_fell_behind and summary.lateness_s:
+        limit = ", or --concurrency-limit held them back" if summary.settings.get("concurrency_limit") else ""
+        found.append(
+            f"the client fell behind, by {format_seconds(summary.lateness_s.p99)} at p99. It could not send requests "
+            f"on time{limit}. Latency from the schedule counts that wait."
+        )
+    if summary.lengths_drifted:
+        found.append(
+            f"lengths drifted from the trace's, so this is not its load. The server counted {tokens.input_counted} of "
+            f"{tokens.input} prompt tokens, and {tokens.output} of {tokens.output_asked} output tokens."
+        )
+    if summary.turns_without_answer:
+        found.append(
+            f"{summary.turns_without_answer} turns carry filler in place of the answer before them, which failed or "
+            "had no token ids. That understates reuse; for a server without ids, use --prompt-format chat."
+        )
+    return [f"{summary.label}: {doubt}" for doubt in found]

@@ -1,14 +1,22 @@
-"""The comparison as one HTML page that needs no network and no script."""
+"""Runs and probes as one HTML page that needs no network and no script."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from warmturn import __version__
 from warmturn.common.files import write_whole
 from warmturn.measure.records import Record, Run
-from warmturn.report import charts, narrative
-from warmturn.report.table import TIE_RATIO, comparison
+from warmturn.probes.results import ProbeResult
+from warmturn.report import charts
+from warmturn.report.charts import Chart
+from warmturn.report.exhibit import Exhibit
+from warmturn.report.narrative import TIE_RATIO
+from warmturn.report.probe_charts import probe_chart
+from warmturn.report.probes import group_probes, probe_exhibit
+from warmturn.report.runs import group_runs, run_exhibit
 
 _DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
     "Time to first token, first turns": lambda record: record.ttft_s if record.turn == 1 else None,
@@ -18,25 +26,40 @@ _DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
 }
 
 
-def write_page(runs: Sequence[Run], path: Path) -> None:
-    summaries = [run.summary for run in runs]
-    duration_s = max(summary.duration_s for summary in summaries)
+@dataclass(frozen=True)
+class _RunSection:
+    exhibit: Exhibit
+    colours: dict[str, str]
+    distributions: list[Chart]
+    timelines: list[Chart]
+    versions: dict[str, str]
+
+
+def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("warmturn.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    run_sections = list(map(_run_section, group_runs(runs)))
+    probe_sections = [(probe_exhibit(group), probe_chart(group)) for group in group_probes(probes)]
+    titles = [section.exhibit.title for section in run_sections] + [exhibit.title for exhibit, _ in probe_sections]
     page = environment.get_template("page.html").render(
-        title=narrative.title(summaries),
-        verdict=narrative.verdict(summaries),
-        facts=narrative.facts(summaries),
-        caveats=narrative.caveats(summaries),
-        summaries=summaries,
-        sections=comparison(summaries),
+        titles=titles,
+        run_sections=run_sections,
+        probe_sections=probe_sections,
         tie_percent=round(100 * (TIE_RATIO - 1)),
-        run_colours=charts.RUN_COLOURS,
         phase_colours=charts.PHASE_COLOURS,
-        distributions={
-            name: charts.distribution_chart(runs, seconds_of) for name, seconds_of in _DISTRIBUTIONS.items()
-        },
-        timelines=[(run.summary.label, charts.timeline_chart(run, duration_s)) for run in runs],
+        version=__version__,
     )
     write_whole(path, page.encode(errors="replace"))
+
+
+def _run_section(runs: list[Run]) -> _RunSection:
+    duration_s = max(run.summary.duration_s for run in runs)
+    timelines = [Chart(run.summary.label, charts.timeline_chart(run, duration_s)) for run in runs]
+    return _RunSection(
+        exhibit=run_exhibit(runs),
+        colours={run.summary.label: charts.colour_of(index) for index, run in enumerate(runs)},
+        distributions=[Chart(name, charts.distribution_chart(runs, of)) for name, of in _DISTRIBUTIONS.items()],
+        timelines=timelines if any(timeline.svg for timeline in timelines) else [],
+        versions={name: version for run in runs for name, version in run.summary.versions.items()},
+    )

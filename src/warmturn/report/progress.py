@@ -7,8 +7,6 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from warmturn.measure.records import Record
-
 # Rarely, since drawing takes time from the cores being measured.
 _REFRESHES_PER_S = 2
 
@@ -28,18 +26,15 @@ def waiting(message: str) -> Iterator[None]:
 
 
 @contextmanager
-def replay_progress(label: str, request_count: int) -> Iterator[Callable[[Record], None]]:
+def progress(label: str, step_count: int, unit: str) -> Iterator[Callable[[bool], None]]:
+    """Gives a function to call after each step, with whether it failed."""
     columns = (
         TextColumn("{task.description:<18}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
-        TextColumn("turns, {task.fields[failed]} failed"),
+        TextColumn(unit + ", {task.fields[failed]} failed"),
         TimeElapsedColumn(),
     )
-    with Progress(*columns, console=_console, refresh_per_second=_REFRESHES_PER_S) as progress:
-        task = progress.add_task(label, total=request_count, failed=0)
-
-        def show(record: Record) -> None:
-            progress.update(task, advance=1, failed=progress.tasks[0].fields["failed"] + (record.error is not None))
-
-        yield show
+    with Progress(*columns, console=_console, refresh_per_second=_REFRESHES_PER_S) as bar:
+        task = bar.add_task(label, total=step_count, failed=0)
+        yield lambda has_failed: bar.update(task, advance=1, failed=bar.tasks[0].fields["failed"] + has_failed)

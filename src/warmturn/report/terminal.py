@@ -1,38 +1,44 @@
-"""The comparison on standard output."""
+"""Exhibits on standard output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from warmturn.measure.records import Run
-from warmturn.report import narrative
-from warmturn.report.table import comparison
+from warmturn.report.exhibit import Exhibit
+
+_UNLIMITED_COLUMNS = 10_000
 
 
-def print_comparison(runs: Sequence[Run]) -> None:
-    summaries = [run.summary for run in runs]
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.print(f"\n{narrative.title(summaries)}", style="bold")
-    for name, fact in narrative.facts(summaries).items():
-        console.print(Text.assemble((f"{name:<12}", "dim"), fact), soft_wrap=True)
+def print_exhibits(exhibits: Iterable[Exhibit]) -> None:
+    # A narrow terminal wraps a wide table, where Rich would cut its figures short.
+    console = Console(highlight=False, width=_UNLIMITED_COLUMNS)
+    for exhibit in exhibits:
+        console.print()
+        console.print(_plain(exhibit.title, "bold"))
+        name_width = max(map(len, exhibit.facts), default=0) + 1
+        for name, fact in exhibit.facts.items():
+            console.print(_plain(name.ljust(name_width), "dim"), _plain(fact))
+        console.print(_table(exhibit))
+        if exhibit.verdict:
+            console.print(_plain(exhibit.verdict, "bold"))
+        for caveat in exhibit.caveats:
+            console.print(_plain(f"Note: {caveat}", "yellow"))
 
-    table = Table("", box=box.SIMPLE_HEAD)
-    for summary in summaries:
-        table.add_column(Text(summary.label), justify="right", no_wrap=True)
-    for rows in comparison(summaries).values():
+
+def _table(exhibit: Exhibit) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for index, column in enumerate(exhibit.columns):
+        table.add_column(_plain(column), justify="right" if index else "left", no_wrap=True)
+    for rows in filter(None, exhibit.sections.values()):
         for row in rows:
-            table.add_row(
-                Text(row.name), *(Text(cell.text, "bold green" if cell.is_best else "") for cell in row.cells)
-            )
+            table.add_row(_plain(row.name), *(_plain(cell.text, "bold green" * cell.is_best) for cell in row.cells))
         table.add_section()
-    console.print(table)
+    return table
 
-    if verdict := narrative.verdict(summaries):
-        console.print(verdict, style="bold", soft_wrap=True)
-    for caveat in narrative.caveats(summaries):
-        console.print(f"Note: {caveat}", style="yellow", soft_wrap=True)
-    if failure := next((record for run in runs for record in run.records if record.error), None):
-        console.print(f"First failure, {failure.request_id}: {failure.error}", style="red", soft_wrap=True)
+
+def _plain(text: str, style: str = "") -> Text:
+    """Neither markup nor a terminal's escape codes."""
+    return Text("".join(character if character.isprintable() else "\ufffd" for character in text), style)

@@ -46,20 +46,21 @@ class Router:
         self._direct_max_uncached_tokens = direct_max_uncached_tokens
         has_prefill_role = mechanism is not Mechanism.PD_COLO
         self._prefillers = [worker.name for worker in workers if worker.role is Role.PREFILL and has_prefill_role]
-        self._answerers = [worker.name for worker in workers if worker.name not in self._prefillers]
+        self.answerers = [worker.name for worker in workers if worker.name not in self._prefillers]
         self._prefill_policy, self._answer_policy = POLICIES[policy](), POLICIES[policy]()
         self._residency = Residency({worker.name: worker.capacity_tokens for worker in workers})
         self._sessions = Sessions()
         self._charges: dict[Route, list[_Charge]] = {}
 
-    def route(self, prompt: Prompt, session_id: str | None, now_s: float) -> Route:
+    def route(self, prompt: Prompt, session_id: str | None, now_s: float, target: str | None = None) -> Route:
+        """`target` is the worker to answer, where the client has chosen one."""
         session = self._sessions.begin_turn(session_id, now_s) if session_id else Session()
         matched = self._residency.matched_keys(prompt)
         cached = {name: prompt.tokens_in(matched.get(name, 0)) for name in self.loads}
         if session.home:
             cached[session.home] = session.cached_at_home(prompt, matched.get(session.home, 0))
-        candidates = self._candidates(self._answerers, prompt, cached, session.home)
-        worker = self._answer_policy.pick(candidates, starts_session=session.turn == 1).name
+        candidates = self._candidates(self.answerers, prompt, cached, session.home)
+        worker = target or self._answer_policy.pick(candidates, starts_session=session.turn == 1).name
         # Where the most of this prompt can be had from.
         holder = session.home if session.home and cached[session.home] > cached[worker] else worker
         leaves_home = holder != worker and self._mechanism is Mechanism.KVCACHE_CENTRIC

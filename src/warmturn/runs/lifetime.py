@@ -27,6 +27,12 @@ def run_interruptibly(job: Coroutine[Any, Any, Result]) -> Result:
         return uvloop.run(cancellable())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
+    except ExceptionGroup as failures:
+        # Tasks that run side by side fail alike, as on a full disk, and one of them says it all.
+        first: Exception = failures
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None
 
 
 def new_run_folder(root: Path) -> Path:

@@ -10,8 +10,8 @@ from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import Topology, lay_out, require_possible, roles_of
 from warmturn.measure.records import Run
-from warmturn.measure.servers import describe_server, worker_state
-from warmturn.measure.settings import LoadSettings, TargetSettings
+from warmturn.measure.servers import worker_state
+from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, prepare_workload
 from warmturn.report.page import write_page
 from warmturn.report.progress import note, waiting
@@ -38,18 +38,25 @@ class LiveBenchmark:
     routing: RoutingSettings
     sampling: SampleSettings
     load: LoadSettings
+    sending: ClientSettings
     targets: TargetSettings
+    runs: list[Run] = field(default_factory=list, init=False)
+    page: Path | None = field(default=None, init=False)
     # Only a running worker knows its device and context, so the first fleet settles this for all.
     _workload: Workload | None = field(default=None, init=False)
 
-    async def run(self) -> tuple[list[Run], Path]:
-        """Returns the runs and the report's path."""
+    async def run(self) -> None:
+        """If a later mechanism fails or is interrupted, those that have finished still get their report."""
         mechanisms, sample = self._mechanisms(), self._sample()
         self.model.require_installed()
         folder = new_run_folder(self.settings.output_root)
-        runs = [await self._run_mechanism(mechanism, sample, folder) for mechanism in mechanisms]
-        write_page(runs, folder / "report.html")
-        return runs, folder / "report.html"
+        try:
+            for mechanism in mechanisms:
+                self.runs.append(await self._run_mechanism(mechanism, sample, folder))
+        finally:
+            if self.runs:
+                write_page(self.runs, [], folder / "report.html")
+                self.page = folder / "report.html"
 
     def _mechanisms(self) -> list[Mechanism]:
         named = self.routing.mechanisms()
@@ -79,9 +86,9 @@ class LiveBenchmark:
                 workload = self._workload = self._workload or await self._fit(sample, topology, folder)
                 routing = self.routing.resolved(mechanism, workload.length_scale)
                 await supervisor.start([router_command(topology, routing)], timeout_s)
-            server = await describe_server(topology.url(topology.router_port))
-            run = await supervisor.watching(self._recording(mechanism, workload, routing, folder).play(server))
-            states = {worker.name: await worker_state(worker.url) for worker in server.workers}
+            recording = self._recording(mechanism, workload, routing, folder)
+            run = await supervisor.watching(recording.play(topology.url(topology.router_port)))
+            states = {worker.name: await worker_state(worker.url) for worker in run.summary.workers}
             write_json(folder / mechanism / "workers.json", states)
             return run
 
@@ -98,10 +105,12 @@ class LiveBenchmark:
             output=folder / mechanism / "metrics.jsonl",
             workload=workload,
             load=self.load,
+            sending=self.sending,
             targets=self.targets,
             request_timeout_s=self.settings.request_timeout_s or self.settings.timeout_s,
             # The same for every mechanism. Their caches are cold because their workers are new.
             salt=self.load.seed,
+            policy=routing.policy,
             settings={name: value for group in groups for name, value in asdict(group).items()}
             | {"mechanism": mechanism},
         )

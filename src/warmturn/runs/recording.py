@@ -1,20 +1,33 @@
 """One replay, written down as it goes. An interrupted one keeps its records, and a summary marked partial."""
 
+import asyncio
+import gc
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import aiohttp
-import msgspec
-
-from warmturn.common.files import write_json
-from warmturn.measure.records import Record, Run, summary_path
-from warmturn.measure.replay import Replay
-from warmturn.measure.servers import Server
-from warmturn.measure.settings import LoadSettings, TargetSettings
-from warmturn.measure.summary import summarise
+from warmturn.common.errors import require
+from warmturn.common.files import line_writer, write_json
+from warmturn.measure.chat_prompts import measure_chat_costs
+from warmturn.measure.client import Client
+from warmturn.measure.hints import Hinter, TargetWorkerHints, no_hint, routing_key, session_hint
+from warmturn.measure.pools import PoolPoller
+from warmturn.measure.prompts import IdPrompts
+from warmturn.measure.records import Heartbeat, Record, Run, Summary, summary_path
+from warmturn.measure.replay import Replay, Sender
+from warmturn.measure.servers import Server, describe_server
+from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
+from warmturn.measure.summary import MAX_LATENESS_S, summarise
 from warmturn.measure.workload import Workload
-from warmturn.report.progress import replay_progress
+from warmturn.report.progress import note, progress
+from warmturn.routing.settings import PolicyName
+from warmturn.wire.headers import session_digest
+
+_HEARTBEAT_FILE = "replay-progress.jsonl"
+_POOL_FILE = "d-pool-timeseries.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,44 +36,103 @@ class Recording:
     output: Path
     workload: Workload
     load: LoadSettings
+    sending: ClientSettings
     targets: TargetSettings
     request_timeout_s: float
-    # Decides the filler tokens. Runs with different salts share no prefix.
     salt: int
+    # For `--header-mode target-worker`. A router of ours says itself how many workers it has.
+    policy: PolicyName
+    worker_count: int | None = None
     # Whatever else made the run, for the summary.
     settings: dict[str, Any]
 
-    async def play(self, server: Server) -> Run:
-        records: list[Record] = []
-        request_count = len(self.workload.trace.requests)
-        self.output.parent.mkdir(parents=True, exist_ok=True)
-        with self.output.open("wb", buffering=0) as lines, replay_progress(self.label, request_count) as show:
-            # One left by an earlier run would describe other records.
-            summary_path(self.output).unlink(missing_ok=True)
-
-            def keep(record: Record) -> None:
-                lines.write(msgspec.json.encode(record) + b"\n")
-                records.append(record)
-                show(record)
-
-            try:
-                async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-                    await Replay(self.workload, server, self.load, self.request_timeout_s, self.salt, keep).run(http)
-            except* OSError as failures:
-                raise failures.exceptions[0] from None
-            finally:
-                summary = summarise(
-                    records,
-                    label=self.label,
-                    partial=len(records) < request_count,
-                    targets=self.targets,
-                    workers=server.workers,
-                    settings=self._all_settings(server),
-                )
-                write_json(summary_path(self.output), summary)
+    async def play(self, url: str, model_name: str | None = None, api_key: str | None = None) -> Run:
+        require(self.output.name not in (_HEARTBEAT_FILE, _POOL_FILE), f"replay itself writes {self.output.name}")
+        idle_timeout_s = self.sending.stream_idle_timeout_s if self.sending.stream else None
+        async with Client(self.request_timeout_s, idle_timeout_s, api_key) as client:
+            server = await describe_server(client, url, model_name)
+            self._warn_of_long_turns(server)
+            sender, poller = await self._sender(client, server), await self._poller(client, server)
+            records: list[Record] = []
+            with line_writer(self.output) as write_line:
+                # This one stays if the process is killed.
+                write_json(summary_path(self.output), self._summary(records, server))
+                try:
+                    await self._record(sender, poller, records, write_line)
+                finally:
+                    summary = self._summary(records, server)
+                    write_json(summary_path(self.output), summary)
         return Run(summary, records)
 
-    def _all_settings(self, server: Server) -> dict[str, Any]:
+    async def _record(
+        self, sender: Sender, poller: PoolPoller | None, records: list[Record], write_line: Callable[[object], None]
+    ) -> None:
+        def keep(record: Record) -> None:
+            write_line(record)
+            records.append(record)
+            show(record.error is not None)
+
+        async def beat() -> None:
+            write_beat(pulse.take(replay))
+
+        async def poll() -> None:
+            for sample in await poller.poll(replay.elapsed_s) if poller else ():
+                write_sample(sample)
+
+        request_count = len(self.workload.trace.requests)
+        replay, pulse = Replay(self.workload, sender, keep), _Pulse(records, request_count)
+        with ExitStack() as stack:
+            show = stack.enter_context(progress(self.label, request_count, "turns"))
+            stack.enter_context(_heap_frozen())
+            periodic: dict[Callable[[], Awaitable[None]], float] = {}
+            if self.sending.progress_interval_s:
+                write_beat = stack.enter_context(line_writer(self.output.with_name(_HEARTBEAT_FILE)))
+                stack.callback(lambda: write_beat(pulse.take(replay)))
+                periodic[beat] = self.sending.progress_interval_s
+            if poller:
+                write_sample = stack.enter_context(line_writer(self.output.with_name(_POOL_FILE)))
+                periodic[poll] = self.sending.pool_poll_interval_s
+            async with asyncio.TaskGroup() as tasks:
+                watchers = [tasks.create_task(_every(interval_s, work)) for work, interval_s in periodic.items()]
+                await replay.run()
+                for watcher in watchers:
+                    watcher.cancel()
+
+    async def _sender(self, client: Client, server: Server) -> Sender:
+        hinter, as_chat = self._hinter(server), self.sending.prompt_format == "chat"
+        prompts = await measure_chat_costs(client, server, self.salt) if as_chat else IdPrompts(server.vocab_size)
+        stream = self.sending.stream
+        return Sender(client=client, server=server, prompt_format=prompts, hinter=hinter, stream=stream, salt=self.salt)
+
+    def _hinter(self, server: Server) -> Hinter:
+        mode, has_sessions = self.sending.header_mode, self.workload.trace.origin.sessions != "unknown"
+        if mode != "target-worker":
+            return session_hint if mode == "routing-key" or (mode == "auto" and has_sessions) else no_hint
+        ours = [worker.profile for worker in server.workers if worker.target_index is not None]
+        require(
+            bool(ours or self.worker_count),
+            f"--header-mode target-worker: give the number of workers behind {server.url} with --direct-workers",
+        )
+        capacities = [each.capacity_tokens if each else None for each in ours or [None] * (self.worker_count or 0)]
+        return TargetWorkerHints(capacities, self.policy)
+
+    async def _poller(self, client: Client, server: Server) -> PoolPoller | None:
+        if not self.sending.pool_poll_interval_s:
+            return None
+        keys = {routing_key(each.session_id, self.salt): each.session_id for each in self.workload.trace.requests}
+        names = keys | {session_digest(key): name for key, name in keys.items()}
+        poller = PoolPoller(client, server, None if self.sending.pool_poll_no_sessions else names)
+        await poller.require_answers()
+        return poller
+
+    def _warn_of_long_turns(self, server: Server) -> None:
+        context = server.model.max_model_len
+        lengths = [request.input_length + request.output_length for request in self.workload.trace.requests]
+        if context and max(lengths) > context:
+            too_long = sum(length > context for length in lengths)
+            note(f"{too_long} turns are longer than the server's {context} tokens. A lower --length-scale would fit.")
+
+    def _summary(self, records: list[Record], server: Server) -> Summary:
         pacing = self.workload.pacing
         resolved = {
             "model": server.model.id,
@@ -68,6 +140,55 @@ class Recording:
             "time_scale": pacing.time_scale,
             "timing": "think" if pacing.uses_think_time else "recorded",
             "salt": self.salt,
+            "workload_id": self.workload.fingerprint,
         }
-        settings = self.settings | asdict(self.load) | asdict(self.targets) | resolved
-        return {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+        settings = self.settings | asdict(self.load) | asdict(self.sending) | asdict(self.targets) | resolved
+        return summarise(
+            records,
+            label=self.label,
+            partial=len(records) < len(self.workload.trace.requests),
+            targets=self.targets,
+            workers=server.workers,
+            settings={name: str(value) if isinstance(value, Path) else value for name, value in settings.items()},
+            versions=server.versions,
+        )
+
+
+class _Pulse:
+    """The heartbeat's view of a run, which also warns as soon as the client is behind."""
+
+    def __init__(self, records: list[Record], request_count: int) -> None:
+        self._records = records
+        self._request_count = request_count
+        self._seen = self._failed = 0
+
+    def take(self, replay: Replay) -> Heartbeat:
+        recent, self._seen = self._records[self._seen :], len(self._records)
+        self._failed += sum(record.error is not None for record in recent)
+        lateness_s = max((record.lateness_s for record in recent), default=None)
+        if lateness_s and lateness_s > 10 * MAX_LATENESS_S:
+            note(f"Requests are going out up to {lateness_s:.1f} s late.")
+        return Heartbeat(
+            elapsed_s=replay.elapsed_s,
+            t_unix=time.time(),
+            requests=self._request_count,
+            sent=replay.sent_count,
+            finished=self._seen,
+            failed=self._failed,
+            recent_lateness_s=lateness_s,
+        )
+
+
+async def _every(interval_s: float, work: Callable[[], Awaitable[None]]) -> NoReturn:
+    while True:
+        await asyncio.gather(work(), asyncio.sleep(interval_s))
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """A full collection over a large trace would hold up every request in flight."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

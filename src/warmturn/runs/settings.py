@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmturn.common.errors import require_positive
+from warmturn.common.errors import require, require_not_negative, require_positive
 from warmturn.common.network import require_url
+from warmturn.routing.settings import DEFAULT_DIRECT_MAX_UNCACHED_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
 class LiveSettings:
     trace: Path | None = None
-    """A Claude Code session or a folder of them, or a trace of ours. Defaults to a generated agent trace."""
+    """A trace in any format that `profile` reads. Defaults to a generated agent trace."""
     use_trace_as_sample: bool = False
     """Replay the whole trace, without sampling."""
     output_root: Path = Path("outputs/live")
@@ -27,13 +28,15 @@ class LiveSettings:
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
     trace: Path
-    """A Claude Code session or a folder of them, or a trace of ours."""
+    """A trace in any format that `profile` reads."""
     output: Path
     """One JSON line for each request. The summary goes to this path plus .summary.json."""
     router_url: str | None = None
-    """An OpenAI-compatible server that takes token ids. Left out, our router is started over the running fleet."""
+    """An OpenAI-compatible server. Left out, our router is started over the running fleet."""
     model: str | None = None
     """The model name to ask for. Defaults to the first that the server lists."""
+    label: str | None = None
+    """What reports call this run. Defaults to the output's name, or to the mechanism."""
     timeout_s: float = 600.0
     """How long one request may take."""
 
@@ -52,3 +55,36 @@ class ServeSettings:
 
     def __post_init__(self) -> None:
         require_positive(self, "timeout_s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings:
+    timeout_s: float = 600.0
+    """How long one request may take."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout_s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileSettings:
+    trace: Path | None = None
+    """Bailian, Mooncake, Claude Code (file or folder), Dynamo, TraceLab, Azure, BurstGPT, a request log, or ours.
+    Plain or gzipped."""
+    output: Path | None = None
+    """Also write every figure to this JSON file."""
+    direct_max_uncached_tokens: int = DEFAULT_DIRECT_MAX_UNCACHED_TOKENS
+    """A follow-up could skip the prefill worker when no more than this is uncached."""
+    metrics: Path | None = None
+    """A run's records, to set against the ideal."""
+    baseline_metrics: Path | None = None
+    """One of two runs to compare request by request."""
+    candidate_metrics: Path | None = None
+    """The other."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "direct_max_uncached_tokens")
+        require(
+            (self.baseline_metrics is None) == (self.candidate_metrics is None),
+            "give both --baseline-metrics and --candidate-metrics, or neither",
+        )

@@ -8,7 +8,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Origin, Request, Trace
 from warmturn.trace.settings import AgentTraceSettings
 
 
@@ -41,7 +41,7 @@ def make_agent_trace(settings: AgentTraceSettings) -> Trace:
     turns = _LogNormal(settings.turns_per_session, 0.35, 4 * settings.turns_per_session)
     for index in range(settings.session_count):
         maker.add_session(f"session-{index}", turns.draw_count(maker.generator), started_by=None)
-    return Trace(maker.requests, has_common_clock=False, prefers_think_time=True)
+    return Trace(maker.requests, has_common_clock=False, prefers_think_time=True, origin=Origin("generated"))
 
 
 class _Maker:

@@ -6,17 +6,21 @@ survives scaling.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 # Ten times the longest prompt in any public trace.
 MAX_REQUEST_TOKENS = 10**7
+# Room for Unix time.
+MAX_SECONDS = 1e10
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
-Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Identifier = Annotated[str, Meta(min_length=1, max_length=1024)]
+# How a trace knows its sharing: to the token, from ids of full blocks, from a provider's cache counter, or not at all.
+Sharing = Literal["exact", "blocks", "counted", "unknown"]
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -36,6 +40,19 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     # The first request that had the last of the shared tokens.
     shares_with: Identifier | None = None
     shared_tokens: Tokens = 0
+    # What the server behind the trace reported.
+    cached_tokens: Tokens | None = None
+
+
+class Origin(Struct, frozen=True):
+    """Where a trace came from, and so how far its figures can be trusted."""
+
+    format: str = "warmturn"
+    sharing: Sharing = "exact"
+    sessions: Literal["recorded", "inferred", "unknown"] = "recorded"
+    has_estimated_lengths: bool = False
+    # Requests that name a previous turn which the file lacks. Each starts a session.
+    missing_parents: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Trace:
     has_common_clock: bool
     # Whether a replay follows the recorded pauses, unless told to follow the recorded times.
     prefers_think_time: bool
+    origin: Origin = field(default_factory=Origin)
 
     def families(self) -> list[list[Request]]:
         """Each session together with its sub-agents: what a sample takes whole or not at all."""
@@ -59,6 +77,12 @@ class Trace:
     def session_count(self) -> int:
         return len({request.session_id for request in self.requests})
 
+    def follow_ups(self) -> list[tuple[Request, Request]]:
+        """Each turn that has one before it in its own session, after that one."""
+        by_id = {request.request_id: request for request in self.requests}
+        steps = ((by_id[request.after], request) for request in self.requests if request.after)
+        return [(before, request) for before, request in steps if before.session_id == request.session_id]
+
     def reusable_tokens(self) -> dict[str, int]:
         """For each request, what an unbounded cache that keeps answers too would already have."""
         by_id = {request.request_id: request for request in self.requests}
@@ -67,5 +91,5 @@ class Trace:
             carried = 0
             if request.continues and request.after:
                 carried = by_id[request.after].input_length + by_id[request.after].output_length
-            reusable[request.request_id] = min(max(request.shared_tokens, carried), request.input_length - 1)
+            reusable[request.request_id] = min(max(request.shared_tokens, carried), request.input_length)
         return reusable

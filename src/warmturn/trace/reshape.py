@@ -52,6 +52,7 @@ def scale_lengths(trace: Trace, scale: float) -> Trace:
             input_length=max(1, round(request.input_length * scale)),
             output_length=max(1, round(request.output_length * scale)),
             shared_tokens=round(request.shared_tokens * scale),
+            cached_tokens=None,
         )
         for request in trace.requests
     ]

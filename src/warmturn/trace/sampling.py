@@ -30,7 +30,7 @@ class _Features:
 
 
 def sample_sessions(
-    trace: Trace, settings: SampleSettings, seed: int, least_sessions: int, least_requests: int
+    trace: Trace, settings: SampleSettings, seed: int, least_sessions: int = 0, least_requests: int = 0
 ) -> Trace:
     """Without a sample rate, take sessions until there are `least_sessions` and `least_requests`."""
     families = _eligible(trace, settings)

@@ -6,12 +6,17 @@ from typing import Literal
 from warmturn.common.errors import require, require_not_negative, require_positive
 
 MAX_GENERATED_REQUESTS = 2_000_000
+DEFAULT_SAMPLE_RATE = 0.01
+
+_MAX_GENERATED_S = 366 * 86_400
+
+SampleProfile = Literal["default", "small-append"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings:
     session_sample_rate: float | None = None
-    """The share of eligible sessions to take. Defaults to as many as fill the run."""
+    """The share of eligible sessions to take. Defaults to 0.01, or in `benchmark-live` to what fills the run."""
     target_duration_s: float = 600.0
     """Take sessions that start within this long. In a trace without a common clock, all start at 0."""
     start_time_s: float = 0.0
@@ -20,7 +25,7 @@ class SampleSettings:
     """Take sessions with at least this many turns."""
     max_requests: int | None = None
     """Take no more sessions than fit in this many requests."""
-    sample_profile: Literal["default", "small-append"] = "default"
+    sample_profile: SampleProfile = "default"
     """`small-append` presets the filters below to a long first prompt, short appends and high overlap."""
     min_initial_input_tokens: int | None = None
     """The shortest first prompt."""
@@ -63,7 +68,46 @@ class AgentTraceSettings:
             2 * self.system_prompt_tokens <= self.compaction_tokens <= 5_000_000,
             "--compaction-tokens must be at least twice --system-prompt-tokens, and at most 5000000",
         )
+        _require_few_enough(self.session_count * self.turns_per_session)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedLengthSettings:
+    initial_input_length: int = 10_000
+    """Every first prompt."""
+    append_input_length: int = 1000
+    """What each later prompt adds to the one before and its answer."""
+    output_length: int = 1000
+    """Every answer."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "initial_input_length", "output_length")
+        require_not_negative(self, "append_input_length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallAppendSettings:
+    session_count: int = 8
+    """Sessions, which share nothing."""
+    turns_per_session: int = 3
+    """Turns in each."""
+    inter_turn_gap_s: float = 1.0
+    """The pause between a session's turns."""
+    session_stagger_s: float = 0.1
+    """Between the starts of sessions."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "session_count", "turns_per_session")
+        require_not_negative(self, "inter_turn_gap_s", "session_stagger_s")
+        _require_few_enough(self.session_count * self.turns_per_session)
+        span_s = self.session_count * self.session_stagger_s + self.turns_per_session * self.inter_turn_gap_s
         require(
-            self.session_count * self.turns_per_session <= MAX_GENERATED_REQUESTS,
-            f"--session-count times --turns-per-session is over the limit of {MAX_GENERATED_REQUESTS}",
+            span_s <= _MAX_GENERATED_S, "--inter-turn-gap-s and --session-stagger-s make the trace over a year long"
         )
+
+
+def _require_few_enough(request_count: int) -> None:
+    require(
+        request_count <= MAX_GENERATED_REQUESTS,
+        f"--session-count times --turns-per-session is over the limit of {MAX_GENERATED_REQUESTS}",
+    )

@@ -1,9 +1,15 @@
-"""Names of the HTTP headers that we read and write."""
+"""The HTTP headers that we read and write."""
+
+from collections.abc import Mapping
+
+import xxhash
 
 # Client to router, in order of preference. The first is also how the router names a session to a worker.
 SESSION_ID = "x-session-id"
 ROUTING_KEY = "x-smg-routing-key"
 SESSION_HEADERS = (SESSION_ID, ROUTING_KEY, "x-session-affinity")
+# The index of the worker that is to answer, for a client that runs the policy itself.
+TARGET_WORKER = "x-smg-target-worker"
 
 # Router to worker.
 TURN = "x-warmturn-turn"
@@ -14,3 +20,12 @@ REASON = "x-warmturn-reason"
 WORKER = "x-warmturn-worker"
 PREFILL_WORKER = "x-warmturn-prefill-worker"
 SOURCE_WORKER = "x-warmturn-source-worker"
+
+
+def named_session(headers: Mapping[str, str]) -> str | None:
+    return next((value for name in SESSION_HEADERS if (value := headers.get(name))), None)
+
+
+def session_digest(name: str) -> str:
+    """How a router names a session to a worker: a client's text of any length or kind, as a short, safe header."""
+    return xxhash.xxh3_128_hexdigest(name.encode(errors="surrogateescape"))

@@ -55,8 +55,10 @@ class ServerInfo(Struct, frozen=True):
 class ModelCard(Struct, frozen=True):
     id: str
     object: str = "model"
-    created: int = 0
-    owned_by: str = "warmturn"
+    created: int | None = 0
+    owned_by: str | None = "warmturn"
+    # The path that the model was loaded from.
+    root: str | None = None
     max_model_len: int | None = None
     warmturn: WorkerProfile | None = None
 
@@ -74,6 +76,8 @@ class WorkerEntry(Struct, frozen=True):
     url: str
     requests_in_flight: int
     profile: WorkerProfile | None
+    # What `x-smg-target-worker` calls it. None for one that only prefills.
+    target_index: int | None = None
 
 
 class WorkerList(Struct, frozen=True):

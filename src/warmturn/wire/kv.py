@@ -94,6 +94,10 @@ class Load(Struct, frozen=True):
     leases: int
 
 
+class SessionList(Struct, frozen=True):
+    resident_tokens: dict[str, int]
+
+
 class Admission(Struct, frozen=True):
     """The answer to: could this worker take a turn of this session now?"""
 

@@ -3,6 +3,8 @@
 import msgspec
 
 CONTENT_TYPE = "text/event-stream"
+# An event may echo the ids of the longest prompt.
+MAX_EVENT_BYTES = 128 * 2**20
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
 
@@ -16,11 +18,15 @@ class EventSplitter:
 
     def __init__(self) -> None:
         self._unfinished_line: list[bytes] = []
+        self._unfinished_bytes = 0
 
     def feed(self, received: bytes) -> list[bytes]:
         self._unfinished_line.append(received)
         if b"\n" not in received:
+            self._unfinished_bytes += len(received)
+            if self._unfinished_bytes > MAX_EVENT_BYTES:
+                raise ValueError(f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
             return []
         *lines, rest = b"".join(self._unfinished_line).split(b"\n")
-        self._unfinished_line = [rest]
+        self._unfinished_line, self._unfinished_bytes = [rest], len(rest)
         return [line[5:].strip() for line in lines if line.startswith(b"data:")]

@@ -92,8 +92,11 @@ def engine_limits(layout: PageLayout, cache_bytes: int, settings: WorkerSettings
         f"a KV cache of {format_bytes(max(cache_bytes, 0))} cannot hold one page of "
         f"{format_bytes(layout.page_bytes)}: raise --kv-cache-bytes, or free some memory",
     )
+    page_count = cache_bytes // layout.page_bytes
+    if settings.max_cache_tokens:
+        page_count = min(page_count, max(1, settings.max_cache_tokens // layout.block_tokens))
     return EngineLimits(
-        page_count=cache_bytes // layout.page_bytes,
+        page_count=page_count,
         block_tokens=layout.block_tokens,
         max_step_tokens=settings.max_step_tokens or step_tokens,
         max_running_requests=settings.max_running_requests,

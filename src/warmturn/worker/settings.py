@@ -78,12 +78,14 @@ class WorkerSettings:
     """Tokens in one forward pass; longer prompts are computed in chunks. Defaults to 256 on a CPU and 8192 on a GPU."""
     max_running_requests: int = 128
     """Requests that run at once. The rest wait."""
+    max_cache_tokens: int | None = None
+    """Keep the KV cache to this many tokens, even where its bytes would hold more."""
     machine_share: str = "1/1"
     """K/N: this is worker K of N on the machine, and takes that share of its cores or GPUs."""
 
     def __post_init__(self) -> None:
         require_ports(self, "port", "bootstrap_port", "kv_port", "kv_events_port")
-        require_positive(self, "max_step_tokens", "max_running_requests")
+        require_positive(self, "max_step_tokens", "max_running_requests", "max_cache_tokens")
         share = re.fullmatch(r"(\d+)/(\d+)", self.machine_share)
         require(
             share is not None and 1 <= int(share[1]) <= int(share[2]),

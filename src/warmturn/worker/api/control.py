@@ -12,7 +12,7 @@ from warmturn.cost.steps import prefill_seconds
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard, ModelList, ServerInfo, WorkerProfile
-from warmturn.wire.kv import Admission, HoldName, RankAddress, SessionTurn
+from warmturn.wire.kv import Admission, HoldName, RankAddress, SessionList, SessionTurn
 from warmturn.wire.requests import AdmissionQuery, FlushQuery, Parsed
 from warmturn.worker.api.handoff import own_host
 from warmturn.worker.service import Worker
@@ -39,6 +39,7 @@ class ControlApi:
             web.get("/flush_cache", self._flush_cache),
             web.post("/flush_cache", self._flush_cache),
             web.get("/kv/admission", self._admission),
+            web.get("/kv/sessions", self._sessions),
             web.post("/kv/drop", self._drop),
             web.post("/kv/release", self._release),
         ]
@@ -99,6 +100,11 @@ class ControlApi:
                 recommended_pause_ms=0 if has_room else round(1000 * max(backlog_s, _LEAST_PAUSE_S)),
             )
         )
+
+    async def _sessions(self, request: web.Request) -> web.Response:
+        sessions, block_tokens = self._engine.sessions, self._engine.limits.block_tokens
+        resident = {name: blocks * block_tokens for name in sessions if (blocks := sessions.resident_blocks(name))}
+        return httpd.json_response(SessionList(resident))
 
     async def _drop(self, request: web.Request) -> web.Response:
         freed_pages = self._engine.sessions.drop(decode_body(await request.read(), SessionTurn))

@@ -101,10 +101,7 @@ class JobMaker:
 
 
 def _session_of(request: web.Request, named_in_body: str | None) -> SessionTurn | None:
-    session_id, turn = (
-        request.headers.get(headers.SESSION_ID) or named_in_body,
-        request.headers.get(headers.TURN, "0"),
-    )
+    session_id, turn = headers.named_session(request.headers) or named_in_body, request.headers.get(headers.TURN, "0")
     if not session_id:
         return None
     if len(session_id) > _MAX_SESSION_ID_CHARACTERS or not session_id.isprintable():

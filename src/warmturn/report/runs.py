@@ -1,36 +1,41 @@
-"""The comparison as rows of text, for the terminal and the page alike."""
+"""Runs side by side, in words and figures."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from warmturn.common.statistics import Distribution
 from warmturn.common.units import format_bytes
-from warmturn.measure.records import Distribution, Summary
-
-NOT_MEASURED = "n/a"
-# One run cannot tell figures this close apart.
-TIE_RATIO = 1.05
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    is_best: bool = False
+from warmturn.measure.records import Run, Summary
+from warmturn.report import narrative
+from warmturn.report.exhibit import NOT_MEASURED, Cell, Exhibit, Row, format_seconds
+from warmturn.report.narrative import TIE_RATIO
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    cells: list[Cell]
+def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
+    """Only runs of the same requests and targets, all live or all simulated, can be ranked."""
+    groups: defaultdict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        shared = ("workload_id", "prompt_format", "slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms")
+        groups[run.summary.simulated, *(str(run.summary.settings.get(name)) for name in shared)].append(run)
+    return list(groups.values())
 
 
-def format_seconds(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
-    return f"{1000 * seconds:.0f} ms" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
+def run_exhibit(runs: Sequence[Run]) -> Exhibit:
+    summaries = [run.summary for run in runs]
+    failure = next((record for run in runs for record in run.records if record.error), None)
+    first_failure = [f"First failure, {failure.request_id}: {failure.error}"] if failure else []
+    return Exhibit(
+        title=narrative.title(summaries),
+        verdict=narrative.verdict(summaries),
+        facts=narrative.facts(summaries),
+        caveats=narrative.caveats(summaries) + first_failure,
+        columns=["", *(summary.label for summary in summaries)],
+        sections=_comparison(summaries),
+    )
 
 
-def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
+def _comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
     """Rows by section, with a cell for each run."""
 
     def row(
@@ -40,7 +45,7 @@ def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
         better: Literal["lower", "higher"] | None = None,
     ) -> Row:
         values = [value_of(summary) for summary in summaries]
-        best = _best_among(values, better) if better and not any(each.failed for each in summaries) else []
+        best = _best_among(values, better) if better and narrative.can_rank(summaries) else []
         return Row(name, [Cell(NOT_MEASURED if each is None else spell(each), each in best) for each in values])
 
     def times(name: str, of: Callable[[Summary], Distribution | None], *statistics: str) -> list[Row]:
@@ -57,22 +62,26 @@ def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
     def route_row(route: str) -> Row:
         return row(f"Route: {route}", lambda each: _route_share(each, route), "{:.0%}".format)
 
-    return {
+    sections = {
         "Speed": [
             *times("TTFT of first turns", lambda each: each.ttft_first_turn_s, "p50", "p90"),
             *times("TTFT of later turns", lambda each: each.ttft_later_turns_s, "p50", "p90"),
             *times("TPOT", lambda each: each.tpot_s, "p50", "p90"),
             *times("Latency", lambda each: each.latency_s, "mean", "p99"),
+            *times("Latency from schedule", lambda each: each.latency_from_schedule_s, "mean", "p99"),
         ],
         "Goodput": [
             row("Good turns", lambda each: each.attainment, "{:.0%}".format, "higher"),
             row("Good turns a second", lambda each: each.goodput_rps, "{:.2f}".format, "higher"),
+            row("Output tokens a second", lambda each: each.output_tokens_per_s, "{:,.1f}".format),
         ],
         "Routes": [route_row(route) for route in sorted({route for each in summaries for route in each.routes})],
         "Prompt tokens": [
             row("Tokens sent", lambda each: each.tokens.input),
+            row("Tokens the server counted", lambda each: each.tokens.input_counted),
             row("Tokens reused", lambda each: each.tokens.reused),
             row("Tokens reusable at best", lambda each: each.tokens.ideal_reused),
+            row("The same without answers", lambda each: each.tokens.ideal_reused_without_generated),
             row("Tokens computed", lambda each: each.tokens.computed),
             row("Tokens moved", lambda each: each.tokens.moved),
             row("KV moved", lambda each: each.tokens.moved_bytes, format_bytes),
@@ -88,6 +97,10 @@ def comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
                 format_seconds,
             ),
         ],
+    }
+    return {
+        heading: [each for each in rows if any(cell.text != NOT_MEASURED for cell in each.cells)]
+        for heading, rows in sections.items()
     }
 
 

@@ -1,0 +1,66 @@
+"""The three probes."""
+
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from warmturn.cli import groups
+from warmturn.common.errors import EXIT_FAILED
+from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
+from warmturn.runs.settings import ProbeSettings
+from warmturn.worker.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from warmturn.runs.probes import ProbeOutput
+
+
+def transfer(
+    *,
+    settings: groups.Transfer = TransferSettings(),
+    limits: groups.Probe = ProbeSettings(),
+    api_key: groups.ApiKey = None,
+    workers: groups.Model = ModelSettings(),
+    verbose: groups.Verbose = False,
+) -> int:
+    """Hand-off time against KV size."""
+    from warmturn.runs.probes import ProbeRunner
+
+    return _run(ProbeRunner(workers, limits.timeout_s, api_key).transfer(settings))
+
+
+def interference(
+    *,
+    settings: groups.Interference = InterferenceSettings(),
+    limits: groups.Probe = ProbeSettings(),
+    api_key: groups.ApiKey = None,
+    workers: groups.Model = ModelSettings(),
+    verbose: groups.Verbose = False,
+) -> int:
+    """What a large prefill does to running decodes."""
+    from warmturn.runs.probes import ProbeRunner
+
+    return _run(ProbeRunner(workers, limits.timeout_s, api_key).interference(settings))
+
+
+def eviction(
+    *,
+    settings: groups.Eviction = EvictionSettings(),
+    limits: groups.Probe = ProbeSettings(),
+    api_key: groups.ApiKey = None,
+    workers: groups.Model = ModelSettings(),
+    verbose: groups.Verbose = False,
+) -> int:
+    """Which cached prefixes survive pressure."""
+    from warmturn.runs.probes import ProbeRunner
+
+    return _run(ProbeRunner(workers, limits.timeout_s, api_key).eviction(settings))
+
+
+def _run(probe: "Coroutine[Any, Any, ProbeOutput]") -> int:
+    from warmturn.report.probes import group_probes, probe_exhibit
+    from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.lifetime import run_interruptibly
+
+    output = run_interruptibly(probe)
+    print_exhibits(map(probe_exhibit, group_probes(output.results)))
+    print(f"\nResult: {output.path}\nReport: {output.page}")
+    return EXIT_FAILED if output.results[-1].failed else 0

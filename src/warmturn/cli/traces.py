@@ -1,0 +1,84 @@
+"""Commands that read and write traces."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from cyclopts import Parameter
+
+from warmturn.cli import groups
+from warmturn.common.errors import require
+from warmturn.runs.settings import ProfileSettings
+from warmturn.trace.settings import DEFAULT_SAMPLE_RATE, AgentTraceSettings, FixedLengthSettings, SmallAppendSettings
+
+_Source: TypeAlias = Annotated[Path, Parameter(help="A trace in any format that `profile` reads.")]
+_Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our format. Gzipped if it ends in .gz.")]
+
+
+def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Verbose = False) -> None:
+    """What a trace is like, what a run made of it, and how two runs differ."""
+    from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.traces import profile
+
+    print_exhibits(profile(settings))
+
+
+def sample_sessions(
+    *,
+    trace: _Source,
+    output: _Output,
+    seed: Annotated[int, Parameter(help="The same seed gives the same sample.")] = 0,
+    settings: groups.SessionSampling = groups.SessionSampleSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    """Take whole sessions from a trace."""
+    from warmturn.runs.traces import derive_trace
+    from warmturn.trace.sampling import sample_sessions
+
+    settings = replace(settings, session_sample_rate=settings.session_sample_rate or DEFAULT_SAMPLE_RATE)
+    print(derive_trace(trace, output, lambda whole: sample_sessions(whole, settings, seed)))
+
+
+def normalize_trace_lengths(
+    *,
+    trace: _Source,
+    output: _Output,
+    max_requests: Annotated[int | None, Parameter(help="Keep only the earliest requests.")] = None,
+    lengths: groups.Lengths = FixedLengthSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    """Keep a trace's timing and sessions, and fix its lengths."""
+    from warmturn.runs.traces import derive_trace
+    from warmturn.trace.fixed_lengths import normalize_lengths
+    from warmturn.trace.model import Trace
+    from warmturn.trace.reshape import first_requests
+
+    def normalize(whole: Trace) -> Trace:
+        return normalize_lengths(first_requests(whole, max_requests) if max_requests else whole, lengths)
+
+    require(max_requests is None or max_requests > 0, "--max-requests must be a number above 0")
+    print(derive_trace(trace, output, normalize))
+
+
+def make_small_append_trace(
+    *,
+    output: _Output,
+    settings: groups.SmallAppendTrace = SmallAppendSettings(),
+    lengths: groups.Lengths = FixedLengthSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    """Write sessions with a long first prompt and equal, short appends."""
+    from warmturn.runs.traces import save_trace
+    from warmturn.trace.fixed_lengths import make_small_append_trace
+
+    print(save_trace(make_small_append_trace(settings, lengths), output))
+
+
+def make_agent_trace(
+    *, output: _Output, settings: groups.AgentTrace = AgentTraceSettings(), verbose: groups.Verbose = False
+) -> None:
+    """Write seeded synthetic sessions shaped like a coding agent's."""
+    from warmturn.runs.traces import save_trace
+    from warmturn.trace.agents import make_agent_trace
+
+    print(save_trace(make_agent_trace(settings), output))

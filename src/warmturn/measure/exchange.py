@@ -1,0 +1,160 @@
+"""One request's answer, read from its events in any of the three forms: completion, chat and `/generate`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from warmturn.wire.kv import RequestReport
+
+
+class _Message(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
+
+
+class _Choice(Struct):
+    text: str | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Finish(Struct):
+    type: str
+
+
+class MetaInfo(Struct):
+    """What `/generate` says beside its tokens."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    finish_reason: _Finish | None = None
+    num_retractions: int | None = None
+    e2e_latency: float | None = None
+    forward_entry_time: float | None = None
+    prefill_finished_time: float | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    output_ids: list[int] | None = None
+    meta_info: MetaInfo | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    warmturn: RequestReport | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_NO_MESSAGE = _Message()
+
+
+@dataclass(slots=True)
+class Exchange:
+    """Times are from `time.monotonic`. Counts are the server's."""
+
+    sent_s: float
+    ended_s: float = 0.0
+    # Anything generated starts the clock, reasoning and tool calls too.
+    first_token_s: float | None = None
+    first_content_s: float | None = None
+    last_token_s: float | None = None
+    longest_chunk_gap_s: float | None = None
+    is_streamed: bool = False
+    status: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    token_ids: list[int] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    reasoning_characters: int = 0
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    meta_info: MetaInfo | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    report: RequestReport | None = None
+    error: str | None = None
+
+    @property
+    def output_tokens(self) -> int | None:
+        """Never the number of chunks, which may hold any number of tokens."""
+        return self.completion_tokens or len(self.token_ids) or None
+
+    @property
+    def latency_s(self) -> float:
+        return self.ended_s - self.sent_s
+
+    @property
+    def ttft_s(self) -> float | None:
+        return self.first_token_s - self.sent_s if self.is_streamed and self.first_token_s else None
+
+    @property
+    def time_to_content_s(self) -> float | None:
+        return self.first_content_s - self.sent_s if self.is_streamed and self.first_content_s else None
+
+    @property
+    def tpot_s(self) -> float | None:
+        """Tokens that all came in one piece say nothing about their pace."""
+        first_s, last_s, tokens = self.first_token_s or 0, self.last_token_s or 0, self.output_tokens or 0
+        return (last_s - first_s) / (tokens - 1) if tokens > 1 and last_s > first_s else None
+
+    def take(self, payload: bytes, now_s: float) -> None:
+        event = _decode_event(payload)
+        for choice in event.choices or ():
+            self._take_choice(choice, now_s)
+        if usage := event.usage:
+            self.prompt_tokens, self.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+            self.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+        if event.meta_info:
+            self._take_generated(event.output_ids or [], event.meta_info, now_s)
+        if error := event.error:
+            self.error = str(error.get("message", error) if isinstance(error, dict) else error)
+        self.report = event.warmturn or self.report
+        self.kv_transfer_params = event.kv_transfer_params or self.kv_transfer_params
+
+    def _take_choice(self, choice: _Choice, now_s: float) -> None:
+        message = choice.delta or choice.message or _NO_MESSAGE
+        content, reasoning = choice.text or message.content, message.reasoning or message.reasoning_content
+        if content:
+            self.content.append(content)
+            self.first_content_s = self.first_content_s or now_s
+        if reasoning:
+            self.reasoning_characters += len(reasoning)
+        if choice.token_ids:
+            self.token_ids += choice.token_ids
+        if content or reasoning or choice.token_ids or message.tool_calls:
+            self._note_tokens(now_s)
+        self.finish_reason = choice.finish_reason or self.finish_reason
+
+    def _take_generated(self, output_ids: list[int], meta: MetaInfo, now_s: float) -> None:
+        # Each event repeats the ids so far, unless the server was started with incremental output.
+        known = len(self.token_ids)
+        self.token_ids += output_ids[known:] if len(output_ids) == meta.completion_tokens else output_ids
+        if len(self.token_ids) > known:
+            self._note_tokens(now_s)
+        self.meta_info, self.finish_reason = meta, meta.finish_reason.type if meta.finish_reason else None
+        self.prompt_tokens, self.cached_tokens = meta.prompt_tokens, meta.cached_tokens
+
+    def _note_tokens(self, now_s: float) -> None:
+        if self.last_token_s is None:
+            self.first_token_s = now_s
+        elif now_s - self.last_token_s > (self.longest_chunk_gap_s or 0):
+            self.longest_chunk_gap_s = now_s - self.last_token_s
+        self.last_token_s = now_s

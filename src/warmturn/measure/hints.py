@@ -1,0 +1,68 @@
+"""What a replay tells a router in headers: nothing, the session, or the very worker."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from urllib.parse import quote
+
+import xxhash
+
+from warmturn.gateway.prompts import prompt_of
+from warmturn.routing.model import Role, WorkerSpec
+from warmturn.routing.router import Router
+from warmturn.routing.settings import Mechanism, PolicyName
+from warmturn.wire import headers
+from warmturn.wire.bodies import split_fields
+
+_LONGEST_KEY = 256
+_UNKNOWN_CAPACITY_TOKENS = 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Hint:
+    headers: dict[str, str] = field(default_factory=dict)
+    # For a policy that runs here: to be told of the first token, and of the output's length or a failure.
+    on_first_token: Callable[[], None] | None = None
+    on_end: Callable[[int | None], None] | None = None
+
+
+# From a session's routing key and a request's body.
+Hinter = Callable[[str, bytes], Hint]
+
+
+def routing_key(session_id: str, salt: int) -> str:
+    """Salted, or a router would take it for an earlier run's session."""
+    key = quote(f"{salt:x}/{session_id}")
+    return key if len(key) <= _LONGEST_KEY else xxhash.xxh3_128_hexdigest(key.encode())
+
+
+def no_hint(key: str, body: bytes) -> Hint:
+    return Hint()
+
+
+def session_hint(key: str, body: bytes) -> Hint:
+    return Hint({headers.ROUTING_KEY: key})
+
+
+class TargetWorkerHints:
+    """Runs the routing core in the replayer, over workers known only by their index."""
+
+    def __init__(self, capacities_tokens: list[int | None], policy: PolicyName) -> None:
+        specs = [
+            WorkerSpec(str(index), Role.DIRECT, capacity or _UNKNOWN_CAPACITY_TOKENS)
+            for index, capacity in enumerate(capacities_tokens)
+        ]
+        self._router = Router(specs, Mechanism.PD_COLO, policy, direct_max_uncached_tokens=0)
+
+    def __call__(self, key: str, body: bytes) -> Hint:
+        route = self._router.route(prompt_of(split_fields(body)), key, time.monotonic())
+
+        def on_end(output_tokens: int | None) -> None:
+            if output_tokens is not None:
+                # An answer that is not streamed has no first token to report.
+                self._router.started(route)
+            self._router.finished(route, output_tokens)
+
+        named = {headers.TARGET_WORKER: route.worker, headers.ROUTING_KEY: key}
+        return Hint(named, partial(self._router.started, route), on_end)

@@ -1,0 +1,93 @@
+"""How full the answering workers are, sampled while a replay runs."""
+
+import asyncio
+import time
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from warmturn.common.errors import UsageError, require
+from warmturn.measure.client import Client
+from warmturn.measure.servers import Metrics, Server, get_if_served
+from warmturn.wire.info import ServerInfo
+from warmturn.wire.kv import PageCounts, SessionList
+
+# vLLM's name, then SGLang's.
+_RUNNING = ("vllm:num_requests_running", "sglang:num_running_reqs")
+_WAITING = ("vllm:num_requests_waiting", "sglang:num_queue_reqs")
+_USED_SHARE = ("vllm:kv_cache_usage_perc", "sglang:token_usage")
+
+
+class PoolState(Struct, frozen=True, kw_only=True):
+    running_requests: int | None = None
+    waiting_requests: int | None = None
+    transfer_queue_requests: int | None = None
+    # Pinned by requests and transfers. Cached pages that could be evicted do not count.
+    used_share: float | None = None
+    pages: PageCounts | None = None
+    # Resident tokens by session.
+    sessions: dict[str, int] | None = None
+    error: str | None = None
+
+
+class PoolSample(PoolState, frozen=True, kw_only=True):
+    elapsed_s: float
+    t_unix: float
+    worker: str
+
+
+class PoolPoller:
+    def __init__(self, client: Client, server: Server, session_names: dict[str, str] | None) -> None:
+        """`session_names` gives the trace's name for each that a worker may use. None leaves sessions out."""
+        self._client = client
+        self._is_ours = bool(server.workers)
+        answering = [worker for worker in server.workers if worker.target_index is not None] or server.workers
+        self._urls = {worker.name: worker.url for worker in answering} or {"server": server.url}
+        self._session_names = session_names
+
+    async def require_answers(self) -> None:
+        for sample in await self.poll(0.0):
+            require(sample.error is None, f"--pool-poll-interval-s cannot be honoured: {sample.error}")
+
+    async def poll(self, elapsed_s: float) -> list[PoolSample]:
+        t_unix, states = time.time(), await asyncio.gather(*map(self._state, self._urls.values()))
+        return [
+            PoolSample(elapsed_s=elapsed_s, t_unix=t_unix, worker=worker, **asdict(state))
+            for worker, state in zip(self._urls, states, strict=True)
+        ]
+
+    async def _state(self, url: str) -> PoolState:
+        try:
+            return await (self._from_our_worker(url) if self._is_ours else self._from_metrics(url))
+        except UsageError as error:
+            return PoolState(error=str(error))
+
+    async def _from_our_worker(self, url: str) -> PoolState:
+        info = await get_if_served(self._client, f"{url}/server_info", ServerInfo)
+        if info is None:
+            return PoolState(error=f"{url} does not describe its pool")
+        names, sessions = self._session_names, None
+        if names is not None and (listed := await get_if_served(self._client, f"{url}/kv/sessions", SessionList)):
+            sessions = {names.get(name, name): tokens for name, tokens in listed.resident_tokens.items()}
+        return PoolState(
+            running_requests=info.load.running_requests,
+            waiting_requests=info.load.waiting_requests,
+            transfer_queue_requests=info.load.transfer_queue_requests,
+            used_share=info.pages.pinned / info.pages.total,
+            pages=info.pages,
+            sessions=sessions,
+        )
+
+    async def _from_metrics(self, url: str) -> PoolState:
+        metrics = await Metrics.read(self._client, url)
+        shares = [sample.value for sample in metrics.samples(*_USED_SHARE)]
+        if not shares:
+            return PoolState(
+                error=f"{url}/metrics has no KV usage of vLLM's or SGLang's (SGLang needs --enable-metrics)"
+            )
+        running, waiting = metrics.total(*_RUNNING), metrics.total(*_WAITING)
+        return PoolState(
+            running_requests=None if running is None else int(running),
+            waiting_requests=None if waiting is None else int(waiting),
+            used_share=sum(shares) / len(shares),
+        )

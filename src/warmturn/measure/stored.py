@@ -1,0 +1,75 @@
+"""Reading back what runs and probes wrote."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from warmturn.common.errors import UsageError, require
+from warmturn.common.lines import open_lines
+from warmturn.measure.records import FORMAT_VERSION, SUMMARY_SUFFIX, Record, Run, Summary, summary_path
+from warmturn.measure.settings import TargetSettings
+from warmturn.measure.summary import summarise
+
+Stored = TypeVar("Stored")
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+class _StatedSettings(Struct):
+    """Those that a report prints."""
+
+    model: str
+    trace: str | None
+    length_scale: float
+    time_scale: float | None
+    timing: str
+    seed: int
+    slo_ttft_s: float
+    slo_ttft_prefill_factor: float
+    slo_tpot_ms: float
+    max_mean_latency_s: float
+
+
+def load_document(path: Path, kind: type[Stored], version: int) -> Stored:
+    with open_lines(path) as lines:
+        found = lines.document(_Versioned).format_version
+        if found != version:
+            raise ValueError(f"`format_version` is {found}, and this warmturn reads {version}")
+    with open_lines(path) as lines:
+        return lines.document(kind)
+
+
+def load_records(path: Path) -> list[Record]:
+    """From a records file, or from a folder that holds one run."""
+    with open_lines(path / "metrics.jsonl" if path.is_dir() else path) as lines:
+        return list(lines.rows(Record))
+
+
+def load_run(path: Path) -> Run:
+    """From the path of its records or of its summary."""
+    records_path = path.with_name(path.name.removesuffix(SUMMARY_SUFFIX))
+    require(records_path.exists(), f"{records_path} does not exist")
+    require(summary_path(records_path).exists(), f"{path} is neither a probe's result nor records with a summary")
+    summary = load_document(summary_path(records_path), Summary, FORMAT_VERSION)
+    try:
+        msgspec.convert(summary.settings, _StatedSettings)
+        targets = msgspec.convert(summary.settings, TargetSettings)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{summary_path(records_path)}: in `settings`, {error}") from error
+    records = load_records(records_path)
+    if len(records) != summary.requests:
+        # A run that was killed has only the summary that it wrote at its start.
+        summary = summarise(
+            records,
+            label=summary.label,
+            partial=True,
+            targets=targets,
+            workers=summary.workers,
+            settings=summary.settings,
+            versions=summary.versions,
+        )
+    return Run(summary, records)

@@ -1,0 +1,1 @@
+"""Small experiments on one or two servers: what a transfer, a prefill and memory pressure each cost."""

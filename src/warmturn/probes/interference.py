@@ -1,0 +1,189 @@
+"""What a large prefill does to running decodes."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from warmturn.common.errors import require
+from warmturn.common.files import line_writer, write_json
+from warmturn.common.statistics import distribution
+from warmturn.cost.steps import prefill_seconds
+from warmturn.probes.results import InterferenceResult, InterferenceRow, Window
+from warmturn.probes.settings import InterferenceSettings, parse_sizes
+from warmturn.probes.target import Target, require_answer, unix_time
+
+_USUAL_SIZES = (2048, 8192, 16384, 32768, 65536)
+_USUAL_QPS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 4.0, 256, 100
+_USUAL_APPEND_TOKENS = 1024
+# On a worker too slow for the usual load: how long a decode may take, and the share of time spent on their prompts.
+_MOST_DECODE_S = 1.5
+_MOST_PREFILL_SHARE = 0.1
+_LEAST_TOKENS = 8
+
+
+class InterferenceProbe:
+    def __init__(self, decoder: Target, prefiller: Target | None, settings: InterferenceSettings, folder: Path) -> None:
+        self._decoder = decoder
+        self._prefiller = prefiller or decoder
+        self._folder = folder
+        self._windows: list[Window] = []
+        self._sizes = parse_sizes(settings, "prefill_sizes") or decoder.fitting_sizes(_USUAL_SIZES, spare_tokens=1)
+        self._qps, self._prompt_tokens, self._output_tokens = _decode_load(decoder, settings)
+        self._append_tokens = settings.append_tokens or min(_USUAL_APPEND_TOKENS, self._sizes[0] // 2)
+        self._settings = replace(
+            settings,
+            decode_endpoint=decoder.url,
+            prefill_endpoint=prefiller.url if prefiller else None,
+            variants=",".join(settings.variant_names()),
+            prefill_sizes=",".join(map(str, self._sizes)),
+            append_tokens=self._append_tokens if "append" in settings.variant_names() else None,
+            decode_qps=self._qps,
+            decode_prompt_tokens=self._prompt_tokens,
+            decode_output_tokens=self._output_tokens,
+            out_dir=None,
+        )
+        require(prefiller is None or prefiller.url != decoder.url, "--prefill-endpoint is the decode endpoint itself")
+        require(self._append_tokens < self._sizes[0], "--append-tokens must be less than every size")
+        decoder.require_fit(self._prompt_tokens + self._output_tokens, "--decode-prompt-tokens")
+        for target in (decoder, self._prefiller):
+            target.require_fit(self._sizes[-1] + 1, "--prefill-sizes")
+        self.step_count = len(self._sizes) * len(settings.variant_names())
+
+    async def run(self, on_step: Callable[[bool], None]) -> None:
+        for target in dict.fromkeys((self._decoder, self._prefiller)):
+            require_answer(await target.complete(target.prompt(self._prompt_tokens), 2), f"warming up {target.url}")
+        for variant in self._settings.variant_names():
+            for size in self._sizes:
+                self._windows.append(await self._run_cell(variant, size))
+                on_step(self._windows[-1].error is not None)
+
+    def result(self) -> InterferenceResult | None:
+        if not self._windows:
+            return None
+        return InterferenceResult(
+            model=self._decoder.server.model.id,
+            servers=[target.describe() for target in dict.fromkeys((self._decoder, self._prefiller))],
+            simulated=self._decoder.server.engine == "timed",
+            partial=len(self._windows) < self.step_count,
+            failed=sum(window.error is not None for window in self._windows),
+            label=self._settings.label,
+            windows=self._windows,
+        )
+
+    async def _run_cell(self, variant: str, size: int) -> Window:
+        settings, decoder, cell = self._settings, self._decoder, self._folder / variant / f"p{size}"
+        injected = self._prefiller if variant == "different" else decoder
+        context: list[int] = []
+        if variant == "append":
+            context = decoder.prompt(size - self._append_tokens)
+            require_answer(await decoder.complete(context), "caching the context to append to")
+        # Large bodies are made beforehand, or making them would stall the decodes that are being timed.
+        injections = [
+            injected.body(context + injected.prompt(size - len(context)), 1) for _ in range(settings.injections)
+        ]
+        schedule = [(index / self._qps, "decode", index) for index in range(math.ceil(settings.duration_s * self._qps))]
+        schedule += [
+            (settings.start_delay_s + index * settings.injection_interval_s, "prefill", index)
+            for index in range(settings.injections)
+        ]
+        rows: list[InterferenceRow] = []
+
+        async def send(due_s: float, workload: str, index: int) -> None:
+            target, tokens, max_tokens = injected, size, 1
+            if workload == "decode":
+                target, tokens, max_tokens = decoder, self._prompt_tokens, self._output_tokens
+            body = decoder.body(decoder.prompt(tokens), max_tokens) if workload == "decode" else injections[index]
+            exchange = await target.send(body)
+            row = InterferenceRow(
+                request_id=f"{workload}-{index}",
+                workload=workload,
+                variant=variant,
+                prefill_size=size,
+                endpoint=target.url,
+                input_length=tokens,
+                max_tokens=max_tokens,
+                t_dispatch_unix=unix_time(exchange.sent_s),
+                t_finish_unix=unix_time(exchange.ended_s),
+                ttft_s=exchange.ttft_s,
+                tpot_s=exchange.tpot_s,
+                longest_chunk_gap_s=exchange.longest_chunk_gap_s,
+                latency_s=exchange.latency_s,
+                lateness_s=max(0.0, exchange.sent_s - started_s - due_s),
+                actual_output_tokens=exchange.output_tokens,
+                cached_tokens=exchange.cached_tokens,
+                error=exchange.error,
+            )
+            write_line(row)
+            rows.append(row)
+
+        with line_writer(cell / "metrics.jsonl") as write_line:
+            started_s = time.monotonic()
+            async with asyncio.TaskGroup() as tasks:
+                for due_s, workload, index in sorted(schedule):
+                    await asyncio.sleep(started_s + due_s - time.monotonic())
+                    tasks.create_task(send(due_s, workload, index))
+        window = summarise_cell(rows, asdict(settings), unix_time(started_s), unix_time(time.monotonic()))
+        write_json(cell / "run_window.json", window)
+        return window
+
+
+def summarise_cell(
+    rows: list[InterferenceRow], settings: dict[str, object], start_unix: float, end_unix: float
+) -> Window:
+    injections = [row for row in rows if row.workload == "prefill" and row.error is None]
+    decodes = [row for row in rows if row.workload == "decode" and row.error is None and row.tpot_s is not None]
+
+    def overlaps(decode: InterferenceRow) -> bool:
+        # One that only queued behind an injection has a late first token, and a TPOT that says nothing of it.
+        first_token_unix = decode.t_dispatch_unix + (decode.ttft_s or 0)
+        return any(
+            each.t_dispatch_unix < decode.t_finish_unix and first_token_unix < each.t_finish_unix for each in injections
+        )
+
+    overlapped = distribution(row.tpot_s for row in decodes if overlaps(row))
+    clean = distribution(row.tpot_s for row in decodes if not overlaps(row))
+    errors = [row.error for row in rows if row.error]
+    error: str | None
+    if errors:
+        error = f"{len(errors)} of {len(rows)} requests failed: {errors[0]}"
+    elif not decodes:
+        error = "no decode had timings: the server sent each answer in one piece"
+    elif not overlapped:
+        error = "no decode overlapped an injection: raise --decode-qps or --decode-output-tokens"
+    else:
+        error = None if clean else "every decode overlapped an injection: raise --start-delay-s"
+    return Window(
+        variant=rows[0].variant,
+        prefill_size=rows[0].prefill_size,
+        t_start_unix=start_unix,
+        t_end_unix=end_unix,
+        settings=settings,
+        requests=len(rows),
+        failed=len(errors),
+        error=error,
+        interference_index=overlapped.mean / clean.mean if overlapped and clean else None,
+        overlapped_tpot_s=overlapped,
+        clean_tpot_s=clean,
+        longest_chunk_gap_s=max((row.longest_chunk_gap_s or 0 for row in decodes), default=None),
+        injection_latency_s=distribution(row.latency_s for row in injections),
+        injection_cached_tokens=distribution(row.cached_tokens for row in injections),
+    )
+
+
+def _decode_load(decoder: Target, settings: InterferenceSettings) -> tuple[float, int, int]:
+    """Requests a second, prompt tokens and output tokens."""
+    qps, prompt_tokens, output_tokens = _USUAL_QPS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS
+    if decoder.profile and (times := decoder.profile.estimated_step_times).fixed_s * output_tokens > _MOST_DECODE_S:
+        output_tokens = max(_LEAST_TOKENS, round(_MOST_DECODE_S / times.fixed_s))
+        # Two at a time, so that one is always under way when an injection comes.
+        qps = round(min(qps, 2 / (times.fixed_s * output_tokens)), 2)
+        while prompt_tokens > _LEAST_TOKENS and qps * prefill_seconds(times, 0, prompt_tokens) > _MOST_PREFILL_SHARE:
+            prompt_tokens //= 2
+    return (
+        settings.decode_qps or qps,
+        settings.decode_prompt_tokens or prompt_tokens,
+        settings.decode_output_tokens or output_tokens,
+    )

@@ -1,0 +1,199 @@
+"""Hand-off time against KV size."""
+
+import asyncio
+import statistics
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import ValidationError
+from yarl import URL
+
+from warmturn.common.errors import RunError, UsageError, require
+from warmturn.common.statistics import distribution
+from warmturn.cost.shapes import find_config, kv_elements_per_token
+from warmturn.measure.exchange import Exchange
+from warmturn.measure.servers import Metrics
+from warmturn.probes.handoffs import Handoffs
+from warmturn.probes.results import LinkFit, TransferResult, TransferRow, TransferSize
+from warmturn.probes.settings import TransferSettings, parse_sizes
+from warmturn.probes.target import Target, unix_time
+
+_USUAL_SIZES = [512 << shift for shift in range(8)]
+_SOURCE_BOOTSTRAP_PORT, _DESTINATION_BOOTSTRAP_PORT = 8998, 8999
+# A follow-up has one token more, and one of output. Without the first, its last block could not be a hit.
+_SPARE_TOKENS = 2
+_LEAST_CACHED_SHARE = 0.9
+_METRIC_ATTEMPTS, _METRIC_RETRY_S = 10, 0.1
+
+
+class TransferProbe:
+    def __init__(self, source: Target, destination: Target, settings: TransferSettings, model_path: str | None) -> None:
+        self._source = source
+        self._destination = destination
+        self._settings = settings
+        self._model_path = model_path
+        self._rows: list[TransferRow] = []
+        self._transport: str | None = None
+        self._bytes_per_token = settings.kv_bytes_per_token
+        # Built-in workers speak both of vLLM's forms. Naming a bootstrap port asks for the one that uses it.
+        names_port = settings.form == "auto" and source.profile and settings.src_bp and settings.urls()
+        self._handoffs = Handoffs(
+            source,
+            destination,
+            "transfer-id" if names_port else settings.form,
+            settings.src_bp or _SOURCE_BOOTSTRAP_PORT,
+            settings.dst_bp or _DESTINATION_BOOTSTRAP_PORT,
+        )
+        require(
+            settings.skip_verify or self._handoffs.form != "concurrent",
+            "SGLang's decode worker takes no plain request to verify with: add --skip-verify",
+        )
+        self._sizes = parse_sizes(settings, "sizes") or list(
+            filter(
+                lambda size: destination.fits(size + _SPARE_TOKENS), source.fitting_sizes(_USUAL_SIZES, _SPARE_TOKENS)
+            )
+        )
+        for target in (source, destination):
+            target.require_fit(max(self._sizes, default=_USUAL_SIZES[0]) + _SPARE_TOKENS, "--sizes")
+        self.step_count = len(self._sizes) * settings.repeats
+
+    async def run(self, on_step: Callable[[bool], None]) -> None:
+        self._bytes_per_token = self._bytes_per_token or await self._find_bytes_per_token()
+        # The first hand-off also pays for the two servers' handshake.
+        if (first := await self._measure(self._sizes[0])).t_transfer_s is None:
+            raise RunError(f"the first hand-off failed: {first.error}")
+        for size in self._sizes:
+            for _ in range(self._settings.repeats):
+                self._rows.append(await self._measure(size))
+                on_step(not self._rows[-1].ok)
+
+    def result(self) -> TransferResult | None:
+        if not self._rows:
+            return None
+        sizes = [self._summarise(size) for size in sorted({row.input_tokens for row in self._rows})]
+        source, destination = URL(self._source.url), URL(self._destination.url)
+        return TransferResult(
+            model=self._source.server.model.id,
+            servers=[self._source.describe(), self._destination.describe()],
+            simulated=self._source.server.engine == "timed",
+            partial=len(self._rows) < self.step_count,
+            failed=sum(not row.ok for row in self._rows),
+            config_label=self._settings.label,
+            kv_bytes_per_token=self._bytes_per_token,
+            form=self._handoffs.form,
+            transport=self._transport,
+            verified=not self._settings.skip_verify,
+            src_host=source.host or "",
+            src_port=source.port or 0,
+            dst_host=destination.host or "",
+            dst_port=destination.port or 0,
+            src_engine_id=self._handoffs.source_engine_id,
+            dst_engine_id=self._handoffs.destination_engine_id,
+            raw=self._rows,
+            summary=sizes,
+            fit=fit_link(sizes, self._bytes_per_token),
+        )
+
+    async def _measure(self, size: int) -> TransferRow:
+        prompt, pulled_before = self._source.prompt(size + 1), await self._pulled_so_far()
+        legs = await self._handoffs.carry(prompt[:size])
+        steps: dict[str, Exchange | None] = {"prefill": legs.prefill, "transfer": legs.pull, "followup": None}
+        pulled_tokens = pull_s = None
+        if legs.pull and not legs.pull.error:
+            if not self._settings.skip_verify:
+                steps["followup"] = await self._destination.complete(prompt)
+            if legs.pull.report:
+                leg = legs.pull.report.legs[-1]
+                pulled_tokens, pull_s, self._transport = leg.pulled_tokens, leg.pull_s, leg.transport or self._transport
+            elif pulled_before is not None:
+                pulled_tokens = await self._pulled_since(pulled_before)
+        times: dict[str, float] = {}
+        for name, step in steps.items():
+            if step and not step.error:
+                times[f"t_{name}_s"] = step.latency_s
+                times[f"t_{name}_start_unix"], times[f"t_{name}_end_unix"] = map(unix_time, (step.sent_s, step.ended_s))
+        error = _fault(size, steps, pulled_tokens)
+        return TransferRow(
+            input_tokens=size,
+            ok=error is None,
+            error=error,
+            cached_followup=steps["followup"].cached_tokens if steps["followup"] else None,
+            pulled_tokens=pulled_tokens,
+            t_pull_s=pull_s,
+            **times,
+        )
+
+    async def _pulled_so_far(self) -> float | None:
+        if self._destination.server.engine != "vllm":
+            return None
+        metrics = await Metrics.read(self._destination.client, self._destination.url)
+        return metrics.total("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+
+    async def _pulled_since(self, before: float) -> int:
+        # The counter moves a moment after the answer.
+        for _ in range(_METRIC_ATTEMPTS):
+            if (pulled := (await self._pulled_so_far() or 0) - before) > 0:
+                return int(pulled)
+            await asyncio.sleep(_METRIC_RETRY_S)
+        return 0
+
+    async def _find_bytes_per_token(self) -> int | None:
+        if self._source.profile:
+            return self._source.profile.kv_bytes_per_token
+        card, metrics = self._source.server.model, await Metrics.read(self._source.client, self._source.url)
+        cache_types = [sample.labels.get("cache_dtype", "") for sample in metrics.samples("vllm:cache_config_info")]
+        element_bytes = 1 if any("8" in name for name in cache_types) else 2
+        for path in filter(None, (self._model_path, card.root, card.id)):
+            with suppress(UsageError, OSError, ValueError, ValidationError):
+                if (config := find_config(path)) and (elements := kv_elements_per_token(config)):
+                    return elements * element_bytes
+        return None
+
+    def _summarise(self, size: int) -> TransferSize:
+        rows = [row for row in self._rows if row.input_tokens == size and row.ok]
+        times = distribution(row.t_transfer_s for row in rows)
+        moved_tokens = statistics.median_low([min(row.pulled_tokens or size, size) for row in rows] or [size])
+        kv_bytes = moved_tokens * self._bytes_per_token if self._bytes_per_token else None
+
+        def median(seconds_of: Callable[[TransferRow], float | None]) -> float | None:
+            return found.p50 if (found := distribution(map(seconds_of, rows))) else None
+
+        return TransferSize(
+            input_tokens=size,
+            n_ok=len(rows),
+            **{f"transfer_s_{name}": getattr(times, name, None) for name in ("mean", "p50", "p90", "min", "max")},
+            prefill_s_p50=median(lambda row: row.t_prefill_s),
+            followup_s_p50=median(lambda row: row.t_followup_s),
+            pull_s_p50=median(lambda row: row.t_pull_s),
+            kv_bytes=kv_bytes,
+            gb_per_s=kv_bytes / times.p50 / 1e9 if kv_bytes and times else None,
+        )
+
+
+def fit_link(sizes: list[TransferSize], bytes_per_token: int | None) -> LinkFit | None:
+    """None with fewer than two sizes, or where time does not grow with size."""
+    points = {size.input_tokens: size.transfer_s_p50 for size in sizes if size.transfer_s_p50 is not None}
+    if len(points) < 2:
+        return None
+    per_token_s, latency_s = statistics.linear_regression(list(points), list(points.values()))
+    if latency_s < 0:
+        per_token_s, latency_s = statistics.linear_regression(list(points), list(points.values()), proportional=True)
+    if per_token_s <= 0:
+        return None
+    return LinkFit(latency_s, 1 / per_token_s, bytes_per_token / per_token_s / 1e9 if bytes_per_token else None)
+
+
+def _fault(size: int, steps: dict[str, Exchange | None], pulled_tokens: int | None) -> str | None:
+    for name, step in steps.items():
+        if step and step.error:
+            return f"{name}: {step.error}"
+    # A destination that quietly computes the prompt itself has it cached afterwards too.
+    if pulled_tokens is not None and pulled_tokens < size / 2:
+        pull = steps["transfer"]
+        cause = f" ({pull.report.legs[-1].pull_error})" if pull and pull.report else ""
+        return f"the destination pulled {pulled_tokens} of {size} tokens and computed the rest{cause}"
+    if (followup := steps["followup"]) and followup.cached_tokens is None:
+        return "the destination reports no cached tokens (vLLM needs --enable-prompt-tokens-details)"
+    if followup and (followup.cached_tokens or 0) < _LEAST_CACHED_SHARE * size:
+        return f"only {followup.cached_tokens} of {size} tokens were cached on the destination afterwards"
+    return None

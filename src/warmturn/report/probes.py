@@ -1,0 +1,171 @@
+"""Each probe's result in words and figures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from warmturn.common.units import format_bytes
+from warmturn.probes.results import EvictionResult, InterferenceResult, ProbeResult, TransferResult
+from warmturn.report.exhibit import Exhibit, Row, cell, format_seconds, format_share
+from warmturn.report.narrative import SIMULATED_CAVEAT
+
+_RATE = "{:,.2f}".format
+
+
+def group_probes(results: Sequence[ProbeResult]) -> list[list[ProbeResult]]:
+    """Eviction results with the same prompts stand side by side. Every other result stands alone."""
+    groups: defaultdict[object, list[ProbeResult]] = defaultdict(list)
+    for index, result in enumerate(results):
+        key = (result.simulated, *sorted(result.config.items())) if isinstance(result, EvictionResult) else index
+        groups[key].append(result)
+    return list(groups.values())
+
+
+def probe_exhibit(group: Sequence[ProbeResult]) -> Exhibit:
+    if isinstance(group[0], TransferResult):
+        return _transfer(group[0])
+    if isinstance(group[0], InterferenceResult):
+        return _interference(group[0])
+    return _eviction([result for result in group if isinstance(result, EvictionResult)])
+
+
+def _transfer(result: TransferResult) -> Exhibit:
+    rows = [
+        Row(
+            f"{size.input_tokens:,}",
+            [
+                cell(size.n_ok),
+                *(
+                    cell(getattr(size, f"transfer_s_{name}"), format_seconds)
+                    for name in ("mean", "p50", "p90", "min", "max")
+                ),
+                cell(size.gb_per_s, _RATE),
+                cell(size.followup_s_p50, format_seconds),
+            ],
+        )
+        for size in result.summary
+    ]
+    verdict = None
+    if fit := result.fit:
+        rate = f"{fit.gb_per_s:.3g} GB/s" if fit.gb_per_s else f"{fit.tokens_per_s:,.0f} tokens a second"
+        verdict = f"Fitted: {format_seconds(fit.latency_s)} for any hand-off, then {rate}."
+    size = f"{format_bytes(result.kv_bytes_per_token)} of KV a token" if result.kv_bytes_per_token else None
+    counted = all(row.pulled_tokens is not None for row in result.raw if row.ok)
+    applying = {
+        "The model's KV size is unknown here: give --kv-bytes-per-token for GB/s.": size is None,
+        "No plain request checked the destination's cache afterwards.": not result.verified,
+        "The destination does not say what it pulled, so a silent recompute would pass for a transfer.": (
+            not counted and result.form != "concurrent"
+        ),
+    }
+    failure = next((row.error for row in result.raw if row.error), None)
+    return Exhibit(
+        title=_title("KV transfer", [result]),
+        verdict=verdict,
+        facts=_servers(result)
+        | {
+            "Hand-off": ", ".join(filter(None, (f"{result.form} form", result.transport, size))),
+            "Times": "the destination's whole one-token request. `Cached` is the same with nothing to pull",
+        },
+        caveats=_caveats(result, f"hand-offs failed: {failure}") + [text for text, does in applying.items() if does],
+        columns=["Tokens", "OK", "Mean", "p50", "p90", "Min", "Max", "GB/s", "Cached"],
+        sections={"": rows},
+    )
+
+
+def _interference(result: InterferenceResult) -> Exhibit:
+    sections: defaultdict[str, list[Row]] = defaultdict(list)
+    for window in result.windows:
+        times = (window.clean_tpot_s, window.overlapped_tpot_s, window.injection_latency_s)
+        cells = [
+            cell(window.interference_index, _RATE),
+            *(cell(each.mean if each else None, format_seconds) for each in times),
+        ]
+        cells += [cell(window.longest_chunk_gap_s, format_seconds)]
+        sections[window.variant].append(Row(f"{window.variant}, {window.prefill_size:,}", cells))
+    load = result.windows[0].settings if result.windows else {}
+    stated = "{decode_qps} a second, of {decode_prompt_tokens} + {decode_output_tokens} tokens, for {duration_s} s"
+    failure = next((window.error for window in result.windows if window.error), None)
+    return Exhibit(
+        title=_title("Prefill against decodes", [result]),
+        facts=_servers(result)
+        | {
+            "Decodes": stated.format_map(defaultdict(str, load)),
+            "Index": "mean TPOT of the decodes that overlap an injection, over that of the others",
+        },
+        caveats=_caveats(result, f"cells failed: {failure}"),
+        columns=["Variant, tokens", "Index", "TPOT alone", "Overlapped", "Prefill", "Longest gap"],
+        sections=sections,
+    )
+
+
+def _eviction(results: list[EvictionResult]) -> Exhibit:
+    def row(name: str, field: str, spell: Callable[[float], str] = format_seconds) -> Row:
+        return Row(name, [cell(getattr(result.probe, field), spell) for result in results])
+
+    first, config, count = results[0], defaultdict[str, int | None](int, results[0].config), "{:,.0f}".format
+    verdict = f"{first.probe.cached_prefixes} of {len(set(first.probe_indices))} probed prefixes survived."
+    if len(results) > 1:
+        survivors = ", ".join(f"{result.probe.cached_prefixes} under {result.label}" for result in results)
+        same = sum(
+            all(ids[0] and each == ids[0] for each in ids)
+            for ids in zip(*(r.output_ids for r in results), strict=False)
+        )
+        verdict = f"Prefixes that survived: {survivors}. Output ids agree in {same} of {len(first.output_ids)} probes."
+    order = "newest first" if config["burst_target_index"] is None else f"all on prefix {config['burst_target_index']}"
+    facts = {
+        "Pressure": "{warm_prefixes} prefixes of {prefix_len} tokens, then one of {pressure_len}".format_map(config),
+        "Probes": f"{len(first.probe_indices)}, {order}, {config['probe_concurrency']} at a time",
+    }
+    caveats = []
+    for result in results:
+        facts |= _servers(result, result.label if len(results) > 1 else "Server")
+        requests = (*result.warm_requests, result.pressure, *result.probe_requests)
+        caveats += _caveats(result, f"requests failed: {next((each.error for each in requests if each.error), None)}")
+    return Exhibit(
+        title=_title("Eviction", results),
+        verdict=None if any(result.failed for result in results) else verdict,
+        facts=facts,
+        caveats=list(dict.fromkeys(caveats)),
+        columns=["", *(result.label for result in results)],
+        sections={
+            "Cache": [
+                Row("Capacity, in tokens", [cell(result.capacity_tokens) for result in results]),
+                row("Survival", "cache_survival_rate", format_share),
+                row("Cached tokens", "total_cached_tokens", count),
+                row("Retractions", "total_retractions", count),
+            ],
+            "Speed": [
+                *(
+                    row(f"{name} latency, {statistic}", f"{statistic}_{field}_latency_s")
+                    for name, field in (("Client", "client"), ("Server", "e2e"), ("Prefill", "prefill"))
+                    for statistic in ("mean", "p95")
+                ),
+                row("Requests a second", "request_throughput_rps", _RATE),
+                row("Output tokens a second", "output_throughput_tps", _RATE),
+            ],
+        },
+    )
+
+
+def _title(kind: str, results: Sequence[ProbeResult]) -> str:
+    simulated = ", simulated speeds" if any(result.simulated for result in results) else ""
+    return f"{kind}{simulated}: {' against '.join(result.label for result in results)}"
+
+
+def _servers(result: ProbeResult, name: str = "Servers") -> dict[str, str]:
+    described = []
+    for server in result.servers:
+        engine = f"{server.engine} {server.versions.get(server.engine, '')}".strip() if server.engine else server.url
+        described.append(f"{engine} on {server.placement} ({server.hardware})" if server.hardware else engine)
+    return {name: f"{result.model} on {' and '.join(described)}"}
+
+
+def _caveats(result: ProbeResult, failures: str) -> list[str]:
+    places = Counter((server.url.rpartition(":")[0], server.placement) for server in result.servers if server.placement)
+    applying = {
+        SIMULATED_CAVEAT: result.simulated,
+        "The two workers share one device and take turns on it.": any(count > 1 for count in places.values()),
+        f"{result.label} was stopped before its end.": result.partial,
+        f"{result.label}: {result.failed} {failures}": result.failed > 0,
+    }
+    return [caveat for caveat, applies in applying.items() if applies]

@@ -1,0 +1,58 @@
+"""Every result's figures as CSV: a row for each run, transfer size, interference cell and eviction label."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import to_builtins
+
+from warmturn.common.files import write_whole
+from warmturn.measure.records import Run
+from warmturn.probes.results import InterferenceResult, ProbeResult, TransferResult
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_LEFT_OUT = ("format_version", "settings", "versions", "workers")
+
+
+def write_csv(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
+    rows = [*map(_run_row, runs), *(row for probe in probes for row in _probe_rows(probe))]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    # Quoted, so that a spreadsheet set to split at semicolons cannot start a cell inside a label.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [list(map(_as_text, columns)), *([_as_text(row.get(column)) for column in columns] for row in rows)]
+    )
+    write_whole(path, text.getvalue().encode("utf-8-sig", errors="replace"))
+
+
+def _run_row(run: Run) -> dict[str, object]:
+    summary = run.summary
+    head = {"kind": "run", "label": summary.label, "model": summary.settings["model"], "simulated": summary.simulated}
+    return head | dict(_flattened(to_builtins(summary)))
+
+
+def _probe_rows(probe: ProbeResult) -> list[dict[str, object]]:
+    parts: Sequence[object]
+    if isinstance(probe, TransferResult):
+        kind, parts = "transfer", [to_builtins(size) | {"fit": probe.fit} for size in probe.summary]
+    elif isinstance(probe, InterferenceResult):
+        kind, parts = "interference", probe.windows
+    else:
+        kind, parts = "eviction", [to_builtins(probe.probe) | {"failed": probe.failed}]
+    head = {"kind": kind, "label": probe.label, "model": probe.model, "simulated": probe.simulated}
+    return [head | {"partial": probe.partial} | dict(_flattened(to_builtins(part))) for part in parts]
+
+
+def _flattened(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in fields.items():
+        if name in _LEFT_OUT or value is None:
+            continue
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, " ".join(value) if isinstance(value, list) else value
+
+
+def _as_text(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

@@ -1,0 +1,85 @@
+"""One page and one CSV file from any runs and probes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from warmturn.common.errors import require
+from warmturn.common.files import prepare_to_write, require_other_files
+from warmturn.measure.records import SUMMARY_SUFFIX, Run
+from warmturn.measure.stored import load_document, load_run
+from warmturn.probes.results import FORMAT_VERSION, ProbeResult, TransferResult
+from warmturn.report.page import write_page
+from warmturn.report.spreadsheet import write_csv
+
+SWEEP_FILE = "sweep_meta.json"
+
+_PROBE_MARK = b'"warmturn-probe-'
+_HEAD_BYTES = 256
+
+
+class Results(Struct):
+    runs: list[Run]
+    probes: list[ProbeResult]
+
+
+def load_probe(path: Path) -> ProbeResult:
+    return load_document(path, ProbeResult, FORMAT_VERSION)  # type: ignore[arg-type]
+
+
+def write_report(paths: Sequence[Path], page: Path, table: Path) -> Results:
+    require(bool(paths), "name at least one run's folder or records, or a probe's result")
+    files = list({file.resolve(): file for path in paths for file in _result_files(path)}.values())
+    require_other_files(page, table)
+    for output in (page, table):
+        require_other_files(output, *files, *(Path(str(file).removesuffix(SUMMARY_SUFFIX)) for file in files))
+    probes = {file: load_probe(file) for file in files if _is_probe(file)}
+    runs = {file: load_run(file) for file in files if file not in probes}
+    results = _with_distinct_labels(runs, probes)
+    prepare_to_write(table)
+    write_page(results.runs, results.probes, page)
+    write_csv(results.runs, results.probes, table)
+    return results
+
+
+def _result_files(path: Path) -> list[Path]:
+    """Each run by its summary, in the order in which they were made."""
+    require(path.exists(), f"{path} does not exist")
+    if not path.is_dir():
+        summary = path.with_name(path.name + SUMMARY_SUFFIX)
+        return [summary if summary.exists() else path]
+    found = [file for file in path.rglob("*.json") if file.name.endswith(SUMMARY_SUFFIX) or _is_probe(file)]
+    require(bool(found), f"{path} holds no run and no probe's result")
+    return sorted(found, key=lambda file: (file.stat().st_mtime, file))
+
+
+def _is_probe(file: Path) -> bool:
+    if not file.is_file() or file.name.endswith(SUMMARY_SUFFIX):
+        return False
+    with file.open("rb") as stream:
+        return _PROBE_MARK in stream.read(_HEAD_BYTES)
+
+
+def _with_distinct_labels(runs: dict[Path, Run], probes: dict[Path, ProbeResult]) -> Results:
+    """A label that is used twice gets as much of its file's path as tells them apart."""
+    labels = {file: ("run", run.summary.label) for file, run in runs.items()}
+    labels |= {file: (type(probe).__name__, probe.label) for file, probe in probes.items()}
+    uses = Counter(labels.values())
+
+    def label(file: Path) -> str:
+        if uses[labels[file]] == 1:
+            return labels[file][1]
+        twins = [set(other.resolve().parts) for other in labels if labels[other] == labels[file]]
+        own_parts = [part for part in file.resolve().parts if part not in set.intersection(*twins)]
+        return f"{labels[file][1]} ({'/'.join(own_parts).removesuffix(SUMMARY_SUFFIX) or file})"
+
+    return Results(
+        [replace(run, summary=replace(run.summary, label=label(file))) for file, run in runs.items()],
+        [
+            replace(probe, **{"config_label" if isinstance(probe, TransferResult) else "label": label(file)})
+            for file, probe in probes.items()
+        ],
+    )
