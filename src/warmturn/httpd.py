@@ -60,6 +60,8 @@ async def _errors_in_openai_shape(request: web.Request, handler: Handler) -> web
         failure = error
     except web.HTTPRequestEntityTooLarge:
         failure = ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+    except web.RequestPayloadError:
+        failure = ApiError("The body does not match its Content-Encoding")
     except web.HTTPError as error:
         failure = ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
     except ConnectionResetError:

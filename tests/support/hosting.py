@@ -54,6 +54,7 @@ class Host:
     def router(self, prefill=(), decode=(), direct=(), mechanism="kvcache-centric", policy="kv-aware", threshold=None):
         urls = {"prefill_url": prefill, "decode_url": decode, "direct_url": direct}
         settings = GatewaySettings(**{name: tuple(each.url for each in workers) for name, workers in urls.items()})
+        threshold = threshold if mechanism == "kvcache-centric" else None
         routing = RoutingSettings(mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold)
         listener = listen("127.0.0.1", 0)
         return self._serve(serving_gateway(settings, routing, listener), listener)

@@ -45,6 +45,10 @@ class FleetSettings:
             1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS,
             f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers",
         )
+        prefill, decode, direct = self.worker_counts
+        for role, count in {"prefill": prefill, "bootstrap": prefill, "decode": decode, "direct": direct}.items():
+            base = f"{role}_port_base"
+            require(count > 0 or getattr(self, base) is None, f"{flag_name(base)} is for workers that this fleet lacks")
         self.extra_arguments()
 
     @property

@@ -67,7 +67,7 @@ class Relay:
         # It names hosts for workers to contact, so only the router may write it.
         fields.pop(PARAMS_FIELD, None)
         named = headers.named_session(request.headers)
-        session_id = headers.session_digest(named) if named else None
+        session_id = headers.header_safe(named) if named else None
         route = self._router.route(prompt_of(fields), session_id, time.monotonic(), self._target_worker(request))
         turn = _Turn(
             request,

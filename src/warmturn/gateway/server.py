@@ -12,13 +12,14 @@ import uvloop
 from aiohttp import web
 
 from warmturn import httpd
+from warmturn.common.errors import require
 from warmturn.common.network import listen, port_of, url_of
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.relay import Relay
 from warmturn.gateway.settings import GatewaySettings
 from warmturn.gateway.workers import Upstream, meet_workers
 from warmturn.routing.router import Router
-from warmturn.routing.settings import RoutingSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.wire.info import ModelList, WorkerEntry, WorkerList
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,11 @@ async def serving_gateway(
     mechanism = routing.only_mechanism()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_UPSTREAM_TIMEOUT) as http:
         workers = await meet_workers(settings, http)
+        fingerprints = {each.card.warmturn.fingerprint for each in workers.values() if each.card.warmturn}
+        require(
+            len(fingerprints) == 1 or mechanism is Mechanism.PD_COLO,
+            f"{mechanism} moves KV between the workers, and their weights or data types differ",
+        )
         specs = [upstream.spec for upstream in workers.values()]
         router = Router(specs, mechanism, routing.policy, routing.direct_max_uncached_tokens())
         metrics = Metrics(router)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import quote
 
-import xxhash
-
 from warmturn.gateway.prompts import prompt_of
 from warmturn.routing.model import Role, WorkerSpec
 from warmturn.routing.router import Router
@@ -15,7 +13,6 @@ from warmturn.routing.settings import Mechanism, PolicyName
 from warmturn.wire import headers
 from warmturn.wire.bodies import split_fields
 
-_LONGEST_KEY = 256
 _UNKNOWN_CAPACITY_TOKENS = 2**22
 
 
@@ -33,8 +30,7 @@ Hinter = Callable[[str, bytes], Hint]
 
 def routing_key(session_id: str, salt: int) -> str:
     """Salted, or a router would take it for an earlier run's session."""
-    key = quote(f"{salt:x}/{session_id}")
-    return key if len(key) <= _LONGEST_KEY else xxhash.xxh3_128_hexdigest(key.encode())
+    return headers.header_safe(quote(f"{salt:x}/{session_id}"))
 
 
 def no_hint(key: str, body: bytes) -> Hint:

@@ -38,7 +38,7 @@ class PoolSample(PoolState, frozen=True, kw_only=True):
 
 class PoolPoller:
     def __init__(self, client: Client, server: Server, session_names: dict[str, str] | None) -> None:
-        """`session_names` gives the trace's name for each that a worker may use. None leaves sessions out."""
+        """`session_names` gives the trace's name for each routing key. None leaves sessions out."""
         self._client = client
         self._is_ours = bool(server.workers)
         answering = [worker for worker in server.workers if worker.target_index is not None] or server.workers

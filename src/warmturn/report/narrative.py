@@ -10,6 +10,8 @@ from warmturn.report.exhibit import format_seconds
 TIE_RATIO = 1.05
 SIMULATED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
 
+_FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
+
 
 def title(summaries: Sequence[Summary]) -> str:
     kind = "Timed workers, simulated speeds" if any(each.simulated for each in summaries) else "Live run"
@@ -39,7 +41,7 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
     stated, merged = [_facts_of(summary) for summary in summaries], dict[str, str]()
     for name in dict.fromkeys(name for each in stated for name in each):
         by_label = {summary.label: each[name] for summary, each in zip(summaries, stated, strict=True) if name in each}
-        if len(set(by_label.values())) == 1 and (len(by_label) == len(summaries) or name == "Transfers"):
+        if len(set(by_label.values())) == 1 and (len(by_label) == len(summaries) or name in _FACTS_OF_SOME_RUNS):
             merged[name] = next(iter(by_label.values()))
         else:
             merged |= {f"{name}, {label}": fact for label, fact in by_label.items()}
@@ -63,11 +65,10 @@ def _facts_of(summary: Summary) -> dict[str, str]:
     elif url := settings.get("router_url"):
         engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
         stated["Server"] = f"{engines[0]} at {url}" if engines else str(url)
-    if "policy" in settings:
-        threshold = settings.get("kvcache_direct_max_uncached_tokens")
-        stated["Routing"] = (
-            f"policy {settings['policy']}; kvcache-centric goes direct up to {threshold} uncached tokens"
-        )
+    if policy := settings.get("policy"):
+        stated["Policy"] = str(policy)
+    if (threshold := settings.get("kvcache_direct_max_uncached_tokens")) is not None:
+        stated["Direct"] = f"under kvcache-centric, up to {threshold} uncached tokens"
     if summary.transports:
         stated["Transfers"] = ", ".join(summary.transports)
     allowance = f" + {settings['slo_ttft_prefill_factor']:g} x its estimated ideal prefill" if profiles else ""

@@ -22,7 +22,7 @@ class RouteKind(StrEnum):
     DIRECT = "direct"
     # A prefill worker pulls what exists, computes the rest and holds it; the worker pulls what it lacks.
     PREFILL = "prefill"
-    # The worker pulls from the session's old home, which then drops its copy.
+    # The worker pulls from another. If that was the session's home, it then drops its copy.
     MOVE = "move"
 
 

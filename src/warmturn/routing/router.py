@@ -61,9 +61,9 @@ class Router:
             cached[session.home] = session.cached_at_home(prompt, matched.get(session.home, 0))
         candidates = self._candidates(self.answerers, prompt, cached, session.home)
         worker = target or self._answer_policy.pick(candidates, starts_session=session.turn == 1).name
-        # Where the most of this prompt can be had from.
-        holder = session.home if session.home and cached[session.home] > cached[worker] else worker
-        leaves_home = holder != worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
+        holder = self._holder(cached, worker, session.home)
+        pulls = holder != worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
+        leaves_home = pulls and holder == session.home
         uncached = prompt.tokens - cached[holder]
 
         if reason := self._reason_to_prefill(session, prompt, uncached):
@@ -83,8 +83,9 @@ class Router:
             )
             to_compute = min(uncached, prompt.tokens - cached[prefiller])
             charges = [_Charge(worker, 0, prompt.tokens), _Charge(prefiller, to_compute, prompt.tokens)]
-        elif leaves_home:
-            route = Route(RouteKind.MOVE, "rebalance", prompt, session_id, session.turn, worker, None, holder, True)
+        elif pulls:
+            reason = "rebalance" if leaves_home else "shared-prefix"
+            route = Route(RouteKind.MOVE, reason, prompt, session_id, session.turn, worker, None, holder, leaves_home)
             charges = [_Charge(worker, uncached, prompt.tokens)]
         else:
             reason = "small-append" if self._prefillers else "no-prefill-worker"
@@ -113,6 +114,12 @@ class Router:
         session = self._sessions.get(route.session_id)
         if session and output_tokens is not None and session.turn == route.turn:
             session.note_answer(route.prompt, output_tokens)
+
+    def _holder(self, cached: dict[str, int], worker: str, home: str | None) -> str:
+        """Where the most of a prompt can be had from. Another session's worker must save a large prefill."""
+        nearest = home if home and cached[home] > cached[worker] else worker
+        richest = max(self.answerers, key=cached.__getitem__)
+        return richest if cached[richest] - cached[nearest] > self._direct_max_uncached_tokens else nearest
 
     def _reason_to_prefill(self, session: Session, prompt: Prompt, uncached_tokens: int) -> str | None:
         if self._mechanism is Mechanism.PD_DISAGGREGATION:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
-from warmturn.common.errors import UsageError, require_not_negative
+from warmturn.common.errors import UsageError, require, require_not_negative
 
 DEFAULT_DIRECT_MAX_UNCACHED_TOKENS = 2048
 
@@ -50,6 +50,11 @@ class RoutingSettings:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "kvcache_direct_max_uncached_tokens")
+        require(
+            self.kvcache_direct_max_uncached_tokens is None
+            or Mechanism.KVCACHE_CENTRIC in (self.mechanisms() or list(Mechanism)),
+            "--kvcache-direct-max-uncached-tokens applies only to kvcache-centric",
+        )
         self.mechanisms()
 
     def mechanisms(self) -> list[Mechanism]:
@@ -67,5 +72,5 @@ class RoutingSettings:
 
     def resolved(self, mechanism: Mechanism, length_scale: float) -> "RoutingSettings":
         """For one router, in front of a workload whose lengths are scaled."""
-        threshold = self.direct_max_uncached_tokens(length_scale)
+        threshold = self.direct_max_uncached_tokens(length_scale) if mechanism is Mechanism.KVCACHE_CENTRIC else None
         return replace(self, mechanism=(mechanism.value,), kvcache_direct_max_uncached_tokens=threshold)

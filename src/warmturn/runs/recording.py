@@ -24,7 +24,6 @@ from warmturn.measure.summary import MAX_LATENESS_S, summarise
 from warmturn.measure.workload import Workload
 from warmturn.report.progress import note, progress
 from warmturn.routing.settings import PolicyName
-from warmturn.wire.headers import session_digest
 
 _HEARTBEAT_FILE = "replay-progress.jsonl"
 _POOL_FILE = "d-pool-timeseries.jsonl"
@@ -119,8 +118,7 @@ class Recording:
     async def _poller(self, client: Client, server: Server) -> PoolPoller | None:
         if not self.sending.pool_poll_interval_s:
             return None
-        keys = {routing_key(each.session_id, self.salt): each.session_id for each in self.workload.trace.requests}
-        names = keys | {session_digest(key): name for key, name in keys.items()}
+        names = {routing_key(each.session_id, self.salt): each.session_id for each in self.workload.trace.requests}
         poller = PoolPoller(client, server, None if self.sending.pool_poll_no_sessions else names)
         await poller.require_answers()
         return poller

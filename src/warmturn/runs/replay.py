@@ -17,6 +17,8 @@ from warmturn.runs.recording import Recording
 from warmturn.runs.settings import ReplaySettings
 from warmturn.trace.load import load_trace
 
+_ROUTER_START_TIMEOUT_S = 600.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class TraceReplay:
@@ -29,6 +31,7 @@ class TraceReplay:
 
     async def run(self, api_key: str | None) -> Run:
         settings = self.settings
+        require(not settings.output.is_dir(), f"{settings.output} is a folder: name a file to write")
         require_other_files(settings.output, settings.trace)
         recording = Recording(
             label=settings.label or settings.output.stem,
@@ -72,7 +75,7 @@ class TraceReplay:
         recording = replace(recording, label=settings.label or mechanism.value, settings=stated)
         topology = find_running(fleet)
         with Supervisor(settings.output.with_name(settings.output.name + ".logs")) as supervisor:
-            await supervisor.start([router_command(topology, routing)], settings.timeout_s)
+            await supervisor.start([router_command(topology, routing)], _ROUTER_START_TIMEOUT_S)
             return await supervisor.watching(
                 recording.play(topology.url(topology.router_port), settings.model, api_key)
             )

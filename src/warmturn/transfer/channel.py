@@ -5,6 +5,7 @@ Transfers run on threads, since these calls release the interpreter's lock for a
 
 import socket
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -50,6 +51,15 @@ class Channel:
         if not isinstance(message, kind):
             raise TransferError(f"expected {kind.__name__}, got {type(message).__name__}")
         return message
+
+    def wait_for_close(self) -> None:
+        self._connection.settimeout(None)
+        self._connection.recv(1)
+
+    def hang_up(self) -> None:
+        """From any thread."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
     def send_bytes(self, batches: Iterable[list[memoryview]]) -> None:
         for buffers in batches:

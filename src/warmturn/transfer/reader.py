@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 from warmturn.common.chains import KeyChain
@@ -10,7 +11,7 @@ from warmturn.transfer.channel import Channel, unpack_array
 from warmturn.transfer.planner import BlockTable, CopyPlan, TransferError, plan_copies
 from warmturn.transfer.storage import DirectCopy, PageStorage
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt
+from warmturn.wire.transfer import PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt, Watch
 
 Address = tuple[str, int]
 
@@ -55,8 +56,6 @@ class Reader:
                     raise TransferError("the source's lease ran out during the read")
                 return pulled
         except (OSError, UnicodeError) as error:
-            # A mapping would keep a dead peer's whole pool alive.
-            self._mappings.pop(order.source, None)
             raise TransferError(f"no answer from the source: {error}") from error
 
     def _fetch(self, channel: Channel, source: Address, offer: Offer, pages: PageIds) -> Pulled:
@@ -81,9 +80,21 @@ class Reader:
             if engine_id != offer.engine_id:
                 direct_copy = self._storage.attach(offer)
                 self._mappings[source] = offer.engine_id, direct_copy
+                if direct_copy:
+                    threading.Thread(target=self._unmap_when_gone, args=(source, offer.engine_id), daemon=True).start()
         if direct_copy is None and self._backend != "auto":
             raise TransferError(f"the source's pool is out of reach for {self._backend}; use tcp or auto")
         return direct_copy
+
+    def _unmap_when_gone(self, source: Address, engine_id: str) -> None:
+        """A mapping would keep a dead peer's whole pool alive, and its successor listens on another port."""
+        with suppress(OSError), socket.create_connection(source, self._timeout_s) as connection:
+            channel = Channel(connection, self._timeout_s)
+            channel.send(Watch())
+            channel.wait_for_close()
+        with self._mapping_lock:
+            if source in self._mappings and self._mappings[source][0] == engine_id:
+                del self._mappings[source]
 
     def _copy_over_tcp(self, channel: Channel, plan: CopyPlan) -> None:
         channel.send(Read(plan.source_offsets.astype("<i8").tobytes(), plan.lengths.astype("<i8").tobytes()))

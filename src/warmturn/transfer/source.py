@@ -13,7 +13,7 @@ from warmturn.transfer.channel import Channel, unpack_array
 from warmturn.transfer.planner import BlockTable, TransferError, lies_within
 from warmturn.transfer.storage import PageStorage
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import KEY_DTYPE, PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt, Refusal
+from warmturn.wire.transfer import KEY_DTYPE, PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt, Refusal, Watch
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class Source:
         self._engine_id = engine_id
         self._fingerprint = fingerprint
         self._free_threads = threading.Semaphore(_MAX_READERS)
+        self._watches: set[Channel] = set()
         threading.Thread(target=self._accept_readers, name="kv-listener", daemon=True).start()
 
     def close(self) -> None:
@@ -51,6 +52,8 @@ class Source:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        for watch in list(self._watches):
+            watch.hang_up()
 
     def _accept_readers(self) -> None:
         while self._listener.fileno() != -1:
@@ -67,7 +70,7 @@ class Source:
             with connection:
                 channel = Channel(connection, _READER_TIMEOUT_S)
                 try:
-                    self._serve_pull(channel)
+                    self._serve_opening(channel)
                 except TransferError as error:
                     channel.send(Refusal(str(error)))
                     raise
@@ -76,8 +79,19 @@ class Source:
         finally:
             self._free_threads.release()
 
-    def _serve_pull(self, channel: Channel) -> None:
-        ask = channel.expect(Ask)
+    def _serve_opening(self, channel: Channel) -> None:
+        opening = channel.receive()
+        if isinstance(opening, Ask):
+            return self._serve_pull(channel, opening)
+        if not isinstance(opening, Watch):
+            raise TransferError(f"expected Ask, got {type(opening).__name__}")
+        self._watches.add(channel)
+        try:
+            return channel.wait_for_close()
+        finally:
+            self._watches.remove(channel)
+
+    def _serve_pull(self, channel: Channel, ask: Ask) -> None:
         if ask.version != PROTOCOL_VERSION:
             raise TransferError(f"protocol version {ask.version} is not {PROTOCOL_VERSION}")
         if ask.fingerprint != self._fingerprint:

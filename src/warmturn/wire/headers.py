@@ -21,11 +21,15 @@ WORKER = "x-warmturn-worker"
 PREFILL_WORKER = "x-warmturn-prefill-worker"
 SOURCE_WORKER = "x-warmturn-source-worker"
 
+_LONGEST_SESSION_NAME = 256
+
 
 def named_session(headers: Mapping[str, str]) -> str | None:
     return next((value for name in SESSION_HEADERS if (value := headers.get(name))), None)
 
 
-def session_digest(name: str) -> str:
-    """How a router names a session to a worker: a client's text of any length or kind, as a short, safe header."""
-    return xxhash.xxh3_128_hexdigest(name.encode(errors="surrogateescape"))
+def header_safe(session_name: str) -> str:
+    """The name itself, or its digest if it is too long or odd to travel on in a header."""
+    if len(session_name) <= _LONGEST_SESSION_NAME and session_name.isascii() and session_name.isprintable():
+        return session_name
+    return xxhash.xxh3_128_hexdigest(session_name.encode(errors="surrogateescape"))

@@ -23,6 +23,8 @@ class WorkerProfile(Struct, frozen=True):
     model: str
     random_weights: bool
     dtype: str
+    # Equal only where the same tokens give the same KV.
+    fingerprint: str
     # The hardware in words, and which part of the machine this worker has: "cores 0-3" or "cuda:0".
     hardware: str
     placement: str

@@ -48,8 +48,8 @@ class Sampling(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
 
 
 class OpenAiRequest(Sampling, kw_only=True):
@@ -84,6 +84,10 @@ class ChatRequest(OpenAiRequest, kw_only=True):
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+
+    def __post_init__(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("field `top_logprobs` needs `logprobs` to be true")
 
 
 class GenerateSampling(Sampling, kw_only=True):

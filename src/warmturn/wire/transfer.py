@@ -8,6 +8,8 @@
                               <-   Receipt  whether the lease held throughout
 
 The bytes count only with a good receipt. A closed connection ends the lease.
+
+A reader that has mapped a source's pool also keeps a connection open with one Watch, to see the source go.
 """
 
 from typing import TypeAlias
@@ -95,4 +97,8 @@ class Receipt(Struct, frozen=True, tag=True):
     lease_held: bool
 
 
-Message: TypeAlias = Ask | Offer | Refusal | Read | Done | Receipt
+class Watch(Struct, frozen=True, tag=True):
+    pass
+
+
+Message: TypeAlias = Ask | Offer | Refusal | Read | Done | Receipt | Watch

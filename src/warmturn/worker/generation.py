@@ -126,11 +126,3 @@ class Generation:
             yield delta
             if delta.ending:
                 return
-
-    async def whole(self) -> Delta:
-        whole = Delta()
-        async for delta in self.deltas():
-            whole.text += delta.text
-            whole.tokens += delta.tokens
-            whole.ending = delta.ending
-        return whole

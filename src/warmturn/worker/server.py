@@ -76,7 +76,8 @@ async def serving_worker(
     async with AsyncExitStack() as stack:
         # If the step loop fails, the group cancels the caller and the process ends.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        jobs = JobMaker(model, model_settings.model_name, await stack.enter_async_context(aiohttp.ClientSession()))
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        jobs = JobMaker(model, model_settings.model_name, http)
         app = httpd.new_app()
         app.add_routes([*OpenAiApi(worker, jobs).routes(), *GenerateApi(worker, jobs).routes(), *control.routes()])
         await stack.enter_async_context(httpd.serving(app, listeners.http))
@@ -97,6 +98,7 @@ def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
         model=settings.model_name,
         random_weights=settings.random_weights,
         dtype=model.dtype,
+        fingerprint=model.fingerprint.hex(),
         hardware=model.hardware_name,
         placement=model.placement,
         vocab_size=model.shape.vocab_size,

@@ -108,14 +108,14 @@ class Worker:
 
     async def wait_for_hold(self, hold_id: str) -> None:
         """Return once the hold exists, or once its request has failed or is too late in coming."""
-        seen = False
+        seen, deadline_s = False, time.monotonic() + _HOLDER_ARRIVAL_S
         with suppress(TimeoutError):
             while hold_id not in self.engine.leases:
                 in_progress = any(request.hold_id == hold_id for request in self._generations)
                 if seen and not in_progress:
                     return
                 seen = in_progress
-                await asyncio.wait_for(self._holders_changed.wait(), None if seen else _HOLDER_ARRIVAL_S)
+                await asyncio.wait_for(self._holders_changed.wait(), None if seen else deadline_s - time.monotonic())
 
     def lease(self, lease_id: str, keys: KeyChain, first_block: int, hold_id: str | None) -> PageIds:
         def offer() -> PageIds:

@@ -32,7 +32,9 @@ class TimedRunner:
 def _made_up_token(work: Work) -> Sampled:
     """A letter that follows from the last token and its position, so every route gives the same text."""
     draw = xxhash.xxh3_64_intdigest(work.token_ids[-1:].tobytes(), seed=work.end_position)
-    return Sampled(_ALPHABET[draw % len(_ALPHABET)], logprob=0.0)
+    banned = work.sampling.banned_ids if work.sampling else ()
+    letters = [letter for letter in _ALPHABET if letter not in banned] if banned else _ALPHABET
+    return Sampled(letters[draw % len(letters)] if letters else 0, logprob=0.0)
 
 
 def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:

@@ -85,7 +85,9 @@ class ChatChoice:
 
     def _entry(self, token_id: int, logprob: float | None) -> Json:
         spelling = self._spell(token_id)
-        return {"token": spelling, "logprob": logprob, "bytes": list(spelling.encode())}
+        # Part of a character decodes to the replacement mark, whose bytes are not the token's.
+        content = None if "\ufffd" in spelling else list(spelling.encode())
+        return {"token": spelling, "logprob": logprob, "bytes": content}
 
 
 class _TokenSpeller:

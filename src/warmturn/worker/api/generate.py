@@ -5,13 +5,12 @@ import uuid
 
 from aiohttp import web
 
-from warmturn import httpd
 from warmturn.wire.errors import ApiError
 from warmturn.wire.requests import GenerateRequest, GenerateSampling, parse_fields, parse_request
 from warmturn.worker.api.choices import Json
 from warmturn.worker.api.handoff import account_for, own_host
 from warmturn.worker.api.jobs import JobMaker, Output
-from warmturn.worker.api.streaming import stream_events
+from warmturn.worker.api.streaming import send_whole, stream_events
 from warmturn.worker.generation import Delta, Ending, Generation
 from warmturn.worker.service import Worker
 
@@ -44,7 +43,7 @@ class GenerateApi:
             answer = _Answer(self._worker, generation, request, own_host(http_request))
             if request.stream:
                 return await stream_events(http_request, generation, lambda delta: [answer.body(delta)])
-            return httpd.json_response(answer.body(await generation.whole()))
+            return await send_whole(http_request, generation, answer.body)
 
 
 class _Answer:

@@ -11,7 +11,7 @@ from warmturn.wire.requests import ChatRequest, CompletionRequest, OpenAiRequest
 from warmturn.worker.api.choices import ChatChoice, ChoiceWriter, CompletionChoice, Json
 from warmturn.worker.api.handoff import account_for, own_host
 from warmturn.worker.api.jobs import JobMaker, Output
-from warmturn.worker.api.streaming import stream_events
+from warmturn.worker.api.streaming import send_whole, stream_events
 from warmturn.worker.generation import Delta, Generation
 from warmturn.worker.runner import TokenIds
 from warmturn.worker.service import Worker
@@ -80,7 +80,7 @@ class OpenAiApi:
             answer = _Answer(self._worker, generation, request, writer, self._jobs.model_name, own_host(http_request))
             if request.stream:
                 return await stream_events(http_request, generation, answer.events)
-            return httpd.json_response(answer.body(await generation.whole()))
+            return await send_whole(http_request, generation, answer.body)
 
 
 class _Answer:

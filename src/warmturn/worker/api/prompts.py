@@ -52,7 +52,7 @@ class PromptReader:
             message = "Unsupported parameter: send one prompt in each request, as text or as token ids"
             raise ApiError(message, param=param, code="unsupported_parameter") from error
         except OverflowError as error:
-            raise self._outside_vocabulary(max(token_ids, key=abs), param) from error
+            raise self._outside_vocabulary(next(each for each in token_ids if abs(each) >= 2**63), param) from error
         outside = checked[(checked < 0) | (checked >= self._vocab_size)]
         if len(outside):
             raise self._outside_vocabulary(int(outside[0]), param)

@@ -1,7 +1,8 @@
-"""Sending a generation as server-sent events."""
+"""Sending a generation, as server-sent events or whole."""
 
 from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
 
 from warmturn import httpd
@@ -27,4 +28,25 @@ async def stream_events(
         if not response.prepared:
             raise
         await response.write_eof(sse.encode_event(error.body()))
+    return response
+
+
+async def send_whole(
+    request: web.Request, generation: Generation, body_of: Callable[[Delta], dict[str, object]]
+) -> web.StreamResponse:
+    """Here too headers go out with the first token. They are how a router learns that the prefill is over."""
+    response, whole = web.StreamResponse(headers={"Content-Type": "application/json"}), Delta()
+    try:
+        async for delta in generation.deltas():
+            whole.text += delta.text
+            whole.tokens += delta.tokens
+            whole.ending = delta.ending
+            await response.prepare(request)
+    except ApiError:
+        if not (response.prepared and request.transport):
+            raise
+        # Too late for a status, and a broken connection cannot pass for an answer.
+        request.transport.abort()
+        return response
+    await response.write_eof(msgspec.json.encode(body_of(whole)))
     return response
