@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint clean
+.PHONY: install demo test test-engines lint clean
 
 install: $(INSTALLED)
 
@@ -16,7 +16,11 @@ demo: $(INSTALLED)
 	$(BIN)/warmturn benchmark-live
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/engines
+
+# Needs WARMTURN_VLLM and WARMTURN_SGLANG_PYTHON: see tests/support/engines.py.
+test-engines: $(INSTALLED)
+	$(BIN)/pytest -v tests/engines
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -57,5 +57,5 @@ def device(request):
 @pytest.fixture
 def real_traces():
     if "WARMTURN_TRACES" not in os.environ:
-        pytest.skip("set WARMTURN_TRACES to a folder that holds claude-code/")
+        pytest.skip("set WARMTURN_TRACES to a folder of public traces, laid out as in docs/traces.md")
     return Path(os.environ["WARMTURN_TRACES"])

@@ -124,7 +124,9 @@ def test_a_worker_that_crashes_at_start_shows_its_logs_tail(tmp_path):
 def profile_of(model, hardware):
     shape = shape_of(find_config(model), model)
     times = estimate_step_times(shape, hardware, 2)
-    return WorkerProfile("builtin", model, False, "", "", "", 1000, shape.max_position_embeddings, 16, 0, 0, times, {})
+    return WorkerProfile(
+        "builtin", model, False, "", "", "", "", 1000, shape.max_position_embeddings, 16, 0, 0, times, {}
+    )
 
 
 def test_scales_follow_the_hardware_and_the_context_unless_given():

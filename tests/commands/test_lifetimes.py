@@ -49,9 +49,8 @@ def test_a_benchmark_that_ends_early(tmp_path, checkpoint, ending, status):
     assert ("prefill-0 stopped (signal 9)" in errors) == (ending == "worker")
     assert_all_gone(children, addresses)
     assert set(Path("/dev/shm").iterdir()) <= segments
-    if ending != "SIGKILL":
-        summary = json.loads(records.with_name("metrics.jsonl.summary.json").read_text())
-        assert (summary["partial"], summary["requests"]) == (True, 2)
+    summary = json.loads(records.with_name("metrics.jsonl.summary.json").read_text())
+    assert (summary["partial"], summary["requests"]) == (True, 0 if ending == "SIGKILL" else 2)
 
 
 def test_serve_listens_where_it_is_told_until_it_is_stopped(tmp_path):
@@ -102,3 +101,20 @@ def test_worker_and_route_alone_on_another_address():
         with running("route", "--direct-url", url, "--port", router_port, **quiet) as router:
             assert complete(wait_until_up(router, router_port), "x").route == "direct"
     assert (worker.returncode, router.returncode) == (0, 0)
+
+
+def test_mechanisms_that_finished_before_an_interruption_get_their_report(tmp_path):
+    flags = ["--trace", trace_file(tmp_path, session("s", [100])), "--engine", "timed", "--output-root", tmp_path]
+    flags += ["--extra-server-args", "--max-cache-tokens 4096"]
+    with running("benchmark-live", *flags, stdout=subprocess.PIPE, text=True) as process:
+        eventually(lambda: next(tmp_path.glob("*/pd-colo/logs"), None), 120)
+        process.send_signal(signal.SIGINT)
+        printed = process.communicate(timeout=60)[0]
+    (page,) = tmp_path.glob("*/report.html")
+    assert (process.returncode, "pd-disaggregation" in printed, "pd-disaggregation" in page.read_text()) == (
+        130,
+        True,
+        True,
+    )
+    states = json.loads((page.parent / "pd-disaggregation" / "workers.json").read_text())
+    assert states["decode-0"]["profile"]["capacity_tokens"] == 4096

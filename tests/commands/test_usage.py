@@ -11,7 +11,9 @@ from warmturn.cli.main import run
 from warmturn.common.units import parse_bytes
 from warmturn.trace.load import load_trace
 
-COMMANDS = [name for name in app if not name.startswith("-")]
+COMMANDS = {name: app[name] for name in app if name[0] != "-"}
+COMMANDS |= {f"probe {name}": COMMANDS["probe"][name] for name in COMMANDS["probe"] if name[0] != "-"}
+del COMMANDS["probe"]
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,27 @@ COMMANDS = [name for name in app if not name.startswith("-")]
         ("worker --device tpu", "--device must be"),
         ("replay --output out.jsonl", "--trace"),
         ("replay --trace same.jsonl --output same.jsonl", "would overwrite"),
+        ("replay --trace a --output .", "is a folder"),
+        ("replay --trace a --output b --router-url http://me:secret@127.0.0.1", "may not hold a user or password"),
+        ("replay --trace a --output b --pool-poll-no-sessions", "needs --pool-poll-interval-s"),
+        ("serve --mechanism pd-colo --kvcache-direct-max-uncached-tokens 5", "applies only to kvcache-centric"),
+        ("serve --direct-workers 1 --decode-port-base 5000", "workers that this fleet lacks"),
+        ("worker --engine timed --host " + "é" * 80, "cannot listen"),
+        ("profile", "give --trace"),
+        ("profile --baseline-metrics a", "or neither"),
+        ("profile --trace a --output a", "would overwrite"),
+        ("sample-sessions --trace a --output ./a", "would overwrite"),
+        ("normalize-trace-lengths --trace a --output b --max-requests 0", "--max-requests"),
+        ("make-small-append-trace --output a --append-input-length 9999999", "turn 2 would be over the limit"),
+        ("report", "name at least one"),
+        ("report .", "holds no run"),
+        ("probe transfer --sizes 512,big", "--sizes takes lengths"),
+        ("probe transfer --src-port 8001", "the same server"),
+        ("probe transfer --src-port 1 --dtype float32", "only to workers that the probe starts"),
+        ("probe interference --duration-s 20", "the last injection would come after"),
+        ("probe interference --decode-endpoint http://127.0.0.1:1 --variants different", "needs --prefill-endpoint"),
+        ("probe eviction --burst-target-index 28", "from 0 to 27"),
+        ("probe eviction --burst-requests 5", "needs --burst-target-index"),
         ("make-agent-trace --output .", "is not a regular file"),
         ("make-agent-trace --output a --session-count 9999999", "over the limit"),
     ],
@@ -91,5 +114,6 @@ sys.exit(run(["benchmark-live"]))
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_names_every_flag(command):
     documented = set(re.findall(r"--[\w-]+", (Path(__file__).parents[2] / "docs" / "commands.md").read_text()))
-    flags = [argument.names for argument in app[command].assemble_argument_collection() if not argument.children]
+    flags = [argument.names for argument in COMMANDS[command].assemble_argument_collection() if not argument.children]
+    flags = [names for names in flags if any(name.startswith("-") for name in names)]
     assert [names for names in flags if not documented.intersection(names)] == []

@@ -167,3 +167,29 @@ def test_a_prompts_keys_follow_its_prefix(separators):
     assert shared_length(short.keys, read(prompt=PROMPT, cache_salt="other").keys) == 0
     messages = [{"role": "user", "content": "word " * 100}]
     assert shared_length(read(messages=messages, tools=[1]).keys, read(messages=messages, tools=[2]).keys) == 0
+
+
+def test_a_whole_answer_stops_counting_as_prefill_at_its_first_token(host):
+    router = host.router(direct=[host.timed_worker(model_path="Qwen/Qwen3-8B", kv_cache_bytes="8GiB")])
+    connection = send(f"{router.url}/v1/completions", {"prompt": PROMPT, "max_tokens": 30_000})
+    eventually(lambda: router.core.loads["direct-0"] == WorkerLoad(requests=1, context_tokens=len(PROMPT)))
+    connection.close()
+    assert_idle(router)
+
+
+def test_workers_that_cannot_exchange_kv_are_refused_unless_none_moves(host):
+    workers = [host.timed_worker(dtype=dtype) for dtype in ("bfloat16", "float32")]
+    with pytest.raises(UsageError, match="weights or data types differ"):
+        host.router(direct=workers)
+    assert complete(host.router(direct=workers, mechanism="pd-colo").url, "x").route == "direct"
+
+
+def test_a_worker_knows_a_session_by_its_clients_name(host):
+    worker = host.timed_worker()
+    complete(host.router(direct=[worker]).url, PROMPT, session="mine")
+    assert call(f"{worker.url}/kv/sessions").json == {"resident_tokens": {"mine": 288}}
+
+
+def test_a_target_worker_that_does_not_exist_is_a_400(host):
+    router = host.router(direct=[host.timed_worker()])
+    assert call(f"{router.url}/v1/completions", {"prompt": "x"}, {"x-smg-target-worker": "1"}).status == 400

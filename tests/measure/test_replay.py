@@ -1,57 +1,9 @@
 """`warmturn replay`, against timed workers, and against mocks where a server has to misbehave."""
 
-import asyncio
-import json
-import random
-from types import SimpleNamespace
-
 import pytest
-from aiohttp import web
 from support.http import assert_at_rest
+from support.mocks import event, playing, recorder, scripted
 from support.traces import session, trace_file, write_session
-
-from warmturn.cli.main import run
-
-
-@pytest.fixture
-def replay(tmp_path):
-    def run_replay(trace, *flags):
-        output = tmp_path / "out" / "metrics.jsonl"
-        status = run(["replay", "--trace", str(trace), "--output", str(output), *map(str, flags)])
-        records = {each["request_id"]: each for each in map(json.loads, output.read_text().splitlines())}
-        summary = json.loads(output.with_name("metrics.jsonl.summary.json").read_text())
-        return SimpleNamespace(status=status, records=records, summary=summary)
-
-    return run_replay
-
-
-def event(**choice):
-    return b"data: " + json.dumps({"choices": [choice]}).encode() + b"\n\n"
-
-
-def scripted(host, script):
-    """A server that is not ours. `script` yields the bytes of each answer."""
-
-    async def answer(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        async for content in script(await request.json()):
-            await response.write(content)
-        return response
-
-    return ["--router-url", host.mock({"/v1/completions": answer}).url, "--model", "m"]
-
-
-def recorder(host, delay_s=0.0):
-    exchanges, generator = [], random.Random(0)
-
-    async def script(body):
-        answer = [generator.randrange(40_000, 50_000) for _ in range(body["max_tokens"])]
-        exchanges.append((body, answer))
-        await asyncio.sleep(delay_s)
-        yield event(token_ids=answer, finish_reason="length")
-
-    return scripted(host, script), exchanges
 
 
 def test_each_prompt_has_its_recorded_length_and_sharing_and_carries_the_real_answer(host, replay, tmp_path):
@@ -163,6 +115,7 @@ def test_the_targets_decide_goodput(host, replay, tmp_path, flags, attainment, s
     [
         ([event(text="", finish_reason="length")], [], "had no tokens"),
         ([event(text="a")], [], "cut short"),
+        ([event(text="a", finish_reason="abort")], [], "cut short"),
         ([event(text="a"), b'data: {"error": {"message": "out of memory"}}\n\n'], [], "out of memory"),
         ([b"data: {broken\n\n"], [], "DecodeError"),
         ([event(text="a"), 60], ["--stream-idle-timeout-s", 0.1], "timed out"),
@@ -170,13 +123,6 @@ def test_the_targets_decide_goodput(host, replay, tmp_path, flags, attainment, s
     ],
 )
 def test_a_bad_answer_is_a_failure_and_the_session_goes_on(host, replay, tmp_path, answer, flags, cause):
-    async def script(body):
-        for part in answer:
-            if isinstance(part, bytes):
-                yield part
-            else:
-                await asyncio.sleep(part)
-
-    result = replay(trace_file(tmp_path, session("s", [10, 30])), *scripted(host, script), *flags)
+    result = replay(trace_file(tmp_path, session("s", [10, 30])), *scripted(host, playing(*answer)), *flags)
     assert (result.status, result.summary["failed"], result.summary["latency_s"]) == (1, 2, None)
     assert all(cause in record["error"] for record in result.records.values())

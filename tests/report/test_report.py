@@ -7,7 +7,8 @@ from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import summarise
 from warmturn.report import narrative
 from warmturn.report.page import write_page
-from warmturn.report.terminal import print_comparison
+from warmturn.report.runs import run_exhibit
+from warmturn.report.terminal import print_exhibits
 from warmturn.report.timeline import worker_timelines
 from warmturn.wire.kv import LegReport
 
@@ -23,12 +24,15 @@ def leg(pulled=0, pull_s=0.0, prefill_s=0.0, decode_s=0.0):
 def record(turn=1, sent_s=0.0, ttft_s=1.0, latency_s=2.0, **fields):
     usual = {"session_id": "s", "route": "direct", "worker": HOSTILE, "legs": [leg(prefill_s=ttft_s, decode_s=1.0)]}
     lengths = {"input_length": 100, "output_length": 5, "ideal_cached_tokens": 0, "cached_tokens": 0}
+    lengths |= {"ideal_cached_prompt_tokens": 0, "latency_from_schedule_s": latency_s}
     times = {"sent_s": sent_s, "lateness_s": 0.0, "ttft_s": ttft_s, "tpot_s": 0.01, "latency_s": latency_s}
     return Record(request_id=f"s{turn}", turn=turn, **usual | lengths | times | fields)
 
 
 def run_of(label, *records):
-    summary = summarise(records, label=label, partial=False, targets=TargetSettings(), workers=[], settings=SETTINGS)
+    summary = summarise(
+        records, label=label, partial=False, targets=TargetSettings(), workers=[], settings=SETTINGS, versions={}
+    )
     return Run(summary, list(records))
 
 
@@ -78,7 +82,7 @@ def test_a_timeline_puts_each_leg_on_its_worker_and_stacks_overlaps():
 
 def test_users_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):
     runs = [run_of(HOSTILE, record(), record(2, route=HOSTILE)), run_of("failed", record(error=HOSTILE))]
-    write_page(runs, tmp_path / "report.html")
+    write_page(runs, [], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert page.count("&lt;script&gt;[/]$x^$") >= 6
@@ -86,5 +90,5 @@ def test_users_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     assert "1 of 1 turns failed" in page
 
-    print_comparison(runs)
+    print_exhibits([run_exhibit(runs)])
     assert f"First failure, s1: {HOSTILE}" in capsys.readouterr().out

@@ -42,6 +42,20 @@ def test_the_threshold_is_inclusive_and_the_last_answer_counts_as_cached():
     assert (large.reason, large.prefill_worker, large.source, large.drop_source) == ("large-append", "P0", "D1", False)
 
 
+def test_a_fork_pulls_a_long_prefix_and_leaves_it_where_it_is():
+    router = new_router("XX")
+    serve(router, "abcdef", "first")
+    fork = serve(router, "abcdefg", "second")
+    assert (fork.reason, fork.worker, fork.source, fork.drop_source) == ("shared-prefix", "X1", "X0", False)
+
+
+def test_a_refused_turn_does_not_hide_a_sessions_cache():
+    router = new_router("XXX", policy="default")
+    serve(router, "abcdef", "s")
+    router.finished(router.route(prompt("abcdefg"), "s", 0), None)
+    assert serve(router, "abcdefg", "s").source == "X0"
+
+
 def test_a_session_that_was_pushed_out_is_reseeded():
     router = new_router("PD", capacity_tokens=1000)
     serve(router, "abcdef", "first")

@@ -66,7 +66,11 @@ class Host:
         return self._serve(httpd.serving(app, listener), listener)
 
     def _serve(self, context, listener):
-        url, ready, stopping = f"http://127.0.0.1:{port_of(listener)}", threading.Event(), asyncio.Event()
+        url, ready, stopping = (
+            f"http://{listener.getsockname()[0]}:{port_of(listener)}",
+            threading.Event(),
+            asyncio.Event(),
+        )
         cores = []
 
         async def serve():

@@ -77,11 +77,11 @@ def info(url):
     return call(f"{url}/server_info").json
 
 
-def eventually(condition, timeout_s=20):
+def eventually(condition, timeout_s=20, interval_s=0.01):
     deadline_s = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline_s, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(interval_s)
     return result
 
 

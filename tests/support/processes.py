@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from support.http import call, eventually
 
+from warmturn.cli import main
 from warmturn.common.network import listen, port_of
 
 WARMTURN = [sys.executable, "-m", "warmturn"]
@@ -43,3 +44,8 @@ def wait_until_up(process, port):
 
     eventually(is_up, 240)
     return url
+
+
+def succeed(command, *flags):
+    """In this process, which saves its start."""
+    assert main.run([*command.split(), *map(str, flags)]) == 0

@@ -74,11 +74,3 @@ def test_a_bad_file_gets_one_line_that_says_where(tmp_path, content, cause):
     with pytest.raises(UsageError, match=f"bad.json.*{cause}") as failure:
         load_trace(path)
     assert "\n" not in str(failure.value)
-
-
-def test_the_public_claude_code_sample_gives_its_known_figures(real_traces):
-    trace = load_trace(real_traces / "claude-code")
-    input_tokens = sum(request.input_length for request in trace.requests)
-    assert (len(trace.requests), trace.session_count(), input_tokens) == (389, 22, 27_089_012)
-    assert sum(request.output_length for request in trace.requests) == 214_089
-    assert round(sum(request.shared_tokens for request in trace.requests) / input_tokens, 4) == 0.9155

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from support.traces import call_entry, session, trace_of
 
 from warmturn.common.errors import UsageError
-from warmturn.measure.prompts import PromptMaker
+from warmturn.measure.prompts import IdPrompts, PromptTree
 from warmturn.trace.agents import make_agent_trace
 from warmturn.trace.formats.claude_code import read_session
 from warmturn.trace.formats.native import write_trace
@@ -57,8 +57,11 @@ def test_any_two_prompts_share_what_they_did_after_sampling_and_scaling(prompts,
     independent = [replace(each, after=None) for each in requests]
     trace = scale_lengths(keep_requests(Trace(independent, True, True), kept), scale)
 
-    maker = PromptMaker(trace, salt=1, vocab_size=None)
-    made = {request.request_id: maker.prompt(request) for request in reversed(trace.requests)}
+    maker = PromptTree(trace, salt=1)
+    made = {
+        each.request_id: np.array(IdPrompts(None).fields(maker.pieces(each))["prompt"])
+        for each in reversed(trace.requests)
+    }
     for left, right in itertools.product(kept, repeat=2):
         blocks = common_prefix(np.array(list(kept[left])), np.array(list(kept[right])))
         assert common_prefix(made[left], made[right]) == blocks * 64 * scale

@@ -4,9 +4,11 @@ import random
 import socket
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support.http import eventually
 
 from warmturn.common.network import listen, port_of
 from warmturn.transfer.channel import Channel
@@ -145,3 +147,14 @@ def test_random_bytes_leave_the_listener_serving(shelf):
             with socket.create_connection(shelf.address) as connection:
                 connection.sendall(prefix + generator.randbytes(size))
     assert pull(shelf).block_count == 2
+
+
+def test_a_pool_is_unmapped_when_its_source_goes():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:warmturn-leaving")
+
+    shelf, reader = Shelf("leaving"), Reader(HostStorage(LAYOUT, PAGES, "reader"), b"weights", "shm")
+    reader.pull(PullOrder(shelf.address), KEYS[:2], 0, np.arange(2, dtype=np.int32))
+    assert mappings() == 2
+    shelf.source.close()
+    eventually(lambda: mappings() == 1)

@@ -37,6 +37,8 @@ def hold_steps(worker):
         ("/v1/completions", {"prompt": [-1]}, 400, "outside the vocabulary"),
         ("/v1/completions", {"prompt": [2**63]}, 400, "outside the vocabulary"),
         ("/v1/completions", {"prompt": "x", "stop_token_ids": [10**6]}, 400, "outside the vocabulary"),
+        ("/v1/completions", {"prompt": [10**30, "a"]}, 400, "outside the vocabulary"),
+        ("/v1/chat/completions", {"messages": CHAT, "top_logprobs": 2}, 400, "needs `logprobs`"),
         ("/v1/completions", {"prompt": ""}, 400, "empty"),
         ("/v1/completions", {"prompt": ["a", "b"]}, 400, "one prompt in each request"),
         ("/v1/completions", {}, 400, "`prompt`"),
@@ -132,6 +134,26 @@ def test_a_disconnect_aborts_the_request(host, stream):
     eventually(lambda: info(worker.url)["pages"]["pinned"] > 7)
     connection.close()
     assert_at_rest(worker.url)
+
+
+def test_a_body_that_belies_its_encoding_is_a_400(host):
+    assert call(f"{host.timed_worker().url}/v1/completions", b"plain", {"Content-Encoding": "gzip"}).status == 400
+
+
+def test_timed_workers_honour_min_tokens_and_null_stream_options(host):
+    fields = {"min_tokens": 100, "stop_token_ids": [32], "stream_options": {"include_usage": None}}
+    assert len(complete(host.timed_worker().url, "x", 100, **fields).token_ids) == 100
+
+
+def test_waiting_for_a_hold_that_never_comes_ends_although_others_come_and_go(host, monkeypatch):
+    monkeypatch.setattr("warmturn.worker.service._HOLDER_ARRIVAL_S", 0.5)
+    worker = host.timed_worker()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(call, f"{worker.url}/query?transfer_id=never")
+        eventually(
+            lambda: complete(worker.url, "x", 1, kv_transfer_params={"do_remote_decode": True}) and waiting.done()
+        )
+    assert waiting.result().status == 200
 
 
 def test_during_a_forward_pass_the_worker_answers_offers_and_pulls(host):

@@ -35,6 +35,8 @@ def cell(value: float | None, spell: Callable[[float], str] = "{:,.0f}".format) 
 
 
 def format_seconds(seconds: float) -> str:
+    if abs(seconds) >= 600:
+        return f"{seconds / 60:.0f} min" if abs(seconds) < 7200 else f"{seconds / 3600:,.1f} h"
     if abs(seconds) >= 1:
         return f"{seconds:.2f} s" if abs(seconds) < 10 else f"{seconds:,.1f} s"
     return f"{1000 * seconds:.0f} ms" if abs(seconds) >= 0.1 else f"{1000 * seconds:.1f} ms"

@@ -64,7 +64,7 @@ def _transfer(result: TransferResult) -> Exhibit:
         facts=_servers(result)
         | {
             "Hand-off": ", ".join(filter(None, (f"{result.form} form", result.transport, size))),
-            "Times": "the destination's whole one-token request. `Cached` is the same with nothing to pull",
+            "Times": 'the destination\'s whole one-token request. "Cached" is the same with nothing to pull',
         },
         caveats=_caveats(result, f"hand-offs failed: {failure}") + [text for text, does in applying.items() if does],
         columns=["Tokens", "OK", "Mean", "p50", "p90", "Min", "Max", "GB/s", "Cached"],
@@ -155,8 +155,8 @@ def _title(kind: str, results: Sequence[ProbeResult]) -> str:
 def _servers(result: ProbeResult, name: str = "Servers") -> dict[str, str]:
     described = []
     for server in result.servers:
-        engine = f"{server.engine} {server.versions.get(server.engine, '')}".strip() if server.engine else server.url
-        described.append(f"{engine} on {server.placement} ({server.hardware})" if server.hardware else engine)
+        engine = " ".join(filter(None, (server.engine, server.versions.get(server.engine or ""), "at", server.url)))
+        described.append(f"{server.placement} ({server.hardware})" if server.hardware else engine.removeprefix("at "))
     return {name: f"{result.model} on {' and '.join(described)}"}
 
 

@@ -78,11 +78,11 @@ def comparison_exhibit(comparison: RunComparison, baseline: str, candidate: str)
 def _facts(profile: Profile) -> dict[str, str]:
     def direct(share: DirectShare) -> str:
         turns, tokens = (cell(each, format_share).text for each in (share.turns, share.tokens))
-        return f"{turns} of follow-ups, with {tokens} of their uncached tokens"
+        return f"{turns} of follow-ups, with {tokens} of the uncached tokens"
 
     inferred = "inferred " if profile.origin.sessions == "inferred" else ""
     sessions = "" if profile.sessions is None else f" in {profile.sessions:,} {inferred}sessions"
-    span = "over" if profile.has_common_clock else "the longest of"
+    span = "over" if profile.has_common_clock else "the longest lasting"
     facts = {
         "Requests": f"{profile.requests:,}{sessions}, {span} {format_seconds(profile.duration_s)}",
         "Tokens": f"{profile.input_tokens:,} in, {profile.output_tokens:,} out",
@@ -93,7 +93,7 @@ def _facts(profile: Profile) -> dict[str, str]:
     if profile.recorded_reuse is not None:
         facts["Recorded"] = f"{profile.recorded_reuse:.2%} was cached on the server behind the trace"
     if profile.direct_share:
-        facts["Direct"] = f"{direct(profile.direct_share)}, have at most {profile.direct_max_uncached_tokens:,}"
+        facts["Direct"] = f"up to {profile.direct_max_uncached_tokens:,} uncached: {direct(profile.direct_share)}"
     if profile.direct_share_with_generated:
         facts["With answers"] = direct(profile.direct_share_with_generated)
     return facts

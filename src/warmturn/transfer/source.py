@@ -82,12 +82,17 @@ class Source:
     def _serve_opening(self, channel: Channel) -> None:
         opening = channel.receive()
         if isinstance(opening, Ask):
-            return self._serve_pull(channel, opening)
-        if not isinstance(opening, Watch):
+            self._serve_pull(channel, opening)
+        elif isinstance(opening, Watch):
+            self._serve_watch(channel)
+        else:
             raise TransferError(f"expected Ask, got {type(opening).__name__}")
+
+    def _serve_watch(self, channel: Channel) -> None:
         self._watches.add(channel)
         try:
-            return channel.wait_for_close()
+            if self._listener.fileno() != -1:
+                channel.wait_for_close()
         finally:
             self._watches.remove(channel)
 
