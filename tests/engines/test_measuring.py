@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.engines import sglang, started, vllm
+from support.engines import KV_BYTES_PER_TOKEN, sglang, started, vllm
 from support.processes import free_port, succeed
 from support.traces import session, trace_file
 
@@ -13,7 +13,11 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.fixture(scope="class", params=["vllm", "sglang"])
 def engine(request, tmp_path_factory):
     """Each with a cache of about 3,000 tokens."""
-    small = vllm(cache_bytes=3072 * 23_040, context=2048) if request.param == "vllm" else sglang(cache_tokens=3072)
+    small = (
+        vllm(cache_bytes=3072 * KV_BYTES_PER_TOKEN, context=2048)
+        if request.param == "vllm"
+        else sglang(cache_tokens=3072)
+    )
     with started(tmp_path_factory.mktemp(request.param), small):
         small.name = request.param
         yield small
@@ -64,7 +68,7 @@ def test_transfer_between_two_vllm_instances(tmp_path, connector, form):
         flags += ["--src-bp", source.bootstrap_port, "--dst-bp", destination.bootstrap_port]
         succeed("probe transfer", "--out", tmp_path / "transfer.json", *flags)
     result = json.loads((tmp_path / "transfer.json").read_text())
-    assert (result["form"], result["kv_bytes_per_token"]) == (form, 23_040)
+    assert (result["form"], result["kv_bytes_per_token"]) == (form, KV_BYTES_PER_TOKEN)
     for row in result["raw"]:
         assert row["cached_followup"] == row["input_tokens"] <= row["pulled_tokens"] + 1
 
@@ -75,4 +79,5 @@ def test_transfer_between_sglangs_prefill_and_decode_workers(tmp_path):
         flags = ["--src-port", source.port, "--dst-port", destination.port, "--src-bp", port, "--skip-verify"]
         succeed("probe transfer", "--out", tmp_path / "transfer.json", "--sizes", "256,1024", "--repeats", 2, *flags)
     result = json.loads((tmp_path / "transfer.json").read_text())
+    assert result["kv_bytes_per_token"] == KV_BYTES_PER_TOKEN
     assert (result["form"], [size["n_ok"] for size in result["summary"]]) == ("concurrent", [2, 2])

@@ -17,9 +17,11 @@ from support.processes import free_port
 
 from warmturn.worker.settings import DEFAULT_MODEL
 
-VLLM_FLAGS = """--dtype bfloat16 --enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16
+# In float32, since bfloat16 is a hundred times slower on a CPU without instructions for it.
+KV_BYTES_PER_TOKEN = 46_080
+VLLM_FLAGS = """--dtype float32 --enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16
     --gpu-memory-utilization 0.1 --enable-prompt-tokens-details"""
-SGLANG_FLAGS = """--device cpu --dtype bfloat16 --attention-backend torch_native --sampling-backend pytorch
+SGLANG_FLAGS = """--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch
     --grammar-backend none --disable-overlap-schedule --context-length 8192 --max-running-requests 16 --sleep-on-idle
     --enable-cache-report --enable-metrics"""
 CONNECTORS = {

@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import statistics
@@ -10,9 +11,10 @@ from msgspec.structs import replace
 from support.traces import call_entry, session, trace_of
 
 from warmturn.common.errors import UsageError
+from warmturn.common.lines import Lines
 from warmturn.measure.prompts import IdPrompts, PromptTree
 from warmturn.trace.agents import make_agent_trace
-from warmturn.trace.formats.claude_code import read_session
+from warmturn.trace.formats.claude_code import read_document
 from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.model import Trace
@@ -51,7 +53,7 @@ def test_any_two_prompts_share_what_they_did_after_sampling_and_scaling(prompts,
         call_entry(index, [ids.setdefault(blocks[: end + 1], len(ids)) for end in range(len(blocks))], tail=0)
         for index, (blocks, _) in enumerate(prompts)
     ]
-    requests = read_session(json.dumps({"block_size": 64, "requests": entries}), None, "s")
+    requests = read_document(Lines(io.StringIO(json.dumps({"block_size": 64, "requests": entries}))), "s")
     kept = {request.request_id: blocks for request, (blocks, keeps) in zip(requests, prompts, strict=True) if keeps}
     kept = kept or {requests[0].request_id: prompts[0][0]}
     independent = [replace(each, after=None) for each in requests]

@@ -3,17 +3,15 @@
 import asyncio
 import statistics
 from collections.abc import Callable
-from contextlib import suppress
 
-from msgspec import ValidationError
 from yarl import URL
 
-from warmturn.common.errors import RunError, UsageError, require
+from warmturn.common.errors import RunError, require
 from warmturn.common.statistics import distribution
-from warmturn.cost.shapes import find_config, kv_elements_per_token
 from warmturn.measure.exchange import Exchange
 from warmturn.measure.servers import Metrics
 from warmturn.probes.handoffs import Handoffs
+from warmturn.probes.kv_size import find_kv_bytes_per_token
 from warmturn.probes.results import LinkFit, TransferResult, TransferRow, TransferSize
 from warmturn.probes.settings import TransferSettings, parse_sizes
 from warmturn.probes.target import Target, unix_time
@@ -58,7 +56,7 @@ class TransferProbe:
         self.step_count = len(self._sizes) * settings.repeats
 
     async def run(self, on_step: Callable[[bool], None]) -> None:
-        self._bytes_per_token = self._bytes_per_token or await self._find_bytes_per_token()
+        self._bytes_per_token = self._bytes_per_token or await find_kv_bytes_per_token(self._source, self._model_path)
         # The first hand-off also pays for the two servers' handshake.
         if (first := await self._measure(self._sizes[0])).t_transfer_s is None:
             raise RunError(f"the first hand-off failed: {first.error}")
@@ -136,18 +134,6 @@ class TransferProbe:
                 return int(pulled)
             await asyncio.sleep(_METRIC_RETRY_S)
         return 0
-
-    async def _find_bytes_per_token(self) -> int | None:
-        if self._source.profile:
-            return self._source.profile.kv_bytes_per_token
-        card, metrics = self._source.server.model, await Metrics.read(self._source.client, self._source.url)
-        cache_types = [sample.labels.get("cache_dtype", "") for sample in metrics.samples("vllm:cache_config_info")]
-        element_bytes = 1 if any("8" in name for name in cache_types) else 2
-        for path in filter(None, (self._model_path, card.root, card.id)):
-            with suppress(UsageError, OSError, ValueError, ValidationError):
-                if (config := find_config(path)) and (elements := kv_elements_per_token(config)):
-                    return elements * element_bytes
-        return None
 
     def _summarise(self, size: int) -> TransferSize:
         rows = [row for row in self._rows if row.input_tokens == size and row.ok]
