@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from unittest.mock import patch
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -35,5 +36,6 @@ def test_the_curve_is_what_an_lru_cache_of_each_size_would_hit(prompts):
         for index, prompt in enumerate(prompts)
     ]
     capacities = [1, 3, 8, 13, 30, 1000]
-    curve = reused_tokens_by_capacity(Trace(link(calls), True, False), capacities)
+    with patch("warmturn.trace.cache_curve._FAN_OUT", 2):
+        curve = reused_tokens_by_capacity(Trace(link(calls), True, False), capacities)
     assert curve == [reused_by_a_real_cache(prompts, capacity) for capacity in capacities]

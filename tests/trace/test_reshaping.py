@@ -29,6 +29,8 @@ SESSIONS = trace_of(
     session("d", [2500, 2600], start_s=700),
 )
 
+ID_PROMPTS = IdPrompts(vocab_size=None)
+
 
 def sampled(seed=0, least=(99, 0), **options):
     return "".join(
@@ -61,12 +63,13 @@ def test_any_two_prompts_share_what_they_did_after_sampling_and_scaling(prompts,
 
     maker = PromptTree(trace, salt=1)
     made = {
-        each.request_id: np.array(IdPrompts(None).fields(maker.pieces(each))["prompt"])
+        each.request_id: np.array(json.loads(bytes(ID_PROMPTS.fields(maker.pieces(each))["prompt"])))
         for each in reversed(trace.requests)
     }
     for left, right in itertools.product(kept, repeat=2):
         blocks = common_prefix(np.array(list(kept[left])), np.array(list(kept[right])))
-        assert common_prefix(made[left], made[right]) == blocks * 64 * scale
+        # The first tokens of two fillers can be equal by chance.
+        assert common_prefix(made[left], made[right]) - blocks * 64 * scale in (0, 1)
 
 
 @pytest.mark.parametrize(

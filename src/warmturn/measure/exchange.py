@@ -10,14 +10,14 @@ from msgspec import Struct
 from warmturn.wire.kv import RequestReport
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[msgspec.Raw] | None = None
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     text: str | None = None
     delta: _Message | None = None
     message: _Message | None = None
@@ -52,7 +52,7 @@ class MetaInfo(Struct):
     prefill_finished_time: float | None = None
 
 
-class _Event(Struct):
+class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     output_ids: list[int] | None = None

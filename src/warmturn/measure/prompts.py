@@ -4,9 +4,11 @@ A prompt is a prefix of an earlier prompt and then a part of its own: the answer
 filler. Filler is a function of its owner and position, so nothing but answers is stored.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -16,19 +18,21 @@ from warmturn.measure.client import COMPLETIONS_PATH
 from warmturn.measure.exchange import Exchange
 from warmturn.trace.model import Request, Trace
 
-TokenIds: TypeAlias = NDArray[np.uint64]
+# Each id as its digits and a comma, padded with zeros to eight bytes.
+SpeltIds: TypeAlias = NDArray[np.uint64]
 
 EXACT_OUTPUT = {"temperature": 0, "ignore_eos": True}
 
 # Clear of the special tokens at either end of common vocabularies.
 _FILLER_IDS = range(256, 32_000)
+_ID_LIMIT = 10**7
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
     tokens: int
     # Whichever the prompts are made of.
-    token_ids: TokenIds | None = None
+    token_ids: SpeltIds | None = None
     text: str = ""
 
 
@@ -52,14 +56,12 @@ class PromptFormat(Protocol):
 class PromptTree:
     def __init__(self, trace: Trace, salt: int) -> None:
         self._requests = {request.request_id: request for request in trace.requests}
-        self._awaited = {request.after for request in trace.requests if request.continues}
         self._salt = salt
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, Answer | None] = {}
         self._parts: dict[str, Part] = {}
 
     def note_answer(self, request_id: str, answer: Answer | None) -> None:
-        if answer and request_id in self._awaited:
-            self._answers[request_id] = answer
+        self._answers[request_id] = answer
 
     def pieces(self, request: Request) -> list[tuple[Part, int]]:
         """The parts that make up a prompt, from its start, each with the position where it gives way to the next."""
@@ -99,40 +101,44 @@ class PromptTree:
 
 
 class IdPrompts:
-    """Token ids, of exactly the recorded length."""
+    """Token ids, of exactly the recorded length. Their JSON is put together from a table, with no list in between."""
 
     path = COMPLETIONS_PATH
 
     def __init__(self, vocab_size: int | None) -> None:
         end = min(_FILLER_IDS.stop, vocab_size or _FILLER_IDS.stop)
         self._filler_ids = range(_FILLER_IDS.start if end > 2 * _FILLER_IDS.start else 0, end)
+        self._spelt_filler = _spelt(self._filler_ids)
 
     def filler(self, seed: int, count: int) -> list[int]:
-        token_ids: list[int] = self._token_ids([(Part(None, 0, None, seed), count)]).tolist()
+        choices = draw(counters(count) + np.uint64(seed), len(self._filler_ids))
+        token_ids: list[int] = (choices + self._filler_ids.start).tolist()
         return token_ids
 
     def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
-        return {"prompt": self._token_ids(pieces).tolist(), "return_token_ids": True, **EXACT_OUTPUT}
-
-    def answer_in(self, exchange: Exchange) -> Answer | None:
-        token_ids = [token_id for token_id in exchange.token_ids if 0 <= token_id < 2**63]
-        return Answer(len(token_ids), np.array(token_ids, np.uint64)) if token_ids else None
-
-    def _token_ids(self, pieces: list[tuple[Part, int]]) -> TokenIds:
         seeds = np.repeat(np.array([part.seed for part, _ in pieces], np.uint64), [e - p.start for p, e in pieces])
-        token_ids = draw(seeds + counters(len(seeds)), len(self._filler_ids))
-        token_ids += np.uint64(self._filler_ids.start)
+        spelt = self._spelt_filler.take(draw(seeds + counters(len(seeds)), len(self._filler_ids)))
         for part, end in pieces:
             if part.answer and part.answer.token_ids is not None:
                 carried = part.answer.token_ids[: end - part.start]
-                token_ids[part.start : part.start + len(carried)] = carried
-        return token_ids
+                spelt[part.start : part.start + len(carried)] = carried
+        prompt = b"[%s]" % spelt.tobytes().translate(None, b"\0")[:-1]
+        return {"prompt": msgspec.Raw(prompt), "return_token_ids": True, **EXACT_OUTPUT}
+
+    def answer_in(self, exchange: Exchange) -> Answer | None:
+        token_ids = exchange.token_ids
+        are_ids = bool(token_ids) and min(token_ids) >= 0 and max(token_ids) < _ID_LIMIT
+        return Answer(len(token_ids), _spelt(token_ids)) if are_ids else None
+
+
+def _spelt(token_ids: Iterable[int]) -> SpeltIds:
+    return np.array([b"%d," % token_id for token_id in token_ids], "S8").view(np.uint64)
 
 
 def seed_of(name: str, salt: int) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(), salt % 2**64)
 
 
-def draw(numbers: NDArray[np.uint64], choices: int) -> NDArray[np.uint64]:
+def draw(numbers: NDArray[np.uint64], choices: int) -> NDArray[np.int64]:
     """For each number one below `choices`, by a product since a remainder costs a division."""
-    return ((scramble(numbers) >> np.uint64(32)) * np.uint64(choices)) >> np.uint64(32)
+    return ((scramble(numbers) >> np.uint64(32)).view(np.int64) * choices) >> 32

@@ -58,21 +58,26 @@ class Replay:
         async with asyncio.TaskGroup() as tasks:
             for request in self._successors[None]:
                 due_s = self._pacing.due_s(request, 0.0)
-                await asyncio.sleep(due_s - self.elapsed_s)
+                await self._sleep_until(due_s)
                 tasks.create_task(self._play(request, due_s, tasks))
 
     async def _play(self, request: Request, due_s: float, tasks: asyncio.TaskGroup) -> None:
-        if due_s > self.elapsed_s:
-            await asyncio.sleep(due_s - self.elapsed_s)
+        await self._sleep_until(due_s)
         async with self._slots:
             # Unpaced, there is no schedule to fall behind: the limit is the load.
             due_s = due_s if self._pacing.time_scale else self.elapsed_s
             exchange = await self._send(request)
-        self._prompts.note_answer(request.request_id, self._sender.prompt_format.answer_in(exchange))
+        if any(successor.continues for successor in self._successors[request.request_id]):
+            self._prompts.note_answer(request.request_id, self._sender.prompt_format.answer_in(exchange))
         self._on_record(self._record(request, exchange, due_s))
         for successor in self._successors[request.request_id]:
             due_s = self._pacing.due_s(successor, exchange.ended_s - self._started_s)
             tasks.create_task(self._play(successor, due_s, tasks))
+
+    async def _sleep_until(self, due_s: float) -> None:
+        # Even a sleep of nothing would let answers be read between the requests of one burst.
+        if due_s > self.elapsed_s:
+            await asyncio.sleep(due_s - self.elapsed_s)
 
     async def _send(self, request: Request) -> Exchange:
         sender = self._sender

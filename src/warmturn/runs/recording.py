@@ -1,16 +1,16 @@
 """One replay, written down as it goes. An interrupted one keeps its records, and a summary marked partial."""
 
 import asyncio
-import gc
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from warmturn.common.errors import require
 from warmturn.common.files import line_writer, write_json
+from warmturn.common.heap import heap_frozen
 from warmturn.measure.chat_prompts import measure_chat_costs
 from warmturn.measure.client import Client
 from warmturn.measure.hints import Hinter, TargetWorkerHints, no_hint, routing_key, session_hint
@@ -82,7 +82,7 @@ class Recording:
         replay, pulse = Replay(self.workload, sender, keep), _Pulse(records, request_count)
         with ExitStack() as stack:
             show = stack.enter_context(progress(self.label, request_count, "turns"))
-            stack.enter_context(_heap_frozen())
+            stack.enter_context(heap_frozen())
             periodic: dict[Callable[[], Awaitable[None]], float] = {}
             if self.sending.progress_interval_s:
                 write_beat = stack.enter_context(line_writer(self.output.with_name(_HEARTBEAT_FILE)))
@@ -180,13 +180,3 @@ class _Pulse:
 async def _every(interval_s: float, work: Callable[[], Awaitable[None]]) -> NoReturn:
     while True:
         await asyncio.gather(work(), asyncio.sleep(interval_s))
-
-
-@contextmanager
-def _heap_frozen() -> Iterator[None]:
-    """A full collection over a large trace would hold up every request in flight."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
