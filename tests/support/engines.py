@@ -46,7 +46,7 @@ class Engine:
         return f"http://127.0.0.1:{self.port}"
 
 
-def vllm(connector=None, role=None, cache_bytes=2**28, context=8192):
+def vllm(connector=None, role=None, cache_bytes=2**29, context=4096):
     command = [installed("WARMTURN_VLLM"), "serve", DEFAULT_MODEL, *VLLM_FLAGS.split()]
     command += ["--kv-cache-memory-bytes", cache_bytes, "--max-model-len", context]
     if connector:

@@ -92,7 +92,7 @@ class InterferenceSettings:
     """Defaults to 256, or to fewer on a CPU."""
     decode_output_tokens: int | None = None
     """Defaults to 100, or to fewer on a CPU."""
-    label: str = "interference"
+    label: str = "default"
     """What reports call this result."""
 
     def __post_init__(self) -> None:
@@ -133,7 +133,7 @@ class InterferenceSettings:
 class EvictionSettings:
     base_url: str | None = None
     """The server. Its cache is flushed. Left out, a built-in worker is started with a cache that is a little short."""
-    label: str = "eviction"
+    label: str = "default"
     """What reports call this result."""
     output: Path | None = None
     """The JSON result. Its page goes beside it. Defaults to a new folder in outputs/probes."""
