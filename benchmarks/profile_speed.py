@@ -37,14 +37,17 @@ def whole_command(folder):
     return time.perf_counter() - started_s, usage.ru_maxrss * 1024 / 1e6
 
 
-def seconds_to_profile(path):
+def seconds_to_profile(path, times=1):
     started_s = time.perf_counter()
-    requests = profile_of(load_trace(path), 2048).requests
-    return time.perf_counter() - started_s, requests
+    for _ in range(times):
+        requests = profile_of(load_trace(path), 2048).requests
+    return (time.perf_counter() - started_s) / times, requests
 
 
 def growth(name, small, large):
-    (small_s, few), (large_s, many) = (min(seconds_to_profile(each) for _ in range(REPEATS)) for each in (small, large))
+    """In turns, and for equally long, so that a machine's slow spells fall on both."""
+    pairs = [(seconds_to_profile(small, times=10), seconds_to_profile(large)) for _ in range(REPEATS)]
+    (small_s, few), (large_s, many) = map(statistics.median_low, zip(*pairs, strict=True))
     print(f"{name}: {few} requests {small_s:.2f} s, {many} requests {large_s:.2f} s", end=": ")
     print(f"{large_s / small_s:.1f} times the time for {many / few:.1f} times the requests")
 

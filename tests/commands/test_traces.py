@@ -126,8 +126,22 @@ def test_a_run_against_the_ideal_and_against_another(host, profile, tmp_path, ca
     compared = profile("--baseline-metrics", tmp_path / "warm", "--candidate-metrics", tmp_path / "cold")["comparison"]
     assert [pair["cached_tokens"] for pair in compared["pairs"]] == [[0, 0], [352, 0]]
     assert compared["changes"]["cached_tokens"]["lower_share"] == 0.5
+    assert compared["simulated"]
 
     assert run(["profile", f"--baseline-metrics={tmp_path}/warm", f"--candidate-metrics={tmp_path}/scaled"]) == 2
     assert "has other lengths" in capsys.readouterr().err
     assert run(["profile", f"--trace={write_session(tmp_path / 'other.json')}", f"--metrics={tmp_path}/warm"]) == 2
     assert "is not a run of" in capsys.readouterr().err
+    assert profile("--trace", trace, "--metrics", tmp_path / "scaled")["run"]["overall"]["requests"] == 2
+    same_ids = trace_file(tmp_path, session("s", [321, 400]))
+    assert run(["profile", f"--trace={same_ids}", f"--metrics={tmp_path}/warm"]) == 2
+
+
+def test_no_output_lands_on_a_file_that_is_read_through_its_folder(host, tmp_path, capsys):
+    (tmp_path / "sessions").mkdir()
+    source, records = write_session(tmp_path / "sessions" / "s.json"), tmp_path / "run" / "metrics.jsonl"
+    succeed("replay --no-pace", "--trace", source, "--router-url", host.timed_worker().url, "--output", records)
+    contents = source.read_bytes(), records.read_bytes()
+    assert run(["sample-sessions", f"--trace={source.parent}", f"--output={source}"]) == 2
+    assert run(["profile", f"--metrics={records.parent}", f"--output={records}"]) == 2
+    assert (source.read_bytes(), records.read_bytes()) == contents

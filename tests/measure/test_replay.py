@@ -1,8 +1,11 @@
 """`warmturn replay`, against timed workers, and against mocks where a server has to misbehave."""
 
+import subprocess
+
 import pytest
 from support.http import assert_at_rest
 from support.mocks import event, playing, recorder, scripted
+from support.processes import WARMTURN
 from support.traces import session, trace_file, write_session
 
 
@@ -126,3 +129,41 @@ def test_a_bad_answer_is_a_failure_and_the_session_goes_on(host, replay, tmp_pat
     result = replay(trace_file(tmp_path, session("s", [10, 30])), *scripted(host, playing(*answer)), *flags)
     assert (result.status, result.summary["failed"], result.summary["latency_s"]) == (1, 2, None)
     assert all(cause in record["error"] for record in result.records.values())
+
+
+def test_a_server_that_counts_nothing_is_not_judged(host, replay, tmp_path):
+    server = scripted(host, playing(event(text="a"), 0.01, event(text="b", finish_reason="length")))
+    summary = replay(trace_file(tmp_path, session("s", [10])), *server).summary
+    assert (summary["lengths_unchecked"], summary["attainment"]) == (True, None)
+
+
+def test_a_load_with_failures_is_not_sustained(host, replay, tmp_path):
+    trace = trace_file(tmp_path, session("a", [10]), session("b", [9000]))
+    summary = replay(trace, "--router-url", host.timed_worker().url).summary
+    assert (summary["failed"], summary["sustained"]) == (1, False)
+
+
+def test_a_turn_held_past_its_recorded_time_shows_its_slip(host, replay, tmp_path):
+    trace = trace_file(tmp_path, session("s", [10, 30], gap_s=0.01))
+    first, second = replay(trace, *recorder(host, delay_s=0.1)[0], "--timing", "recorded").records.values()
+    assert (first["slip_s"], second["slip_s"]) == pytest.approx((0, first["sent_s"] + first["latency_s"] - 0.01))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--slo-ttft-prefill-factor 2", "--timing recorded --max-think-s 1", "--no-stream --stream-idle-timeout-s 1"],
+)
+def test_a_flag_that_cannot_apply_is_refused(host, replay, tmp_path, flags):
+    assert replay(trace_file(tmp_path, session("s", [10])), *recorder(host)[0], *flags.split()).status == 2
+
+
+def test_a_model_that_an_engine_does_not_serve_is_refused(host, replay, tmp_path, capsys):
+    flags = ["--router-url", host.timed_worker(served_model_name="mine").url, "--model", "other"]
+    assert replay(trace_file(tmp_path, session("s", [10])), *flags).status == 2
+    assert "does not serve other, but mine" in capsys.readouterr().err
+
+
+def test_a_low_limit_on_open_files_is_raised(host, tmp_path):
+    trace = trace_file(tmp_path, *(session(f"s{index}-", [10]) for index in range(100)))
+    command = [*WARMTURN, "replay", "--trace", trace, "--output", tmp_path / "out", *recorder(host, delay_s=0.3)[0]]
+    assert subprocess.run(["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", *command]).returncode == 0

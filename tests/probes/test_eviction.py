@@ -36,6 +36,8 @@ def test_the_newest_survive_and_two_labels_compare(host, probe, tmp_path, capsys
     assert [len(tight["pressure"]["output_ids"]), *map(len, tight["output_ids"])] == [2, *[3] * 6]
     assert "6 under roomy, 3 under tight. Output ids agree in 6 of 6" in capsys.readouterr().out
     assert "roomy against tight" in (tmp_path / "tight.html").read_text()
+    assert probe("--base-url", small.url, *SMALL, "--baseline", tmp_path / "roomy.json") == (2, None)
+    assert "another --output-len and --probe-output-len" in capsys.readouterr().err
 
 
 def test_a_burst_does_not_count_its_own_hits_as_survival(host, probe):

@@ -79,3 +79,10 @@ def test_with_no_endpoint_it_starts_workers_and_takes_the_sizes_that_fit(probe):
     status, sweep = probe("--engine", "timed", "--variants", "different")
     assert (status, [window["prefill_size"] for window in sweep["windows"]]) == (0, [1024, 2048])
     assert len({server["url"] for server in sweep["servers"]}) == 2
+
+
+def test_an_append_that_finds_nothing_cached_is_an_error(host, probe):
+    answer = playing(event(token_ids=[1]), 0.12, event(token_ids=[2], finish_reason="length"))
+    flags = ["--decode-endpoint", host.mock({"/v1/completions": streaming(answer)}).url, "--model", "m"]
+    status, sweep = probe(*flags, "--prefill-sizes", 64, "--variants", "append")
+    assert (status, "did not find its context cached" in sweep["windows"][0]["error"]) == (1, True)

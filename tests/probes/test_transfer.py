@@ -1,3 +1,4 @@
+import itertools
 import json
 from urllib.parse import urlsplit
 
@@ -107,7 +108,7 @@ def test_a_request_may_be_timed_out(host, probe, pair, capsys):
 def test_the_fit_finds_latency_and_bandwidth():
     def size(tokens, seconds):
         unmeasured = dict.fromkeys(TransferSize.__struct_fields__)
-        return TransferSize(**unmeasured | {"input_tokens": tokens, "transfer_s_p50": seconds})
+        return TransferSize(**unmeasured | {"moved_tokens": tokens, "transfer_s_p50": seconds})
 
     fit = fit_link([size(tokens, 0.004 + tokens * 1000 / 2e9) for tokens in (512, 4096, 65536)], 1000)
     assert (fit.latency_s, fit.gb_per_s) == pytest.approx((0.004, 2))
@@ -119,3 +120,16 @@ def test_with_no_endpoint_it_starts_workers_and_takes_the_sizes_that_fit(tmp_pat
     assert run(["probe", "transfer", "--engine", "timed", "--repeats", "1", "--form", "transfer-id"]) == 0
     (path,) = tmp_path.glob("outputs/probes/*/transfer.json")
     assert [size["input_tokens"] for size in json.loads(path.read_text())["summary"]] == [512, 1024, 2048, 4096]
+
+
+def test_a_hand_off_that_is_half_recomputed_is_no_transfer(host, probe, pair):
+    readings = itertools.count(0, 140)
+
+    async def metrics(request):
+        return web.Response(
+            text=f'vllm:prompt_tokens_by_source_total{{source="external_kv_transfer"}} {next(readings)}'
+        )
+
+    routes = {"/v1/models": fixed({"data": [{"id": "m", "owned_by": "vllm"}]}), "/metrics": metrics}
+    half = host.mock(routes | {"/v1/completions": streaming(playing(event(text="a", finish_reason="length")))})
+    assert "pulled 140 of 256" in probe(pair[0], half, "--skip-verify")[1]["raw"][-1]["error"]

@@ -23,7 +23,13 @@ def leg(pulled=0, pull_s=0.0, prefill_s=0.0, decode_s=0.0):
 
 def record(turn=1, sent_s=0.0, ttft_s=1.0, latency_s=2.0, **fields):
     usual = {"session_id": "s", "route": "direct", "worker": HOSTILE, "legs": [leg(prefill_s=ttft_s, decode_s=1.0)]}
-    lengths = {"input_length": 100, "output_length": 5, "ideal_cached_tokens": 0, "cached_tokens": 0}
+    lengths = {
+        "input_length": 100,
+        "output_length": 5,
+        "ideal_cached_tokens": 0,
+        "cached_tokens": 0,
+        "output_tokens": 5,
+    }
     lengths |= {"ideal_cached_prompt_tokens": 0, "latency_from_schedule_s": latency_s}
     times = {"sent_s": sent_s, "lateness_s": 0.0, "ttft_s": ttft_s, "tpot_s": 0.01, "latency_s": latency_s}
     return Record(request_id=f"s{turn}", turn=turn, **usual | lengths | times | fields)

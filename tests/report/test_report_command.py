@@ -88,7 +88,7 @@ def test_equal_labels_are_told_apart_and_a_killed_run_is_summed_up_again(results
     for name in ("whole", "killed"):
         shutil.copytree(results / "c", tmp_path / name)
     records = tmp_path / "killed" / "m.jsonl"
-    records.write_text(records.read_text().splitlines()[0])
+    records.write_text(records.read_text()[:-30])
     succeed("report", tmp_path / "whole", records, "--output", tmp_path / "page.html", "--csv", tmp_path / "figures")
     assert [(row["label"], row["requests"], row["partial"]) for row in table(tmp_path / "figures")] == [
         ("m (whole)", "2", "False"),

@@ -145,6 +145,34 @@ def test_a_table_as_spreadsheets_save_it(read, content):
     assert read(content) == read(AZURE)
 
 
+@pytest.mark.parametrize("later", ["2023-11-17 00:00:01 UTC", "2023-11-17 12:00:01 AM", "2023/11/17 0:00:01"])
+def test_dates_with_the_year_first(read, later):
+    assert read(AZURE.replace("2023-11-17 00:00:01.0000000", later)) == read(AZURE)
+
+
+def test_sessions_that_a_mooncake_file_names_are_kept(read):
+    rows = [{"timestamp": n, "input_length": 100 * n, "output_length": 1, "session_id": 7} for n in (1, 2, 3)]
+    assert [request.turn for request in read(json_lines(*rows)).requests] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("unit", ["word", [7]])
+def test_a_log_of_completions_links_prompts_that_grow(read, unit):
+    rows = [{"timestamp": n, "event": "request", "prompt": unit * n, "max_output_tokens": 5} for n in (100, 150)]
+    first, second = read(json_lines(*rows)).requests
+    assert (first.input_length, first.output_length, second.continues, second.shared_tokens) == (100, 5, True, 96)
+
+
+@pytest.mark.parametrize("logged_as", [json.dumps, lambda response: [{"usage": None}, response, "[DONE]"]])
+def test_usage_is_found_however_the_response_was_logged(read, logged_as):
+    row = {"timestamp": 1, "messages": ["hi"], "response": logged_as({"usage": {"prompt_tokens": 1300}})}
+    assert read(json_lines(row)).requests[0].input_length == 1300
+
+
+def test_an_attachment_does_not_count_as_the_text_of_its_encoding(read):
+    document = {"role": "user", "content": [{"type": "document", "source": {"data": "A" * 10**5}}]}
+    assert read(json_lines({"timestamp": 1, "messages": [document]})).requests[0].input_length == 1502
+
+
 def test_dates_that_could_be_either_way_round_are_read_only_if_it_makes_no_difference(read):
     one_day = AZURE.replace("2023-11-16 23:59:58", "01/02/2023 00:00:00").replace("2023-11-17", "01/02/2023")
     assert [request.arrival_s for request in read(one_day).requests] == [0, 0.5]
@@ -190,6 +218,10 @@ def test_a_parent_may_stand_after_its_child_and_a_loop_ends(read):
         (AZURE.replace(",30,8", ",30"), "line 3: `GeneratedTokens` is ''"),
         (AZURE.replace("GeneratedTokens", "Other"), "line 1: .*`GeneratedTokens` column"),
         ('Timestamp,Request tokens,Response tokens\n"1,234",5,5', "line 2: .*decimals or thousands"),
+        ("Timestamp;Request tokens;Response tokens\n995;5;5\n1.445;5;5", "line 3: .*decimals or thousands"),
+        (AZURE.replace("2023-11-", "23/11/"), "or year first"),
+        ('{"block_size": 64, "requests": [{"t": 0, "in": 200, "out": 1, "hash_ids": []}]}', "`hash_ids` does not have"),
+        ('{"block_size": 64, "requests": [], "hash_id_scope": "global"}', "hash_id_scope"),
         (json_lines({"timestamp": 1, "body": {"model": "m"}}), "line 1: the request has no `messages`"),
         (json_lines({"messages": ["hi"]}), "line 1: .*`timestamp`"),
         (json_lines({"some": "thing"}), "line 1: neither"),

@@ -27,6 +27,8 @@ def test_a_claude_code_session_with_a_sub_agent_a_shrink_and_a_return(tmp_path):
 def test_files_of_a_folder_share_nothing_though_their_ids_are_equal(tmp_path):
     write_session(tmp_path / "a.json")
     write_session(tmp_path / "b.JSON")
+    (tmp_path / ".checkpoints").mkdir()
+    write_session(tmp_path / ".checkpoints" / "a.json")
     (tmp_path / "._a.json").write_bytes(b"\x00\x05\xff")
     trace = load_trace(tmp_path)
     assert (trace.session_count(), len(trace.families())) == (4, 2)

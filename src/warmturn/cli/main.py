@@ -9,6 +9,7 @@ from cyclopts import CycloptsError
 
 from warmturn.cli.commands import app
 from warmturn.common.errors import EXIT_BAD_USAGE, EXIT_FAILED, EXIT_INTERRUPTED, RunError, UsageError
+from warmturn.common.network import allow_many_connections
 
 log = logging.getLogger("warmturn")
 
@@ -24,6 +25,7 @@ def run(arguments: Sequence[str]) -> int:
         log.setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
         bound.apply_defaults()
         log.debug("settings: %s", {name: value for name, value in bound.kwargs.items() if name != "api_key"})
+        allow_many_connections()
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:
         return _fail(" ".join(line.strip() for line in str(error).splitlines()), EXIT_BAD_USAGE)

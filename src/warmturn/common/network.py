@@ -1,7 +1,9 @@
 """Listening sockets and their addresses."""
 
 import os
+import resource
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from warmturn.common.errors import UsageError
@@ -42,3 +44,10 @@ def require_url(url: str) -> None:
         raise UsageError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
     if "@" in parts.netloc:
         raise UsageError("a URL may not hold a user or password, since it is written to logs and summaries")
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would fail requests that the other side could have served."""
+    with suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -38,6 +38,8 @@ class Record(Struct, frozen=True, kw_only=True):
     sent_s: float
     # How long after its scheduled time the request was sent. The other times count from the send.
     lateness_s: float
+    # With recorded timing: how far a late answer to the turn before had put that time back.
+    slip_s: float | None = None
     ttft_s: float | None = None
     # Later than the first token where a model reasons first.
     time_to_content_s: float | None = None
@@ -88,6 +90,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     client_fell_behind: bool
     # The server counted other lengths than the trace has.
     lengths_drifted: bool
+    # The server sent neither usage nor token ids, so output lengths and TPOT are unknown.
+    lengths_unchecked: bool
     # Turns that hold filler where the server's answer belongs.
     turns_without_answer: int
     requests: int
@@ -102,6 +106,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     tpot_s: Distribution | None
     latency_s: Distribution | None
     lateness_s: Distribution | None
+    slip_s: Distribution | None
     ttft_from_schedule_s: Distribution | None
     latency_from_schedule_s: Distribution | None
     time_to_content_s: Distribution | None

@@ -121,6 +121,7 @@ class Replay:
             ideal_prefill_s=prefill_seconds(profile.estimated_step_times, reusable, new_tokens) if profile else None,
             sent_s=sent_s,
             lateness_s=lateness_s,
+            slip_s=self._pacing.slip_s(request, due_s),
             ttft_s=exchange.ttft_s,
             time_to_content_s=exchange.time_to_content_s,
             tpot_s=exchange.tpot_s,

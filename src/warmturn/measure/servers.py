@@ -40,8 +40,14 @@ class Server:
 async def describe_server(client: Client, url: str, model_name: str | None = None) -> Server:
     url = url.rstrip("/").removesuffix(COMPLETIONS_PATH).removesuffix(CHAT_PATH).removesuffix("/v1")
     models = await get_if_served(client, f"{url}/v1/models", ModelList)
-    cards = [card for card in (models.data if models else []) if model_name in (None, card.id)]
+    listed_cards = models.data if models else []
+    cards = [card for card in listed_cards if model_name in (None, card.id, card.root)]
     require(bool(cards) or model_name is not None, f"{url} lists no model: name one with --model")
+    # Gateways may serve more than they list, and engines do not.
+    require(
+        bool(cards) or not any(Server(url, card).engine for card in listed_cards),
+        client.printable(f"{url} does not serve {model_name}, but {', '.join(card.id for card in listed_cards)}"),
+    )
     server = Server(url, cards[0] if cards else ModelCard(model_name or ""))
     if profile := server.model.warmturn:
         listed = await get_if_served(client, f"{url}/workers", WorkerList)

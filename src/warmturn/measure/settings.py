@@ -63,6 +63,10 @@ class ClientSettings:
 
     def __post_init__(self) -> None:
         require_positive(self, "stream_idle_timeout_s")
+        require(
+            self.stream or self.stream_idle_timeout_s == ClientSettings.stream_idle_timeout_s,
+            "--no-stream excludes --stream-idle-timeout-s",
+        )
         require_not_negative(self, "pool_poll_interval_s", "progress_interval_s")
         require(
             self.pool_poll_interval_s > 0 or not self.pool_poll_no_sessions,

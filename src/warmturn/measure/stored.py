@@ -43,15 +43,26 @@ def load_document(path: Path, kind: type[Stored], version: int) -> Stored:
         return lines.document(kind)
 
 
+def records_path_of(path: Path) -> Path:
+    """From a run's records, its summary or its folder."""
+    return path / "metrics.jsonl" if path.is_dir() else path.with_name(path.name.removesuffix(SUMMARY_SUFFIX))
+
+
 def load_records(path: Path) -> list[Record]:
-    """From a records file, or from a folder that holds one run."""
-    with open_lines(path / "metrics.jsonl" if path.is_dir() else path) as lines:
-        return list(lines.rows(Record))
+    records = []
+    with open_lines(records_path_of(path)) as lines:
+        for line in lines:
+            try:
+                records.append(msgspec.json.decode(line, type=Record))
+            except msgspec.DecodeError:
+                # A full disk can tear the last line.
+                if line.endswith("\n"):
+                    raise
+    return records
 
 
 def load_run(path: Path) -> Run:
-    """From the path of its records or of its summary."""
-    records_path = path.with_name(path.name.removesuffix(SUMMARY_SUFFIX))
+    records_path = records_path_of(path)
     require(records_path.exists(), f"{records_path} does not exist")
     require(summary_path(records_path).exists(), f"{path} is neither a probe's result nor records with a summary")
     summary = load_document(summary_path(records_path), Summary, FORMAT_VERSION)

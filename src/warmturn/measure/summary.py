@@ -31,7 +31,9 @@ def summarise(
     profiles = [worker.profile for worker in workers if worker.profile]
     duration_s = max(map(_ended_s, records), default=0.0)
     latency = distribution(record.latency_s for record in answered)
-    can_judge = bool(records) and all(record.ttft_s is not None for record in answered)
+    lengths_unchecked = any(record.output_tokens is None for record in answered)
+    can_judge = bool(records) and not lengths_unchecked and all(record.ttft_s is not None for record in answered)
+    is_quick = latency is not None and latency.mean < targets.max_mean_latency_s
     good = sum(is_good(record, targets) for record in records)
     lateness = distribution(record.lateness_s for record in records)
     output_tokens = total(record.output_tokens for record in answered)
@@ -42,6 +44,7 @@ def summarise(
         client_fell_behind=lateness is not None and lateness.p99 > MAX_LATENESS_S,
         lengths_drifted=_have_drifted((record.input_length, record.prompt_tokens) for record in answered)
         or _have_drifted((record.output_length, record.output_tokens) for record in answered),
+        lengths_unchecked=lengths_unchecked,
         turns_without_answer=sum(record.carried_tokens == 0 for record in answered),
         requests=len(records),
         failed=len(records) - len(answered),
@@ -54,6 +57,7 @@ def summarise(
         tpot_s=distribution(record.tpot_s for record in answered),
         latency_s=latency,
         lateness_s=lateness,
+        slip_s=distribution(record.slip_s for record in records),
         ttft_from_schedule_s=distribution(each.lateness_s + each.ttft_s for each in answered if each.ttft_s),
         latency_from_schedule_s=distribution(record.latency_from_schedule_s for record in answered),
         time_to_content_s=distribution(record.time_to_content_s for record in answered),
@@ -61,7 +65,7 @@ def summarise(
         output_tokens_per_s=ratio(output_tokens, duration_s),
         attainment=good / len(records) if can_judge else None,
         goodput_rps=good / duration_s if can_judge and duration_s else None,
-        sustained=latency.mean < targets.max_mean_latency_s if latency else None,
+        sustained=None if partial else is_quick and len(answered) == len(records),
         routes=dict(Counter(record.route for record in answered if record.route)),
         tokens=TokenTotals(
             input=sum(record.input_length for record in answered),

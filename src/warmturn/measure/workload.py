@@ -8,6 +8,7 @@ from itertools import accumulate
 import msgspec
 import xxhash
 
+from warmturn.common.errors import require
 from warmturn.measure.settings import LoadSettings
 from warmturn.trace.model import Request, Trace
 from warmturn.trace.reshape import first_requests, scale_lengths, start_families_at
@@ -28,6 +29,10 @@ class Pacing:
         if request.after and self.uses_think_time and request.think_s is not None:
             return answered_s + min(request.think_s, self.max_think_s) / self.time_scale
         return max(answered_s, request.arrival_s / self.time_scale)
+
+    def slip_s(self, request: Request, due_s: float) -> float | None:
+        is_on_record = self.time_scale and not self.uses_think_time
+        return max(0.0, due_s - request.arrival_s / (self.time_scale or 1)) if is_on_record else None
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,10 @@ def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
 
 def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
     """Sessions keep their recorded starts. Without a common clock they all start at once, or at `session_rate`."""
+    require(
+        load.max_think_s == LoadSettings.max_think_s or (load.pace and pacing_of(trace, load).uses_think_time),
+        "--max-think-s applies only with --timing think",
+    )
     families = trace.families()
     starts_s = [min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families]
     if load.session_rate is not None:

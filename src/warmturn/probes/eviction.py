@@ -81,7 +81,7 @@ class EvictionProbe:
             simulated=target.server.engine == "timed",
             failed=sum(request.error is not None for request in (*warm, pressure, *probes)),
             label=settings.label,
-            config=self._config(),
+            config=self.config(),
             capacity_tokens=target.profile.capacity_tokens if target.profile else None,
             warm=warm_phase,
             warm_requests=warm,
@@ -125,7 +125,7 @@ class EvictionProbe:
             return None
         return (await Metrics.read(self._target.client, self._target.url)).total("vllm:num_preemptions_total")
 
-    def _config(self) -> dict[str, int | None]:
+    def config(self) -> dict[str, int | None]:
         settings, is_burst = self._settings, self._settings.burst_target_index is not None
         return {
             "warm_prefixes": settings.warm_prefixes,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from warmturn.common.errors import require
 from warmturn.common.files import line_writer, write_json
@@ -22,6 +23,8 @@ _USUAL_APPEND_TOKENS = 1024
 _MOST_DECODE_S = 1.5
 _MOST_PREFILL_SHARE = 0.1
 _LEAST_TOKENS = 8
+# Of a context. Engines match whole blocks, of up to 128 tokens.
+_LEAST_CACHED_SHARE = 0.75
 
 
 class InterferenceProbe:
@@ -130,9 +133,7 @@ class InterferenceProbe:
         return window
 
 
-def summarise_cell(
-    rows: list[InterferenceRow], settings: dict[str, object], start_unix: float, end_unix: float
-) -> Window:
+def summarise_cell(rows: list[InterferenceRow], settings: dict[str, Any], start_unix: float, end_unix: float) -> Window:
     injections = [row for row in rows if row.workload == "prefill" and row.error is None]
     decodes = [row for row in rows if row.workload == "decode" and row.error is None and row.tpot_s is not None]
 
@@ -149,6 +150,8 @@ def summarise_cell(
     error: str | None
     if errors:
         error = f"{len(errors)} of {len(rows)} requests failed: {errors[0]}"
+    elif rows[0].variant == "append" and any(_recomputed_its_context(row, settings) for row in injections):
+        error = "an injection did not find its context cached, or the server does not report cached tokens"
     elif not decodes:
         error = "no decode had timings: the server sent each answer in one piece"
     elif not overlapped:
@@ -168,9 +171,15 @@ def summarise_cell(
         overlapped_tpot_s=overlapped,
         clean_tpot_s=clean,
         longest_chunk_gap_s=max((row.longest_chunk_gap_s or 0 for row in decodes), default=None),
+        lateness_s=distribution(row.lateness_s for row in rows),
         injection_latency_s=distribution(row.latency_s for row in injections),
         injection_cached_tokens=distribution(row.cached_tokens for row in injections),
     )
+
+
+def _recomputed_its_context(injection: InterferenceRow, settings: dict[str, Any]) -> bool:
+    context_tokens: int = injection.input_length - settings["append_tokens"]
+    return (injection.cached_tokens or 0) < _LEAST_CACHED_SHARE * context_tokens
 
 
 def _decode_load(decoder: Target, settings: InterferenceSettings) -> tuple[float, int, int]:

@@ -64,6 +64,8 @@ class TransferSize(Struct, frozen=True, kw_only=True):
     prefill_s_p50: float | None
     followup_s_p50: float | None
     pull_s_p50: float | None
+    # All of them, where the destination does not say.
+    moved_tokens: int
     kv_bytes: int | None
     gb_per_s: float | None
 
@@ -135,6 +137,7 @@ class Window(Struct, frozen=True, kw_only=True):
     overlapped_tpot_s: Distribution | None
     clean_tpot_s: Distribution | None
     longest_chunk_gap_s: float | None
+    lateness_s: Distribution | None
     injection_latency_s: Distribution | None
     injection_cached_tokens: Distribution | None
 

@@ -15,6 +15,7 @@ from warmturn.probes.kv_size import find_kv_bytes_per_token
 from warmturn.probes.results import LinkFit, TransferResult, TransferRow, TransferSize
 from warmturn.probes.settings import TransferSettings, parse_sizes
 from warmturn.probes.target import Target, unix_time
+from warmturn.worker.settings import BLOCK_TOKENS
 
 _USUAL_SIZES = [512 << shift for shift in range(8)]
 _SOURCE_BOOTSTRAP_PORT, _DESTINATION_BOOTSTRAP_PORT = 8998, 8999
@@ -151,6 +152,7 @@ class TransferProbe:
             prefill_s_p50=median(lambda row: row.t_prefill_s),
             followup_s_p50=median(lambda row: row.t_followup_s),
             pull_s_p50=median(lambda row: row.t_pull_s),
+            moved_tokens=moved_tokens,
             kv_bytes=kv_bytes,
             gb_per_s=kv_bytes / times.p50 / 1e9 if kv_bytes and times else None,
         )
@@ -158,7 +160,7 @@ class TransferProbe:
 
 def fit_link(sizes: list[TransferSize], bytes_per_token: int | None) -> LinkFit | None:
     """None with fewer than two sizes, or where time does not grow with size."""
-    points = {size.input_tokens: size.transfer_s_p50 for size in sizes if size.transfer_s_p50 is not None}
+    points = {size.moved_tokens: size.transfer_s_p50 for size in sizes if size.transfer_s_p50 is not None}
     if len(points) < 2:
         return None
     per_token_s, latency_s = statistics.linear_regression(list(points), list(points.values()))
@@ -173,8 +175,8 @@ def _fault(size: int, steps: dict[str, Exchange | None], pulled_tokens: int | No
     for name, step in steps.items():
         if step and step.error:
             return f"{name}: {step.error}"
-    # A destination that quietly computes the prompt itself has it cached afterwards too.
-    if pulled_tokens is not None and pulled_tokens < size / 2:
+    # A destination that quietly computes the prompt itself has it cached afterwards too. Ours compute the last block.
+    if pulled_tokens is not None and pulled_tokens + BLOCK_TOKENS < _LEAST_CACHED_SHARE * size:
         pull = steps["transfer"]
         cause = f" ({pull.report.legs[-1].pull_error})" if pull and pull.report else ""
         return f"the destination pulled {pulled_tokens} of {size} tokens and computed the rest{cause}"

@@ -10,6 +10,7 @@ from warmturn.report.exhibit import format_seconds
 TIE_RATIO = 1.05
 SIMULATED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
 
+_NOTABLE_SLIP_S = 1.0
 _FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
 
 
@@ -100,7 +101,7 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
             found.append(f"{each.label}: {each.failed_pulls} pulls failed, and their tokens were computed again.")
         if each.preemptions:
             found.append(f"{each.label}: memory ran short, and requests were preempted {each.preemptions} times.")
-        if each.sustained is False:
+        if each.sustained is False and not each.failed:
             limit_s = each.settings["max_mean_latency_s"]
             found.append(f"{each.label} did not sustain this load: its mean latency is above {limit_s:g} s.")
     return found
@@ -120,6 +121,13 @@ def _doubts_about_the_client(summary: Summary) -> list[str]:
         found.append(
             f"lengths drifted from the trace's, so this is not its load. The server counted {tokens.input_counted} of "
             f"{tokens.input} prompt tokens, and {tokens.output} of {tokens.output_asked} output tokens."
+        )
+    if summary.lengths_unchecked:
+        found.append("the server sent neither usage nor token ids, so lengths are unchecked and no turn is judged.")
+    if summary.slip_s and summary.slip_s.p99 > _NOTABLE_SLIP_S:
+        found.append(
+            f"turns waited for the answer before them past their recorded time, by {format_seconds(summary.slip_s.p99)}"
+            " at p99. No latency counts that, and it made the load lighter than the trace's."
         )
     if summary.turns_without_answer:
         found.append(

@@ -41,7 +41,8 @@ def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -
     )
     run_sections = list(map(_run_section, group_runs(runs)))
     probe_sections = [(probe_exhibit(group), probe_chart(group)) for group in group_probes(probes)]
-    titles = [section.exhibit.title for section in run_sections] + [exhibit.title for exhibit, _ in probe_sections]
+    titles = [f"{section.exhibit.title} ({', '.join(section.colours)})" for section in run_sections]
+    titles += [exhibit.title for exhibit, _ in probe_sections]
     page = environment.get_template("page.html").render(
         titles=titles,
         run_sections=run_sections,

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from warmturn.common.units import format_bytes
+from warmturn.measure.summary import MAX_LATENESS_S
 from warmturn.probes.results import EvictionResult, InterferenceResult, ProbeResult, TransferResult
-from warmturn.report.exhibit import Exhibit, Row, cell, format_seconds, format_share
+from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds, format_share
 from warmturn.report.narrative import SIMULATED_CAVEAT
 
 _RATE = "{:,.2f}".format
+_FEWEST_DECODES = 5
 
 
 def group_probes(results: Sequence[ProbeResult]) -> list[list[ProbeResult]]:
@@ -74,13 +76,19 @@ def _transfer(result: TransferResult) -> Exhibit:
 
 def _interference(result: InterferenceResult) -> Exhibit:
     sections: defaultdict[str, list[Row]] = defaultdict(list)
+    doubts: dict[str, None] = {}
     for window in result.windows:
         times = (window.clean_tpot_s, window.overlapped_tpot_s, window.injection_latency_s)
         cells = [
             cell(window.interference_index, _RATE),
             *(cell(each.mean if each else None, format_seconds) for each in times),
         ]
-        cells += [cell(window.longest_chunk_gap_s, format_seconds)]
+        counts = [each.count if each else 0 for each in (window.overlapped_tpot_s, window.clean_tpot_s)]
+        cells += [cell(window.longest_chunk_gap_s, format_seconds), Cell("{} and {}".format(*counts))]
+        if window.interference_index and min(counts) < _FEWEST_DECODES:
+            doubts[f"An index that rests on fewer than {_FEWEST_DECODES} decodes is mostly noise."] = None
+        if window.lateness_s and window.lateness_s.p99 > MAX_LATENESS_S:
+            doubts["The client fell behind its schedule, so its own delays are in these times."] = None
         sections[window.variant].append(Row(f"{window.variant}, {window.prefill_size:,}", cells))
     load = result.windows[0].settings if result.windows else {}
     stated = "{decode_qps} a second, of {decode_prompt_tokens} + {decode_output_tokens} tokens, for {duration_s} s"
@@ -92,8 +100,8 @@ def _interference(result: InterferenceResult) -> Exhibit:
             "Decodes": stated.format_map(defaultdict(str, load)),
             "Index": "mean TPOT of the decodes that overlap an injection, over that of the others",
         },
-        caveats=_caveats(result, f"cells failed: {failure}"),
-        columns=["Variant, tokens", "Index", "TPOT alone", "Overlapped", "Prefill", "Longest gap"],
+        caveats=_caveats(result, f"cells failed: {failure}") + list(doubts),
+        columns=["Variant, tokens", "Index", "TPOT alone", "Overlapped", "Prefill", "Longest gap", "Decodes"],
         sections=sections,
     )
 

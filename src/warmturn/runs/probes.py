@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from warmturn.common.errors import require
+from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import prepare_to_write, require_other_files, write_json
 from warmturn.fleet.commands import worker_commands
 from warmturn.fleet.settings import FleetSettings
@@ -74,7 +74,9 @@ class ProbeRunner:
     async def eviction(self, settings: EvictionSettings) -> ProbeOutput:
         self._check_model_options(is_started_here=settings.base_url is None)
         baseline = load_probe(settings.baseline) if settings.baseline else None
-        require(baseline is None or isinstance(baseline, EvictionResult), "--baseline is another probe's result")
+        if baseline is not None and not isinstance(baseline, EvictionResult):
+            raise UsageError("--baseline is another probe's result")
+        require(baseline is None or baseline.label != settings.label, "give this run another --label than --baseline's")
         path = _result_path(settings.output, "eviction.json")
         require_other_files(path, settings.baseline)
         tight = "" if self.model.kv_cache_bytes else f"--max-cache-tokens={tight_cache_tokens(settings)}"
@@ -82,7 +84,16 @@ class ProbeRunner:
         async with self._fleet(fleet, path) as topology, self._client() as client:
             url = topology.url(topology.seats[0].port) if topology else settings.base_url or ""
             server = await describe_server(client, url, None if topology else self._given_model_path())
-            return await _record(EvictionProbe(Target(client, server), settings), "requests", path, baseline=baseline)
+            probe = EvictionProbe(Target(client, server), settings)
+            if baseline:
+                differing = [
+                    flag_name(name) for name, value in probe.config().items() if baseline.config.get(name) != value
+                ]
+                require(not differing, f"--baseline was run with another {' and '.join(differing)}")
+                require(
+                    baseline.simulated == (server.engine == "timed"), "only one of the two runs is on timed workers"
+                )
+            return await _record(probe, "requests", path, baseline=baseline)
 
     def _client(self) -> Client:
         return Client(self.timeout_s, api_key=self.api_key)
@@ -123,7 +134,7 @@ async def _record(
     page: Path | None = None,
     baseline: ProbeResult | None = None,
 ) -> ProbeOutput:
-    """What has been measured is written even if the probe is interrupted."""
+    """A sweep that is interrupted keeps the rows or cells that it has."""
     try:
         with progress("probe", probe.step_count, unit) as on_step:
             await probe.run(on_step)

@@ -50,6 +50,11 @@ class Recording:
         idle_timeout_s = self.sending.stream_idle_timeout_s if self.sending.stream else None
         async with Client(self.request_timeout_s, idle_timeout_s, api_key) as client:
             server = await describe_server(client, url, model_name)
+            require(
+                bool(server.model.warmturn)
+                or self.targets.slo_ttft_prefill_factor in (0, TargetSettings.slo_ttft_prefill_factor),
+                "--slo-ttft-prefill-factor needs the ideal prefill time, which is known only for built-in workers",
+            )
             self._warn_of_long_turns(server)
             sender, poller = await self._sender(client, server), await self._poller(client, server)
             records: list[Record] = []

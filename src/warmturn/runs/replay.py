@@ -4,7 +4,6 @@ import random
 from dataclasses import asdict, dataclass, replace
 
 from warmturn.common.errors import require
-from warmturn.common.files import require_other_files
 from warmturn.fleet.commands import router_command
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
@@ -15,7 +14,7 @@ from warmturn.measure.workload import prepare_workload
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.recording import Recording
 from warmturn.runs.settings import ReplaySettings
-from warmturn.trace.load import load_trace
+from warmturn.trace.load import load_trace, require_other_than_trace
 
 _ROUTER_START_TIMEOUT_S = 600.0
 
@@ -32,7 +31,7 @@ class TraceReplay:
     async def run(self, api_key: str | None) -> Run:
         settings = self.settings
         require(not settings.output.is_dir(), f"{settings.output} is a folder: name a file to write")
-        require_other_files(settings.output, settings.trace)
+        require_other_than_trace(settings.output, settings.trace)
         recording = Recording(
             label=settings.label or settings.output.stem,
             output=settings.output,

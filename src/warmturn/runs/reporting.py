@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from warmturn.common.errors import require
 from warmturn.common.files import prepare_to_write, require_other_files
 from warmturn.measure.records import SUMMARY_SUFFIX, Run
-from warmturn.measure.stored import load_document, load_run
+from warmturn.measure.stored import load_document, load_run, records_path_of
 from warmturn.probes.results import FORMAT_VERSION, ProbeResult, TransferResult
 from warmturn.report.page import write_page
 from warmturn.report.spreadsheet import write_csv
@@ -35,7 +35,7 @@ def write_report(paths: Sequence[Path], page: Path, table: Path) -> Results:
     files = list({file.resolve(): file for path in paths for file in _result_files(path)}.values())
     require_other_files(page, table)
     for output in (page, table):
-        require_other_files(output, *files, *(Path(str(file).removesuffix(SUMMARY_SUFFIX)) for file in files))
+        require_other_files(output, *files, *map(records_path_of, files))
     probes = {file: load_probe(file) for file in files if _is_probe(file)}
     runs = {file: load_run(file) for file in files if file not in probes}
     results = _with_distinct_labels(runs, probes)

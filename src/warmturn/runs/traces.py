@@ -1,6 +1,7 @@
 """Jobs on trace files: deriving one from another, and profiling one beside its runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -8,14 +9,17 @@ from msgspec import to_builtins
 from warmturn.common.errors import require
 from warmturn.common.files import require_other_files, write_json
 from warmturn.measure.comparison import achievement_of, compare_runs
-from warmturn.measure.stored import load_records
+from warmturn.measure.records import Record, Summary, summary_path
+from warmturn.measure.stored import load_records, load_run, records_path_of
+from warmturn.report import narrative
 from warmturn.report.exhibit import Exhibit
 from warmturn.report.profiles import achievement_exhibit, comparison_exhibit, profile_exhibits
 from warmturn.runs.settings import ProfileSettings
 from warmturn.trace.formats.native import write_trace
-from warmturn.trace.load import load_trace
+from warmturn.trace.load import load_trace, require_other_than_trace
 from warmturn.trace.model import Trace
 from warmturn.trace.profile import profile_of
+from warmturn.trace.reshape import scale_lengths
 
 PROFILE_FORMAT_VERSION = 1
 
@@ -27,15 +31,12 @@ def save_trace(trace: Trace, output: Path) -> str:
 
 
 def derive_trace(source: Path, output: Path, derive: Callable[[Trace], Trace]) -> str:
-    require_other_files(output, source)
+    require_other_than_trace(output, source)
     return save_trace(derive(load_trace(source)), output)
 
 
 def profile(settings: ProfileSettings) -> list[Exhibit]:
-    inputs = (settings.trace, settings.metrics, settings.baseline_metrics, settings.candidate_metrics)
-    require(any(inputs), "give --trace, or --metrics, or two runs to compare")
-    if settings.output:
-        require_other_files(settings.output, *inputs)
+    _check_files(settings)
     found: dict[str, object] = {"format": "warmturn-profile", "format_version": PROFILE_FORMAT_VERSION}
     exhibits = []
     trace = load_trace(settings.trace) if settings.trace else None
@@ -44,17 +45,52 @@ def profile(settings: ProfileSettings) -> list[Exhibit]:
         found |= to_builtins(figures)
         exhibits += profile_exhibits(figures, str(settings.trace))
     if settings.metrics:
-        records = load_records(settings.metrics)
-        require(bool(records), f"{settings.metrics} has no records")
-        known = {request.request_id for request in trace.requests} if trace else None
-        stranger = next((each.request_id for each in records if known and each.request_id not in known), None)
-        require(stranger is None, f"{settings.metrics} is not a run of {settings.trace}, which has no {stranger!r}")
-        found["run"] = achievement = achievement_of(records)
-        exhibits.append(achievement_exhibit(achievement, str(settings.metrics)))
+        records, summaries = _records_and_summary(settings.metrics)
+        stranger = _first_stranger(records, summaries, trace) if trace else None
+        require(stranger is None, f"{settings.metrics} is not a run of {settings.trace}: see request {stranger!r}")
+        achievement = achievement_of(records)
+        found["run"] = to_builtins(achievement) | {"simulated": any(each.simulated for each in summaries)}
+        exhibits.append(_with_caveats(achievement_exhibit(achievement, str(settings.metrics)), summaries))
     if settings.baseline_metrics and settings.candidate_metrics:
-        comparison = compare_runs(load_records(settings.baseline_metrics), load_records(settings.candidate_metrics))
-        found["comparison"] = comparison
-        exhibits.append(comparison_exhibit(comparison, str(settings.baseline_metrics), str(settings.candidate_metrics)))
+        paths = settings.baseline_metrics, settings.candidate_metrics
+        (old, old_summaries), (new, new_summaries) = map(_records_and_summary, paths)
+        comparison, summaries = compare_runs(old, new), old_summaries + new_summaries
+        found["comparison"] = to_builtins(comparison) | {"simulated": any(each.simulated for each in summaries)}
+        exhibits.append(_with_caveats(comparison_exhibit(comparison, *map(str, paths)), summaries))
     if settings.output:
         write_json(settings.output, found)
     return exhibits
+
+
+def _check_files(settings: ProfileSettings) -> None:
+    runs = list(filter(None, (settings.metrics, settings.baseline_metrics, settings.candidate_metrics)))
+    require(bool(settings.trace or runs), "give --trace, or --metrics, or two runs to compare")
+    if settings.output and settings.trace:
+        require_other_than_trace(settings.output, settings.trace)
+    if settings.output:
+        records_paths = list(map(records_path_of, runs))
+        require_other_files(settings.output, *records_paths, *map(summary_path, records_paths))
+
+
+def _records_and_summary(path: Path) -> tuple[list[Record], list[Summary]]:
+    """Records that were copied without their summary still compare."""
+    run = load_run(path) if summary_path(records_path_of(path)).exists() else None
+    records = run.records if run else load_records(path)
+    require(bool(records), f"{path} has no records")
+    return records, [run.summary] if run else []
+
+
+def _first_stranger(records: list[Record], summaries: list[Summary], trace: Trace) -> str | None:
+    scaled = scale_lengths(trace, summaries[0].settings["length_scale"]) if summaries else trace
+    lengths = {request.request_id: request.input_length for request in scaled.requests}
+    for record in records:
+        if record.request_id not in lengths or (summaries and lengths[record.request_id] != record.input_length):
+            return record.request_id
+    return None
+
+
+def _with_caveats(exhibit: Exhibit, summaries: list[Summary]) -> Exhibit:
+    caveats = narrative.caveats(summaries) if summaries else []
+    if len({str(each.settings.get("prompt_format")) for each in summaries}) > 1:
+        caveats.append("One run sent token ids and the other chat messages.")
+    return replace(exhibit, caveats=exhibit.caveats + caveats)
