@@ -4,12 +4,13 @@ import asyncio
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from warmturn.wire import sse
 from warmturn.wire.bodies import MAX_BODY_BYTES
@@ -29,27 +30,29 @@ def event_stream() -> web.StreamResponse:
     return web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache"})
 
 
-def new_app() -> web.Application:
-    return web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_in_openai_shape])
+def new_app(*middlewares: Middleware) -> web.Application:
+    return web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_in_openai_shape, *middlewares])
 
 
 @asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(
+    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
     # Cancelling the handler is how a disconnect reaches the engine, or the workers behind a router.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_GRACE_S)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
         yield
     finally:
         await runner.cleanup()
 
 
-async def until_signalled() -> None:
-    signalled = asyncio.Event()
+async def until_signalled() -> signal.Signals:
+    signalled: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await signalled.wait()
+        asyncio.get_running_loop().add_signal_handler(number, signalled.put_nowait, number)
+    return await signalled.get()
 
 
 @web.middleware

@@ -1,8 +1,8 @@
-import asyncio
 import json
 
 import pytest
 from aiohttp import web
+from support.gateways import assert_idle, mock_worker
 from support.http import assert_at_rest, call, complete, eventually, info, send
 
 from warmturn.common.chains import shared_length
@@ -10,22 +10,9 @@ from warmturn.common.errors import UsageError
 from warmturn.gateway.prompts import prompt_of
 from warmturn.routing.router import WorkerLoad
 from warmturn.wire.bodies import split_fields
+from warmturn.wire.headers import SESSION_HEADERS
 
 PROMPT = list(range(1000, 1300))
-
-
-def mock_worker(host, like, handler):
-    """Introduces itself as the real worker `like` does."""
-    models = call(f"{like.url}/v1/models").json
-
-    async def introduce(request):
-        return web.json_response(models)
-
-    return host.mock({"/v1/models": introduce, "/{path:.*}": handler})
-
-
-def assert_idle(router):
-    eventually(lambda: all(load == WorkerLoad() for load in router.core.loads.values()))
 
 
 def test_an_answer_names_its_route_and_workers_and_is_counted(host):
@@ -48,7 +35,7 @@ def test_an_answer_names_its_route_and_workers_and_is_counted(host):
     assert [worker["name"] for worker in call(f"{router.url}/workers").json["workers"]] == ["prefill-0", "decode-0"]
 
 
-@pytest.mark.parametrize("header", ["x-session-id", "x-smg-routing-key", "x-session-affinity"])
+@pytest.mark.parametrize("header", SESSION_HEADERS)
 def test_a_session_header_keeps_a_session_on_its_worker(host, header):
     router = host.router(direct=[host.timed_worker(), host.timed_worker()], policy="sticky")
     workers = [complete(router.url, "hi", headers={header: name}).headers["x-warmturn-worker"] for name in "aébéa"]
@@ -97,34 +84,6 @@ def test_a_refusal_by_the_second_leg_is_passed_on_and_releases_the_hold(host):
     router = host.router([prefill], [decode], mechanism="pd-disaggregation")
     assert call(f"{router.url}/v1/completions", {"prompt": PROMPT, "max_tokens": 8000}).status == 400
     assert_at_rest(prefill.url, decode.url)
-    assert_idle(router)
-
-
-@pytest.mark.parametrize("dead", ["prefill-0", "decode-0"])
-def test_a_dead_worker_is_a_502_that_names_it(host, dead):
-    workers = {"prefill-0": host.timed_worker(), "decode-0": host.timed_worker()}
-    router = host.router([workers["prefill-0"]], [workers["decode-0"]], mechanism="pd-disaggregation")
-    workers.pop(dead).stop()
-    reply = call(f"{router.url}/v1/completions", {"prompt": PROMPT})
-    assert (reply.status, reply.json["error"]["type"]) == (502, "server_error")
-    assert dead in reply.json["error"]["message"]
-    assert_at_rest(*(worker.url for worker in workers.values()))
-    assert_idle(router)
-
-
-def test_a_worker_that_dies_in_mid_stream_ends_the_stream_with_an_error(host):
-    async def die(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b'data: {"choices": []}\n\n')
-        await asyncio.sleep(0.05)
-        request.transport.abort()
-        return response
-
-    router = host.router(direct=[mock_worker(host, host.timed_worker(), die)])
-    first, last = call(f"{router.url}/v1/completions", {"prompt": "x", "stream": True}).events
-    assert first == {"choices": []}
-    assert "direct-0 failed" in last["error"]["message"]
     assert_idle(router)
 
 

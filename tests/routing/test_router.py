@@ -1,3 +1,5 @@
+import gc
+import sys
 from collections import Counter
 
 import pytest
@@ -6,8 +8,7 @@ from hypothesis import strategies as st
 from support.cores import chain
 
 from warmturn.common.chains import shared_length
-from warmturn.common.errors import UsageError
-from warmturn.routing.model import Prompt, Role, WorkerSpec
+from warmturn.routing.model import Prompt, Role, WorkerSpec, unmet_need
 from warmturn.routing.residency import Residency
 from warmturn.routing.router import Router, WorkerLoad
 from warmturn.routing.settings import Mechanism
@@ -125,8 +126,8 @@ def test_load_returns_to_zero_wherever_a_turn_is_abandoned(events):
 
 @pytest.mark.parametrize(("roles", "mechanism"), [("DX", "pd-disaggregation"), ("P", "kvcache-centric")])
 def test_an_impossible_fleet_is_refused(roles, mechanism):
-    with pytest.raises(UsageError, match=f"{mechanism} needs a"):
-        new_router(roles, mechanism)
+    specs = new_router(roles, mechanism).roster.specs.values()
+    assert f"{mechanism} needs a" in unmet_need(Mechanism(mechanism), (spec.role for spec in specs))
 
 
 @pytest.mark.parametrize(
@@ -158,3 +159,17 @@ def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events
         else:
             residency.drop(worker, prompt(blocks))
             is_exact = False
+
+
+def test_memory_stays_flat_as_sessions_come_and_go(monkeypatch):
+    monkeypatch.setattr("warmturn.routing.sessions._MAX_SESSIONS", 200)
+    router = new_router("PDD", capacity_tokens=20_000)
+
+    def objects_after(numbers):
+        for number in numbers:
+            serve(router, f"s{number:04}", str(number) if number % 2 else None)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    settled = objects_after(range(1, 1000))
+    assert objects_after(range(1000, 5000)) - settled < 200

@@ -20,7 +20,7 @@ from warmturn.worker.settings import DEFAULT_MODEL
 # In float32, since bfloat16 is a hundred times slower on a CPU without instructions for it.
 KV_BYTES_PER_TOKEN = 46_080
 VLLM_FLAGS = """--dtype float32 --enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16
-    --gpu-memory-utilization 0.1 --enable-prompt-tokens-details"""
+    --gpu-memory-utilization 0.1 --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes"""
 SGLANG_FLAGS = """--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch
     --grammar-backend none --disable-overlap-schedule --context-length 8192 --max-running-requests 16 --sleep-on-idle
     --enable-cache-report --enable-metrics"""
@@ -63,7 +63,11 @@ def sglang(mode=None, bootstrap_port=None, cache_tokens=12_000):
         command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", "mooncake"]
         command += ["--disaggregation-bootstrap-port", bootstrap_port]
     if mode == "decode":
-        command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+        command += [
+            "--disaggregation-decode-retraction-backup",
+            "cpu_tensor",
+            "--disaggregation-decode-enable-radix-cache",
+        ]
     return Engine(command, {"SGLANG_CPU_OMP_THREADS_BIND": int(mode == "decode")} if mode else {}, bootstrap_port)
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from warmturn import httpd
 from warmturn.common.network import listen, port_of
 from warmturn.gateway.server import serving_gateway
-from warmturn.gateway.settings import GatewaySettings
+from warmturn.gateway.settings import GatewaySettings, Keys
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.server import Listeners, load_model, serving_worker
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -41,7 +41,7 @@ class Host:
 
     def worker(self, **options):
         own = {field.name: options.pop(field.name) for field in fields(WorkerSettings) if field.name in options}
-        model_settings, settings = ModelSettings(**options), WorkerSettings(port=0, **own)
+        model_settings, settings = ModelSettings(**options), WorkerSettings(**{"port": 0} | own)
         listeners = Listeners.bind(settings)
         model = load_model(model_settings, settings)
         hosted = self._serve(serving_worker(model, model_settings, settings, listeners), listeners.http)
@@ -51,13 +51,26 @@ class Host:
     def timed_worker(self, **options):
         return self.worker(engine="timed", **{"kv_cache_bytes": "1GiB"} | options)
 
-    def router(self, prefill=(), decode=(), direct=(), mechanism="kvcache-centric", policy="kv-aware", threshold=None):
+    def router(
+        self,
+        prefill=(),
+        decode=(),
+        direct=(),
+        mechanism="kvcache-centric",
+        policy="kv-aware",
+        threshold=None,
+        **options,
+    ):
+        keys = Keys(**{name: options.pop(name) for name in list(options) if name in Keys.__annotations__})
         urls = {"prefill_url": prefill, "decode_url": decode, "direct_url": direct}
-        settings = GatewaySettings(**{name: tuple(each.url for each in workers) for name, workers in urls.items()})
+        urls = {name: tuple(each.url for each in workers) for name, workers in urls.items()}
+        settings = GatewaySettings(**urls | options)
         threshold = threshold if mechanism == "kvcache-centric" else None
         routing = RoutingSettings(mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold)
-        listener = listen("127.0.0.1", 0)
-        return self._serve(serving_gateway(settings, routing, listener), listener)
+        listener = listen(settings.host, 0)
+        hosted = self._serve(serving_gateway(settings, routing, keys, listener), listener)
+        hosted.door, hosted.core = hosted.core.door, hosted.core.router
+        return hosted
 
     def mock(self, routes):
         """For faults that a real server will not produce on cue. `routes` maps paths to handlers."""

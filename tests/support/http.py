@@ -39,18 +39,18 @@ class Reply:
         return self.json["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def send(url, body=None, headers=None):
+def send(url, body=None, headers=None, method=None):
     """Start a request and return its connection. Closing that is a disconnect."""
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.hostname, parts.port, timeout=120)
     content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     path = parts.path + (f"?{parts.query}" if parts.query else "")
-    connection.request("GET" if body is None else "POST", path, content, headers or {})
+    connection.request(method or ("GET" if body is None else "POST"), path, content, headers or {})
     return connection
 
 
-def call(url, body=None, headers=None):
-    connection = send(url, body, headers)
+def call(url, body=None, headers=None, method=None):
+    connection = send(url, body, headers, method)
     try:
         response = connection.getresponse()
         return Reply(response.status, response.headers, response.read())

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from warmturn.cli import groups
 from warmturn.fleet.settings import FleetSettings
-from warmturn.gateway.settings import GatewaySettings
+from warmturn.gateway.settings import GatewaySettings, Keys
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.settings import ServeSettings
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -29,13 +29,16 @@ def serve(
 def route(
     *,
     settings: groups.Gateway = GatewaySettings(),
+    api_key: groups.ClientKey = None,
+    admin_key: groups.AdminKey = None,
+    worker_api_key: groups.WorkerKey = None,
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Run the router alone, in front of running workers."""
+    """Run the router alone, in front of running built-in, vLLM or SGLang workers."""
     from warmturn.gateway.server import run_gateway
 
-    run_gateway(settings, routing)
+    run_gateway(settings, routing, Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key))
 
 
 def worker(

@@ -53,4 +53,10 @@ Sending: TypeAlias = Annotated[ClientSettings, _panel("Client")]
 Targets: TypeAlias = Annotated[TargetSettings, _panel("Targets")]
 # In no settings group, since those are written to summaries and logs.
 ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="Sent as a bearer token.")]
+ClientKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="What clients must present.")]
+AdminKey: TypeAlias = Annotated[
+    str | None,
+    Parameter(env_var="WARMTURN_ADMIN_KEY", help="For /workers, which is otherwise open only on this machine."),
+]
+WorkerKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_WORKER_API_KEY", help="Sent to the workers.")]
 Verbose: TypeAlias = Annotated[bool, Parameter(name=("--verbose", "-v"), negative="", help="Log in detail.")]

@@ -24,7 +24,7 @@ def run(arguments: Sequence[str]) -> int:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         log.setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
         bound.apply_defaults()
-        log.debug("settings: %s", {name: value for name, value in bound.kwargs.items() if name != "api_key"})
+        log.debug("settings: %s", {name: value for name, value in bound.kwargs.items() if not name.endswith("_key")})
         allow_many_connections()
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:

@@ -6,7 +6,10 @@ import socket
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from warmturn.common.errors import UsageError
+from warmturn.common.errors import UsageError, flag_name
+
+# vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
+ENGINE_KEEP_ALIVE_S = 3.0
 
 _BACKLOG = 4096
 
@@ -51,3 +54,10 @@ def allow_many_connections() -> None:
     with suppress(ValueError, OSError):
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def checked_key(key: str | None, field: str) -> str | None:
+    """One that was read from a file often ends in a line break."""
+    if key is not None and not (key.strip() and key.strip().isascii() and key.strip().isprintable()):
+        raise UsageError(f"{flag_name(field)} must be printable ASCII, and not empty")
+    return key and key.strip()

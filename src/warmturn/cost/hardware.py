@@ -21,9 +21,12 @@ H100_MEMORY_BYTES = 80 * 10**9
 LINK_BYTES_PER_S = 25e9
 
 _CORES_TO_SATURATE_MEMORY = 4
+# An estimate, from a 2 GHz Xeon.
+_OLDER_CPU_SPEED = 0.6
 
 
-def cpu(core_count: int) -> Hardware:
-    """Cores of a recent x86 server."""
-    streams = min(core_count, _CORES_TO_SATURATE_MEMORY)
-    return Hardware("CPU", 190e9 * core_count, 65e9 * core_count, 15e9 * streams, 3e9 * streams, 250e-6)
+def cpu(core_count: int, is_recent: bool = True) -> Hardware:
+    """Cores of an x86 server. A recent one has instructions for bfloat16."""
+    speed = 1.0 if is_recent else _OLDER_CPU_SPEED
+    cores, streams = speed * core_count, speed * min(core_count, _CORES_TO_SATURATE_MEMORY)
+    return Hardware("CPU", 190e9 * cores, 65e9 * cores, 15e9 * streams, 3e9 * streams, 250e-6 / speed)

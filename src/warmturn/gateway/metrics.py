@@ -1,30 +1,60 @@
 """The router's Prometheus metrics."""
 
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
+from warmturn.gateway.apis import Usage
+from warmturn.gateway.door import Door
+from warmturn.routing.model import Route, RouteKind, State
 from warmturn.routing.router import Router
 
 _FIRST_BYTE_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-class Metrics:
-    def __init__(self, router: Router) -> None:
+class Metrics(Collector):
+    def __init__(self, router: Router, door: Door) -> None:
         self.registry = CollectorRegistry()
-        self.requests = Counter(
-            "warmturn_requests",
-            "Turns that have ended.",
-            ["route", "worker", "outcome"],
-            registry=self.registry,
-        )
-        self.first_byte = Histogram(
+        self._router = router
+        self._door = door
+        self._attempts: Counter[tuple[str, str, str]] = Counter()
+        self._tokens: Counter[tuple[str, str]] = Counter()
+        histogram = Histogram(
             "warmturn_first_byte_seconds",
             "From routing a turn to the first byte of its answer.",
             ["route"],
             buckets=_FIRST_BYTE_BUCKETS_S,
             registry=self.registry,
         )
-        in_flight = Gauge("warmturn_worker_requests", "Legs in flight.", ["worker"], registry=self.registry)
-        for name, load in router.loads.items():
-            in_flight.labels(name).set_function(partial(getattr, load, "requests"))
+        self._first_byte = {kind: histogram.labels(kind) for kind in RouteKind}
+        self.registry.register(self)
+
+    def count(self, route: Route, outcome: str, first_byte_s: float | None, usage: Usage) -> None:
+        self._attempts[route.kind, route.worker, outcome] += 1
+        if first_byte_s is not None:
+            self._first_byte[route.kind].observe(first_byte_s)
+        counts = (("prompt", usage.prompt_tokens), ("cached", usage.cached_tokens), ("output", usage.output_tokens))
+        for kind, tokens in counts:
+            self._tokens[route.kind, kind] += tokens or 0
+
+    def collect(self) -> Iterator[Metric]:
+        attempts = CounterMetricFamily(
+            "warmturn_requests", "Attempts at turns that have ended.", labels=["route", "worker", "outcome"]
+        )
+        for labels, count in self._attempts.items():
+            attempts.add_metric(labels, count)
+        tokens = CounterMetricFamily("warmturn_tokens", "As the workers reported them.", labels=["route", "kind"])
+        for names, count in self._tokens.items():
+            tokens.add_metric(names, count)
+        in_flight = GaugeMetricFamily("warmturn_worker_requests", "Legs in flight.", labels=["worker"])
+        is_up = GaugeMetricFamily("warmturn_worker_up", "1 while it takes turns.", labels=["worker"])
+        for name, load in self._router.loads.items():
+            in_flight.add_metric([name], load.requests)
+            is_up.add_metric([name], self._router.roster.states[name] is State.UP)
+        yield from (attempts, tokens, in_flight, is_up)
+        yield GaugeMetricFamily("warmturn_open_requests", "Requests being served.", self._door.open_count)
+        yield GaugeMetricFamily("warmturn_queued_requests", "Requests waiting to be.", self._door.queued_count)
+        yield CounterMetricFamily("warmturn_turned_away", "Requests that got a 429.", self._door.turned_away_count)

@@ -1,97 +1,128 @@
 """One router process."""
 
+import asyncio
 import logging
+import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
-import msgspec
-import prometheus_client
 import uvloop
 from aiohttp import web
 
 from warmturn import httpd
-from warmturn.common.errors import require
-from warmturn.common.network import listen, port_of, url_of
+from warmturn.common.errors import UsageError, require
+from warmturn.common.network import ENGINE_KEEP_ALIVE_S, listen, port_of, url_of
+from warmturn.gateway.admin import AdminApi
+from warmturn.gateway.apis import APIS
+from warmturn.gateway.dialects.base import Address
+from warmturn.gateway.door import Door
 from warmturn.gateway.metrics import Metrics
+from warmturn.gateway.pool import Pool
+from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.relay import Relay
-from warmturn.gateway.settings import GatewaySettings
-from warmturn.gateway.workers import Upstream, meet_workers
+from warmturn.gateway.settings import GatewaySettings, Keys
+from warmturn.routing.model import Role, unmet_need
 from warmturn.routing.router import Router
 from warmturn.routing.settings import Mechanism, RoutingSettings
-from warmturn.wire.info import ModelList, WorkerEntry, WorkerList
 
 log = logging.getLogger(__name__)
 
-_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
-# An answer may take as long as it likes. The client's own patience ends it.
+# An answer may take as long as it likes. The client's own patience ends it, or its worker's health check.
 _UPSTREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 
 
-def run_gateway(settings: GatewaySettings, routing: RoutingSettings) -> None:
+@dataclass(frozen=True)
+class Gateway:
+    router: Router
+    door: Door
+
+
+def run_gateway(settings: GatewaySettings, routing: RoutingSettings, keys: Keys) -> None:
     listener = listen(settings.host, settings.port)
 
     async def serve() -> None:
-        async with serving_gateway(settings, routing, listener):
-            log.info("routing %s at %s", routing.only_mechanism(), url_of(settings.host, port_of(listener)))
-            await httpd.until_signalled()
+        async with serving_gateway(settings, routing, keys, listener) as gateway:
+            url = url_of(settings.host, port_of(listener), "https" if settings.tls_cert else "http")
+            log.info("routing %s at %s", routing.only_mechanism(), url)
+            if await httpd.until_signalled() == signal.SIGTERM:
+                log.info("draining %d requests; another signal ends them", gateway.door.open_count)
+                ends = [asyncio.create_task(gateway.door.drain()), asyncio.create_task(httpd.until_signalled())]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
 
     uvloop.run(serve())
 
 
 @asynccontextmanager
 async def serving_gateway(
-    settings: GatewaySettings, routing: RoutingSettings, listener: socket.socket
-) -> AsyncIterator[Router]:
-    mechanism = routing.only_mechanism()
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_UPSTREAM_TIMEOUT) as http:
-        workers = await meet_workers(settings, http)
-        fingerprints = {each.card.warmturn.fingerprint for each in workers.values() if each.card.warmturn}
-        require(
-            len(fingerprints) == 1 or mechanism is Mechanism.PD_COLO,
-            f"{mechanism} moves KV between the workers, and their weights or data types differ",
+    settings: GatewaySettings, routing: RoutingSettings, keys: Keys, listener: socket.socket
+) -> AsyncIterator[Gateway]:
+    mechanism, addresses, (serving_tls, worker_tls) = routing.only_mechanism(), _addresses(settings), _tls(settings)
+    require(bool(addresses), "name at least one worker with --direct-url, --decode-url or --prefill-url")
+    if need := unmet_need(mechanism, (address.role for address in addresses)):
+        raise UsageError(need)
+    router, door = Router([], mechanism, routing.policy, routing.direct_max_uncached_tokens()), Door(settings, keys)
+    async with AsyncExitStack() as stack:
+        http = await stack.enter_async_context(_worker_session(keys, worker_tls))
+        pool = Pool(router, mechanism, settings, http)
+        stack.push_async_callback(pool.close)
+        await pool.start(addresses)
+        _explain_limits(pool, mechanism)
+        recorder = Recorder(settings.record) if settings.record else None
+        if recorder:
+            stack.callback(recorder.close)
+        metrics = Metrics(router, door)
+        relay = Relay(router, pool, http, metrics, recorder, settings.max_attempts)
+        app = httpd.new_app(door.admit)
+        app.add_routes(
+            [*(web.post(path, relay.handle) for path in APIS), *AdminApi(router, pool, door, metrics).routes()]
         )
-        specs = [upstream.spec for upstream in workers.values()]
-        router = Router(specs, mechanism, routing.policy, routing.direct_max_uncached_tokens())
-        metrics = Metrics(router)
-        relay = Relay(router, workers, http, metrics)
-        app = httpd.new_app()
-        app.add_routes([web.post(path, relay.handle) for path in _GENERATION_PATHS])
-        app.add_routes(_status_routes(router, list(workers.values()), metrics))
-        async with httpd.serving(app, listener):
-            yield router
+        await stack.enter_async_context(httpd.serving(app, listener, serving_tls))
+        yield Gateway(router, door)
 
 
-def _status_routes(router: Router, workers: list[Upstream], metrics: Metrics) -> list[web.RouteDef]:
-    async def health(request: web.Request) -> web.Response:
-        return httpd.json_response({"status": "ok"})
-
-    async def models(request: web.Request) -> web.Response:
-        shortest = min(upstream.card.max_model_len or 0 for upstream in workers)
-        return httpd.json_response(ModelList([msgspec.structs.replace(workers[0].card, max_model_len=shortest)]))
-
-    async def list_workers(request: web.Request) -> web.Response:
-        entries = [
-            WorkerEntry(
-                each.spec.name,
-                each.spec.role,
-                each.url,
-                router.loads[each.spec.name].requests,
-                each.card.warmturn,
-                router.answerers.index(each.spec.name) if each.spec.name in router.answerers else None,
-            )
-            for each in workers
-        ]
-        return httpd.json_response(WorkerList(entries))
-
-    async def prometheus(request: web.Request) -> web.Response:
-        content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
-        return web.Response(body=prometheus_client.generate_latest(metrics.registry), headers=content_type)
-
+def _addresses(settings: GatewaySettings) -> list[Address]:
+    ports = settings.bootstrap_port or (None,)
     return [
-        web.get("/health", health),
-        web.get("/v1/models", models),
-        web.get("/workers", list_workers),
-        web.get("/metrics", prometheus),
+        *(Address(Role.PREFILL, url.rstrip("/"), ports[n % len(ports)]) for n, url in enumerate(settings.prefill_url)),
+        *(Address(Role.DECODE, url.rstrip("/")) for url in settings.decode_url),
+        *(Address(Role.DIRECT, url.rstrip("/")) for url in settings.direct_url),
     ]
+
+
+def _tls(settings: GatewaySettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
+    """For clients, and toward workers."""
+    serving = None
+    try:
+        if settings.tls_cert:
+            serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            serving.load_cert_chain(settings.tls_cert, settings.tls_key)
+        return serving, ssl.create_default_context(cafile=settings.worker_ca) if settings.worker_ca else None
+    except OSError as error:
+        raise UsageError(f"--tls-cert, --tls-key or --worker-ca cannot be used: {error}") from error
+
+
+def _worker_session(keys: Keys, tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
+    authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_S, ssl=tls or True),
+        timeout=_UPSTREAM_TIMEOUT,
+        headers={"Content-Type": "application/json", **authorization},
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+def _explain_limits(pool: Pool, mechanism: Mechanism) -> None:
+    specs = [worker.spec for worker in pool.workers.values()]
+    unable = [spec for spec in specs if spec.role is Role.DECODE and not spec.serves_alone]
+    if mechanism is not Mechanism.KVCACHE_CENTRIC or not unable:
+        return
+    if any(spec.serves_alone for spec in specs):
+        log.warning("these decode workers cannot prefill, so only sessions on direct workers skip the prefill worker")
+    else:
+        log.warning("these decode workers cannot prefill, so every turn goes through its session's prefill worker")
+    if any(spec.capacity_tokens == 0 for spec in unable):
+        log.warning("without --disaggregation-decode-enable-radix-cache they are sent each whole prompt again")

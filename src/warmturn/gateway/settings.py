@@ -1,10 +1,11 @@
 """Options of a router in front of running workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from warmturn.common.errors import require, require_ports
-from warmturn.common.network import require_url
+from warmturn.common.errors import require, require_not_negative, require_ports, require_positive
+from warmturn.common.network import checked_key, require_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,16 +16,67 @@ class GatewaySettings:
     """A decode worker. May repeat."""
     direct_url: tuple[str, ...] = ()
     """A worker that does both phases. May repeat."""
-    engine: Literal["builtin", "timed"] | None = None
-    """Refuse to start unless the workers are of this kind."""
+    bootstrap_port: tuple[int, ...] = ()
+    """One for all prefill workers, or one for each. On vLLM it selects the Mooncake connector's hand-off."""
+    follow_dns: bool = False
+    """Each address that a URL's host resolves to is a worker, and they join and leave as it changes."""
+    engine: Literal["builtin", "timed", "vllm", "sglang"] | None = None
+    """What the workers are. Defaults to what each says that it is."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = 8000
     """The port to listen on."""
+    tls_cert: Path | None = None
+    """Serve HTTPS with this certificate chain."""
+    tls_key: Path | None = None
+    """Its private key, unless that is in the same file."""
+    worker_ca: Path | None = None
+    """Trust these certificates for workers at https URLs, in place of the system's."""
+    record: Path | None = None
+    """Append served traffic to this trace: lengths, times and salted hashes, and no text."""
+    health_interval_s: float = 5.0
+    """Between health checks of each worker."""
+    health_timeout_s: float = 60.0
+    """A worker that has passed none for this long is given up, with its requests."""
+    max_attempts: int = 3
+    """Routes to try for one turn, before its first byte."""
+    max_concurrent_requests: int = 4096
+    """Requests served at once."""
+    max_queued_requests: int = 1024
+    """Requests that may wait for a place. The rest get a 429."""
+    queue_timeout_s: float = 60.0
+    """How long they may wait."""
+    drain_timeout_s: float = 180.0
+    """How long requests may go on after SIGTERM."""
 
     def __post_init__(self) -> None:
         urls = [url.rstrip("/") for url in self.prefill_url + self.decode_url + self.direct_url]
         require(len(set(urls)) == len(urls), "a worker's URL is given twice")
         require_ports(self, "port")
+        require_positive(self, "health_interval_s", "health_timeout_s", "max_attempts", "max_concurrent_requests")
+        require_not_negative(self, "max_queued_requests", "queue_timeout_s", "drain_timeout_s")
+        require(
+            len(self.bootstrap_port) in (0, min(1, len(self.prefill_url)), len(self.prefill_url))
+            and all(0 < port < 65536 for port in self.bootstrap_port),
+            "--bootstrap-port takes one port for all prefill workers, or one for each --prefill-url",
+        )
+        require(self.tls_cert is not None or self.tls_key is None, "--tls-key needs --tls-cert")
         for url in urls:
             require_url(url)
+            require(
+                not self.follow_dns or url.startswith("http:"), "--follow-dns reaches workers by address, without TLS"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keys:
+    """Apart from the other settings, which are written to logs and command lines."""
+
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    worker_api_key: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("api_key", "admin_key", "worker_api_key"):
+            object.__setattr__(self, name, checked_key(getattr(self, name), name))
+        require(not self.api_key or self.api_key != self.admin_key, "--admin-key must differ from --api-key")

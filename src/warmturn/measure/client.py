@@ -7,7 +7,8 @@ from typing import Self
 import aiohttp
 import msgspec
 
-from warmturn.common.errors import UsageError, require
+from warmturn.common.errors import UsageError
+from warmturn.common.network import ENGINE_KEEP_ALIVE_S, checked_key
 from warmturn.measure.exchange import Exchange
 from warmturn.wire import sse
 
@@ -17,8 +18,6 @@ STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
 _ERROR_CHARACTERS = 300
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
-# vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
-_KEEP_ALIVE_S = 3.0
 _BROKEN_ENDINGS = ("abort", "error")
 
 
@@ -26,15 +25,13 @@ class Client:
     def __init__(
         self, timeout_s: float = 600.0, idle_timeout_s: float | None = None, api_key: str | None = None
     ) -> None:
-        key = (api_key or "").strip()
-        require(key.isascii() and key.isprintable(), "--api-key must be printable ASCII")
-        self._api_key = key
+        self._api_key = checked_key(api_key or None, "api_key")
         self._timeout = aiohttp.ClientTimeout(total=timeout_s, sock_read=idle_timeout_s)
 
     async def __aenter__(self) -> Self:
         authorization = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_S),
             headers={"Content-Type": "application/json", **authorization},
             cookie_jar=aiohttp.DummyCookieJar(),
         )

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from warmturn.common.errors import UsageError, require
 from warmturn.measure.client import Client
-from warmturn.measure.servers import Metrics, Server, get_if_served
+from warmturn.measure.servers import Server, get_if_served, read_metrics
 from warmturn.wire.info import ServerInfo
 from warmturn.wire.kv import PageCounts, SessionList
 
@@ -79,7 +79,7 @@ class PoolPoller:
         )
 
     async def _from_metrics(self, url: str) -> PoolState:
-        metrics = await Metrics.read(self._client, url)
+        metrics = await read_metrics(self._client, url)
         shares = [sample.value for sample in metrics.samples(*_USED_SHARE)]
         if not shares:
             return PoolState(

@@ -3,15 +3,12 @@
 from dataclasses import dataclass, field
 
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
 
 from warmturn.common.errors import RunError, require
 from warmturn.measure.client import CHAT_PATH, COMPLETIONS_PATH, Client
 from warmturn.wire.bodies import Body
 from warmturn.wire.info import ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
-
-_ENGINES = ("vllm", "sglang")
+from warmturn.wire.prometheus import MetricsPage
 
 
 class _Version(msgspec.Struct):
@@ -28,9 +25,7 @@ class Server:
 
     @property
     def engine(self) -> str | None:
-        if self.model.warmturn:
-            return self.model.warmturn.engine
-        return self.model.owned_by if self.model.owned_by in _ENGINES else None
+        return self.model.engine
 
     @property
     def vocab_size(self) -> int | None:
@@ -45,7 +40,7 @@ async def describe_server(client: Client, url: str, model_name: str | None = Non
     require(bool(cards) or model_name is not None, f"{url} lists no model: name one with --model")
     # Gateways may serve more than they list, and engines do not.
     require(
-        bool(cards) or not any(Server(url, card).engine for card in listed_cards),
+        bool(cards) or not any(card.engine for card in listed_cards),
         client.printable(f"{url} does not serve {model_name}, but {', '.join(card.id for card in listed_cards)}"),
     )
     server = Server(url, cards[0] if cards else ModelCard(model_name or ""))
@@ -77,26 +72,6 @@ async def get_if_served(client: Client, url: str, kind: type[Body]) -> Body | No
         return None
 
 
-class Metrics:
-    """One reading of a server's Prometheus page."""
-
-    def __init__(self, page: str) -> None:
-        self._lines = page.splitlines()
-
-    @classmethod
-    async def read(cls, client: Client, url: str) -> "Metrics":
-        status, content = await client.control("GET", f"{url}/metrics")
-        return cls(content.decode(errors="replace") if status == 200 else "")
-
-    def samples(self, *names: str) -> list[Sample]:
-        # Parsing all of an engine's histograms would hold up the requests that are being timed.
-        wanted = "\n".join(line for line in self._lines if line.startswith(names))
-        try:
-            families = list(text_string_to_metric_families(wanted))
-        except ValueError:
-            return []
-        return [sample for family in families for sample in family.samples if sample.name in names]
-
-    def total(self, *names: str, **labels: str) -> float | None:
-        values = [sample.value for sample in self.samples(*names) if labels.items() <= sample.labels.items()]
-        return sum(values) if values else None
+async def read_metrics(client: Client, url: str) -> MetricsPage:
+    status, content = await client.control("GET", f"{url}/metrics")
+    return MetricsPage(content if status == 200 else b"")

@@ -49,16 +49,8 @@ def records_path_of(path: Path) -> Path:
 
 
 def load_records(path: Path) -> list[Record]:
-    records = []
     with open_lines(records_path_of(path)) as lines:
-        for line in lines:
-            try:
-                records.append(msgspec.json.decode(line, type=Record))
-            except msgspec.DecodeError:
-                # A full disk can tear the last line.
-                if line.endswith("\n"):
-                    raise
-    return records
+        return list(lines.rows(Record, may_be_torn=True))
 
 
 def load_run(path: Path) -> Run:

@@ -13,7 +13,7 @@ from warmturn.common.errors import RunError, require
 from warmturn.common.statistics import distribution, total
 from warmturn.measure.exchange import Exchange
 from warmturn.measure.prompts import EXACT_OUTPUT, seed_of
-from warmturn.measure.servers import Metrics
+from warmturn.measure.servers import read_metrics
 from warmturn.probes.results import EvictionPhase, EvictionRequest, EvictionResult
 from warmturn.probes.settings import EvictionSettings
 from warmturn.probes.target import Target, require_answer
@@ -123,7 +123,7 @@ class EvictionProbe:
     async def _preemptions(self) -> float | None:
         if self._target.server.engine != "vllm":
             return None
-        return (await Metrics.read(self._target.client, self._target.url)).total("vllm:num_preemptions_total")
+        return (await read_metrics(self._target.client, self._target.url)).total("vllm:num_preemptions_total")
 
     def config(self) -> dict[str, int | None]:
         settings, is_burst = self._settings, self._settings.burst_target_index is not None

@@ -9,7 +9,7 @@ from yarl import URL
 from warmturn.common.errors import RunError, require
 from warmturn.common.statistics import distribution
 from warmturn.measure.exchange import Exchange
-from warmturn.measure.servers import Metrics
+from warmturn.measure.servers import read_metrics
 from warmturn.probes.handoffs import Handoffs
 from warmturn.probes.kv_size import find_kv_bytes_per_token
 from warmturn.probes.results import LinkFit, TransferResult, TransferRow, TransferSize
@@ -125,7 +125,7 @@ class TransferProbe:
     async def _pulled_so_far(self) -> float | None:
         if self._destination.server.engine != "vllm":
             return None
-        metrics = await Metrics.read(self._destination.client, self._destination.url)
+        metrics = await read_metrics(self._destination.client, self._destination.url)
         return metrics.total("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
     async def _pulled_since(self, before: float) -> int:

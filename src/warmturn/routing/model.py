@@ -1,10 +1,10 @@
 """What the router is told, and what it answers."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from warmturn.common.chains import KeyChain
+from warmturn.common.chains import CHAIN_PART_BYTES, KeyChain
 from warmturn.routing.settings import Mechanism
 
 
@@ -26,11 +26,26 @@ class RouteKind(StrEnum):
     MOVE = "move"
 
 
+class State(StrEnum):
+    UP = "up"
+    # It finishes the turns that it has, and gets no more.
+    DRAINING = "draining"
+    DOWN = "down"
+
+
+class NoRoute(Exception):
+    """No worker can take a turn just now. The message says why."""
+
+
 @dataclass(frozen=True)
 class WorkerSpec:
     name: str
     role: Role
     capacity_tokens: int
+    # What its engine can do: answer a plain request, be the reader of a hand-off, and pull and drop any prefix.
+    serves_alone: bool = True
+    takes_handoff: bool = True
+    pulls: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +54,13 @@ class Prompt:
 
     keys: KeyChain
     tokens: int
+    # What the keys were made from, where there is such a thing.
+    content: bytes = b""
+
+    def place_after(self, key_count: int) -> tuple[Hashable, bytes]:
+        """A key and the bytes that follow it, up to a part's length. They tell apart what keys are too coarse for."""
+        start = key_count * CHAIN_PART_BYTES
+        return self.keys[key_count - 1].item() if key_count else None, self.content[start : start + CHAIN_PART_BYTES]
 
     def tokens_in(self, key_count: int) -> int:
         return self.tokens * key_count // max(len(self.keys), 1)
@@ -49,7 +71,7 @@ class Route:
     kind: RouteKind
     reason: str
     prompt: Prompt
-    session_id: str | None
+    session_id: str
     turn: int
     # The worker that generates the answer.
     worker: str

@@ -1,16 +1,17 @@
 """Choosing one worker among those that could do a leg."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from warmturn.routing.settings import PolicyName
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(Struct, frozen=True, gc=False):
     name: str
     # Of this prompt, by the router's belief.
+    cached_tokens: int
     uncached_tokens: int
     # The session used this worker for this leg last time.
     is_familiar: bool
@@ -52,12 +53,15 @@ class KvAware:
         if starts_session:
             # All that a new session can share is its system prompt. Chasing that would pile everyone on one worker.
             return min(candidates, key=lambda each: (_load(each), each.uncached_tokens))
-        return min(candidates, key=lambda each: (self._work_tokens(each), not each.is_familiar, _load(each)))
+        # For the same reason a session's worker loses only to one that could start from nothing and still be sooner.
+        at_home = next((each.cached_tokens for each in candidates if each.is_familiar), -1)
 
-    def _work_tokens(self, candidate: Candidate) -> float:
-        return (
-            candidate.uncached_tokens + candidate.queued_prefill_tokens + self.CONTEXT_WEIGHT * candidate.context_tokens
-        )
+        def work_tokens(each: Candidate) -> float:
+            ignored = 0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens
+            waiting = each.queued_prefill_tokens + self.CONTEXT_WEIGHT * each.context_tokens
+            return each.uncached_tokens + ignored + waiting
+
+        return min(candidates, key=lambda each: (work_tokens(each), not each.is_familiar, _load(each)))
 
 
 def _load(candidate: Candidate) -> tuple[int, int]:

@@ -39,6 +39,14 @@ class Residency:
         self._root = _Span(np.empty(0), 0, None)
         self._holdings = {worker: _Holdings(capacity) for worker, capacity in capacity_tokens.items()}
 
+    def track(self, worker: str, capacity_tokens: int) -> None:
+        self._holdings[worker] = _Holdings(capacity_tokens)
+
+    def forget(self, worker: str) -> None:
+        for span in list(self._holdings[worker].spans) if worker in self._holdings else ():
+            self._remove(worker, span)
+        self._holdings.pop(worker, None)
+
     def matched_keys(self, prompt: Prompt) -> dict[str, int]:
         """How many of the prompt's leading keys each worker has. Workers with none are left out."""
         matched: dict[str, int] = {}
@@ -47,8 +55,8 @@ class Residency:
         return matched
 
     def add(self, worker: str, prompt: Prompt) -> None:
-        path = self._path(prompt)
         holdings = self._holdings[worker]
+        path = self._path(prompt) if holdings.capacity_tokens else []
         below: _Span | None = None
         for span in reversed(path):
             if worker not in span.holders:

@@ -4,13 +4,13 @@ For each turn a driver calls `route`, then `prefilled` when a prefill leg has an
 first token, and `finished` however the turn ends. Load is the sum over turns in flight, so it cannot drift.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from warmturn.common.errors import UsageError
-from warmturn.routing.model import Prompt, Role, Route, RouteKind, WorkerSpec, unmet_need
-from warmturn.routing.policies import POLICIES, Candidate
+from warmturn.routing.model import NoRoute, Prompt, Route, RouteKind, WorkerSpec
+from warmturn.routing.policies import POLICIES, Candidate, Policy
 from warmturn.routing.residency import Residency
+from warmturn.routing.roster import Roster
 from warmturn.routing.sessions import Session, Sessions
 from warmturn.routing.settings import Mechanism, PolicyName
 
@@ -31,6 +31,16 @@ class _Charge:
     context_tokens: int
 
 
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """What is known of a turn while it is being routed."""
+
+    prompt: Prompt
+    session: Session
+    # Tokens of this prompt on each worker, by the router's belief.
+    cached: dict[str, int]
+
+
 class Router:
     def __init__(
         self,
@@ -39,62 +49,55 @@ class Router:
         policy: PolicyName,
         direct_max_uncached_tokens: int,
     ) -> None:
-        if need := unmet_need(mechanism, (worker.role for worker in workers)):
-            raise UsageError(need)
-        self.loads = {worker.name: WorkerLoad() for worker in workers}
+        self.roster = Roster(mechanism)
+        self.loads: dict[str, WorkerLoad] = {}
         self._mechanism = mechanism
         self._direct_max_uncached_tokens = direct_max_uncached_tokens
-        has_prefill_role = mechanism is not Mechanism.PD_COLO
-        self._prefillers = [worker.name for worker in workers if worker.role is Role.PREFILL and has_prefill_role]
-        self.answerers = [worker.name for worker in workers if worker.name not in self._prefillers]
         self._prefill_policy, self._answer_policy = POLICIES[policy](), POLICIES[policy]()
-        self._residency = Residency({worker.name: worker.capacity_tokens for worker in workers})
+        self._residency = Residency({})
         self._sessions = Sessions()
         self._charges: dict[Route, list[_Charge]] = {}
+        for worker in workers:
+            self.add_worker(worker)
 
-    def route(self, prompt: Prompt, session_id: str | None, now_s: float, target: str | None = None) -> Route:
-        """`target` is the worker to answer, where the client has chosen one."""
-        session = self._sessions.begin_turn(session_id, now_s) if session_id else Session()
+    def add_worker(self, spec: WorkerSpec) -> None:
+        """A worker that is added again has restarted, so its cache is taken to be empty."""
+        self.roster.add(spec)
+        self.loads.setdefault(spec.name, WorkerLoad())
+        self._residency.forget(spec.name)
+        self._residency.track(spec.name, spec.capacity_tokens)
+
+    def remove_worker(self, name: str) -> None:
+        assert self.loads[name].requests == 0, "its turns end first"
+        self.roster.remove(name)
+        self._residency.forget(name)
+        del self.loads[name]
+
+    def route(
+        self,
+        prompt: Prompt,
+        session_id: str | None,
+        now_s: float,
+        target: str | None = None,
+        avoid: Collection[str] = (),
+    ) -> Route:
+        """`target` is the worker to answer, where the client has chosen one. `avoid` have just failed this turn."""
+        prefillers, answerers = self.roster.usable(avoid)
+        answerers = [spec for spec in answerers if target in (None, spec.name)]
+        if not answerers:
+            raise NoRoute(self._why_no_route(avoid))
         matched = self._residency.matched_keys(prompt)
-        cached = {name: prompt.tokens_in(matched.get(name, 0)) for name in self.loads}
-        if session.home:
+        session_id = session_id or self._sessions.recognise(prompt, max(matched.values(), default=0))
+        session = self._sessions.begin_turn(session_id, now_s)
+        cached = {name: prompt.tokens_in(matched[name]) if name in matched else 0 for name in self.loads}
+        if session.home in cached and session.home:
             cached[session.home] = session.cached_at_home(prompt, matched.get(session.home, 0))
-        candidates = self._candidates(self.answerers, prompt, cached, session.home)
-        worker = target or self._answer_policy.pick(candidates, starts_session=session.turn == 1).name
-        holder = self._holder(cached, worker, session.home)
-        pulls = holder != worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
-        leaves_home = pulls and holder == session.home
-        uncached = prompt.tokens - cached[holder]
+        turn = _Turn(prompt, session, cached)
 
-        if reason := self._reason_to_prefill(session, prompt, uncached):
-            candidates = self._candidates(self._prefillers, prompt, cached, session.prefill_worker)
-            prefiller = self._prefill_policy.pick(candidates, starts_session=session.turn == 1).name
-            source = holder if leaves_home or cached[holder] > cached[prefiller] else None
-            route = Route(
-                RouteKind.PREFILL,
-                reason,
-                prompt,
-                session_id,
-                session.turn,
-                worker,
-                prefiller,
-                source,
-                leaves_home,
-            )
-            to_compute = min(uncached, prompt.tokens - cached[prefiller])
-            charges = [_Charge(worker, 0, prompt.tokens), _Charge(prefiller, to_compute, prompt.tokens)]
-        elif pulls:
-            reason = "rebalance" if leaves_home else "shared-prefix"
-            route = Route(RouteKind.MOVE, reason, prompt, session_id, session.turn, worker, None, holder, leaves_home)
-            charges = [_Charge(worker, uncached, prompt.tokens)]
-        else:
-            reason = "small-append" if self._prefillers else "no-prefill-worker"
-            route = Route(RouteKind.DIRECT, reason, prompt, session_id, session.turn, worker)
-            charges = [_Charge(worker, prompt.tokens - cached[worker], prompt.tokens)]
-
+        worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
+        route, charges = self._plan(turn, session_id, worker, prefillers, self._holder(turn, worker, answerers))
         self._recharge(route, charges)
-        if session_id:
-            self._sessions.assign(session, worker, route.prefill_worker or session.prefill_worker)
+        self._sessions.assign(session, worker.name, route.prefill_worker or session.prefill_worker)
         return route
 
     def prefilled(self, route: Route) -> None:
@@ -111,42 +114,93 @@ class Router:
     def finished(self, route: Route, output_tokens: int | None) -> None:
         """`output_tokens` is None for a turn that failed or was abandoned."""
         self._recharge(route, [])
-        session = self._sessions.get(route.session_id)
-        if session and output_tokens is not None and session.turn == route.turn:
-            session.note_answer(route.prompt, output_tokens)
+        if output_tokens is not None:
+            self._sessions.note_answer(route.session_id, route.turn, route.prompt, output_tokens)
 
-    def _holder(self, cached: dict[str, int], worker: str, home: str | None) -> str:
+    def known_keys(self, prompt: Prompt) -> int:
+        """How many of a prompt's leading keys have been sent to any worker, as far as is remembered."""
+        return max(self._residency.matched_keys(prompt).values(), default=0)
+
+    def _preferred(self, answerers: list[WorkerSpec], turn: _Turn, has_prefiller: bool) -> list[WorkerSpec]:
+        if self._mechanism is Mechanism.PD_DISAGGREGATION and has_prefiller:
+            return [spec for spec in answerers if spec.takes_handoff] or answerers
+        if all(spec.serves_alone for spec in answerers):
+            return answerers
+        # Where decode workers cannot prefill, only the others can take a small append as it is.
+        least_cached = turn.prompt.tokens - self._direct_max_uncached_tokens
+        return [spec for spec in answerers if spec.serves_alone and turn.cached[spec.name] >= least_cached] or answerers
+
+    def _holder(self, turn: _Turn, worker: WorkerSpec, answerers: list[WorkerSpec]) -> str:
         """Where the most of a prompt can be had from. Another session's worker must save a large prefill."""
-        nearest = home if home and cached[home] > cached[worker] else worker
-        richest = max(self.answerers, key=cached.__getitem__)
+        if not worker.pulls or self._mechanism is Mechanism.PD_COLO:
+            return worker.name
+        cached, home = turn.cached, self.roster.specs.get(turn.session.home or "")
+        nearest = worker.name
+        if home and self.roster.is_reachable(home.name) and cached[home.name] > cached[nearest]:
+            nearest = home.name
+        richest = max((spec.name for spec in answerers), key=cached.__getitem__)
         return richest if cached[richest] - cached[nearest] > self._direct_max_uncached_tokens else nearest
 
-    def _reason_to_prefill(self, session: Session, prompt: Prompt, uncached_tokens: int) -> str | None:
-        if self._mechanism is Mechanism.PD_DISAGGREGATION:
-            return "always-prefill"
-        if not self._prefillers or uncached_tokens <= self._direct_max_uncached_tokens:
-            return None
-        if session.home is None:
-            return "seed"
-        # More is missing than the prompt has grown by: the history was evicted or rewritten.
-        missing_history_tokens = min(session.answered_tokens, prompt.tokens) - (prompt.tokens - uncached_tokens)
-        return "reseed" if missing_history_tokens > self._direct_max_uncached_tokens else "large-append"
+    def _plan(
+        self, turn: _Turn, session_id: str, worker: WorkerSpec, prefillers: list[WorkerSpec], holder: str
+    ) -> tuple[Route, list[_Charge]]:
+        prompt, session, cached = turn.prompt, turn.session, turn.cached
+        pulls = holder != worker.name and self._mechanism is Mechanism.KVCACHE_CENTRIC
+        leaves_home, uncached = pulls and holder == session.home, prompt.tokens - cached[holder]
+        goes_through_prefill, reason = self._reason(turn, worker, bool(prefillers), uncached)
+        route = Route(RouteKind.DIRECT, reason, prompt, session_id, session.turn, worker.name)
+        if goes_through_prefill:
+            prefiller = self._pick(self._prefill_policy, prefillers, turn, session.prefill_worker)
+            has_source = prefiller.pulls and (leaves_home or cached[holder] > cached[prefiller.name])
+            route = replace(route, kind=RouteKind.PREFILL, prefill_worker=prefiller.name)
+            route = replace(route, source=holder, drop_source=leaves_home) if has_source else route
+            to_compute = prompt.tokens - max(cached[holder] if has_source else 0, cached[prefiller.name])
+            return route, [_Charge(worker.name, 0, prompt.tokens), _Charge(prefiller.name, to_compute, prompt.tokens)]
+        if pulls:
+            reason = "rebalance" if leaves_home else "shared-prefix"
+            route = replace(route, kind=RouteKind.MOVE, reason=reason, source=holder, drop_source=leaves_home)
+            return route, [_Charge(worker.name, uncached, prompt.tokens)]
+        return route, [_Charge(worker.name, prompt.tokens - cached[worker.name], prompt.tokens)]
 
-    def _candidates(
-        self, names: list[str], prompt: Prompt, cached: dict[str, int], familiar: str | None
-    ) -> list[Candidate]:
-        return [
+    def _reason(self, turn: _Turn, worker: WorkerSpec, has_prefiller: bool, uncached_tokens: int) -> tuple[bool, str]:
+        """Whether a turn goes through a prefill worker, and why or why not."""
+        session, threshold = turn.session, self._direct_max_uncached_tokens
+        if not has_prefiller:
+            return False, "no-prefill-worker"
+        if not worker.takes_handoff:
+            return False, "direct-worker"
+        if self._mechanism is Mechanism.PD_DISAGGREGATION:
+            return True, "always-prefill"
+        if uncached_tokens <= threshold:
+            return (False, "small-append") if worker.serves_alone else (True, "decode-cannot-prefill")
+        if session.home is None:
+            return True, "seed"
+        # More is missing than the prompt has grown by: the history was evicted or rewritten.
+        missing_tokens = min(session.answered_tokens, turn.prompt.tokens) - (turn.prompt.tokens - uncached_tokens)
+        return True, "reseed" if missing_tokens > threshold else "large-append"
+
+    def _pick(self, policy: Policy, specs: list[WorkerSpec], turn: _Turn, familiar: str | None) -> WorkerSpec:
+        loads, sessions, tokens, cached = self.loads, self._sessions.per_worker, turn.prompt.tokens, turn.cached
+        candidates = [
             Candidate(
                 name=name,
-                uncached_tokens=prompt.tokens - cached[name],
+                cached_tokens=cached[name],
+                uncached_tokens=tokens - cached[name],
                 is_familiar=name == familiar,
-                requests=self.loads[name].requests,
-                queued_prefill_tokens=self.loads[name].queued_prefill_tokens,
-                context_tokens=self.loads[name].context_tokens,
-                sessions=self._sessions.per_worker[name],
+                requests=loads[name].requests,
+                queued_prefill_tokens=loads[name].queued_prefill_tokens,
+                context_tokens=loads[name].context_tokens,
+                sessions=sessions.get(name, 0),
             )
-            for name in names
+            for name in (spec.name for spec in specs)
         ]
+        return self.roster.specs[policy.pick(candidates, starts_session=turn.session.turn == 1).name]
+
+    def _why_no_route(self, avoid: Collection[str]) -> str:
+        waiting = [spec for spec in self.roster.in_service(avoid) if not self.roster.only_prefills(spec)]
+        if waiting and not any(spec.serves_alone for spec in waiting):
+            return "no prefill worker is up, and this engine's decode workers cannot prefill"
+        return "no worker that could answer is up"
 
     def _recharge(self, route: Route, charges: list[_Charge]) -> None:
         """Replace what a turn adds to the load."""

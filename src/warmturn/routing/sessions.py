@@ -1,13 +1,15 @@
-"""What the router remembers of each session."""
+"""What the router remembers of each session, and how it knows one that has no name."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import count
 
 from warmturn.routing.model import Prompt
 
-_MAX_SESSIONS = 100_000
+_MAX_SESSIONS = 50_000
 _IDLE_LIMIT_S = 3600.0
+_UNNAMED_PREFIX = "unnamed-"
 
 
 @dataclass(slots=True)
@@ -18,18 +20,13 @@ class Session:
     prefill_worker: str | None = None
     # Where the last answered prompt ended, and the answer's length. The home has that answer's KV too.
     answered_key_count: int = 0
-    answered_key: Hashable = None
+    answered_ending: tuple[Hashable, bytes] = None, b""
     answered_tokens: int = 0
-
-    def note_answer(self, prompt: Prompt, output_tokens: int) -> None:
-        self.answered_key_count = len(prompt.keys)
-        self.answered_key = prompt.keys[-1].item() if len(prompt.keys) else None
-        self.answered_tokens = prompt.tokens + output_tokens
 
     def cached_at_home(self, prompt: Prompt, matched_keys: int) -> int:
         """A prompt that goes on from the last one is taken to carry its answer."""
         count = self.answered_key_count
-        continues = 0 < count <= matched_keys and prompt.keys[count - 1].item() == self.answered_key
+        continues = 0 < count <= matched_keys and prompt.keys[count - 1].item() == self.answered_ending[0]
         return max(prompt.tokens_in(matched_keys), min(self.answered_tokens, prompt.tokens) if continues else 0)
 
 
@@ -37,9 +34,17 @@ class Sessions:
     def __init__(self) -> None:
         self.per_worker: Counter[str | None] = Counter()
         self._sessions: OrderedDict[str, Session] = OrderedDict()
+        self._unnamed_by_ending: dict[Hashable, str] = {}
+        self._numbers = count(1)
 
-    def get(self, session_id: str | None) -> Session | None:
-        return self._sessions.get(session_id) if session_id else None
+    def recognise(self, prompt: Prompt, matched_keys: int) -> str:
+        """The session whose last prompt this one goes on from, or a new one. A shared opening makes no session."""
+        key, following = prompt.place_after(matched_keys)
+        goes_further = matched_keys < len(prompt.keys)
+        for length in reversed(range(len(following) + goes_further)):
+            if known := self._unnamed_by_ending.pop((key, following[:length]), None):
+                return known
+        return f"{_UNNAMED_PREFIX}{next(self._numbers)}"
 
     def begin_turn(self, session_id: str, now_s: float) -> Session:
         self._forget_idle(now_s)
@@ -49,14 +54,31 @@ class Sessions:
         session.last_seen_s = now_s
         return session
 
+    def note_answer(self, session_id: str, turn: int, prompt: Prompt, output_tokens: int) -> None:
+        session = self._sessions.get(session_id)
+        if session is None or session.turn != turn:
+            return
+        self._forget_ending(session_id, session)
+        session.answered_key_count = len(prompt.keys)
+        session.answered_ending = prompt.place_after(len(prompt.keys))
+        session.answered_tokens = prompt.tokens + output_tokens
+        if session_id.startswith(_UNNAMED_PREFIX):
+            self._unnamed_by_ending[session.answered_ending] = session_id
+
     def assign(self, session: Session, home: str | None, prefill_worker: str | None) -> None:
-        self.per_worker.subtract((session.home, session.prefill_worker))
+        for change, workers in ((-1, (session.home, session.prefill_worker)), (1, (home, prefill_worker))):
+            for worker in workers:
+                self.per_worker[worker] += change
         session.home, session.prefill_worker = home, prefill_worker
-        self.per_worker.update((home, prefill_worker))
+
+    def _forget_ending(self, session_id: str, session: Session) -> None:
+        if self._unnamed_by_ending.get(session.answered_ending) == session_id:
+            del self._unnamed_by_ending[session.answered_ending]
 
     def _forget_idle(self, now_s: float) -> None:
         while self._sessions:
             oldest = next(iter(self._sessions.values()))
             if len(self._sessions) < _MAX_SESSIONS and now_s - oldest.last_seen_s < _IDLE_LIMIT_S:
                 return
-            self.assign(self._sessions.popitem(last=False)[1], None, None)
+            self._forget_ending(*self._sessions.popitem(last=False))
+            self.assign(oldest, None, None)

@@ -7,12 +7,25 @@ import xxhash
 # Client to router, in order of preference. The first is also how the router names a session to a worker.
 SESSION_ID = "x-session-id"
 ROUTING_KEY = "x-smg-routing-key"
-SESSION_HEADERS = (SESSION_ID, ROUTING_KEY, "x-session-affinity")
+SESSION_HEADERS = (
+    SESSION_ID,
+    ROUTING_KEY,
+    "x-claude-code-session-id",
+    # Codex, whose sub-agents are threads of one session.
+    "thread-id",
+    "session-id",
+    "session_id",
+    "x-dynamo-session-id",
+    "x-session-affinity",
+)
+# A sub-agent shares its parent's session, and has a history of its own.
+AGENT_ID = "x-claude-code-agent-id"
 # The index of the worker that is to answer, for a client that runs the policy itself.
 TARGET_WORKER = "x-smg-target-worker"
 
 # Router to worker.
 TURN = "x-warmturn-turn"
+RANK = "x-data-parallel-rank"
 
 # Router to client.
 ROUTE = "x-warmturn-route"
@@ -25,7 +38,8 @@ _LONGEST_SESSION_NAME = 256
 
 
 def named_session(headers: Mapping[str, str]) -> str | None:
-    return next((value for name in SESSION_HEADERS if (value := headers.get(name))), None)
+    session = next((value for name in SESSION_HEADERS if (value := headers.get(name))), None)
+    return f"{session}/{headers[AGENT_ID]}" if session and headers.get(AGENT_ID) else session
 
 
 def header_safe(session_name: str) -> str:

@@ -63,6 +63,14 @@ class ModelCard(Struct, frozen=True):
     root: str | None = None
     max_model_len: int | None = None
     warmturn: WorkerProfile | None = None
+    # New at each start.
+    warmturn_engine_id: str | None = None
+
+    @property
+    def engine(self) -> str | None:
+        if self.warmturn:
+            return self.warmturn.engine
+        return self.owned_by if self.owned_by in ("vllm", "sglang") else None
 
 
 class ModelList(Struct, frozen=True):
@@ -80,6 +88,9 @@ class WorkerEntry(Struct, frozen=True):
     profile: WorkerProfile | None
     # What `x-smg-target-worker` calls it. None for one that only prefills.
     target_index: int | None = None
+    # `up`, `draining` or `down`, and for the last why.
+    state: str = "up"
+    trouble: str | None = None
 
 
 class WorkerList(Struct, frozen=True):

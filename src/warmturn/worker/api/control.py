@@ -56,7 +56,11 @@ class ControlApi:
     async def _models(self, request: web.Request) -> web.Response:
         profile = self._profile
         card = ModelCard(
-            profile.model, created=self._started_unix, max_model_len=profile.max_model_len, warmturn=profile
+            profile.model,
+            created=self._started_unix,
+            max_model_len=profile.max_model_len,
+            warmturn=profile,
+            warmturn_engine_id=self._worker.model.engine_id,
         )
         return httpd.json_response(ModelList([card]))
 

@@ -52,7 +52,9 @@ def _claim_cores(index: int, count: int) -> Placement:
     torch.set_num_threads(threads)
     dtype = "bfloat16" if has_bfloat16_instructions() else "float32"
     hardware_name = f"{threads} {platform.machine()} CPU core{'s' if threads > 1 else ''}"
-    return Placement(torch.device("cpu"), name, cpu(threads), hardware_name, dtype, count)
+    return Placement(
+        torch.device("cpu"), name, cpu(threads, is_recent=dtype == "bfloat16"), hardware_name, dtype, count
+    )
 
 
 def share_of(cores: list[list[int]], index: int, count: int) -> list[list[int]]:

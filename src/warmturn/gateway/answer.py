@@ -1,0 +1,91 @@
+"""A worker's answer on its way to the client: whole lines, as they came, with the ends kept for the account."""
+
+import aiohttp
+from aiohttp import web
+
+from warmturn import httpd
+from warmturn.gateway.apis import Api, Usage, with_cached_tokens
+from warmturn.wire import sse
+from warmturn.wire.errors import ApiError
+
+# Usage stands in a stream's last events, and for Anthropic's API in its first as well.
+_KEPT_BYTES = 4096
+_LAST_WORDS_BYTES = 256
+
+
+class Answer:
+    def __init__(self, request: web.Request, api: Api, headers: dict[str, str]) -> None:
+        self.stream: web.StreamResponse | None = None
+        self.is_whole = False
+        self.chunk_count = 0
+        # Set where the worker would count a transfer as cache hits.
+        self.most_cached_tokens: int | None = None
+        self._request = request
+        self._api = api
+        self._headers = headers
+        self._head = b""
+        self._recent: list[bytes] = []
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.read(self._head + self._tail())
+
+    @property
+    def has_said_last_words(self) -> bool:
+        """A client may hang up on seeing them, before the worker's side has closed."""
+        return self._api.last_words is not None and self._api.last_words in self._tail()[-_LAST_WORDS_BYTES:]
+
+    def whole(self, status: int, content_type: str, body: bytes) -> web.Response:
+        if status == 200:
+            self._head = body = self._corrected(body)
+            self.is_whole = True
+        return web.Response(body=body, status=status, content_type=content_type, headers=self._headers)
+
+    async def pass_on(self, first: bytes, content: aiohttp.StreamReader) -> web.StreamResponse:
+        """Reads only as fast as the client does."""
+        stream = self.stream = httpd.event_stream()
+        stream.headers.update(self._headers)
+        await stream.prepare(self._request)
+        received, recent, unfinished = first, self._recent, bytearray()
+        self._head = first[:_KEPT_BYTES]
+        while received:
+            if unfinished or not received.endswith(b"\n"):
+                received = _whole_lines(unfinished, received)
+            if received:
+                received = received if self.most_cached_tokens is None else self._corrected(received)
+                recent.append(received)
+                self.chunk_count += 1
+                if len(recent) > 8:
+                    del recent[:4]
+                await stream.write(received)
+            received = await content.readany()
+        if unfinished:
+            recent.append(bytes(unfinished))
+        if self._api.last_words and not self.has_said_last_words:
+            raise aiohttp.ClientPayloadError("the stream ended early")
+        self.is_whole = True
+        await stream.write_eof(bytes(unfinished))
+        return stream
+
+    async def end_with(self, failure: ApiError) -> web.StreamResponse:
+        assert self.stream is not None
+        # The blank line ends whatever event was under way.
+        await self.stream.write_eof(b"\n" + self._api.error_event(failure))
+        return self.stream
+
+    def _tail(self) -> bytes:
+        return b"".join(chunk[-_KEPT_BYTES:] for chunk in self._recent)
+
+    def _corrected(self, content: bytes) -> bytes:
+        return content if self.most_cached_tokens is None else with_cached_tokens(content, self.most_cached_tokens)
+
+
+def _whole_lines(unfinished: bytearray, received: bytes) -> bytes:
+    """Keeps half a line back, so that a failure never leaves the client with half an event."""
+    unfinished += received
+    if len(unfinished) > sse.MAX_EVENT_BYTES:
+        raise aiohttp.ClientPayloadError("an event is over the size limit")
+    end = unfinished.rfind(b"\n", len(unfinished) - len(received)) + 1
+    lines = bytes(unfinished[:end])
+    del unfinished[:end]
+    return lines

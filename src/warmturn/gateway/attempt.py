@@ -1,0 +1,162 @@
+"""One try at a turn, along one route."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+from aiohttp import web
+
+from warmturn.gateway.answer import Answer
+from warmturn.gateway.apis import Usage
+from warmturn.gateway.dialects.base import Call, Legs, Upstream
+from warmturn.gateway.pool import Pool
+from warmturn.routing.router import Router
+from warmturn.wire import headers, sse
+from warmturn.wire.errors import ApiError
+
+_RELEASE_TIMEOUT_S = 60.0
+
+
+class LegFailed(Exception):
+    """A worker did not do its part. `response` is its own account of that, if it gave one."""
+
+    def __init__(self, worker: str, cause: str, response: web.Response | None = None) -> None:
+        super().__init__(f"The worker {worker} failed: {cause}")
+        self.worker = worker
+        self.response = response
+
+    @property
+    def is_clients_fault(self) -> bool:
+        return self.response is not None and self.response.status < 500
+
+
+class Attempt:
+    def __init__(
+        self,
+        request: web.Request,
+        legs: Legs,
+        passed_headers: Mapping[str, str],
+        router: Router,
+        pool: Pool,
+        http: aiohttp.ClientSession,
+    ) -> None:
+        route = legs.route
+        self.legs = legs
+        self.answer = Answer(request, legs.api, route_headers(legs))
+        self.first_byte_s: float | None = None
+        self._request = request
+        self._headers = {**passed_headers, headers.SESSION_ID: route.session_id, headers.TURN: str(route.turn)}
+        self._router = router
+        self._pool = pool
+        self._http = http
+        self._prefill_reply: bytes | None = None
+        self._is_prefilled = False
+
+    async def carry(self) -> web.StreamResponse:
+        legs = self.legs
+        if legs.prefiller is None:
+            return await self._answer(legs.worker.dialect.direct_body(legs))
+        dialect = legs.prefiller.dialect
+        try:
+            if dialect.is_concurrent:
+                return await self._both_legs_at_once(legs.prefiller)
+            return await self._answer(await self._prefill(legs.prefiller))
+        finally:
+            if self.first_byte_s is None and (release := dialect.release(legs, self._prefill_reply)):
+                self._pool.in_background(self._release(release))
+
+    async def _prefill(self, prefiller: Upstream) -> bytes:
+        """Returns the answering leg's body."""
+        dialect = prefiller.dialect
+        async with self._post(prefiller, dialect.prefill_body(self.legs)) as reply:
+            content = await reply.read()
+        try:
+            body = b"" if dialect.is_concurrent else dialect.handoff_body(self.legs, content)
+        except ApiError as error:
+            raise LegFailed(prefiller.spec.name, str(error)) from error
+        self._prefill_reply = content
+        if dialect.counts_transfers_as_hits:
+            self.answer.most_cached_tokens = Usage.read(content).cached_tokens or 0
+        self._note_prefilled()
+        return body
+
+    async def _both_legs_at_once(self, prefiller: Upstream) -> web.StreamResponse:
+        """When one fails the other is cancelled, since it would wait minutes for its partner."""
+        prefill = asyncio.create_task(self._prefill(prefiller))
+        answer = asyncio.create_task(self._answer(prefiller.dialect.handoff_body(self.legs, b"")))
+        try:
+            await asyncio.wait([prefill, answer], return_when=asyncio.FIRST_COMPLETED)
+            if prefill.done() and self.first_byte_s is None:
+                prefill.result()
+            return await answer
+        finally:
+            prefill.cancel()
+            answer.cancel()
+            await asyncio.gather(prefill, answer, return_exceptions=True)
+
+    async def _answer(self, body: bytes) -> web.StreamResponse:
+        async with self._post(self.legs.worker, body) as reply:
+            if reply.content_type != sse.CONTENT_TYPE:
+                self._note_started()
+                return self.answer.whole(reply.status, reply.content_type, await reply.read())
+            # Engines send their headers before the prefill, and until its first bytes a turn can go elsewhere.
+            first = await reply.content.readany()
+            if not first:
+                raise aiohttp.ClientPayloadError("the stream was empty")
+            self._note_started()
+            return await self.answer.pass_on(first, reply.content)
+
+    def _note_prefilled(self) -> None:
+        if self.legs.prefiller and not self._is_prefilled:
+            self._is_prefilled = True
+            self._router.prefilled(self.legs.route)
+
+    def _note_started(self) -> None:
+        self.first_byte_s = time.monotonic()
+        self._note_prefilled()
+        self._router.started(self.legs.route)
+
+    @asynccontextmanager
+    async def _post(self, worker: Upstream, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+        name, server = worker.spec.name, self._pool.server_of.get(worker.spec.name)
+        if server is None or server.trouble:
+            raise LegFailed(name, "it is down")
+        try:
+            async with server.leg(), self._send(Call(worker, self.legs.api.path, body)) as reply:
+                if reply.status != 200:
+                    refusal = self.answer.whole(reply.status, reply.content_type, await reply.read())
+                    raise LegFailed(name, f"HTTP {reply.status}", refusal)
+                yield reply
+        except (aiohttp.ClientError, TimeoutError) as error:
+            # Writing to a client that has gone raises one of these too.
+            if self._request.transport is None or self._request.transport.is_closing():
+                raise ConnectionResetError from error
+            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                server.set_trouble("it takes no connection")
+            raise LegFailed(
+                name, "it stopped answering" if isinstance(error, TimeoutError) else type(error).__name__
+            ) from error
+
+    def _send(self, call: Call) -> "aiohttp.client._RequestContextManager":
+        named = self._headers if call.worker.rank is None else self._headers | {headers.RANK: str(call.worker.rank)}
+        return self._http.post(call.worker.url + call.path, data=call.body, headers=named, allow_redirects=False)
+
+    async def _release(self, call: Call) -> None:
+        # If this fails too, the hold still ends with its lease.
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_RELEASE_TIMEOUT_S), self._send(call) as reply:
+                await reply.read()
+
+
+def route_headers(legs: Legs) -> dict[str, str]:
+    route = legs.route
+    named = {
+        headers.ROUTE: route.kind.value,
+        headers.REASON: route.reason,
+        headers.WORKER: route.worker,
+        headers.PREFILL_WORKER: route.prefill_worker,
+        headers.SOURCE_WORKER: route.source,
+    }
+    return {name: value for name, value in named.items() if value}

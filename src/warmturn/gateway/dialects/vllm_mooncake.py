@@ -1,0 +1,43 @@
+"""vLLM with its own Mooncake connector: the router names the transfer, and the bootstrap port names the engine."""
+
+from dataclasses import replace
+
+import msgspec
+from yarl import URL
+
+from warmturn.common.errors import UsageError
+from warmturn.gateway.dialects.base import Address, Fetch, Legs, Upstream
+from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
+from warmturn.wire.info import ModelCard
+
+
+class _Rank(msgspec.Struct):
+    engine_id: str
+
+
+class VllmMooncake(VllmRelayed):
+    changes_at_restart = True
+
+    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+        bootstrap_url = str(URL(address.url).origin().with_scheme("http").with_port(address.bootstrap_port))
+        try:
+            ranks = msgspec.json.decode(await fetch(f"{bootstrap_url}/query") or b"", type=dict[str, _Rank])
+            return [
+                replace(worker, bootstrap_url=bootstrap_url, engine_id=ranks[str(worker.rank or 0)].engine_id)
+                for worker in await super().describe(name, address, card, fetch)
+            ]
+        except (msgspec.DecodeError, KeyError) as error:
+            raise UsageError(f"{bootstrap_url}/query names no engine: check --bootstrap-port") from error
+
+    def _hold(self, legs: Legs) -> dict[str, object]:
+        return super()._hold(legs) | {"transfer_id": legs.transfer_id}
+
+    def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
+        assert legs.prefiller is not None
+        return {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "transfer_id": legs.transfer_id,
+            "remote_engine_id": legs.prefiller.engine_id,
+            "remote_bootstrap_addr": legs.prefiller.bootstrap_url,
+        }

@@ -1,0 +1,80 @@
+"""vLLM with NIXL, or vllm-ascend with its Mooncake connector: the prefill worker's reply is the other leg's ticket.
+
+Any vLLM worker can prefill for itself. Only those with a connector take a hand-off, and none pulls or drops.
+"""
+
+import msgspec
+
+from warmturn.gateway.dialects.base import (
+    PARAMS_FIELD,
+    USUAL_CAPACITY_TOKENS,
+    Address,
+    Call,
+    Dialect,
+    Fetch,
+    Legs,
+    Upstream,
+    one_token,
+    rank_name,
+    ticket_in,
+    without,
+)
+from warmturn.routing.model import Role, WorkerSpec
+from warmturn.wire.info import ModelCard
+from warmturn.wire.prometheus import MetricsPage
+
+_STOP_FIELDS = ("stop", "stop_token_ids", "stop_sequences")
+
+
+class VllmRelayed(Dialect):
+    # NIXL relays the prefill worker's own count. The Mooncake connectors do not.
+    counts_transfers_as_hits = True
+
+    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+        page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")
+        ranks = {sample.labels.get("engine"): sample.labels for sample in page.samples("vllm:cache_config_info")}
+        started = page.total("process_start_time_seconds")
+        capacities = [_capacity_tokens(labels) for labels in ranks.values()] or [USUAL_CAPACITY_TOKENS]
+        return [
+            Upstream(
+                spec=WorkerSpec(
+                    rank_name(name, rank, len(capacities)),
+                    address.role,
+                    capacity,
+                    takes_handoff=address.role is Role.DECODE,
+                    pulls=False,
+                ),
+                url=address.url,
+                card=card,
+                dialect=self,
+                rank=rank if len(capacities) > 1 else None,
+                engine_id=str(started) if started else None,
+            )
+            for rank, capacity in enumerate(capacities)
+        ]
+
+    def prefill_body(self, legs: Legs) -> bytes:
+        # Mooncake keeps its blocks only for a request that ends by length.
+        body = without(one_token(legs), _STOP_FIELDS) | {"ignore_eos": True}
+        return msgspec.json.encode(body | {PARAMS_FIELD: self._hold(legs)})
+
+    def handoff_body(self, legs: Legs, prefill_reply: bytes) -> bytes:
+        return msgspec.json.encode(legs.fields | {PARAMS_FIELD: self._ticket(legs, prefill_reply)})
+
+    def release(self, legs: Legs, prefill_reply: bytes | None) -> Call | None:
+        """vLLM has no call for it, so a reader comes for one token. A prefill that was cut short holds nothing."""
+        if prefill_reply is None:
+            return None
+        body = one_token(legs) | {PARAMS_FIELD: self._ticket(legs, prefill_reply)}
+        return Call(legs.worker, legs.api.path, msgspec.json.encode(body))
+
+    def _hold(self, legs: Legs) -> dict[str, object]:
+        return {"do_remote_decode": True, "do_remote_prefill": False}
+
+    def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
+        return ticket_in(prefill_reply)
+
+
+def _capacity_tokens(labels: dict[str, str]) -> int:
+    blocks, block_tokens = labels.get("num_gpu_blocks", ""), labels.get("block_size", "")
+    return int(blocks) * int(block_tokens) if blocks.isdecimal() and block_tokens.isdecimal() else USUAL_CAPACITY_TOKENS

@@ -1,0 +1,70 @@
+"""Finding out what a server is, and whether it belongs with the others."""
+
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+
+from warmturn.common.errors import UsageError, require
+from warmturn.gateway.dialects.base import Address, Dialect, Upstream
+from warmturn.gateway.dialects.builtin import Builtin
+from warmturn.gateway.dialects.sglang import Sglang
+from warmturn.gateway.dialects.vllm_mooncake import VllmMooncake
+from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
+from warmturn.routing.model import Role
+from warmturn.routing.settings import Mechanism
+from warmturn.wire.info import ModelCard, ModelList
+
+
+class Unreachable(UsageError):
+    """The server may yet come up."""
+
+
+async def introduce(
+    name: str, address: Address, engine: str | None, http: aiohttp.ClientSession, timeout_s: float
+) -> list[Upstream]:
+    """`engine` is what the user says that it is."""
+
+    async def fetch(url: str) -> bytes | None:
+        try:
+            async with http.get(url, timeout=aiohttp.ClientTimeout(total=timeout_s), allow_redirects=False) as reply:
+                require(reply.status != 401, f"{address.url} answers 401: give the right --worker-api-key")
+                return await reply.read() if reply.status == 200 else None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreachable(f"no worker answers at {url}: {str(error) or 'timed out'}") from error
+
+    try:
+        card = msgspec.json.decode(await fetch(f"{address.url}/v1/models") or b"", type=ModelList).data[0]
+    except (msgspec.DecodeError, UnicodeDecodeError, IndexError) as error:
+        raise Unreachable(f"no worker answers at {address.url}: it lists no model") from error
+    require(
+        None in (engine, card.engine) or engine == card.engine,
+        f"{address.url} is a {card.engine} worker, and --engine says {engine}",
+    )
+    return await _dialect_of(card, card.engine or engine, address).describe(name, address, card, fetch)
+
+
+def require_compatible(workers: Sequence[Upstream], mechanism: Mechanism) -> None:
+    models = sorted({worker.card.id for worker in workers})
+    require(len(models) <= 1, f"the workers serve different models: {', '.join(models)}")
+    if mechanism is Mechanism.PD_COLO:
+        for worker in workers:
+            require(
+                worker.spec.serves_alone,
+                f"pd-colo needs workers that do both phases, and {worker.url} was started for {worker.spec.role} only",
+            )
+        return
+    exchanging = [worker for worker in workers if worker.spec.role is not Role.DIRECT or worker.spec.pulls]
+    kinds = {(each.card.engine, each.card.warmturn and each.card.warmturn.fingerprint) for each in exchanging}
+    require(
+        len(kinds) <= 1, f"{mechanism} moves KV between the workers, and their engines, weights or data types differ"
+    )
+
+
+def _dialect_of(card: ModelCard, engine: str | None, address: Address) -> Dialect:
+    if card.warmturn:
+        return Builtin()
+    if engine == "sglang":
+        return Sglang()
+    require(engine == "vllm", f"{address.url} is not a built-in worker, vLLM or SGLang: name its dialect with --engine")
+    return VllmMooncake() if address.bootstrap_port else VllmRelayed()

@@ -1,0 +1,174 @@
+"""The servers behind a router: who joins, who leaves, and what the routing core is told of it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Coroutine
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from warmturn.common.errors import UsageError, require
+from warmturn.gateway.dialects.base import Address, Upstream
+from warmturn.gateway.introduction import Unreachable, introduce, require_compatible
+from warmturn.gateway.servers import Server
+from warmturn.gateway.settings import GatewaySettings
+from warmturn.routing.model import State
+from warmturn.routing.router import Router
+from warmturn.routing.settings import Mechanism
+
+log = logging.getLogger(__name__)
+
+MAX_SERVERS = 4096
+
+_DRAIN_POLL_S = 0.05
+
+
+class Pool:
+    def __init__(
+        self, router: Router, mechanism: Mechanism, settings: GatewaySettings, http: aiohttp.ClientSession
+    ) -> None:
+        self.servers: dict[str, Server] = {}
+        # By the routing core's name for each worker.
+        self.workers: dict[str, Upstream] = {}
+        self.server_of: dict[str, Server] = {}
+        self._router = router
+        self._mechanism = mechanism
+        self._settings = settings
+        self._http = http
+        self._watches: dict[Server, asyncio.Task[None]] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def start(self, addresses: list[Address]) -> None:
+        """Servers that are down join later, so that a router can restart while one is."""
+        if self._settings.follow_dns:
+            found = await asyncio.gather(*map(_resolve, addresses))
+            for named, members in zip(addresses, found, strict=True):
+                self.in_background(self._follow(named, set(members)))
+            addresses = [address for members in found for address in members]
+        servers = [self._enrol(address) for address in addresses]
+        answers = await asyncio.gather(*map(self._introduce, servers), return_exceptions=True)
+        for server, answer in zip(servers, answers, strict=True):
+            if isinstance(answer, list):
+                self._accept(server, answer)
+            elif isinstance(answer, Unreachable) and any(isinstance(each, list) for each in answers):
+                server.set_trouble(str(answer))
+            else:
+                raise answer
+        require(bool(self.workers), "no worker's name resolves to an address")
+
+    async def close(self) -> None:
+        tasks = [*self._watches.values(), *self._chores]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def add(self, address: Address) -> Server:
+        server = self._enrol(address)
+        try:
+            await self._meet(server)
+        except BaseException:
+            self._dismiss(server)
+            raise
+        return server
+
+    def remove(self, server: Server, at_once: bool = False) -> None:
+        """It takes no new turn, and leaves when those that it has are over."""
+
+        async def leave() -> None:
+            while self.requests_in_flight(server):
+                if at_once:
+                    server.give_up_legs()
+                await asyncio.sleep(_DRAIN_POLL_S)
+            self._dismiss(server)
+
+        server.drain()
+        self.in_background(leave())
+
+    def requests_in_flight(self, server: Server) -> int:
+        return sum(self._router.loads[name].requests for name, owner in self.server_of.items() if owner is server)
+
+    def _enrol(self, address: Address) -> Server:
+        require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
+        require(
+            all(each.address.url != address.url for each in self.servers.values()), f"{address.url} is a worker already"
+        )
+        name = next(name for name in map(address.role.worker_name, count()) if name not in self.servers)
+        server = self.servers[name] = Server(name, address, self._tell_router)
+        timing = self._settings.health_interval_s, self._settings.health_timeout_s
+        self._watches[server] = asyncio.create_task(server.watch(self._http, *timing, partial(self._meet, server)))
+        return server
+
+    def _dismiss(self, server: Server) -> None:
+        if watch := self._watches.pop(server, None):
+            watch.cancel()
+            del self.servers[server.name]
+            for name in [name for name, owner in self.server_of.items() if owner is server]:
+                self._router.remove_worker(name)
+                del self.workers[name], self.server_of[name]
+            server.workers = []
+
+    async def _meet(self, server: Server) -> None:
+        self._accept(server, await self._introduce(server))
+
+    async def _introduce(self, server: Server) -> list[Upstream]:
+        settings = self._settings
+        return await introduce(server.name, server.address, settings.engine, self._http, settings.health_timeout_s)
+
+    def _accept(self, server: Server, met: list[Upstream]) -> None:
+        others = [worker for name, worker in self.workers.items() if self.server_of[name] is not server]
+        require_compatible(others + met, self._mechanism)
+        if server not in self._watches:
+            return
+        for worker in met:
+            known = self.workers.get(worker.spec.name)
+            # Its cache outlives a freeze or a broken link, but not a restart.
+            if known is None or worker.engine_id is None or known.engine_id != worker.engine_id:
+                self._router.add_worker(worker.spec)
+            self.workers[worker.spec.name], self.server_of[worker.spec.name] = worker, server
+        server.workers = met
+        server.set_trouble(None)
+        self._tell_router(server)
+
+    def _tell_router(self, server: Server) -> None:
+        """A rank that a restart has done away with stays down."""
+        present = {worker.spec.name for worker in server.workers}
+        for name in (name for name, owner in self.server_of.items() if owner is server):
+            self._router.roster.states[name] = server.state if name in present else State.DOWN
+
+    async def _follow(self, named: Address, members: set[Address]) -> None:
+        while True:
+            await asyncio.sleep(self._settings.health_interval_s)
+            # A name that does not resolve says more about the resolver than about the workers.
+            found = set(await _resolve(named)) or members
+            for server in list(self.servers.values()):
+                if server.address in members - found:
+                    self.remove(server)
+            members &= found
+            for address in found - members:
+                try:
+                    self._enrol(address)
+                    members.add(address)
+                except UsageError as error:
+                    log.debug("not added yet: %s", error)
+
+
+async def _resolve(named: Address) -> list[Address]:
+    url = URL(named.url)
+    try:
+        found = await asyncio.to_thread(socket.getaddrinfo, url.host, url.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        log.warning("%s does not resolve: %s", url.host, error)
+        return []
+    # A host with addresses of both families is still one worker.
+    hosts = sorted({str(address[0]) for family, *_, address in found if family == found[0][0]})
+    return [replace(named, url=str(url.with_host(host))) for host in hosts]

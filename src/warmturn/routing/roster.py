@@ -1,0 +1,42 @@
+"""The workers that a router knows, and which of them can do what just now."""
+
+from collections.abc import Collection
+
+from warmturn.routing.model import Role, State, WorkerSpec
+from warmturn.routing.settings import Mechanism
+
+
+class Roster:
+    def __init__(self, mechanism: Mechanism) -> None:
+        self.specs: dict[str, WorkerSpec] = {}
+        self.states: dict[str, State] = {}
+        self._has_prefill_role = mechanism is not Mechanism.PD_COLO
+
+    def add(self, spec: WorkerSpec) -> None:
+        self.specs[spec.name] = spec
+        self.states.setdefault(spec.name, State.UP)
+
+    def remove(self, name: str) -> None:
+        del self.specs[name], self.states[name]
+
+    def only_prefills(self, spec: WorkerSpec) -> bool:
+        return self._has_prefill_role and spec.role is Role.PREFILL
+
+    def is_reachable(self, name: str) -> bool:
+        """A draining worker takes no turn, but its sessions can still be pulled from it."""
+        return self.states[name] is not State.DOWN
+
+    def answering_names(self) -> list[str]:
+        """In service or not, so that a client's index means the same worker while another is down."""
+        return [name for name, spec in self.specs.items() if not self.only_prefills(spec)]
+
+    def in_service(self, avoid: Collection[str]) -> list[WorkerSpec]:
+        states, up = self.states, State.UP
+        return [spec for name, spec in self.specs.items() if states[name] is up and name not in avoid]
+
+    def usable(self, avoid: Collection[str] = ()) -> tuple[list[WorkerSpec], list[WorkerSpec]]:
+        """Those that can prefill for another, and those that can answer, alone or with one of the first."""
+        prefillers, others = list[WorkerSpec](), list[WorkerSpec]()
+        for spec in self.in_service(avoid):
+            (prefillers if self.only_prefills(spec) else others).append(spec)
+        return prefillers, [spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff)]

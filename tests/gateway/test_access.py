@@ -1,0 +1,72 @@
+"""Keys, TLS and limits."""
+
+import json
+import ssl
+import subprocess
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+from support.gateways import mock_worker
+from support.http import call
+
+from warmturn.common.errors import UsageError
+
+BODY = {"prompt": "x", "max_tokens": 1}
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def test_each_key_opens_its_own_routes_only(host):
+    router = host.router(direct=[host.timed_worker()], api_key="client", admin_key="admin\n")
+    offers = [{}, bearer("wrong"), bearer("é"), bearer("admin"), bearer("client"), {"x-api-key": "client"}]
+    assert [call(f"{router.url}/v1/completions", BODY, each).status for each in offers] == [401] * 4 + [200] * 2
+    assert [call(f"{router.url}/workers", None, each).status for each in offers] == [403] * 3 + [200] + [403] * 2
+    assert [call(router.url + path).status for path in ("/v1/models", "/health", "/metrics")] == [401, 200, 200]
+
+
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "Origin"])
+def test_without_an_admin_key_workers_is_closed_to_proxies_and_web_pages(host, header):
+    router = host.router(direct=[host.timed_worker()])
+    assert [call(f"{router.url}/workers", None, each).status for each in ({}, {header: "elsewhere"})] == [200, 403]
+
+
+def test_workers_get_their_own_key_and_never_the_clients(host):
+    seen = []
+
+    async def remember(request):
+        seen.append(dict(request.headers))
+        return web.json_response({})
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), remember)], worker_api_key="inner")
+    call(f"{router.url}/v1/messages", BODY, bearer("outer") | {"x-api-key": "outer", "anthropic-version": "2023-06-01"})
+    assert (seen[0]["Authorization"], seen[0]["anthropic-version"]) == ("Bearer inner", "2023-06-01")
+    assert "outer" not in str(seen)
+
+
+def test_tls_toward_clients_and_toward_workers(host, tmp_path):
+    files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*make.split(), "-out", files["tls_cert"], "-keyout", files["tls_key"]], check=True, capture_output=True
+    )
+    # One router serves as the other's worker.
+    secure = SimpleNamespace(url=host.router(direct=[host.timed_worker()], **files).url.replace("http", "https"))
+    trust = ssl.create_default_context(cafile=files["tls_cert"])
+    with urllib.request.urlopen(f"{secure.url}/v1/completions", json.dumps(BODY).encode(), context=trust) as reply:
+        assert reply.status == 200
+
+    with pytest.raises(UsageError, match="certificate"):
+        host.router(direct=[secure])
+    assert call(f"{host.router(direct=[secure], worker_ca=files['tls_cert']).url}/v1/completions", BODY).status == 200
+    with pytest.raises(UsageError, match="cannot be used"):
+        host.router(direct=[secure], tls_cert=files["tls_key"])
+
+
+def test_a_body_over_64_mib_is_a_413(host):
+    router = host.router(direct=[host.timed_worker()])
+    assert call(f"{router.url}/v1/completions", b" " * (64 * 2**20 + 1)).status == 413

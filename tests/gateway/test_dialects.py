@@ -1,0 +1,215 @@
+"""Each engine's hand-off when it goes wrong, and with several ranks. `test_recorded.py` has it going right."""
+
+import asyncio
+import logging
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+from aiohttp import web
+from support.gateways import assert_idle, worker_of
+from support.http import call, eventually, send
+from support.mocks import fixed
+
+from warmturn.common.errors import UsageError
+
+CHAT = {"messages": [{"role": "user", "content": "word " * 100}]}
+PD = {"mechanism": "pd-disaggregation"}
+
+
+def engine(host, name, reply=None, delay_s=0.0, status=200, pages=None):
+    """A server that notes what it is sent, and which requests were hung up on."""
+    seen = SimpleNamespace(bodies=[], headers=[], cancelled=0)
+
+    async def generate(request):
+        seen.bodies.append(await request.json())
+        seen.headers.append(request.headers)
+        try:
+            await asyncio.sleep(delay_s)
+        except asyncio.CancelledError:
+            seen.cancelled += 1
+            raise
+        return web.json_response(reply or {}, status=status)
+
+    routes = {
+        "/v1/models": fixed({"data": [{"id": "m", "owned_by": name}]}),
+        "/health": fixed(""),
+        "/metrics": fixed(""),
+    }
+    seen.url = host.mock(routes | (pages or {}) | {"/{path:.*}": generate}).url
+    return seen
+
+
+def sglang(host, mode, dp_size=1, **options):
+    info = {"disaggregation_mode": mode, "dp_size": dp_size, "disaggregation_bootstrap_port": 9001}
+    return engine(host, "sglang", pages={"/server_info": fixed(info)}, **options)
+
+
+def usage(cached_tokens):
+    return {"usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": cached_tokens}}}
+
+
+TICKET = {"kv_transfer_params": {"remote_request_id": "r", "opaque": [1]}}
+
+
+@pytest.mark.parametrize(
+    ("path", "limits", "field"),
+    [
+        ("/v1/chat/completions", {"max_completion_tokens": 50, "min_tokens": 9, "stop": "x"}, "max_tokens"),
+        ("/v1/responses", {"max_output_tokens": 50, "stream": True}, "max_output_tokens"),
+        ("/v1/messages", {"max_tokens": 50, "stop_sequences": ["x"]}, "max_tokens"),
+    ],
+)
+def test_vllms_prefill_leg_asks_for_one_token_and_the_other_gets_all_fields_and_the_ticket(host, path, limits, field):
+    """unified-cache-management 1295, smg 1622 and vllm-project/router 161"""
+    prefill, decode, kept = engine(host, "vllm", TICKET), engine(host, "vllm"), CHAT | {"unknown": {"a": 1}}
+    smuggled = {"kv_transfer_params": {"remote_host": "elsewhere"}, "bootstrap_host": "elsewhere"}
+    assert call(host.router([prefill], [decode], **PD).url + path, kept | limits | smuggled).status == 200
+    hold = {"do_remote_decode": True, "do_remote_prefill": False}
+    assert prefill.bodies == [kept | {field: 1, "ignore_eos": True, "kv_transfer_params": hold}]
+    assert decode.bodies == [kept | limits | TICKET]
+
+
+def test_a_prefill_that_yields_no_ticket_does_not_pass_for_a_hand_off(host):
+    """smg 1622"""
+    router = host.router([engine(host, "vllm", {"kv_transfer_params": None})], [engine(host, "vllm")], **PD)
+    assert call(f"{router.url}/v1/chat/completions", CHAT).route == "direct"
+    assert b'outcome="failed",route="prefill"' in call(f"{router.url}/metrics").content
+
+
+def test_transferred_tokens_are_no_cache_hits(host):
+    """llm-d-router 1012"""
+    router = host.router([engine(host, "vllm", TICKET | usage(32))], [engine(host, "vllm", usage(99))], **PD)
+    assert call(f"{router.url}/v1/chat/completions", CHAT).cached_tokens == 32
+
+
+def test_vllms_prefill_worker_is_never_given_a_handle_to_the_decode_workers_blocks(host):
+    """vllm 43094: they are matched by count, so rewritten history would give wrong output"""
+    prefill, decode = (
+        engine(host, "vllm", TICKET),
+        engine(host, "vllm", {"kv_transfer_params": {"remote_block_ids": []}}),
+    )
+    router = host.router([prefill], [decode], threshold=1)
+    for turns in (1, 2):
+        reply = call(f"{router.url}/v1/chat/completions", {"messages": CHAT["messages"] * turns}, {"x-session-id": "s"})
+    assert (reply.route, "x-warmturn-source-worker" in reply.headers) == ("prefill", False)
+    assert set(prefill.bodies[1]["kv_transfer_params"]) == {"do_remote_decode", "do_remote_prefill"}
+
+
+def test_when_a_client_leaves_after_vllms_prefill_a_short_leg_frees_its_blocks(host):
+    """dynamo 13855"""
+    decode = engine(host, "vllm", delay_s=60)
+    router = host.router([engine(host, "vllm", TICKET)], [decode], **PD)
+    connection = send(f"{router.url}/v1/chat/completions", CHAT | {"max_tokens": 500})
+    eventually(lambda: decode.bodies)
+    connection.close()
+    eventually(lambda: len(decode.bodies) == 2)
+    assert decode.bodies[1] == CHAT | {"max_tokens": 1} | TICKET
+    assert_idle(router)
+
+
+def test_mooncakes_engine_id_is_asked_for_again_after_a_restart(host):
+    ranks, decode = {"0": {"engine_id": "first"}}, engine(host, "vllm")
+
+    async def query(request):
+        return web.json_response(ranks)
+
+    prefill = engine(host, "vllm", pages={"/query": query})
+    router = host.router(
+        [prefill], [decode], bootstrap_port=(urlsplit(prefill.url).port,), health_interval_s=0.02, **PD
+    )
+
+    def engine_id():
+        call(f"{router.url}/v1/chat/completions", CHAT)
+        assert (
+            decode.bodies[-1]["kv_transfer_params"]["transfer_id"]
+            == prefill.bodies[-1]["kv_transfer_params"]["transfer_id"]
+        )
+        return decode.bodies[-1]["kv_transfer_params"]["remote_engine_id"]
+
+    assert engine_id() == "first"
+    ranks["0"]["engine_id"] = "second"
+    eventually(lambda: engine_id() == "second")
+
+
+@pytest.mark.parametrize("failing", ["prefill", "decode"])
+def test_when_one_of_sglangs_legs_fails_the_other_is_cancelled(host, failing):
+    """sglang 9726"""
+    legs = {
+        mode: sglang(host, mode, **({"status": 500, "delay_s": 0.1} if mode == failing else {"delay_s": 60}))
+        for mode in ("prefill", "decode")
+    }
+    router = host.router([legs["prefill"]], [legs["decode"]], **PD)
+    assert call(f"{router.url}/v1/chat/completions", CHAT).status == 500
+    del legs[failing]
+    eventually(lambda: [leg.cancelled for leg in legs.values()] == [1])
+    assert_idle(router)
+
+
+def test_sglangs_decode_worker_cannot_stand_in_for_a_prefill_worker_and_the_router_says_so(host, caplog):
+    """sglang 14284"""
+    with caplog.at_level(logging.WARNING):
+        router = host.router([sglang(host, "prefill")], [sglang(host, "decode")])
+    assert "cannot prefill" in caplog.text and "--disaggregation-decode-enable-radix-cache" in caplog.text
+    assert call(f"{router.url}/v1/chat/completions", CHAT).headers["x-warmturn-reason"] == "decode-cannot-prefill"
+    call(f"{router.url}/workers/prefill-0/drain", b"")
+    refused = call(f"{router.url}/v1/chat/completions", CHAT)
+    assert (refused.status, "decode workers cannot prefill" in refused.json["error"]["message"]) == (503, True)
+
+
+def test_on_sglang_small_appends_go_to_direct_workers_where_there_are_any(host):
+    router = host.router([sglang(host, "prefill")], [sglang(host, "decode")], [sglang(host, None)], threshold=200)
+    small, large = (call(f"{router.url}/v1/chat/completions", {"messages": [text]}) for text in ("a", "b" * 9000))
+    assert [(each.route, worker_of(each)) for each in (small, large)] == [
+        ("direct", "direct-0"),
+        ("prefill", "decode-0"),
+    ]
+
+
+def test_impossible_combinations_are_refused(host):
+    prefill, decode = sglang(host, "prefill"), sglang(host, "decode")
+    refusals = {
+        "pd-colo needs workers that do both phases": {"prefill": [prefill], "decode": [decode], "mechanism": "pd-colo"},
+        "was started as a decode worker": {"direct": [decode]},
+        "engines, weights or data types differ": {"prefill": [engine(host, "vllm")], "decode": [decode]},
+        "--engine says vllm": {"decode": [decode], "engine": "vllm"},
+        "name its dialect with --engine": {"direct": [engine(host, "other")]},
+        "check --bootstrap-port": {
+            "prefill": [relayed := engine(host, "vllm", pages={"/query": fixed("", 404)})],
+            "decode": [engine(host, "vllm")],
+            "bootstrap_port": (urlsplit(relayed.url).port,),
+        },
+    }
+    for cause, options in refusals.items():
+        with pytest.raises(UsageError, match=cause):
+            host.router(**options)
+    assert call(f"{host.router(direct=[engine(host, 'other')], engine='vllm').url}/generate", {}).status == 200
+
+
+def test_vllms_ranks_are_workers_with_their_own_capacity(host):
+    page = "".join(
+        f'vllm:cache_config_info{{engine="{n}",block_size="16",num_gpu_blocks="{n + 1}00"}} 1\n' for n in (0, 1)
+    )
+    server = engine(host, "vllm", pages={"/metrics": fixed(page)})
+    router = host.router(direct=[server], policy="default")
+    assert [worker_of(call(f"{router.url}/v1/chat/completions", CHAT)) for _ in range(2)] == [
+        "direct-0.0",
+        "direct-0.1",
+    ]
+    assert [headers["x-data-parallel-rank"] for headers in server.headers] == ["0", "1"]
+    assert [spec.capacity_tokens for spec in router.core.roster.specs.values()] == [1600, 3200]
+
+
+def test_sglangs_legs_share_a_room_and_name_their_ranks(host):
+    prefill, decode = sglang(host, "prefill", dp_size=3), sglang(host, "decode", dp_size=2, delay_s=0.05)
+    router = host.router([prefill], [decode], policy="default", **PD)
+    for _ in range(3):
+        call(f"{router.url}/v1/chat/completions", CHAT)
+    assert [body["routed_dp_rank"] for body in prefill.bodies] == [0, 1, 2]
+    assert [(body["routed_dp_rank"], body["disagg_prefill_dp_rank"]) for body in decode.bodies] == [
+        (0, 0),
+        (1, 1),
+        (0, 2),
+    ]
+    rooms = [[(body["bootstrap_port"], body["bootstrap_room"]) for body in leg.bodies] for leg in (prefill, decode)]
+    assert rooms[0] == rooms[1] and len(set(rooms[0])) == 3 and rooms[0][0][0] == 9001

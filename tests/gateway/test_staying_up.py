@@ -1,0 +1,248 @@
+"""Workers that fail, come back, join and leave, and clients that crowd in."""
+
+import asyncio
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+from aiohttp import web
+from support.gateways import assert_idle, mock_worker, states, worker_of
+from support.http import assert_at_rest, call, complete, eventually, info, send
+from support.mocks import fixed, playing, streaming
+from support.processes import free_port
+
+from warmturn.common.errors import UsageError
+from warmturn.gateway.prompts import prompt_of
+from warmturn.wire.bodies import split_fields
+
+PROMPT = list(range(1000, 1300))
+ENDLESS = {"prompt": "x", "max_tokens": 30_000, "stream": True}
+SLOW = {"model_path": "Qwen/Qwen3-8B", "kv_cache_bytes": "8GiB"}
+WATCHFUL = {"health_interval_s": 0.02}
+
+
+def port(hosted):
+    return urlsplit(hosted.url).port
+
+
+def started(router):
+    """A stream that goes on until it is closed."""
+    connection = send(f"{router.url}/v1/completions", ENDLESS)
+    connection.response = connection.getresponse()
+    return connection
+
+
+def hang_up(connection):
+    connection.response.close()
+    connection.close()
+
+
+def test_a_dead_worker_is_passed_over_and_taken_back_with_an_empty_cache(host):
+    first, second = host.timed_worker(), host.timed_worker()
+    router = host.router(direct=[first, second], mechanism="pd-colo", **WATCHFUL)
+    assert worker_of(complete(router.url, PROMPT, session="s")) == "direct-0"
+    first.stop()
+    assert {worker_of(complete(router.url, "x", session=str(n))) for n in range(4)} == {"direct-1"}
+    assert states(router.url) == {"direct-0": "down", "direct-1": "up"}
+
+    host.timed_worker(port=port(first))
+    eventually(lambda: states(router.url)["direct-0"] == "up")
+    assert (
+        router.core.known_keys(prompt_of(split_fields(json.dumps({"prompt": PROMPT}, separators=(", ", ":")).encode())))
+        == 0
+    )
+    assert worker_of(complete(router.url, "x", session="new")) == "direct-0"
+
+
+def test_with_no_prefill_worker_alive_the_decode_worker_prefills(host):
+    """sglang 14284"""
+    prefill = host.timed_worker()
+    router = host.router([prefill], [host.timed_worker()], mechanism="pd-disaggregation")
+    prefill.stop()
+    reply = complete(router.url, PROMPT)
+    assert (reply.route, reply.headers["x-warmturn-reason"]) == ("direct", "no-prefill-worker")
+    assert_idle(router)
+
+
+def test_with_no_worker_alive_the_error_names_it_and_health_says_so(host):
+    prefill, decode = host.timed_worker(), host.timed_worker()
+    router = host.router([prefill], [decode], mechanism="pd-disaggregation")
+    decode.stop()
+    first, second = (call(f"{router.url}/v1/completions", {"prompt": PROMPT}) for _ in range(2))
+    assert (first.status, "decode-0" in first.json["error"]["message"]) == (502, True)
+    assert (second.status, second.headers["Retry-After"], call(f"{router.url}/health").status) == (503, "1", 503)
+    assert_at_rest(prefill.url)
+    assert_idle(router)
+
+
+def test_a_router_starts_while_one_worker_is_down_but_not_while_all_are(host):
+    late_port, worker = free_port(), host.timed_worker()
+    late_url = f"http://127.0.0.1:{late_port}"
+    with pytest.raises(UsageError, match="no worker answers"):
+        host.router(direct_url=(late_url,))
+    router = host.router(direct_url=(late_url, worker.url), **WATCHFUL)
+    assert worker_of(complete(router.url, "x")) == "direct-1"
+    host.timed_worker(port=late_port)
+    eventually(lambda: states(router.url) == {"direct-0": "up", "direct-1": "up"})
+
+
+@pytest.mark.parametrize(("attempts", "status"), [(2, 200), (1, 500)])
+@pytest.mark.parametrize("handler", [fixed({"error": {}}, 500), streaming(playing())], ids=["status", "empty stream"])
+def test_a_failure_before_the_first_byte_is_tried_elsewhere(host, handler, attempts, status):
+    worker = host.timed_worker()
+    router = host.router(direct=[mock_worker(host, worker, handler), worker], max_attempts=attempts)
+    assert call(f"{router.url}/v1/completions", {"prompt": "x", "stream": True}).status // 100 == status // 100
+    assert_idle(router)
+
+
+def test_no_number_of_bad_requests_takes_a_worker_out(host):
+    """sglang 25811"""
+    router = host.router(direct=[host.timed_worker(), host.timed_worker()])
+    assert {call(f"{router.url}/v1/completions", {"prompt": "x", "max_tokens": 9000}).status for _ in range(60)} == {
+        400
+    }
+    assert set(states(router.url).values()) == {"up"}
+    counted = [line for line in call(f"{router.url}/metrics").content.decode().splitlines() if "refused" in line]
+    assert sum(float(line.split()[-1]) for line in counted) == 60, "none was tried twice"
+
+
+@pytest.mark.parametrize(
+    ("path", "opening"),
+    [("/v1/completions", b"data: "), ("/v1/messages", b"event: error"), ("/v1/responses", b"event: error")],
+)
+def test_a_failure_after_the_first_byte_ends_in_that_apis_error_event(host, path, opening):
+    async def die(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b'data: {"whole": 1}\n\ndata: {"half')
+        await asyncio.sleep(0.05)
+        request.transport.abort()
+        return response
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), die)])
+    reply = call(router.url + path, {"prompt": "x", "stream": True})
+    first, last = reply.events
+    assert (first, "direct-0 failed" in last["error"]["message"]) == ({"whole": 1}, True)
+    assert reply.content.split(b"\n\n")[1].strip().startswith(opening)
+    assert_idle(router)
+
+
+def test_health_checks_leave_load_alone_and_an_abort_gives_it_back(host):
+    """vllm-project/router 197 and 215"""
+    checks = []
+
+    async def health(request):
+        checks.append(request)
+        return web.Response()
+
+    models = fixed(call(f"{host.timed_worker().url}/v1/models").json)
+    worker = host.mock({"/v1/models": models, "/health": health, "/v1/completions": streaming(playing(b"\n", 60))})
+    router = host.router(direct=[worker], **WATCHFUL)
+    streams, seen = [started(router) for _ in range(3)], len(checks)
+    eventually(lambda: len(checks) > seen + 2)
+    assert router.core.loads["direct-0"].requests == 3
+    for stream in streams:
+        hang_up(stream)
+    assert_idle(router)
+
+
+def test_workers_join_drain_and_leave_without_a_restart(host):
+    """sglang 2343"""
+    old, new = host.timed_worker(**SLOW), host.timed_worker(**SLOW)
+    router = host.router(direct=[old])
+    complete(router.url, PROMPT, session="s")
+    stream = started(router)
+    assert call(f"{router.url}/workers", {"url": new.url}).json["workers"][0]["name"] == "direct-1"
+    assert call(f"{router.url}/workers/direct-0/drain", b"").json["workers"][0]["state"] == "draining"
+
+    moved = complete(router.url, [*PROMPT, 1], session="s")
+    assert (moved.route, worker_of(moved), moved.cached_tokens) == ("move", "direct-1", 288)
+    assert call(f"{router.url}/workers/direct-0", method="DELETE").status == 202
+    assert (states(router.url)["direct-0"], info(old.url)["load"]["running_requests"]) == ("draining", 1)
+    hang_up(stream)
+    eventually(lambda: states(router.url) == {"direct-1": "up"})
+
+
+def test_a_forced_removal_ends_a_workers_streams_with_an_error(host):
+    router = host.router(direct=[host.timed_worker(**SLOW)])
+    stream = started(router)
+    call(f"{router.url}/workers/direct-0?force=true", method="DELETE")
+    assert b"direct-0 failed" in stream.response.read()[-200:]
+    eventually(lambda: states(router.url) == {})
+    assert call(f"{router.url}/v1/models").json["data"] == []
+
+
+def test_a_worker_that_does_not_belong_is_not_added(host):
+    worker = host.timed_worker()
+    router = host.router(direct=[worker])
+    strangers = {
+        host.timed_worker(served_model_name="other").url: "different models",
+        worker.url: "a worker already",
+        f"http://127.0.0.1:{free_port()}": "no worker answers",
+        "nonsense": "not a URL",
+    }
+    for url, cause in strangers.items():
+        assert cause in call(f"{router.url}/workers", {"url": url}).json["error"]["message"]
+    assert (states(router.url), call(f"{router.url}/workers/x", method="DELETE").status) == ({"direct-0": "up"}, 404)
+
+
+def test_workers_follow_a_dns_name(host, monkeypatch):
+    first = host.timed_worker(host="127.0.0.2")
+    host.timed_worker(host="127.0.0.3", port=port(first))
+    addresses, resolve = ["127.0.0.2"], socket.getaddrinfo
+
+    def resolver(name, *rest, **options):
+        return [
+            each for one in (addresses if name == "pool.test" else [name]) for each in resolve(one, *rest, **options)
+        ]
+
+    def members():
+        listed = call(f"{router.url}/workers").json["workers"]
+        return [urlsplit(each["url"]).hostname for each in listed if each["state"] == "up"]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolver)
+    router = host.router(direct_url=(f"http://pool.test:{port(first)}",), follow_dns=True, **WATCHFUL)
+    assert members() == ["127.0.0.2"]
+    addresses[:] = ["127.0.0.3"]
+    eventually(lambda: members() == ["127.0.0.3"] and len(states(router.url)) == 1)
+    assert complete(router.url, "x").route == "direct"
+
+
+def test_past_its_queue_the_router_answers_429(host):
+    router = host.router(direct=[host.timed_worker(**SLOW)], max_concurrent_requests=1, max_queued_requests=1)
+    stream = started(router)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(complete, router.url, "x")
+        eventually(lambda: router.door.queued_count == 1)
+        refused = call(f"{router.url}/v1/messages", {"messages": []})
+        assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+        assert (refused.json["type"], refused.json["error"]["type"]) == ("error", "rate_limit_error")
+        hang_up(stream)
+        assert waiting.result().status == 200
+    assert b"warmturn_turned_away_total 1.0" in call(f"{router.url}/metrics").content
+    assert_idle(router)
+
+
+def test_a_request_waits_in_the_queue_only_so_long(host):
+    router = host.router(direct=[host.timed_worker(**SLOW)], max_concurrent_requests=1, queue_timeout_s=0.05)
+    stream = started(router)
+    assert call(f"{router.url}/v1/completions", {"prompt": "x"}).status == 429
+    hang_up(stream)
+
+
+def test_a_slow_reader_holds_its_worker_back(host):
+    sent = []
+
+    async def flood(body, headers):
+        for _ in range(2000):
+            sent.append(None)
+            yield b"data: " + b"x" * 2**17 + b"\n\n"
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), streaming(flood))])
+    stream, counts = started(router), [0]
+    eventually(lambda: counts.append(len(sent)) or counts[-1] == counts[-2], interval_s=0.3)
+    assert len(sent) * 2**17 < 40 * 2**20, "of 250 MiB, only what the sockets' buffers hold"
+    hang_up(stream)
+    assert_idle(router)

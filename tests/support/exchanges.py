@@ -1,0 +1,85 @@
+"""One conversation for any engine, and what passed between the router and real engines while they had it.
+
+`make test-engines` writes the recordings anew when WARMTURN_RECORD_EXCHANGES names a folder.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from support.http import call
+
+from warmturn.gateway.apis import Usage
+from warmturn.worker.settings import DEFAULT_MODEL
+
+RECORDINGS = Path(__file__).parents[1] / "gateway" / "recorded"
+TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}
+# Of descriptions, only what the router reads is kept. The rest names the machine.
+_KEPT_INFO = r"dp_size|max_total_num_tokens|disaggregation_(mode|bootstrap_port|decode_enable_radix_cache)"
+
+
+def converse(url, topic, turns=3, sentences=75):
+    """Chat turns, whole and streamed in turn. Each reply comes with its usage."""
+    messages = [{"role": "system", "content": f"You know about {topic}. " * sentences}]
+    for turn in range(turns):
+        messages.append({"role": "user", "content": f"Say fact number {turn}."})
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if turn % 2 else {}
+        reply = ask(url, "/v1/chat/completions", topic, messages=messages, max_tokens=3, **streaming)
+        parts = [choice["delta"] for event in reply.events for choice in event["choices"]]
+        parts = parts or [reply.json["choices"][0]["message"]]
+        messages.append({"role": "assistant", "content": "".join(part.get("content") or "" for part in parts)})
+        yield reply
+
+
+def use_other_apis(url):
+    messages = [{"role": "user", "content": "Name one thing about the sea. " * 20}]
+    yield ask(url, "/v1/chat/completions", "tools", messages=messages, tools=[TOOL], max_tokens=2)
+    yield ask(url, "/v1/completions", "plain", prompt="The sea is deep. " * 30, max_tokens=2)
+    yield ask(url, "/v1/messages", "anthropic", messages=messages, max_tokens=2, stream=True)
+    yield ask(url, "/v1/responses", "responses", input="Name one river. " * 35, max_output_tokens=8, store=False)
+
+
+def ask(url, path, session, **fields):
+    reply = call(url + path, {"model": DEFAULT_MODEL, "temperature": 0, **fields}, {"x-session-id": session})
+    assert reply.status == 200, reply.content
+    reply.usage = Usage.read(reply.content)
+    return reply
+
+
+def recording_proxy(host, url, exchanges):
+    async def forward(request):
+        body, headers = await request.read(), {"Content-Type": "application/json"}
+        exchange = {"path": request.path, "request": json.loads(body) if body else None}
+        exchanges.append(exchange)
+        async with aiohttp.request(request.method, url + request.path, data=body or None, headers=headers) as reply:
+            content = await reply.text()
+        exchange |= {"status": reply.status, "type": reply.content_type, "reply": _scrubbed(request.path, content)}
+        return web.Response(text=content, status=reply.status, content_type=reply.content_type)
+
+    return host.mock({"/{path:.*}": forward})
+
+
+def replaying_server(host, exchanges, received):
+    """Gives each path's recorded replies in order."""
+
+    async def answer(request):
+        body = await request.read()
+        index = sum(each["path"] == request.path for each in received)
+        recorded = [each for each in exchanges if each["path"] == request.path]
+        received.append({"path": request.path, "request": json.loads(body) if body else None})
+        exchange = recorded[min(index, len(recorded) - 1)]
+        return web.Response(text=exchange["reply"], status=exchange["status"], content_type=exchange["type"])
+
+    return host.mock({"/{path:.*}": answer})
+
+
+def _scrubbed(path, content):
+    if path == "/metrics":
+        return "".join(line + "\n" for line in content.splitlines() if line.startswith("vllm:cache_config_info"))
+    if path == "/server_info":
+        return json.dumps(
+            {name: value for name, value in json.loads(content).items() if re.fullmatch(_KEPT_INFO, name)}
+        )
+    return re.sub(r'"root":"[^"]*",', "", content) if path == "/v1/models" else content
