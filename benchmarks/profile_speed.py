@@ -3,7 +3,9 @@
 python benchmarks/profile_speed.py CLAUDE_CODE_FOLDER MOONCAKE_FILE
 """
 
+import cProfile
 import os
+import pstats
 import statistics
 import subprocess
 import sys
@@ -44,12 +46,20 @@ def seconds_to_profile(path, times=1):
     return (time.perf_counter() - started_s) / times, requests
 
 
+def calls_to_profile(path):
+    """A measure of work that no other load on the machine can change."""
+    profiler = cProfile.Profile()
+    profiler.runcall(seconds_to_profile, path)
+    return pstats.Stats(profiler).total_calls
+
+
 def growth(name, small, large):
     """In turns, and for equally long, so that a machine's slow spells fall on both."""
     pairs = [(seconds_to_profile(small, times=10), seconds_to_profile(large)) for _ in range(REPEATS)]
-    (small_s, few), (large_s, many) = map(statistics.median_low, zip(*pairs, strict=True))
+    (small_s, few), (large_s, many) = map(min, zip(*pairs, strict=True))
     print(f"{name}: {few} requests {small_s:.2f} s, {many} requests {large_s:.2f} s", end=": ")
-    print(f"{large_s / small_s:.1f} times the time for {many / few:.1f} times the requests")
+    print(f"{large_s / small_s:.1f} times the time for {many / few:.1f} times the requests", end=", ")
+    print(f"and {calls_to_profile(large) / calls_to_profile(small):.1f} times the function calls")
 
 
 def generated(folder, **options):

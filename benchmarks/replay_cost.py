@@ -3,7 +3,8 @@
 python benchmarks/replay_cost.py MOONCAKE_FILE [AIPERF_COMMAND]
 
 CPU and memory cover each tool's whole process tree, start-up included. Lateness is seen from the mock: the n-th
-arrival less the n-th scheduled time, with the least late request set to zero.
+arrival less the n-th scheduled time, with the least late request set to zero. aiperf needs the whole of the
+default model's repository in the Hugging Face cache, which `hf download` fetches.
 """
 
 import asyncio

@@ -163,7 +163,7 @@ def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events
 
 def test_memory_stays_flat_as_sessions_come_and_go(monkeypatch):
     monkeypatch.setattr("warmturn.routing.sessions._MAX_SESSIONS", 200)
-    router = new_router("PDD", capacity_tokens=20_000)
+    router = new_router("PDD", capacity_tokens=2000)
 
     def objects_after(numbers):
         for number in numbers:
