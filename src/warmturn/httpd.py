@@ -10,16 +10,28 @@ from contextlib import asynccontextmanager
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from warmturn.wire import sse
-from warmturn.wire.bodies import MAX_BODY_BYTES
+from warmturn.wire.bodies import MAX_BODY_BYTES, body_too_large
 from warmturn.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _SHUTDOWN_GRACE_S = 1.0
+
+
+def _without_quoted_request(record: logging.LogRecord) -> bool:
+    """The parser quotes the line that it could not read, which may hold a key."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "a request was not valid HTTP", (), None
+    return True
+
+
+_protocol_log = log.getChild("protocol")
+_protocol_log.addFilter(_without_quoted_request)
 
 
 def json_response(payload: object, status: int = 200) -> web.Response:
@@ -39,7 +51,9 @@ async def serving(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     # Cancelling the handler is how a disconnect reaches the engine, or the workers behind a router.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_GRACE_S)
+    runner = web.AppRunner(
+        app, access_log=None, logger=_protocol_log, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_GRACE_S
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
@@ -62,7 +76,7 @@ async def _errors_in_openai_shape(request: web.Request, handler: Handler) -> web
     except ApiError as error:
         failure = error
     except web.HTTPRequestEntityTooLarge:
-        failure = ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+        failure = body_too_large()
     except web.RequestPayloadError:
         failure = ApiError("The body does not match its Content-Encoding")
     except web.HTTPError as error:

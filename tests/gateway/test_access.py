@@ -1,10 +1,12 @@
 """Keys, TLS and limits."""
 
 import json
+import socket
 import ssl
 import subprocess
 import urllib.request
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
@@ -28,7 +30,7 @@ def test_each_key_opens_its_own_routes_only(host):
     assert [call(router.url + path).status for path in ("/v1/models", "/health", "/metrics")] == [401, 200, 200]
 
 
-@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "Origin"])
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "X-Real-IP", "Via", "Origin"])
 def test_without_an_admin_key_workers_is_closed_to_proxies_and_web_pages(host, header):
     router = host.router(direct=[host.timed_worker()])
     assert [call(f"{router.url}/workers", None, each).status for each in ({}, {header: "elsewhere"})] == [200, 403]
@@ -70,3 +72,17 @@ def test_tls_toward_clients_and_toward_workers(host, tmp_path):
 def test_a_body_over_64_mib_is_a_413(host):
     router = host.router(direct=[host.timed_worker()])
     assert call(f"{router.url}/v1/completions", b" " * (64 * 2**20 + 1)).status == 413
+
+
+def test_with_a_client_key_and_no_admin_key_workers_is_closed_even_here(host):
+    router = host.router(direct=[host.timed_worker()], api_key="client")
+    assert call(f"{router.url}/workers", None, bearer("client")).status == 403
+
+
+def test_a_key_in_a_malformed_header_stays_out_of_the_log(host, caplog):
+    with socket.create_connection(
+        ("127.0.0.1", urlsplit(host.router(direct=[host.timed_worker()]).url).port)
+    ) as client:
+        client.sendall(b"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer sk-secret\r\r\n\r\n")
+        assert b" 400 " in client.recv(100)
+    assert "not valid HTTP" in caplog.text and "sk-secret" not in caplog.text

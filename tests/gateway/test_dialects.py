@@ -36,7 +36,8 @@ def engine(host, name, reply=None, delay_s=0.0, status=200, pages=None):
         "/health": fixed(""),
         "/metrics": fixed(""),
     }
-    seen.url = host.mock(routes | (pages or {}) | {"/{path:.*}": generate}).url
+    hosted = host.mock(routes | (pages or {}) | {"/{path:.*}": generate})
+    seen.url, seen.stop = hosted.url, hosted.stop
     return seen
 
 
@@ -96,28 +97,65 @@ def test_vllms_prefill_worker_is_never_given_a_handle_to_the_decode_workers_bloc
     assert set(prefill.bodies[1]["kv_transfer_params"]) == {"do_remote_decode", "do_remote_prefill"}
 
 
-def test_when_a_client_leaves_after_vllms_prefill_a_short_leg_frees_its_blocks(host):
-    """dynamo 13855"""
-    decode = engine(host, "vllm", delay_s=60)
-    router = host.router([engine(host, "vllm", TICKET)], [decode], **PD)
-    connection = send(f"{router.url}/v1/chat/completions", CHAT | {"max_tokens": 500})
-    eventually(lambda: decode.bodies)
+@pytest.mark.parametrize("busy", ["prefill", "decode"])
+def test_a_client_that_leaves_aborts_its_leg_and_no_ticket_is_used_twice(host, busy):
+    """dynamo 13855. vLLM frees the blocks of a leg that is aborted."""
+    legs = {name: engine(host, "vllm", TICKET, delay_s=60 * (name == busy)) for name in ("prefill", "decode", "spare")}
+    router = host.router([legs["prefill"]], [legs["decode"], legs["spare"]], **PD)
+    connection = send(f"{router.url}/v1/chat/completions", CHAT)
+    eventually(lambda: legs[busy].bodies)
+    assert call(f"{router.url}/workers").json["workers"][0]["requests_in_flight"] == 1, "P is needed until it is read"
     connection.close()
-    eventually(lambda: len(decode.bodies) == 2)
-    assert decode.bodies[1] == CHAT | {"max_tokens": 1} | TICKET
+    eventually(lambda: legs[busy].cancelled)
     assert_idle(router)
+    assert [len(leg.bodies) for leg in legs.values()] == [1, busy == "decode", 0]
+
+
+def test_a_ticket_that_reached_nobody_is_used_up_by_a_short_leg(host):
+    """dynamo 13855"""
+    dead, spare = engine(host, "vllm"), engine(host, "vllm")
+    router = host.router([engine(host, "vllm", TICKET)], [dead, spare], threshold=1)
+    dead.stop()
+    reply = call(f"{router.url}/v1/chat/completions", CHAT | {"max_tokens": 500})
+    assert (worker_of(reply), reply.headers["x-warmturn-reason"]) == ("decode-1", "seed")
+    eventually(lambda: sorted(body["max_tokens"] for body in spare.bodies) == [1, 500])
+
+
+@pytest.mark.parametrize(
+    ("body", "route"),
+    [
+        ({"prompt": ["a", "b"]}, "direct"),
+        ({"prompt": [[1], [2]]}, "direct"),
+        ({"n": 2}, "direct"),
+        ({"prompt": [1]}, "prefill"),
+    ],
+)
+def test_on_vllm_several_sequences_never_share_a_ticket(host, body, route):
+    router = host.router([engine(host, "vllm", TICKET)], [engine(host, "vllm")], **PD)
+    assert call(f"{router.url}/v1/completions", body).route == route
+
+
+def test_an_anthropic_answer_is_corrected_in_its_usage_only(host):
+    used = {"usage": {"cached_tokens": 7, "prompt_tokens": 5_000_000_000}}
+    answer = {
+        "content": [{"input": used}],
+        "usage": {"input_tokens": 1, "cache_read_input_tokens": 99, "output_tokens": 2},
+    }
+    router = host.router([engine(host, "vllm", TICKET)], [engine(host, "vllm", answer)], **PD)
+    corrected = {"input_tokens": 100, "cache_read_input_tokens": 0, "output_tokens": 2}
+    assert call(f"{router.url}/v1/messages", CHAT).json == answer | {"usage": corrected}
+    assert b'kind="prompt",route="prefill"} 100.0' in call(f"{router.url}/metrics").content
 
 
 def test_mooncakes_engine_id_is_asked_for_again_after_a_restart(host):
     ranks, decode = {"0": {"engine_id": "first"}}, engine(host, "vllm")
 
     async def query(request):
+        assert not request.headers.get("Authorization")
         return web.json_response(ranks)
 
-    prefill = engine(host, "vllm", pages={"/query": query})
-    router = host.router(
-        [prefill], [decode], bootstrap_port=(urlsplit(prefill.url).port,), health_interval_s=0.02, **PD
-    )
+    prefill, port = engine(host, "vllm"), urlsplit(host.mock({"/query": query}).url).port
+    router = host.router([prefill], [decode], bootstrap_port=(port,), health_interval_s=0.02, worker_api_key="k", **PD)
 
     def engine_id():
         call(f"{router.url}/v1/chat/completions", CHAT)

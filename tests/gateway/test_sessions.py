@@ -12,8 +12,10 @@ from support.mocks import fixed
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.apis import Usage
+from warmturn.gateway.prompts import prompt_of
 from warmturn.trace.load import load_trace
 from warmturn.trace.profile import profile_of
+from warmturn.wire.bodies import split_fields
 
 SYSTEM = {"role": "system", "content": "You are a careful agent. " * 820}
 
@@ -120,3 +122,18 @@ def test_a_record_is_never_appended_to_another_file(host, tmp_path):
     with pytest.raises(UsageError, match="not an earlier --record"):
         host.router(direct=[host.timed_worker()], record=tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_later_turn_that_is_sent_again_keeps_its_worker(four_workers):
+    first, second = [SYSTEM, user("a")], [SYSTEM, user("a"), user("b" * 500)]
+    replies = [call(f"{four_workers.url}/v1/chat/completions", {"messages": each}) for each in (first, second, second)]
+    assert set(map(worker_of, replies)) == {"direct-0"}
+
+
+def test_an_image_does_not_count_as_the_text_of_its_encoding():
+    def prompt(letter):
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + letter * 10**6}}
+        return prompt_of(split_fields(json.dumps({"messages": [user([image])]}).encode()))
+
+    assert 1500 < prompt("A").tokens < 1550
+    assert prompt("A").keys[-1] != prompt("B").keys[-1]

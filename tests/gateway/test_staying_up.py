@@ -20,6 +20,7 @@ from warmturn.wire.bodies import split_fields
 PROMPT = list(range(1000, 1300))
 ENDLESS = {"prompt": "x", "max_tokens": 30_000, "stream": True}
 SLOW = {"model_path": "Qwen/Qwen3-8B", "kv_cache_bytes": "8GiB"}
+ERROR_EVENT = b'data: {"error": {"message": "no", "code": %d}}\n\ndata: [DONE]\n\n'
 WATCHFUL = {"health_interval_s": 0.02}
 
 
@@ -89,7 +90,11 @@ def test_a_router_starts_while_one_worker_is_down_but_not_while_all_are(host):
 
 
 @pytest.mark.parametrize(("attempts", "status"), [(2, 200), (1, 500)])
-@pytest.mark.parametrize("handler", [fixed({"error": {}}, 500), streaming(playing())], ids=["status", "empty stream"])
+@pytest.mark.parametrize(
+    "handler",
+    [fixed({"error": {}}, 500), streaming(playing()), streaming(playing(ERROR_EVENT % 500))],
+    ids=["status", "empty stream", "event"],
+)
 def test_a_failure_before_the_first_byte_is_tried_elsewhere(host, handler, attempts, status):
     worker = host.timed_worker()
     router = host.router(direct=[mock_worker(host, worker, handler), worker], max_attempts=attempts)
@@ -245,4 +250,34 @@ def test_a_slow_reader_holds_its_worker_back(host):
     eventually(lambda: counts.append(len(sent)) or counts[-1] == counts[-2], interval_s=0.3)
     assert len(sent) * 2**17 < 40 * 2**20, "of 250 MiB, only what the sockets' buffers hold"
     hang_up(stream)
+    assert_idle(router)
+
+
+@pytest.mark.parametrize(
+    ("opening", "status", "outcome"), [([], 400, "refused"), ([b"data: {}\n\n", 0.05], 200, "failed")]
+)
+def test_an_error_inside_a_stream_is_no_success(host, opening, status, outcome):
+    failing = mock_worker(host, host.timed_worker(), streaming(playing(*opening, ERROR_EVENT % 400)))
+    router = host.router(direct=[failing])
+    assert call(f"{router.url}/v1/completions", ENDLESS).status == status
+    assert_idle(router)
+    assert f'outcome="{outcome}"'.encode() in call(f"{router.url}/metrics").content
+
+
+def test_a_whole_fleet_can_come_back_with_another_model(host):
+    workers = [host.timed_worker(), host.timed_worker()]
+    router = host.router(direct=workers, **WATCHFUL)
+    for worker in workers:
+        worker.stop()
+    eventually(lambda: set(states(router.url).values()) == {"down"})
+    for worker in workers:
+        host.timed_worker(port=port(worker), served_model_name="new")
+    eventually(lambda: set(states(router.url).values()) == {"up"})
+    assert call(f"{router.url}/v1/models").json["data"][0]["id"] == "new"
+
+
+def test_a_stalled_upload_gives_its_place_back(host, monkeypatch):
+    monkeypatch.setattr("warmturn.gateway.relay._UPLOAD_TIMEOUT_S", 0.05)
+    router = host.router(direct=[host.timed_worker()])
+    assert call(f"{router.url}/v1/completions", b"{", {"Content-Length": "100"}).status == 408
     assert_idle(router)

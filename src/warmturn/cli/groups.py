@@ -56,7 +56,7 @@ ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", 
 ClientKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="What clients must present.")]
 AdminKey: TypeAlias = Annotated[
     str | None,
-    Parameter(env_var="WARMTURN_ADMIN_KEY", help="For /workers, which is otherwise open only on this machine."),
+    Parameter(env_var="WARMTURN_ADMIN_KEY", help="For /workers, which needs one off this machine."),
 ]
 WorkerKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_WORKER_API_KEY", help="Sent to the workers.")]
 Verbose: TypeAlias = Annotated[bool, Parameter(name=("--verbose", "-v"), negative="", help="Log in detail.")]

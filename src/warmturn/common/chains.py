@@ -13,6 +13,8 @@ KeyChain: TypeAlias = NDArray[Any]
 CHAIN_PART_BYTES = 64
 # The estimate wherever text has to be counted without a tokenizer.
 TEXT_BYTES_PER_TOKEN = 4
+# An image's or a file's tokens have nothing to do with the length of its encoding.
+ATTACHMENT_TOKENS = 1500
 
 
 def shared_length(left: KeyChain, right: KeyChain) -> int:

@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+import sys
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ from warmturn.common.errors import UsageError, flag_name
 ENGINE_KEEP_ALIVE_S = 3.0
 
 _BACKLOG = 4096
+_KEEPALIVE_PROBE_S = 15
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -61,3 +63,13 @@ def checked_key(key: str | None, field: str) -> str | None:
     if key is not None and not (key.strip() and key.strip().isascii() and key.strip().isprintable()):
         raise UsageError(f"{flag_name(field)} must be printable ASCII, and not empty")
     return key and key.strip()
+
+
+def give_up_on_silence(connection: socket.socket, limit_s: int) -> socket.socket:
+    """A peer that vanished, or has stopped reading, otherwise holds a connection for ever. Listeners pass this on."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limit_s)
+    return connection

@@ -52,7 +52,8 @@ class AdminApi:
         return httpd.json_response({"status": status}, 200 if status == "ok" else 503)
 
     async def _models(self, request: web.Request) -> web.Response:
-        cards = [worker.card for worker in self._pool.workers.values()]
+        servers = [each for each in self._pool.servers.values() if not each.trouble] or self._pool.servers.values()
+        cards = [worker.card for server in servers for worker in server.workers]
         shortest = min(filter(None, (card.max_model_len for card in cards)), default=None)
         return httpd.json_response(ModelList([replace(each, max_model_len=shortest) for each in cards[:1]]))
 
@@ -97,7 +98,7 @@ class AdminApi:
                 replace(
                     entry,
                     name=worker.spec.name,
-                    requests_in_flight=self._router.loads[worker.spec.name].requests,
+                    requests_in_flight=max(self._router.loads[worker.spec.name].requests, server.awaited_reads),
                     profile=worker.card.warmturn,
                     target_index=indices.get(worker.spec.name),
                 )

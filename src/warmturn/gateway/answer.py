@@ -1,5 +1,7 @@
 """A worker's answer on its way to the client: whole lines, as they came, with the ends kept for the account."""
 
+import re
+
 import aiohttp
 from aiohttp import web
 
@@ -11,6 +13,8 @@ from warmturn.wire.errors import ApiError
 # Usage stands in a stream's last events, and for Anthropic's API in its first as well.
 _KEPT_BYTES = 4096
 _LAST_WORDS_BYTES = 256
+_ERROR_EVENT = re.compile(rb'^(?:event: error\s+)?data: ?(\{\s*(?:"type":\s*"error"|"error":).*\})', re.MULTILINE)
+_ERROR_CODE = re.compile(rb'"code":\s*([45]\d\d)\b')
 
 
 class Answer:
@@ -33,7 +37,20 @@ class Answer:
     @property
     def has_said_last_words(self) -> bool:
         """A client may hang up on seeing them, before the worker's side has closed."""
-        return self._api.last_words is not None and self._api.last_words in self._tail()[-_LAST_WORDS_BYTES:]
+        if self._api.last_words is None:
+            return self.usage.output_tokens is not None
+        return self._api.last_words in self._tail()[-_LAST_WORDS_BYTES:]
+
+    @property
+    def has_reported_error(self) -> bool:
+        return self.stream is not None and _ERROR_EVENT.search(self._tail()) is not None
+
+    def refusal_in(self, first: bytes) -> web.Response | None:
+        """Engines send their headers early, so they can report a failure only as the stream's first event."""
+        if (event := _ERROR_EVENT.match(first)) is None:
+            return None
+        code = _ERROR_CODE.search(event[1])
+        return self.whole(int(code[1]) if code else 502, "application/json", event[1])
 
     def whole(self, status: int, content_type: str, body: bytes) -> web.Response:
         if status == 200:

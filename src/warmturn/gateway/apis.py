@@ -1,14 +1,17 @@
 """The APIs that pass through, as far as the router has to know them: lengths, usage, endings and errors."""
 
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from warmturn.wire import sse
 from warmturn.wire.errors import ApiError
 
-_COUNT = re.compile(rb"\s*(\d{1,12})")
-_CACHED_COUNT = re.compile(rb'("cached_tokens":\s*)(\d{1,12})')
+_USAGE_BYTES = 2048
+# A built-in worker sends it even where no usage was asked for.
+_OUR_REPORT = b'"warmturn":'
 
 
 @dataclass(frozen=True)
@@ -64,25 +67,56 @@ class Usage:
 
     @classmethod
     def read(cls, content: bytes) -> "Usage":
-        """From an answer's bytes, unparsed. Generated text cannot imitate a field, since its quotes are escaped."""
-        read_tokens = _last_count(content, b'"cache_read_input_tokens":')
-        prompt_tokens = _last_count(content, b'"prompt_tokens":', b'"input_tokens":')
+        """From an answer's bytes, unparsed. The real usage comes after anything that a tool call could imitate."""
+        start = _start_of_usage(content)
+        sections = [content[start : start + _USAGE_BYTES]] if start >= 0 else []
+        if content.startswith(b"event: message_start"):
+            sections.append(content[content.find(b'"usage"') :].partition(b"\n")[0])
+
+        def count(*names: bytes) -> int | None:
+            found = (_count_of(name).search(section) for section in sections for name in names)
+            return next((int(each[2]) for each in found if each), None)
+
+        prompt_tokens, read_tokens = count(b"prompt_tokens", b"input_tokens"), count(b"cache_read_input_tokens")
         if prompt_tokens is not None and read_tokens is not None:
             # Anthropic's API counts the prompt in three parts.
-            prompt_tokens += read_tokens + (_last_count(content, b'"cache_creation_input_tokens":') or 0)
-        return cls(
-            prompt_tokens,
-            _last_count(content, b'"completion_tokens":', b'"output_tokens":'),
-            _last_count(content, b'"cached_tokens":') if read_tokens is None else read_tokens,
-        )
+            prompt_tokens += read_tokens + (count(b"cache_creation_input_tokens") or 0)
+        cached_tokens = count(b"cached_tokens") if read_tokens is None else read_tokens
+        if content.startswith(_OUR_REPORT, start):
+            # Its counts are those of single legs.
+            cached_tokens = None
+        return cls(prompt_tokens, count(b"completion_tokens", b"output_tokens"), cached_tokens)
 
 
 def with_cached_tokens(content: bytes, most_tokens: int) -> bytes:
-    return _CACHED_COUNT.sub(lambda found: b"%s%d" % (found[1], min(int(found[2]), most_tokens)), content)
+    """In each line's usage. Anthropic's input tokens are those that were not cached, so they rise."""
+    if b'"usage"' not in content:
+        return content
+    lines = []
+    for line in content.splitlines(keepends=True):
+        before, mark, usage = line.rpartition(b'"usage"')
+        if mark:
+            read = _count_of(b"cache_read_input_tokens").search(usage)
+            excess = max(0, int(read[2]) - most_tokens) if read else 0
+            usage = _changed(usage, b"cached_tokens", lambda count: min(count, most_tokens))
+            usage = _changed(usage, b"cache_read_input_tokens", partial(operator.add, -excess))
+            usage = _changed(usage, b"input_tokens", partial(operator.add, excess))
+        lines.append(before + mark + usage)
+    return b"".join(lines)
 
 
-def _last_count(content: bytes, *names: bytes) -> int | None:
-    for name in names:
-        if (start := content.rfind(name)) >= 0 and (found := _COUNT.match(content, start + len(name))):
-            return int(found[1])
-    return None
+def _start_of_usage(content: bytes) -> int:
+    for mark in (b'"usage":', b'"meta_info":', _OUR_REPORT):
+        if (start := content.rfind(mark)) >= 0 and not content.startswith((b"null", b" null"), start + len(mark)):
+            return start
+    return -1
+
+
+def _changed(usage: bytes, name: bytes, change: Callable[[int], int]) -> bytes:
+    return _count_of(name).sub(lambda found: b"%s%d" % (found[1], change(int(found[2]))), usage, count=1)
+
+
+@cache
+def _count_of(name: bytes) -> re.Pattern[bytes]:
+    # No request has more tokens than seven digits can say.
+    return re.compile(rb'("%s":\s*)(\d{1,7})(?!\d)' % name)

@@ -12,6 +12,7 @@ from warmturn.gateway.answer import Answer
 from warmturn.gateway.apis import Usage
 from warmturn.gateway.dialects.base import Call, Legs, Upstream
 from warmturn.gateway.pool import Pool
+from warmturn.gateway.servers import Server
 from warmturn.routing.router import Router
 from warmturn.wire import headers, sse
 from warmturn.wire.errors import ApiError
@@ -53,19 +54,26 @@ class Attempt:
         self._http = http
         self._prefill_reply: bytes | None = None
         self._is_prefilled = False
+        # A leg never reached its worker.
+        self._has_missed_worker = False
+        # Those whose KV this turn has yet to read.
+        self._lenders: list[Server] = []
 
     async def carry(self) -> web.StreamResponse:
         legs = self.legs
-        if legs.prefiller is None:
-            return await self._answer(legs.worker.dialect.direct_body(legs))
-        dialect = legs.prefiller.dialect
+        self._lenders = [self._pool.server_of[each.spec.name] for each in (legs.prefiller, legs.source) if each]
+        for server in self._lenders:
+            server.awaited_reads += 1
         try:
-            if dialect.is_concurrent:
+            if legs.prefiller is None:
+                return await self._answer(legs.worker.dialect.direct_body(legs))
+            if legs.prefiller.dialect.is_concurrent:
                 return await self._both_legs_at_once(legs.prefiller)
             return await self._answer(await self._prefill(legs.prefiller))
         finally:
-            if self.first_byte_s is None and (release := dialect.release(legs, self._prefill_reply)):
-                self._pool.in_background(self._release(release))
+            self._note_reads_over()
+            if legs.prefiller and self.first_byte_s is None:
+                self._release_hold(legs.prefiller)
 
     async def _prefill(self, prefiller: Upstream) -> bytes:
         """Returns the answering leg's body."""
@@ -105,6 +113,8 @@ class Attempt:
             first = await reply.content.readany()
             if not first:
                 raise aiohttp.ClientPayloadError("the stream was empty")
+            if refusal := self.answer.refusal_in(first):
+                raise LegFailed(self.legs.route.worker, f"error {refusal.status} in its stream", refusal)
             self._note_started()
             return await self.answer.pass_on(first, reply.content)
 
@@ -113,7 +123,19 @@ class Attempt:
             self._is_prefilled = True
             self._router.prefilled(self.legs.route)
 
+    def _note_reads_over(self) -> None:
+        while self._lenders:
+            self._lenders.pop().awaited_reads -= 1
+
+    def _release_hold(self, prefiller: Upstream) -> None:
+        readers = [spec for spec in self._router.roster.usable([self.legs.route.worker])[1] if spec.takes_handoff]
+        unused_reply = self._prefill_reply if self._has_missed_worker else None
+        other_reader = self._pool.workers[readers[0].name] if readers else None
+        if call := prefiller.dialect.release(self.legs, unused_reply, other_reader):
+            self._pool.in_background(self._release(call))
+
     def _note_started(self) -> None:
+        self._note_reads_over()
         self.first_byte_s = time.monotonic()
         self._note_prefilled()
         self._router.started(self.legs.route)
@@ -122,6 +144,7 @@ class Attempt:
     async def _post(self, worker: Upstream, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
         name, server = worker.spec.name, self._pool.server_of.get(worker.spec.name)
         if server is None or server.trouble:
+            self._has_missed_worker = True
             raise LegFailed(name, "it is down")
         try:
             async with server.leg(), self._send(Call(worker, self.legs.api.path, body)) as reply:
@@ -134,6 +157,7 @@ class Attempt:
             if self._request.transport is None or self._request.transport.is_closing():
                 raise ConnectionResetError from error
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                self._has_missed_worker = True
                 server.set_trouble("it takes no connection")
             raise LegFailed(
                 name, "it stopped answering" if isinstance(error, TimeoutError) else type(error).__name__

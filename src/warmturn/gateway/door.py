@@ -14,6 +14,7 @@ from warmturn.gateway.settings import GatewaySettings, Keys
 from warmturn.wire.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")
+_NOT_LOCAL_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via", "Origin")
 _RETRY_AFTER_S = "1"
 _DRAIN_POLL_S = 0.05
 
@@ -52,8 +53,8 @@ class Door:
         elif self._keys.admin_key:
             if not _presents(request, self._keys.admin_key):
                 raise ApiError("The admin key is missing or wrong", status=403)
-        elif not _is_local(request):
-            raise ApiError("Without --admin-key, /workers answers only on this machine", status=403)
+        elif self._keys.api_key or not _is_local(request):
+            raise ApiError("/workers needs --admin-key, unless there are no keys and the caller is local", status=403)
 
     async def _in_turn(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """A body is read only once its request has a place, so a full queue holds none."""
@@ -92,6 +93,6 @@ def _presents(request: web.Request, key: str) -> bool:
 
 def _is_local(request: web.Request) -> bool:
     """A proxy or a web page on this machine speaks for someone who is not."""
-    if any(name in request.headers for name in ("Forwarded", "X-Forwarded-For", "Origin")):
+    if any(name in request.headers for name in _NOT_LOCAL_HEADERS):
         return False
     return ipaddress.ip_address(request.remote or "0.0.0.0").is_loopback

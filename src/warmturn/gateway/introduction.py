@@ -1,5 +1,6 @@
 """Finding out what a server is, and whether it belongs with the others."""
 
+import asyncio
 from collections.abc import Sequence
 
 import aiohttp
@@ -26,8 +27,10 @@ async def introduce(
     """`engine` is what the user says that it is."""
 
     async def fetch(url: str) -> bytes | None:
+        # A bootstrap port takes no key, and has no TLS to carry one.
+        headers = {} if url.startswith(f"{address.url}/") else {"Authorization": ""}
         try:
-            async with http.get(url, timeout=aiohttp.ClientTimeout(total=timeout_s), allow_redirects=False) as reply:
+            async with asyncio.timeout(timeout_s), http.get(url, headers=headers, allow_redirects=False) as reply:
                 require(reply.status != 401, f"{address.url} answers 401: give the right --worker-api-key")
                 return await reply.read() if reply.status == 200 else None
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -95,7 +95,8 @@ class Pool:
         self.in_background(leave())
 
     def requests_in_flight(self, server: Server) -> int:
-        return sum(self._router.loads[name].requests for name, owner in self.server_of.items() if owner is server)
+        legs = sum(self._router.loads[name].requests for name, owner in self.server_of.items() if owner is server)
+        return max(legs, server.awaited_reads)
 
     def _enrol(self, address: Address) -> Server:
         require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
@@ -125,7 +126,7 @@ class Pool:
         return await introduce(server.name, server.address, settings.engine, self._http, settings.health_timeout_s)
 
     def _accept(self, server: Server, met: list[Upstream]) -> None:
-        others = [worker for name, worker in self.workers.items() if self.server_of[name] is not server]
+        others = [worker for name, worker in self.workers.items() if self._is_other_live(name, server)]
         require_compatible(others + met, self._mechanism)
         if server not in self._watches:
             return
@@ -138,6 +139,10 @@ class Pool:
         server.workers = met
         server.set_trouble(None)
         self._tell_router(server)
+
+    def _is_other_live(self, name: str, server: Server) -> bool:
+        """One that is down may come back as something else, as when a whole fleet changes its model."""
+        return self.server_of[name] is not server and self.server_of[name].trouble is None
 
     def _tell_router(self, server: Server) -> None:
         """A rank that a restart has done away with stays down."""

@@ -1,5 +1,6 @@
 """Carrying a turn to its end: another route if one fails before the first byte, and one account of it after."""
 
+import asyncio
 import logging
 import time
 
@@ -18,11 +19,12 @@ from warmturn.gateway.recorder import Recorder
 from warmturn.routing.model import NoRoute, Route
 from warmturn.routing.router import Router
 from warmturn.wire import headers
-from warmturn.wire.bodies import Fields, split_fields
+from warmturn.wire.bodies import Fields, body_too_large, split_fields
 from warmturn.wire.errors import ApiError
 
 turn_log = logging.getLogger("warmturn.turns")
 
+_UPLOAD_TIMEOUT_S = 120.0
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate", "x-request-id")
 
 
@@ -44,13 +46,18 @@ class Relay:
         self._max_attempts = max_attempts
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        content, fields = _without_router_fields(await request.read())
+        content, fields = _without_router_fields(await _body_of(request))
         prompt, target = prompt_of(fields), self._target_worker(request)
         session_id = headers.header_safe(named) if (named := headers.named_session(request.headers)) else None
+        unfit = [
+            name
+            for name, worker in self._pool.workers.items()
+            if self._router.roster.only_prefills(worker.spec) and not worker.dialect.can_hand_off(fields)
+        ]
         failed: dict[str, web.StreamResponse] = {}
         while len(failed) < self._max_attempts:
             try:
-                route = self._router.route(prompt, session_id, time.monotonic(), target, avoid=failed)
+                route = self._router.route(prompt, session_id, time.monotonic(), target, avoid={*failed, *unfit})
             except NoRoute as error:
                 if failed:
                     break
@@ -75,8 +82,9 @@ class Relay:
         except LegFailed as error:
             failure, outcome = error, "refused" if error.is_clients_fault else "failed"
         finally:
-            is_whole = attempt.answer.is_whole or attempt.answer.has_said_last_words
-            self._account_for(attempt, "ok" if is_whole else outcome, routed_s, known_keys)
+            if attempt.answer.is_whole or attempt.answer.has_said_last_words:
+                outcome = "failed" if attempt.answer.has_reported_error else "ok"
+            self._account_for(attempt, outcome, routed_s, known_keys)
         bad_gateway = ApiError(str(failure), status=502)
         if attempt.answer.stream is not None:
             return await attempt.answer.end_with(bad_gateway), None
@@ -120,6 +128,16 @@ class Relay:
         if index not in by_index:
             raise ApiError(f"{headers.TARGET_WORKER} must be from 0 to {len(by_index) - 1}")
         return by_index[index]
+
+
+async def _body_of(request: web.Request) -> bytes:
+    try:
+        async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
+            return await request.read()
+    except TimeoutError:
+        raise ApiError(f"The body did not arrive within {_UPLOAD_TIMEOUT_S:g} s", status=408) from None
+    except web.HTTPRequestEntityTooLarge:
+        raise body_too_large() from None
 
 
 def _without_router_fields(content: bytes) -> tuple[bytes, Fields]:

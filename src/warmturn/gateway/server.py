@@ -15,7 +15,7 @@ from aiohttp import web
 
 from warmturn import httpd
 from warmturn.common.errors import UsageError, require
-from warmturn.common.network import ENGINE_KEEP_ALIVE_S, listen, port_of, url_of
+from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence, listen, port_of, url_of
 from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.apis import APIS
 from warmturn.gateway.dialects.base import Address
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # An answer may take as long as it likes. The client's own patience ends it, or its worker's health check.
 _UPSTREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_SILENCE_S = 300
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ async def serving_gateway(
         app.add_routes(
             [*(web.post(path, relay.handle) for path in APIS), *AdminApi(router, pool, door, metrics).routes()]
         )
-        await stack.enter_async_context(httpd.serving(app, listener, serving_tls))
+        await stack.enter_async_context(httpd.serving(app, give_up_on_silence(listener, _SILENCE_S), serving_tls))
         yield Gateway(router, door)
 
 
@@ -108,7 +109,12 @@ def _tls(settings: GatewaySettings) -> tuple[ssl.SSLContext | None, ssl.SSLConte
 def _worker_session(keys: Keys, tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
     authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_S, ssl=tls or True),
+        connector=aiohttp.TCPConnector(
+            limit=0,
+            keepalive_timeout=ENGINE_KEEP_ALIVE_S,
+            ssl=tls or True,
+            socket_factory=lambda address: give_up_on_silence(socket.socket(*address[:3]), _SILENCE_S),
+        ),
         timeout=_UPSTREAM_TIMEOUT,
         headers={"Content-Type": "application/json", **authorization},
         cookie_jar=aiohttp.DummyCookieJar(),

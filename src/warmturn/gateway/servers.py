@@ -23,6 +23,8 @@ class Server:
         self.is_draining = False
         # Why it is down.
         self.trouble: str | None = "it has not answered yet"
+        # Turns that have yet to read KV from it.
+        self.awaited_reads = 0
         self._on_change = on_change
         self._legs: set[asyncio.Timeout] = set()
 
@@ -83,3 +85,6 @@ class Server:
                     self.set_trouble(f"its health check failed ({type(error).__name__})")
                 if is_overdue:
                     self.give_up_legs()
+            except Exception as error:
+                # Whatever a server has said, the checks go on.
+                self.set_trouble(f"its description cannot be read ({type(error).__name__})")

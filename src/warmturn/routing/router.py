@@ -57,6 +57,8 @@ class Router:
         self._residency = Residency({})
         self._sessions = Sessions()
         self._charges: dict[Route, list[_Charge]] = {}
+        # For each turn that has not begun, the workers that its session had before it.
+        self._former_workers: dict[Route, tuple[str | None, str | None]] = {}
         for worker in workers:
             self.add_worker(worker)
 
@@ -97,6 +99,7 @@ class Router:
         worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
         route, charges = self._plan(turn, session_id, worker, prefillers, self._holder(turn, worker, answerers))
         self._recharge(route, charges)
+        self._former_workers[route] = session.home, session.prefill_worker
         self._sessions.assign(session, worker.name, route.prefill_worker or session.prefill_worker)
         return route
 
@@ -106,6 +109,8 @@ class Router:
         self._recharge(route, self._charges[route][:1])
 
     def started(self, route: Route) -> None:
+        self._former_workers.pop(route, None)
+        self._sessions.note_start(route.session_id, route.turn, route.prompt)
         self._residency.add(route.worker, route.prompt)
         if route.source and route.drop_source:
             self._residency.drop(route.source, route.prompt)
@@ -114,6 +119,9 @@ class Router:
     def finished(self, route: Route, output_tokens: int | None) -> None:
         """`output_tokens` is None for a turn that failed or was abandoned."""
         self._recharge(route, [])
+        former_workers = self._former_workers.pop(route, None)
+        if former_workers and output_tokens is None:
+            self._sessions.take_back_turn(route.session_id, route.turn, *former_workers)
         if output_tokens is not None:
             self._sessions.note_answer(route.session_id, route.turn, route.prompt, output_tokens)
 

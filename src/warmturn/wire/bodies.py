@@ -27,3 +27,7 @@ def decode_body(content: bytes | msgspec.Raw, kind: type[Body]) -> Body:
 
 def split_fields(content: bytes) -> Fields:
     return decode_body(content, Fields)
+
+
+def body_too_large() -> ApiError:
+    return ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)

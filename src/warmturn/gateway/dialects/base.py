@@ -87,6 +87,9 @@ class Dialect(ABC):
     @abstractmethod
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]: ...
 
+    def can_hand_off(self, fields: Fields) -> bool:
+        return True
+
     def direct_body(self, legs: Legs) -> bytes:
         return legs.content
 
@@ -98,8 +101,8 @@ class Dialect(ABC):
         """The answering leg. With concurrent legs there is no reply yet."""
 
     @abstractmethod
-    def release(self, legs: Legs, prefill_reply: bytes | None) -> Call | None:
-        """What frees the prefill worker's hold when its reader will not come."""
+    def release(self, legs: Legs, unused_reply: bytes | None, other_reader: Upstream | None) -> Call | None:
+        """What frees the hold of a turn that never began. The reply is given only if its ticket reached nobody."""
 
 
 def one_token(legs: Legs) -> dict[str, object]:

@@ -34,7 +34,7 @@ class Builtin(Dialect):
     def handoff_body(self, legs: Legs, prefill_reply: bytes) -> bytes:
         return msgspec.json.encode(legs.fields | {PARAMS_FIELD: ticket_in(prefill_reply)})
 
-    def release(self, legs: Legs, prefill_reply: bytes | None) -> Call | None:
+    def release(self, legs: Legs, unused_reply: bytes | None, other_reader: Upstream | None) -> Call | None:
         assert legs.prefiller is not None
         return Call(legs.prefiller, "/kv/release", msgspec.json.encode(HoldName(legs.transfer_id)))
 

@@ -84,7 +84,7 @@ class Sglang(Dialect):
         hint = {} if legs.prefiller.rank is None else {"disagg_prefill_dp_rank": legs.prefiller.rank}
         return msgspec.json.encode({**legs.fields, **_room(legs), **_rank_of(legs.worker), **hint})
 
-    def release(self, legs: Legs, prefill_reply: bytes | None) -> Call | None:
+    def release(self, legs: Legs, unused_reply: bytes | None, other_reader: Upstream | None) -> Call | None:
         """Closing a leg's connection aborts it."""
         return None
 

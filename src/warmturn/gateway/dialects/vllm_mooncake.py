@@ -8,6 +8,7 @@ from yarl import URL
 from warmturn.common.errors import UsageError
 from warmturn.gateway.dialects.base import Address, Fetch, Legs, Upstream
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
+from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard
 
 
@@ -34,6 +35,9 @@ class VllmMooncake(VllmRelayed):
 
     def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
         assert legs.prefiller is not None
+        # Anthropic's API has no way to ignore an end token.
+        if b'"stop_reason":"end_turn"' in prefill_reply:
+            raise ApiError("its one token ended the answer, so it kept no blocks", status=502)
         return {
             "do_remote_decode": False,
             "do_remote_prefill": True,

@@ -3,6 +3,8 @@
 Any vLLM worker can prefill for itself. Only those with a connector take a hand-off, and none pulls or drops.
 """
 
+import re
+
 import msgspec
 
 from warmturn.gateway.dialects.base import (
@@ -20,9 +22,11 @@ from warmturn.gateway.dialects.base import (
     without,
 )
 from warmturn.routing.model import Role, WorkerSpec
+from warmturn.wire.bodies import Fields
 from warmturn.wire.info import ModelCard
 from warmturn.wire.prometheus import MetricsPage
 
+_BATCH = re.compile(rb'\[\s*["\[]')
 _STOP_FIELDS = ("stop", "stop_token_ids", "stop_sequences")
 
 
@@ -53,6 +57,11 @@ class VllmRelayed(Dialect):
             for rank, capacity in enumerate(capacities)
         ]
 
+    def can_hand_off(self, fields: Fields) -> bool:
+        """A request has one ticket, so a second prompt would be answered from the first one's KV."""
+        is_batch = _BATCH.match(memoryview(fields["prompt"])) if "prompt" in fields else None
+        return not is_batch and bytes(fields.get("n", b"1")) in (b"1", b"null")
+
     def prefill_body(self, legs: Legs) -> bytes:
         # Mooncake keeps its blocks only for a request that ends by length.
         body = without(one_token(legs), _STOP_FIELDS) | {"ignore_eos": True}
@@ -61,12 +70,15 @@ class VllmRelayed(Dialect):
     def handoff_body(self, legs: Legs, prefill_reply: bytes) -> bytes:
         return msgspec.json.encode(legs.fields | {PARAMS_FIELD: self._ticket(legs, prefill_reply)})
 
-    def release(self, legs: Legs, prefill_reply: bytes | None) -> Call | None:
-        """vLLM has no call for it, so a reader comes for one token. A prefill that was cut short holds nothing."""
-        if prefill_reply is None:
+    def release(self, legs: Legs, unused_reply: bytes | None, other_reader: Upstream | None) -> Call | None:
+        """vLLM has no call for it, so another reader comes for one token.
+
+        A prefill that was cut short holds nothing, and a reader that got the ticket frees the hold however it ends.
+        """
+        if unused_reply is None or other_reader is None:
             return None
-        body = one_token(legs) | {PARAMS_FIELD: self._ticket(legs, prefill_reply)}
-        return Call(legs.worker, legs.api.path, msgspec.json.encode(body))
+        body = one_token(legs) | {PARAMS_FIELD: self._ticket(legs, unused_reply)}
+        return Call(other_reader, legs.api.path, msgspec.json.encode(body))
 
     def _hold(self, legs: Legs) -> dict[str, object]:
         return {"do_remote_decode": True, "do_remote_prefill": False}
