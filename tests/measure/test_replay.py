@@ -41,7 +41,8 @@ def test_a_worker_hits_on_generated_tokens_but_not_on_an_earlier_runs_prompts(ho
     assert_at_rest(worker.url)
 
 
-def test_without_a_url_a_router_is_started_over_the_running_fleet(host, replay, tmp_path):
+def test_without_a_url_a_router_is_started_over_the_running_fleet(host, replay, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMTURN_API_KEY", "for the workers, and not for the router in between")
     ports = [worker.url.rsplit(":", 1)[1] for worker in (host.timed_worker(), host.timed_worker())]
     trace = trace_file(tmp_path, session("s", [3000, 3100]))
     result = replay(trace, "--prefill-port-base", ports[0], "--decode-port-base", ports[1], "--length-scale", 0.1)

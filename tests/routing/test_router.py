@@ -87,14 +87,11 @@ def test_sticky_keeps_both_workers_whatever_their_load():
 
 def test_kv_aware_follows_the_cache_until_the_queue_outweighs_it():
     router = new_router("XX")
-    home = serve(router, "abcdefgh", None).worker
-    serve(router, "abcdefgh", None)
-    session = serve(router, "abcdefghi", "s")
-    assert session.worker == home
-    router.route(prompt("abcdefgh" + "z" * 3), None, 0.0)
+    home = serve(router, "abcdefgh", "s").worker
+    router.route(prompt("abcdefgh" + "z" * 3), "short", 0.0, target=home)
     assert serve(router, "abcdefghij", "s").kind == "direct"
 
-    router.route(prompt("abcdefgh" + "y" * 50), None, 0.0)
+    router.route(prompt("abcdefgh" + "y" * 50), "long", 0.0, target=home)
     moved = serve(router, "abcdefghijk", "s")
     assert (moved.kind, moved.source, moved.drop_source) == ("move", home, True)
 

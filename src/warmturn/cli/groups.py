@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 from cyclopts import Group, Parameter
 
 from warmturn.fleet.settings import FleetSettings
-from warmturn.gateway.settings import GatewaySettings
+from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
@@ -52,11 +52,15 @@ Load: TypeAlias = Annotated[LoadSettings, _panel("Load")]
 Sending: TypeAlias = Annotated[ClientSettings, _panel("Client")]
 Targets: TypeAlias = Annotated[TargetSettings, _panel("Targets")]
 # In no settings group, since those are written to summaries and logs.
-ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="Sent as a bearer token.")]
-ClientKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY", help="What clients must present.")]
+ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var=KEY_VARIABLES["api_key"], help="Sent as a bearer token.")]
+ClientKey: TypeAlias = Annotated[
+    str | None, Parameter(env_var=KEY_VARIABLES["api_key"], help="What clients must present.")
+]
 AdminKey: TypeAlias = Annotated[
     str | None,
-    Parameter(env_var="WARMTURN_ADMIN_KEY", help="For /workers, which needs one off this machine."),
+    Parameter(env_var=KEY_VARIABLES["admin_key"], help="For /workers, which needs one off this machine."),
 ]
-WorkerKey: TypeAlias = Annotated[str | None, Parameter(env_var="WARMTURN_WORKER_API_KEY", help="Sent to the workers.")]
+WorkerKey: TypeAlias = Annotated[
+    str | None, Parameter(env_var=KEY_VARIABLES["worker_api_key"], help="Sent to the workers.")
+]
 Verbose: TypeAlias = Annotated[bool, Parameter(name=("--verbose", "-v"), negative="", help="Log in detail.")]

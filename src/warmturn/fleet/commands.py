@@ -9,7 +9,7 @@ from typing import Any
 from warmturn.common.errors import flag_name
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.topology import Topology
-from warmturn.gateway.settings import GatewaySettings
+from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings
 from warmturn.routing.model import Role
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -21,6 +21,8 @@ class Command:
     arguments: list[str]
     # Answers at /health once it is ready.
     url: str
+    # Changes to our own. None takes a variable away.
+    environment: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
 
 def worker_commands(topology: Topology, fleet: FleetSettings, model: ModelSettings) -> list[Command]:
@@ -35,7 +37,8 @@ def worker_commands(topology: Topology, fleet: FleetSettings, model: ModelSettin
     return commands
 
 
-def router_command(topology: Topology, routing: RoutingSettings) -> Command:
+def router_command(topology: Topology, routing: RoutingSettings, takes_keys: bool = False) -> Command:
+    """A router that only a run of ours talks to ignores keys that the environment holds for other servers."""
     settings = GatewaySettings(
         prefill_url=topology.worker_urls(Role.PREFILL),
         decode_url=topology.worker_urls(Role.DECODE),
@@ -47,6 +50,7 @@ def router_command(topology: Topology, routing: RoutingSettings) -> Command:
         "router",
         [*_warmturn("route"), *_flags(settings), *_flags(routing)],
         topology.url(topology.router_port),
+        {} if takes_keys else dict.fromkeys(KEY_VARIABLES.values()),
     )
 
 

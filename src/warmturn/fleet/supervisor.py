@@ -36,6 +36,7 @@ class _Child:
         with log_path.open("wb") as log_file:
             self.process = subprocess.Popen(
                 command.arguments,
+                env={name: value for name, value in (os.environ | command.environment).items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=subprocess.STDOUT,

@@ -7,6 +7,8 @@ from typing import Literal
 from warmturn.common.errors import require, require_not_negative, require_ports, require_positive
 from warmturn.common.network import checked_key, require_url
 
+KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "worker_api_key")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
@@ -77,6 +79,6 @@ class Keys:
     worker_api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("api_key", "admin_key", "worker_api_key"):
+        for name in KEY_VARIABLES:
             object.__setattr__(self, name, checked_key(getattr(self, name), name))
         require(not self.api_key or self.api_key != self.admin_key, "--admin-key must differ from --api-key")

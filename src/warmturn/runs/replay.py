@@ -8,6 +8,7 @@ from warmturn.fleet.commands import router_command
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import find_running, require_possible
+from warmturn.gateway.settings import KEY_VARIABLES
 from warmturn.measure.records import Run
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.workload import prepare_workload
@@ -74,7 +75,8 @@ class TraceReplay:
         recording = replace(recording, label=settings.label or mechanism.value, settings=stated)
         topology = find_running(fleet)
         with Supervisor(settings.output.with_name(settings.output.name + ".logs")) as supervisor:
-            await supervisor.start([router_command(topology, routing)], _ROUTER_START_TIMEOUT_S)
-            return await supervisor.watching(
-                recording.play(topology.url(topology.router_port), settings.model, api_key)
-            )
+            # The key is for the workers, and stays off the command line.
+            command = router_command(topology, routing)
+            command.environment.update({KEY_VARIABLES["worker_api_key"]: api_key or None})
+            await supervisor.start([command], _ROUTER_START_TIMEOUT_S)
+            return await supervisor.watching(recording.play(topology.url(topology.router_port), settings.model))

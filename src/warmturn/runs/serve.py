@@ -23,7 +23,7 @@ async def serve(settings: ServeSettings, model: ModelSettings, fleet: FleetSetti
     with Supervisor(folder) as supervisor:
         with waiting(f"Starting {len(topology.seats)} worker(s) and a router"):
             await supervisor.start(worker_commands(topology, fleet, model), settings.timeout_s)
-            await supervisor.start([router_command(topology, routing)], settings.timeout_s)
+            await supervisor.start([router_command(topology, routing, takes_keys=True)], settings.timeout_s)
         note(f"Serving {model.model_name} under {mechanism} at {topology.url(topology.router_port)}/v1")
         note(f"Logs are in {folder}. Ctrl-C stops everything.")
         await supervisor.watching(asyncio.Event().wait())
