@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/warmturn benchmark-live
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q --ignore tests/engines
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/engines
 
 # Needs WARMTURN_VLLM and WARMTURN_SGLANG_PYTHON: see tests/support/engines.py.
 test-engines: $(INSTALLED)

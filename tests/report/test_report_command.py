@@ -71,7 +71,7 @@ def test_in_a_browser_labels_stay_text_and_charts_are_drawn(results, tmp_path, w
     browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
     (results / "frame.html").write_text(FRAME % width)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --allow-file-access-from-files --dump-dom"
+    flags += " --disable-component-update --disable-dev-shm-usage --allow-file-access-from-files --dump-dom"
     flags += " --no-sandbox" if os.geteuid() == 0 else ""
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path}", (results / "frame.html").as_uri()]
     dumped = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
