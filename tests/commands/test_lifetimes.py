@@ -83,7 +83,7 @@ def test_serve_listens_where_it_is_told_until_it_is_stopped(tmp_path):
     assert process.returncode == 0
     assert_all_gone(children, addresses)
     logs = "".join(path.read_text() for path in tmp_path.glob("*/*.log"))
-    assert "went prefill (always-prefill)" in logs
+    assert '"route":"prefill","reason":"always-prefill"' in logs
     assert "secret" not in logs
 
 
