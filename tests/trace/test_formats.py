@@ -225,7 +225,7 @@ def test_a_parent_may_stand_after_its_child_and_a_loop_ends(read):
         (json_lines({"timestamp": 1, "body": {"model": "m"}}), "line 1: the request has no `messages`"),
         (json_lines({"messages": ["hi"]}), "line 1: .*`timestamp`"),
         (json_lines({"some": "thing"}), "line 1: neither"),
-        (gzip.compress(AZURE.encode())[:-9], "damaged gzip"),
+        pytest.param(gzip.compress(AZURE.encode())[:-9], "damaged gzip", id="cut gzip"),
     ],
 )
 def test_a_bad_file_gets_one_line_with_its_line_and_field(read, content, cause):
