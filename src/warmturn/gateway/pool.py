@@ -95,8 +95,12 @@ class Pool:
         self.in_background(leave())
 
     def requests_in_flight(self, server: Server) -> int:
-        legs = sum(self._router.loads[name].requests for name, owner in self.server_of.items() if owner is server)
+        legs = sum(self._router.loads[name].requests for name in self._worker_names(server))
         return max(legs, server.awaited_reads)
+
+    def _worker_names(self, server: Server) -> list[str]:
+        """With any rank that it had before a restart."""
+        return [name for name, owner in self.server_of.items() if owner is server]
 
     def _enrol(self, address: Address) -> Server:
         require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
@@ -113,7 +117,7 @@ class Pool:
         if watch := self._watches.pop(server, None):
             watch.cancel()
             del self.servers[server.name]
-            for name in [name for name, owner in self.server_of.items() if owner is server]:
+            for name in self._worker_names(server):
                 self._router.remove_worker(name)
                 del self.workers[name], self.server_of[name]
             server.workers = []
@@ -147,7 +151,7 @@ class Pool:
     def _tell_router(self, server: Server) -> None:
         """A rank that a restart has done away with stays down."""
         present = {worker.spec.name for worker in server.workers}
-        for name in (name for name, owner in self.server_of.items() if owner is server):
+        for name in self._worker_names(server):
             self._router.roster.states[name] = server.state if name in present else State.DOWN
 
     async def _follow(self, named: Address, members: set[Address]) -> None:
