@@ -12,9 +12,10 @@ from warmturn.cost.shapes import find_config, shape_of
 from warmturn.cost.steps import estimate_step_times, prefill_seconds, step_seconds
 from warmturn.engine.core import Engine, EngineLimits
 from warmturn.engine.request import Request
+from warmturn.routing.loads import WorkerLoad
 from warmturn.routing.model import Prompt, Role, WorkerSpec
-from warmturn.routing.router import Router, WorkerLoad
-from warmturn.routing.settings import Mechanism
+from warmturn.routing.router import Router
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.wire.kv import SessionTurn
 
 SHAPE = shape_of(find_config("Qwen/Qwen3-8B"), "")
@@ -30,7 +31,9 @@ class Simulation:
 
     def __init__(self, roles, mechanism, policy):
         specs = [WorkerSpec(f"w{index}", role, LIMITS.capacity_tokens) for index, role in enumerate(roles)]
-        self.router = Router(specs, Mechanism(mechanism), policy, direct_max_uncached_tokens=2048)
+        self.router = Router(
+            specs, RoutingSettings(policy=policy, kvcache_seed_max_inflight_decode=-1).resolved(Mechanism(mechanism))
+        )
         self.engines = {spec.name: Engine(LIMITS) for spec in specs}
         self.now_s, self.engine_calls = 0.0, 0
         self.routes, self.legs = [], []

@@ -17,7 +17,6 @@ from warmturn.runs.fitting import fit
 from warmturn.trace.agents import make_agent_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.settings import AgentTraceSettings
-from warmturn.wire.info import WorkerProfile
 from warmturn.worker.settings import DEFAULT_MODEL
 
 
@@ -123,17 +122,14 @@ def test_a_worker_that_crashes_at_start_shows_its_logs_tail(tmp_path):
 
 def profile_of(model, hardware):
     shape = shape_of(find_config(model), model)
-    times = estimate_step_times(shape, hardware, 2)
-    return WorkerProfile(
-        "builtin", model, False, "", "", "", "", 1000, shape.max_position_embeddings, 16, 0, 0, times, {}
-    )
+    return shape.max_position_embeddings, estimate_step_times(shape, hardware, 2)
 
 
 def test_scales_follow_the_hardware_and_the_context_unless_given():
     sample = make_agent_trace(AgentTraceSettings(session_count=8))
     longest = max(request.input_length + request.output_length for request in sample.requests)
     (started, slow), (_, fast) = (
-        fit(sample, LoadSettings(), profile, worker_count=2)
+        fit(sample, LoadSettings(), *profile, worker_count=2)
         for profile in (profile_of(DEFAULT_MODEL, cpu(1)), profile_of("Qwen/Qwen3-8B", H100))
     )
     assert slow.length_scale < fast.length_scale <= 40960 / longest
@@ -141,11 +137,11 @@ def test_scales_follow_the_hardware_and_the_context_unless_given():
     assert len({family[0].arrival_s for family in started.families()}) == 8
 
     given = LoadSettings(length_scale=0.002, time_scale=3)
-    assert fit(sample, given, profile_of(DEFAULT_MODEL, cpu(1)), 2)[1] == given
+    assert fit(sample, given, *profile_of(DEFAULT_MODEL, cpu(1)), 2)[1] == given
     with pytest.raises(UsageError, match="sample less"):
         fit(
             make_agent_trace(AgentTraceSettings(session_count=400)),
             LoadSettings(),
-            profile_of(DEFAULT_MODEL, cpu(1)),
+            *profile_of(DEFAULT_MODEL, cpu(1)),
             2,
         )

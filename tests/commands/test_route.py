@@ -11,18 +11,26 @@ from contextlib import ExitStack
 import pytest
 from support.gateways import states
 from support.http import assert_at_rest, call, eventually, send
+from support.namespaces import NetworkHost, on_private_network
 from support.processes import free_port, running, wait_until_up
 
 ROLES = ("prefill", "decode", "direct")
 
 
 def test_every_request_ends_while_each_kind_of_worker_is_killed_frozen_and_restarted():
+    disturb_under_load(dict.fromkeys(ROLES, NetworkHost("127.0.0.1", [])))
+
+
+def test_and_with_each_on_a_host_of_its_own_whose_cable_is_also_pulled():
+    on_private_network(ROLES, disturb_under_load)
+
+
+def disturb_under_load(hosts):
     ports, router_port, stopping, outcomes = {role: free_port() for role in ROLES}, free_port(), threading.Event(), []
 
     def start(role):
-        return stack.enter_context(
-            running("worker", "--engine=timed", "--port", ports[role], stderr=subprocess.DEVNULL)
-        )
+        flags = ["--engine=timed", "--host", hosts[role].address, "--port", ports[role]]
+        return stack.enter_context(running("worker", *flags, prefix=hosts[role].prefix, stderr=subprocess.DEVNULL))
 
     def converse(number):
         for turn in itertools.takewhile(lambda _: not stopping.is_set(), itertools.count()):
@@ -40,13 +48,16 @@ def test_every_request_ends_while_each_kind_of_worker_is_killed_frozen_and_resta
 
     with ExitStack() as stack, ThreadPoolExecutor(6) as threads:
         workers = {role: start(role) for role in ROLES}
-        urls = {role: wait_until_up(workers[role], ports[role]) for role in ROLES}
+        urls = {role: wait_until_up(workers[role], ports[role], address=hosts[role].address) for role in ROLES}
         flags = [f"--{role}-url={each}" for role, each in urls.items()] + ["--kvcache-direct-max-uncached-tokens=30"]
         flags += ["--health-interval-s=0.05", "--health-timeout-s=0.7", "--port", router_port]
         url = wait_until_up(stack.enter_context(running("route", *flags, stderr=subprocess.DEVNULL)), router_port)
         clients = [threads.submit(converse, number) for number in range(6)]
         try:
             for role in ROLES:
+                for state in ("down", "up") if hosts[role].cable else ():
+                    hosts[role].set_link(state)
+                    wait_for(role, state)
                 workers[role].send_signal(signal.SIGSTOP)
                 wait_for(role, "down")
                 workers[role].send_signal(signal.SIGCONT)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support.cores import BLOCK, chain, drain, new_engine, new_request
 
+from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
 from warmturn.wire.kv import SessionTurn
 
@@ -30,6 +31,7 @@ class EngineMachine(RuleBasedStateMachine):
         wants_pull=st.booleans(),
         hold_id=st.none() | NAMES,
         priority=st.integers(0, 1),
+        retention=st.builds(Retention, st.integers(0, 1), st.booleans()),
     )
     def submit(self, blocks, **options):
         self.requests.append(new_request(blocks, **options))

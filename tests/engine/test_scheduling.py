@@ -1,6 +1,7 @@
 import pytest
 from support.cores import BLOCK, chain, drain, new_engine, new_request
 
+from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
 from warmturn.wire.kv import PageCounts, SessionTurn
 
@@ -132,3 +133,25 @@ def test_many_decode_steps_in_one_call_end_as_single_steps_do():
         outcomes.append((calls, [request.output_tokens for request in requests], engine.page_counts()))
     assert [calls for calls, *_ in outcomes] == [40, 3]
     assert outcomes[0][1:] == outcomes[1][1:]
+
+
+@pytest.mark.parametrize(
+    ("retentions", "order"),
+    [
+        ({}, "abc"),
+        ({"b": Retention(goes_first=True)}, "bac"),
+        ({"a": Retention(priority=1), "c": Retention(priority=-1)}, "cba"),
+        ({"a": Retention(priority=1, goes_first=True)}, "bca"),
+    ],
+)
+def test_the_latest_request_on_a_prefix_decides_when_it_is_evicted(retentions, order):
+    engine, evicted = new_engine(pages=7), ""
+    for retention in (lambda name: Retention(priority=5), lambda name: retentions.get(name, Retention())):
+        for name in "abc":
+            engine.submit(new_request(name * 2, retention=retention(name), session=SessionTurn(name, 1)), 0.0)
+            drain(engine)
+    for name in "xyz":
+        engine.submit(new_request(name * 2, retention=Retention(priority=9)), 0.0)
+        drain(engine)
+        evicted += "".join(each for each in "abc" if each not in evicted and not engine.sessions.resident_blocks(each))
+    assert evicted == order

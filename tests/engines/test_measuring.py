@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from support.engines import KV_BYTES_PER_TOKEN, sglang, started, vllm
-from support.processes import free_port, succeed
+from support.engines import fleet_flags, served
+from support.processes import succeed
 from support.traces import session, trace_file
 
 pytestmark = pytest.mark.timeout(1200)
@@ -13,14 +13,10 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.fixture(scope="class", params=["vllm", "sglang"])
 def engine(request, tmp_path_factory):
     """Each with a cache of about 3,000 tokens."""
-    small = (
-        vllm(cache_bytes=3072 * KV_BYTES_PER_TOKEN, context=2048)
-        if request.param == "vllm"
-        else sglang(cache_tokens=3072)
-    )
-    with started(tmp_path_factory.mktemp(request.param), small):
-        small.name = request.param
-        yield small
+    kind, folder = "sglang" if request.param == "sglang" else "nixl", tmp_path_factory.mktemp(request.param)
+    with served(folder, kind, cache_tokens=3072, context=2048, is_pair=False) as fleet:
+        fleet.direct.name = request.param
+        yield fleet.direct
 
 
 class TestOneServer:
@@ -61,23 +57,25 @@ class TestOneServer:
         assert append["injection_cached_tokens"]["min"] >= 896
 
 
-@pytest.mark.parametrize(("connector", "form"), [("nixl", "relayed"), ("mooncake", "transfer-id")])
-def test_transfer_between_two_vllm_instances(tmp_path, connector, form):
-    with started(tmp_path, vllm(connector, "kv_producer"), vllm(connector, "kv_consumer")) as (source, destination):
-        flags = ["--src-port", source.port, "--dst-port", destination.port, "--sizes", "256,512,1024", "--repeats", 2]
-        flags += ["--src-bp", source.bootstrap_port, "--dst-bp", destination.bootstrap_port]
-        succeed("probe transfer", "--out", tmp_path / "transfer.json", *flags)
-    result = json.loads((tmp_path / "transfer.json").read_text())
-    assert (result["form"], result["kv_bytes_per_token"]) == (form, KV_BYTES_PER_TOKEN)
-    for row in result["raw"]:
-        assert row["cached_followup"] == row["input_tokens"] <= row["pulled_tokens"] + 1
+@pytest.mark.parametrize(
+    ("kind", "mechanism"),
+    [("nixl", "pd-colo"), ("mooncake", "pd-disaggregation"), ("sglang", "pd-colo"), ("sglang", "pd-disaggregation")],
+)
+def test_benchmark_live(tmp_path, kind, mechanism):
+    trace = trace_file(tmp_path, session("a", [300, 450, 600]), session("b", [280, 420]))
+    flags = ["--trace", trace, "--use-trace-as-sample", "--length-scale", 1, "--mechanism", mechanism]
+    succeed("benchmark-live", *fleet_flags(kind), *flags, "--output-root", tmp_path / "runs")
 
-
-def test_transfer_between_sglangs_prefill_and_decode_workers(tmp_path):
-    port = free_port()
-    with started(tmp_path, sglang("prefill", port), sglang("decode", port)) as (source, destination):
-        flags = ["--src-port", source.port, "--dst-port", destination.port, "--src-bp", port, "--skip-verify"]
-        succeed("probe transfer", "--out", tmp_path / "transfer.json", "--sizes", "256,1024", "--repeats", 2, *flags)
-    result = json.loads((tmp_path / "transfer.json").read_text())
-    assert result["kv_bytes_per_token"] == KV_BYTES_PER_TOKEN
-    assert (result["form"], [size["n_ok"] for size in result["summary"]]) == ("concurrent", [2, 2])
+    (folder,) = tmp_path.glob(f"runs/*/{mechanism}")
+    summary, states = (
+        json.loads((folder / name).read_text()) for name in ("metrics.jsonl.summary.json", "workers.json")
+    )
+    computed = {name: state.get("computed_tokens", 0) for name, state in states.items()}
+    assert (summary["requests"], summary["failed"], summary["simulated"]) == (5, 0, False)
+    assert summary["settings"]["engine"] in summary["versions"]
+    if mechanism == "pd-colo":
+        assert (summary["routes"], set(computed)) == ({"direct": 5}, {"direct-0", "direct-1"})
+        assert min(computed.values()) >= 280 and not any(each.get("received_tokens") for each in states.values())
+    else:
+        assert summary["routes"] == {"prefill": 5}
+        assert computed["decode-0"] <= 5 and computed["prefill-0"] >= 1000

@@ -1,16 +1,17 @@
 """The router in front of real vLLM and SGLang, with their own metrics as the witness of what moved."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.engines import sglang, started, vllm
+from support.engines import KV_BYTES_PER_TOKEN, served
 from support.exchanges import converse, recording_proxy, use_other_apis
 from support.gateways import assert_idle
 from support.http import call, eventually
-from support.processes import free_port
+from support.processes import succeed
 
 from warmturn.trace.load import load_trace
 from warmturn.trace.profile import profile_of
@@ -21,14 +22,13 @@ pytestmark = pytest.mark.timeout(1200)
 
 @pytest.fixture(scope="module", params=["nixl", "mooncake", "sglang"])
 def pair(request, tmp_path_factory):
-    kind, port = request.param, free_port()
-    if kind == "sglang":
-        prefill, decode = sglang("prefill", port), sglang("decode", port)
-    else:
-        prefill, decode = vllm(kind, "kv_producer"), vllm(kind, "kv_consumer")
-    options = {"bootstrap_port": (prefill.bootstrap_port,)} if kind == "mooncake" else {}
-    with started(tmp_path_factory.mktemp(kind), prefill, decode):
-        yield SimpleNamespace(kind=kind, prefill=prefill, decode=decode, options=options | {"health_interval_s": 3600})
+    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    flags = ["--kvcache-direct-max-uncached-tokens", 200, "--record", folder / "served", "--kv-events"]
+    flags += ["--kvcache-admission-mode", "worker", *["--kvcache-prefill-priority-eviction"] * (kind == "sglang")]
+    with served(folder, kind, *flags) as fleet:
+        fleet.record = folder / "served"
+        fleet.options = {"health_interval_s": 3600} | ({"bootstrap_port": (8998,)} if kind == "mooncake" else {})
+        yield fleet
 
 
 def computed_tokens(pair, engine):
@@ -60,15 +60,14 @@ def test_disaggregation_computes_on_the_prefill_worker_only_in_every_api(host, p
     assert_idle(router)
     if folder := os.environ.get("WARMTURN_RECORD_EXCHANGES"):
         if pair.kind == "mooncake":
-            bootstrap = recording_proxy(host, f"http://127.0.0.1:{pair.prefill.bootstrap_port}", exchanges["bootstrap"])
+            bootstrap = recording_proxy(host, f"http://127.0.0.1:{pair.bootstrap_port}", exchanges["bootstrap"])
             call(f"{bootstrap.url}/query")
         Path(folder, f"{pair.kind}.json").write_text(json.dumps(exchanges, indent=1) + "\n")
 
 
-def test_kvcache_centric_seeds_and_then_moves_only_what_it_must(host, pair, tmp_path):
-    router = host.router([pair.prefill], [pair.decode], threshold=200, record=tmp_path / "served", **pair.options)
+def test_kvcache_centric_seeds_and_then_moves_only_what_it_must(pair):
     # Long, since vLLM on a CPU caches in blocks of 128 tokens.
-    turns = converse(router.url, "ships", turns=6, sentences=560)
+    turns = converse(pair.url, "ships", turns=6, sentences=560)
     replies = [next(turns)]
     if pair.kind == "sglang":
         before = computed_tokens(pair, pair.prefill)
@@ -81,18 +80,48 @@ def test_kvcache_centric_seeds_and_then_moves_only_what_it_must(host, pair, tmp_
         assert [reply.route for reply in replies] == ["prefill"] + ["direct"] * 5
         assert (computed_tokens(pair, pair.prefill), received_tokens(pair)) == before
     assert min(reply.usage.cached_tokens for reply in replies[1:]) >= 384
-    assert_idle(router)
 
-    found = profile_of(load_trace(tmp_path / "served"), 2048)
+    eventually(lambda: pair.record.read_text().count("\n") == 1 + len(replies))
+    found = profile_of(load_trace(pair.record), 2048)
     reported = sum(reply.usage.cached_tokens or 0 for reply in replies) / found.input_tokens
     assert found.ideal_reuse == pytest.approx(reported, abs=0.05)
 
 
-def test_colocation_moves_nothing(host, pair):
-    if pair.kind == "sglang":
-        pytest.skip("SGLang's prefill and decode workers take no plain request")
-    router, before = host.router([pair.prefill], [pair.decode], mechanism="pd-colo"), received_tokens(pair)
-    homes = [
-        {reply.headers["x-warmturn-worker"] for reply in converse(router.url, topic, 2)} for topic in ("ants", "tea")
-    ]
-    assert (homes, received_tokens(pair)) == ([{"prefill-0"}, {"decode-0"}], before)
+def test_a_worker_says_how_it_stands(host, pair):
+    router = host.router([pair.prefill], [pair.decode], **pair.options)
+    worker, route = router.pool.workers["decode-0"], SimpleNamespace(prompt=SimpleNamespace(tokens=100))
+
+    async def fetch(url):
+        return call(url).content
+
+    answer = asyncio.run(worker.dialect.admission(worker, route, fetch))
+    assert (answer.has_room, answer.transfer_queue_requests, answer.recommended_pause_ms) == (True, 0, 0)
+    assert 9000 < answer.available_tokens <= 11_000
+
+
+def test_events_tell_a_new_router_where_a_session_is_and_then_that_it_is_gone(host, pair):
+    earlier = host.router([pair.prefill], [pair.decode], threshold=200, **pair.options)
+    tokens = next(converse(earlier.url, "moths", sentences=100)).usage.prompt_tokens
+    earlier.stop()
+    router = host.router([pair.prefill], [pair.decode], threshold=200, **pair.options)
+    known = router.core._sessions.get("moths")
+    assert (known.home, known.prefill_worker) == ("decode-0", "prefill-0")
+    assert tokens - 256 < known.recalled_tokens <= tokens + 3
+
+    flush = "/flush_cache?timeout=20" if pair.kind == "sglang" else "/reset_prefix_cache"
+    assert call(pair.decode.url + flush, b"").status == 200
+    # An idle engine publishes nothing.
+    next(converse(router.url, "bees"))
+    eventually(lambda: not known.recalled_tokens)
+
+
+def test_the_transfer_probe(pair, tmp_path):
+    flags = ["--src-port", pair.prefill.port, "--dst-port", pair.decode.port, "--sizes", "256,1024", "--repeats", 2]
+    flags += ["--skip-verify"] * (pair.kind == "sglang")
+    succeed("probe transfer", "--out", tmp_path / "transfer.json", *flags)
+    result = json.loads((tmp_path / "transfer.json").read_text())
+    form = {"nixl": "relayed", "mooncake": "transfer-id", "sglang": "concurrent"}[pair.kind]
+    assert (result["form"], result["kv_bytes_per_token"]) == (form, KV_BYTES_PER_TOKEN)
+    assert [size["n_ok"] for size in result["summary"]] == [2, 2]
+    for row in result["raw"] if pair.kind != "sglang" else ():
+        assert row["cached_followup"] == row["input_tokens"] <= row["pulled_tokens"] + 1

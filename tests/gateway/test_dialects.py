@@ -1,13 +1,11 @@
 """Each engine's hand-off when it goes wrong, and with several ranks. `test_recorded.py` has it going right."""
 
-import asyncio
 import logging
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
-from support.gateways import assert_idle, worker_of
+from support.gateways import assert_idle, engine, sglang, worker_of
 from support.http import call, eventually, send
 from support.mocks import fixed
 
@@ -15,35 +13,6 @@ from warmturn.common.errors import UsageError
 
 CHAT = {"messages": [{"role": "user", "content": "word " * 100}]}
 PD = {"mechanism": "pd-disaggregation"}
-
-
-def engine(host, name, reply=None, delay_s=0.0, status=200, pages=None):
-    """A server that notes what it is sent, and which requests were hung up on."""
-    seen = SimpleNamespace(bodies=[], headers=[], cancelled=0)
-
-    async def generate(request):
-        seen.bodies.append(await request.json())
-        seen.headers.append(request.headers)
-        try:
-            await asyncio.sleep(delay_s)
-        except asyncio.CancelledError:
-            seen.cancelled += 1
-            raise
-        return web.json_response(reply or {}, status=status)
-
-    routes = {
-        "/v1/models": fixed({"data": [{"id": "m", "owned_by": name}]}),
-        "/health": fixed(""),
-        "/metrics": fixed(""),
-    }
-    hosted = host.mock(routes | (pages or {}) | {"/{path:.*}": generate})
-    seen.url, seen.stop = hosted.url, hosted.stop
-    return seen
-
-
-def sglang(host, mode, dp_size=1, **options):
-    info = {"disaggregation_mode": mode, "dp_size": dp_size, "disaggregation_bootstrap_port": 9001}
-    return engine(host, "sglang", pages={"/server_info": fixed(info)}, **options)
 
 
 def usage(cached_tokens):
@@ -251,3 +220,13 @@ def test_sglangs_legs_share_a_room_and_name_their_ranks(host):
     ]
     rooms = [[(body["bootstrap_port"], body["bootstrap_room"]) for body in leg.bodies] for leg in (prefill, decode)]
     assert rooms[0] == rooms[1] and len(set(rooms[0])) == 3 and rooms[0][0][0] == 9001
+
+
+def test_vllm_replicas_pull_from_each_others_host_tiers_and_drop_nothing(host):
+    replicas = [engine(host, "vllm"), engine(host, "vllm")]
+    router = host.router(direct=replicas, policy="default", host_tier_port=(5710, 5711))
+    replies = [call(f"{router.url}/v1/chat/completions", CHAT, {"x-session-id": "s"}) for _ in range(2)]
+    assert [reply.route for reply in replies] == ["direct", "move"]
+    (source,) = replicas[1].bodies[0]["kv_transfer_params"].values()
+    assert source == {"kv_request_id": source["kv_request_id"], "remote_host": "127.0.0.1", "remote_port": 5710}
+    assert replicas[0].bodies == [CHAT]

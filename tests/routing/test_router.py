@@ -5,33 +5,13 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.cores import chain
+from support.cores import chain, new_router, prompt, serve
 
 from warmturn.common.chains import shared_length
-from warmturn.routing.model import Prompt, Role, WorkerSpec, unmet_need
+from warmturn.routing.loads import WorkerLoad
+from warmturn.routing.model import unmet_need
 from warmturn.routing.residency import Residency
-from warmturn.routing.router import Router, WorkerLoad
 from warmturn.routing.settings import Mechanism
-
-
-def prompt(blocks):
-    return Prompt(chain(blocks), 100 * len(blocks))
-
-
-def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6):
-    """Workers are named by their letter in `roles` and their place, such as P0 and D1."""
-    kinds = {"P": Role.PREFILL, "D": Role.DECODE, "X": Role.DIRECT}
-    specs = [WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens) for index, letter in enumerate(roles)]
-    return Router(specs, Mechanism(mechanism), policy, direct_max_uncached_tokens=200)
-
-
-def serve(router, blocks, session, output_tokens=0, now_s=0.0):
-    route = router.route(prompt(blocks), session, now_s)
-    if route.prefill_worker:
-        router.prefilled(route)
-    router.started(route)
-    router.finished(route, output_tokens)
-    return route
 
 
 def test_the_threshold_is_inclusive_and_the_last_answer_counts_as_cached():
@@ -144,7 +124,9 @@ EVENTS = st.lists(st.tuples(st.booleans(), st.sampled_from("xy"), st.text("ab", 
 
 @given(EVENTS, st.sampled_from([600, 1500, 10**6]))
 def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events, capacity_tokens):
-    residency, sent, is_exact = Residency(dict.fromkeys("xy", capacity_tokens)), [], capacity_tokens == 10**6
+    residency, sent, is_exact = Residency(), [], capacity_tokens == 10**6
+    for worker in "xy":
+        residency.track(worker, capacity_tokens)
     for is_added, worker, blocks in events:
         matched = residency.matched_keys(prompt(blocks)).get(worker, 0)
         best = max((shared_length(chain(blocks), keys) for holder, keys in sent if holder == worker), default=0)

@@ -6,6 +6,9 @@ import numpy as np
 
 from warmturn.engine.core import Engine, EngineLimits
 from warmturn.engine.request import Request
+from warmturn.routing.model import Prompt, Role, WorkerSpec
+from warmturn.routing.router import Router
+from warmturn.routing.settings import Mechanism, RoutingSettings
 
 BLOCK = 4
 
@@ -32,3 +35,24 @@ def drain(engine):
         if not (step := engine.schedule(0.0)):
             return finished
         finished += engine.complete(step, 0.0)
+
+
+def prompt(blocks, **told):
+    return Prompt(chain(blocks), 100 * len(blocks), **told)
+
+
+def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6, **flags):
+    """Workers are named by their letter in `roles` and their place, such as P0 and D1."""
+    kinds = {"P": Role.PREFILL, "D": Role.DECODE, "X": Role.DIRECT}
+    specs = [WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens) for index, letter in enumerate(roles)]
+    settings = RoutingSettings(policy=policy, kvcache_direct_max_uncached_tokens=200, **flags)
+    return Router(specs, settings.resolved(Mechanism(mechanism)))
+
+
+def serve(router, blocks, session, output_tokens=0, now_s=0.0, cached_tokens=None, **told):
+    route = router.route(prompt(blocks, **told), session, now_s)
+    if route.prefill_worker:
+        router.prefilled(route)
+    router.started(route)
+    router.finished(route, output_tokens, cached_tokens)
+    return route

@@ -1,74 +1,37 @@
-"""Real vLLM and SGLang servers, small enough for a CPU.
+"""Real vLLM and SGLang, small enough for a CPU, and launched by `warmturn` itself.
 
 WARMTURN_VLLM is a `vllm` command, and WARMTURN_SGLANG_PYTHON a Python that has SGLang. Mooncake listens on every
 interface, so run these tests in a network namespace that has only loopback.
 """
 
-import json
 import os
-import signal
-import subprocess
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
-from support.http import call, eventually
-from support.processes import free_port
-
-from warmturn.worker.settings import DEFAULT_MODEL
+from support.processes import free_port, running, wait_until_up
 
 # In float32, since bfloat16 is a hundred times slower on a CPU without instructions for it.
 KV_BYTES_PER_TOKEN = 46_080
-VLLM_FLAGS = """--dtype float32 --enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16
-    --gpu-memory-utilization 0.1 --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes"""
-SGLANG_FLAGS = """--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch
-    --grammar-backend none --disable-overlap-schedule --context-length 8192 --max-running-requests 16 --sleep-on-idle
-    --enable-cache-report --enable-metrics"""
-CONNECTORS = {
-    "nixl": {
-        "kv_connector": "NixlConnector",
-        "kv_buffer_device": "cpu",
-        "kv_connector_extra_config": {"num_threads": 0},
-    },
-    "mooncake": {"kv_connector": "MooncakeConnector", "kv_connector_extra_config": {"mooncake_protocol": "tcp"}},
-}
+_VLLM = "--enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16 --gpu-memory-utilization 0.1"
+_SGLANG = """--attention-backend torch_native --sampling-backend pytorch --grammar-backend none
+    --disable-overlap-schedule --max-running-requests 16 --sleep-on-idle"""
 
 
-@dataclass
-class Engine:
-    command: list
-    environment: dict
-    bootstrap_port: int
-    port: int = field(default_factory=free_port)
-
-    @property
-    def url(self):
-        return f"http://127.0.0.1:{self.port}"
-
-
-def vllm(connector=None, role=None, cache_bytes=2**29, context=4096):
-    command = [installed("WARMTURN_VLLM"), "serve", DEFAULT_MODEL, *VLLM_FLAGS.split()]
-    command += ["--kv-cache-memory-bytes", cache_bytes, "--max-model-len", context]
-    if connector:
-        command += ["--kv-transfer-config", json.dumps(CONNECTORS[connector] | {"kv_role": role})]
-    port = free_port()
-    ports = {"VLLM_NIXL_SIDE_CHANNEL_PORT": port, "VLLM_MOONCAKE_BOOTSTRAP_PORT": port}
-    return Engine(command, {"VLLM_SERVER_DEV_MODE": 1, **ports}, port)
-
-
-def sglang(mode=None, bootstrap_port=None, cache_tokens=12_000):
-    command = [installed("WARMTURN_SGLANG_PYTHON"), "-m", "sglang.launch_server", "--model-path", DEFAULT_MODEL]
-    command += [*SGLANG_FLAGS.split(), "--max-total-tokens", cache_tokens]
-    if mode:
-        command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", "mooncake"]
-        command += ["--disaggregation-bootstrap-port", bootstrap_port]
-    if mode == "decode":
-        command += [
-            "--disaggregation-decode-retraction-backup",
-            "cpu_tensor",
-            "--disaggregation-decode-enable-radix-cache",
-        ]
-    return Engine(command, {"SGLANG_CPU_OMP_THREADS_BIND": int(mode == "decode")} if mode else {}, bootstrap_port)
+def fleet_flags(kind, cache_tokens=11_000, context=4096, is_pair=True):
+    """`kind` is `sglang`, or for vLLM its transfer backend."""
+    flags = ["--device", "cpu", "--dtype", "float32", "--kv-cache-bytes", cache_tokens * KV_BYTES_PER_TOKEN]
+    if kind == "sglang":
+        flags += ["--engine", "sglang", "--engine-command", installed("WARMTURN_SGLANG_PYTHON")]
+        flags += ["--extra-server-args", f"{_SGLANG} --context-length {context}"]
+        retraction = "--disaggregation-decode-retraction-backup cpu_tensor"
+        flags += ["--decode-extra-server-args", retraction] if is_pair else []
+    else:
+        flags += ["--engine", "vllm", "--engine-command", installed("WARMTURN_VLLM")]
+        flags += ["--extra-server-args", f"{_VLLM} --max-model-len {context}"]
+    return flags + (
+        ["--transfer-backend", "nixl" if kind == "nixl" else "mooncake"] if is_pair else ["--direct-workers", 1]
+    )
 
 
 def installed(variable):
@@ -76,31 +39,11 @@ def installed(variable):
 
 
 @contextmanager
-def started(log_folder, *engines):
-    with ExitStack() as stack:
-        processes = []
-        for engine in engines:
-            process = subprocess.Popen(
-                list(map(str, [*engine.command, "--host", "127.0.0.1", "--port", engine.port])),
-                env=os.environ | {name: str(value) for name, value in engine.environment.items()},
-                stdout=stack.enter_context((log_folder / f"{engine.port}.log").open("wb")),
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            stack.callback(process.wait)
-            stack.callback(kill_group, process)
-            processes.append(process)
-        for engine, process in zip(engines, processes, strict=True):
-            eventually(lambda engine=engine, process=process: is_up(engine, process, log_folder), 600, 0.5)
-        yield engines
-
-
-def is_up(engine, process, log_folder):
-    assert process.poll() is None, (log_folder / f"{engine.port}.log").read_text()[-3000:]
-    with suppress(OSError):
-        return call(f"{engine.url}/health").status == 200
-
-
-def kill_group(process):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+def served(folder, kind, *flags, **options):
+    """A fleet under `warmturn serve`, on the usual ports."""
+    port, workers = free_port(), {"prefill": 30000, "decode": 31000, "direct": 32000}
+    arguments = [*fleet_flags(kind, **options), *flags, "--router-port", port, "--output-root", folder]
+    # The probes empty caches, which vLLM allows only in this mode.
+    with running("serve", *arguments, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"}) as process:
+        found = {role: SimpleNamespace(port=each, url=f"http://127.0.0.1:{each}") for role, each in workers.items()}
+        yield SimpleNamespace(kind=kind, url=wait_until_up(process, port, 900), bootstrap_port=8998, **found)

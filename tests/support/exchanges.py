@@ -56,7 +56,7 @@ def recording_proxy(host, url, exchanges):
         async with aiohttp.request(request.method, url + request.path, data=body or None, headers=headers) as reply:
             content = await reply.text()
         exchange |= {"status": reply.status, "type": reply.content_type, "reply": _scrubbed(request.path, content)}
-        return web.Response(text=content, status=reply.status, content_type=reply.content_type)
+        return web.Response(text=exchange["reply"], status=reply.status, content_type=reply.content_type)
 
     return host.mock({"/{path:.*}": forward})
 
@@ -68,6 +68,8 @@ def replaying_server(host, exchanges, received):
         body = await request.read()
         index = sum(each["path"] == request.path for each in received)
         recorded = [each for each in exchanges if each["path"] == request.path]
+        if not recorded:
+            return web.Response(status=404)
         received.append({"path": request.path, "request": json.loads(body) if body else None})
         exchange = recorded[min(index, len(recorded) - 1)]
         return web.Response(text=exchange["reply"], status=exchange["status"], content_type=exchange["type"])
@@ -78,6 +80,8 @@ def replaying_server(host, exchanges, received):
 def _scrubbed(path, content):
     if path == "/metrics":
         return "".join(line + "\n" for line in content.splitlines() if line.startswith("vllm:cache_config_info"))
+    if path == "/kv_event_sources":
+        return "{}"
     if path == "/server_info":
         return json.dumps(
             {name: value for name, value in json.loads(content).items() if re.fullmatch(_KEPT_INFO, name)}

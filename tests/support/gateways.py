@@ -1,9 +1,13 @@
 """Around a router under test."""
 
+import asyncio
+from types import SimpleNamespace
+
 from aiohttp import web
 from support.http import call, eventually
+from support.mocks import fixed
 
-from warmturn.routing.router import WorkerLoad
+from warmturn.routing.loads import WorkerLoad
 
 
 def mock_worker(host, like, handler):
@@ -13,7 +17,8 @@ def mock_worker(host, like, handler):
     async def introduce(request):
         return web.json_response(models)
 
-    return host.mock({"/v1/models": introduce, "/health": introduce, "/{path:.*}": handler})
+    unserved = dict.fromkeys(("/server_info", "/kv/sessions"), fixed("", 404))
+    return host.mock({"/v1/models": introduce, "/health": introduce, **unserved, "/{path:.*}": handler})
 
 
 def assert_idle(router):
@@ -26,3 +31,33 @@ def states(url, headers=None):
 
 def worker_of(reply):
     return reply.headers["x-warmturn-worker"]
+
+
+def engine(host, name, reply=None, delay_s=0.0, status=200, pages=None):
+    """A server that notes what it is sent, and which requests were hung up on."""
+    seen = SimpleNamespace(bodies=[], headers=[], cancelled=0)
+
+    async def generate(request):
+        seen.bodies.append(await request.json())
+        seen.headers.append(request.headers)
+        try:
+            await asyncio.sleep(delay_s)
+        except asyncio.CancelledError:
+            seen.cancelled += 1
+            raise
+        return web.json_response(reply or {}, status=status)
+
+    routes = {
+        "/v1/models": fixed({"data": [{"id": "m", "owned_by": name}]}),
+        "/health": fixed(""),
+        "/metrics": fixed(""),
+        "/kv_event_sources": fixed({}),
+    }
+    hosted = host.mock(routes | (pages or {}) | {"/{path:.*}": generate})
+    seen.url, seen.stop = hosted.url, hosted.stop
+    return seen
+
+
+def sglang(host, mode, dp_size=1, info=None, pages=None, **options):
+    info = {"disaggregation_mode": mode, "dp_size": dp_size, "disaggregation_bootstrap_port": 9001} | (info or {})
+    return engine(host, "sglang", pages={"/server_info": fixed(info)} | (pages or {}), **options)

@@ -10,7 +10,7 @@ from aiohttp import web
 from warmturn import httpd
 from warmturn.common.network import listen, port_of
 from warmturn.gateway.server import serving_gateway
-from warmturn.gateway.settings import GatewaySettings, Keys
+from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.server import Listeners, load_model, serving_worker
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -64,12 +64,18 @@ class Host:
         keys = Keys(**{name: options.pop(name) for name in list(options) if name in Keys.__annotations__})
         urls = {"prefill_url": prefill, "decode_url": decode, "direct_url": direct}
         urls = {name: tuple(each.url for each in workers) for name, workers in urls.items()}
+        serving, routing = (
+            {field.name: options.pop(field.name) for field in fields(group) if field.name in options}
+            for group in (ServingSettings, RoutingSettings)
+        )
         settings = GatewaySettings(**urls | options)
         threshold = threshold if mechanism == "kvcache-centric" else None
-        routing = RoutingSettings(mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold)
-        listener = listen(settings.host, 0)
-        hosted = self._serve(serving_gateway(settings, routing, keys, listener), listener)
-        hosted.door, hosted.core = hosted.core.door, hosted.core.router
+        routing = RoutingSettings(
+            mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold, **routing
+        )
+        listener = listen(settings.listen_at[0], 0)
+        hosted = self._serve(serving_gateway(settings, ServingSettings(**serving), routing, keys, listener), listener)
+        hosted.door, hosted.pool, hosted.core = hosted.core.door, hosted.core.pool, hosted.core.router
         return hosted
 
     def mock(self, routes):

@@ -22,27 +22,27 @@ def run(*arguments, **options):
 
 
 @contextmanager
-def running(*arguments, **options):
-    process = subprocess.Popen([*WARMTURN, *map(str, arguments)], **options)
+def running(*arguments, prefix=(), **options):
+    process = subprocess.Popen([*prefix, *WARMTURN, *map(str, arguments)], **options)
     try:
         yield process
     finally:
         process.terminate()
         try:
-            process.wait(15)
+            process.wait(30)
         finally:
             process.kill()
 
 
-def wait_until_up(process, port):
-    url = f"http://127.0.0.1:{port}"
+def wait_until_up(process, port, timeout_s=240, address="127.0.0.1"):
+    url = f"http://{address}:{port}"
 
     def is_up():
         assert process.poll() is None, "it exited"
         with suppress(OSError):
             return call(f"{url}/health").status == 200
 
-    eventually(is_up, 240)
+    eventually(is_up, timeout_s, 0.05)
     return url
 
 

@@ -1,34 +1,62 @@
-"""Commands that serve until they are stopped."""
+"""Commands that launch and serve."""
 
 from contextlib import suppress
 
 from warmturn.cli import groups
-from warmturn.fleet.settings import FleetSettings
-from warmturn.gateway.settings import GatewaySettings, Keys
+from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
+from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.settings import ServeSettings
 from warmturn.worker.settings import ModelSettings, WorkerSettings
 
 
-def serve(
+def print_launch(
     *,
-    settings: groups.Serve = ServeSettings(),
+    settings: groups.Print = PrintSettings(),
+    fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
-    fleet: groups.Fleet = FleetSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
+    """Print every command of a fleet, shell-quoted, host by host."""
+    from warmturn.fleet.commands import launch_script
+    from warmturn.fleet.file import describe_fleet
+
+    print(launch_script(describe_fleet(fleet_file, model, engine, workers, routing), settings))
+
+
+def serve(
+    *,
+    settings: groups.Serve = ServeSettings(),
+    fleet_file: groups.FleetFile = None,
+    model: groups.Model = ModelSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
+    routing: groups.Routing = RoutingSettings(),
+    serving: groups.Serving = ServingSettings(),
+    api_key: groups.ClientKey = None,
+    admin_key: groups.AdminKey = None,
+    worker_api_key: groups.WorkerKey = None,
+    verbose: groups.Verbose = False,
+) -> None:
     """Launch a fleet and its router, and keep them up."""
+    from warmturn.fleet.file import describe_fleet
     from warmturn.runs.lifetime import run_interruptibly
     from warmturn.runs.serve import serve
 
+    keys = Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key)
+    fleet = describe_fleet(fleet_file, model, engine, workers, routing)
     with suppress(KeyboardInterrupt):
-        run_interruptibly(serve(settings, model, fleet, routing))
+        run_interruptibly(serve(settings, fleet, serving, keys))
 
 
 def route(
     *,
     settings: groups.Gateway = GatewaySettings(),
+    fleet_file: groups.FleetFile = None,
+    serving: groups.Serving = ServingSettings(),
     api_key: groups.ClientKey = None,
     admin_key: groups.AdminKey = None,
     worker_api_key: groups.WorkerKey = None,
@@ -38,7 +66,11 @@ def route(
     """Run the router alone, in front of running built-in, vLLM or SGLang workers."""
     from warmturn.gateway.server import run_gateway
 
-    run_gateway(settings, routing, Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key))
+    if fleet_file:
+        from warmturn.runs.serve import router_for_fleet_file
+
+        settings, routing = router_for_fleet_file(fleet_file, settings, routing)
+    run_gateway(settings, serving, routing, Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key))
 
 
 def worker(

@@ -1,12 +1,13 @@
 """Each group of settings as flags, with a panel of its own in `--help`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, TypeAlias
 
 from cyclopts import Group, Parameter
 
-from warmturn.fleet.settings import FleetSettings
-from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings
+from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
+from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, ServingSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
@@ -34,6 +35,8 @@ Live: TypeAlias = Annotated[LiveSettings, _panel("Run")]
 Replay: TypeAlias = Annotated[ReplaySettings, _panel("Replay")]
 Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]
 Gateway: TypeAlias = Annotated[GatewaySettings, _panel("Router")]
+Serving: TypeAlias = Annotated[ServingSettings, _panel("Serving")]
+Print: TypeAlias = Annotated[PrintSettings, _panel("Router")]
 Worker: TypeAlias = Annotated[WorkerSettings, _panel("Worker")]
 AgentTrace: TypeAlias = Annotated[AgentTraceSettings, _panel("Sessions")]
 SmallAppendTrace: TypeAlias = Annotated[SmallAppendSettings, _panel("Sessions")]
@@ -44,13 +47,20 @@ Eviction: TypeAlias = Annotated[EvictionSettings, _panel("Eviction")]
 Probe: TypeAlias = Annotated[ProbeSettings, _panel("Limits")]
 Lengths: TypeAlias = Annotated[FixedLengthSettings, _panel("Lengths")]
 Model: TypeAlias = Annotated[ModelSettings, _panel("Model")]
+Engine: TypeAlias = Annotated[EngineSettings, _panel("Engine")]
 Fleet: TypeAlias = Annotated[FleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
-Routing: TypeAlias = Annotated[RoutingSettings, _panel("Routing")]
+Routing: TypeAlias = Annotated[RoutingSettings, _panel("Routing"), Parameter(negative_none=())]
 Sampling: TypeAlias = Annotated[SampleSettings, _panel("Sampling")]
 SessionSampling: TypeAlias = Annotated[SessionSampleSettings, _panel("Sampling")]
 Load: TypeAlias = Annotated[LoadSettings, _panel("Load")]
 Sending: TypeAlias = Annotated[ClientSettings, _panel("Client")]
 Targets: TypeAlias = Annotated[TargetSettings, _panel("Targets")]
+FleetFile: TypeAlias = Annotated[
+    Path | None,
+    Parameter(
+        name="--fleet", help="A TOML file in place of the model, engine and fleet flags, for workers on several hosts."
+    ),
+]
 # In no settings group, since those are written to summaries and logs.
 ApiKey: TypeAlias = Annotated[str | None, Parameter(env_var=KEY_VARIABLES["api_key"], help="Sent as a bearer token.")]
 ClientKey: TypeAlias = Annotated[

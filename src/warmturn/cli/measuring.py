@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED
-from warmturn.fleet.settings import FleetSettings
+from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.settings import LiveSettings
@@ -18,8 +18,10 @@ from warmturn.worker.settings import ModelSettings
 def benchmark_live(
     *,
     settings: groups.Live = LiveSettings(),
+    fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
-    fleet: groups.Fleet = FleetSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     sampling: groups.Sampling = SampleSettings(),
     load: groups.Load = LoadSettings(),
@@ -28,6 +30,7 @@ def benchmark_live(
     verbose: groups.Verbose = False,
 ) -> int:
     """Compare mechanisms on real workers: launch, replay agent sessions, stop, report."""
+    from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.lifetime import run_interruptibly
@@ -35,9 +38,7 @@ def benchmark_live(
 
     benchmark = LiveBenchmark(
         settings=settings,
-        model=model,
-        fleet=fleet,
-        routing=routing,
+        fleet=describe_fleet(fleet_file, model, engine, workers, routing),
         sampling=sampling,
         load=load,
         sending=sending,
@@ -56,7 +57,10 @@ def replay(
     *,
     settings: groups.Replay,
     api_key: groups.ApiKey = None,
-    fleet: groups.Fleet = FleetSettings(),
+    fleet_file: groups.FleetFile = None,
+    model: groups.Model = ModelSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     load: groups.Load = LoadSettings(),
     sending: groups.Sending = ClientSettings(),
@@ -64,12 +68,16 @@ def replay(
     verbose: groups.Verbose = False,
 ) -> int:
     """Send a trace to a running server or fleet, and record every request."""
+    from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.lifetime import run_interruptibly
     from warmturn.runs.replay import TraceReplay
 
-    job = TraceReplay(settings=settings, fleet=fleet, routing=routing, load=load, sending=sending, targets=targets)
+    fleet = describe_fleet(fleet_file, model, engine, workers, routing)
+    job = TraceReplay(
+        settings=settings, fleet=fleet, is_from_file=bool(fleet_file), load=load, sending=sending, targets=targets
+    )
     run = run_interruptibly(job.run(api_key))
     print_exhibits([run_exhibit([run])])
     print(f"\nRecords: {settings.output}")

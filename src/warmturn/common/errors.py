@@ -1,5 +1,10 @@
 """Failures that a user can act on. The command line prints them without a traceback."""
 
+from dataclasses import fields
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
 EXIT_FAILED = 1
 EXIT_BAD_USAGE = 2
 EXIT_INTERRUPTED = 130
@@ -31,6 +36,15 @@ def require_ports(settings: object, *fields: str) -> None:
     for field in fields:
         port = getattr(settings, field)
         require(port is None or 0 <= port < 65536, f"{flag_name(field)} must be from 0 to 65535, not {port}")
+
+
+def given_or(given: Value | None, usual: Value) -> Value:
+    return usual if given is None else given
+
+
+def changed_flags(settings: Any) -> list[str]:
+    """Of a settings group, those that are not at their defaults."""
+    return [flag_name(field.name) for field in fields(settings) if getattr(settings, field.name) != field.default]
 
 
 def flag_name(field: str) -> str:

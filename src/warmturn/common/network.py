@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from warmturn.common.errors import UsageError, flag_name
 
+LOOPBACK = "127.0.0.1"
 # vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
 ENGINE_KEEP_ALIVE_S = 3.0
 
@@ -37,6 +38,14 @@ def url_of(host: str, port: int, scheme: str = "http") -> str:
 def reachable_host(bound_host: str) -> str:
     """Where this machine's own processes find a listener bound to `bound_host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
+
+
+def is_this_machine(host: str) -> bool:
+    try:
+        listen(host, 0).close()
+    except UsageError:
+        return False
+    return True
 
 
 def require_url(url: str) -> None:

@@ -206,7 +206,8 @@ class Engine:
         self._memory.publish(request)
 
     def _retire(self, request: Request, now_s: float) -> None:
-        if request.phase is Phase.WAITING:
+        was_waiting, request.phase = request.phase is Phase.WAITING, Phase.FINISHED
+        if was_waiting:
             self._waiting.remove(request)
         else:
             self._admitted.remove(request)
@@ -217,4 +218,3 @@ class Engine:
             if request.session:
                 self.sessions.move_tip(request.session, request.pinned)
             self._memory.release(request)
-        request.phase = Phase.FINISHED

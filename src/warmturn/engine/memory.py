@@ -4,7 +4,7 @@ import numpy as np
 
 from warmturn.engine.pages import NO_PAGES, PagePool
 from warmturn.engine.prefix_cache import CacheListener, PrefixCache
-from warmturn.engine.request import Request
+from warmturn.engine.request import Phase, Request
 
 
 class Memory:
@@ -56,12 +56,14 @@ class Memory:
         first = request.shared_blocks
         if end > first:
             assert request.pinned is not None
-            request.pinned = self.cache.extend(request.pinned, request.keys[first:end], request.pages[first:end])
+            keys, pages, session = request.keys[first:end], request.pages[first:end], request.session
+            request.pinned = self.cache.extend(request.pinned, keys, pages, session.session_id if session else None)
 
     def release(self, request: Request) -> None:
         assert request.pinned is not None
         self.pool.free(request.pages[request.shared_blocks :])
-        self.cache.unpin(request.pinned)
+        # One that has not been admitted, or will be again, says nothing yet of how long to keep its prefix.
+        self.cache.unpin(request.pinned, request.retention if request.phase is Phase.FINISHED else None)
         request.pages, request.pinned, request.computed_tokens = NO_PAGES, None, 0
 
     def _adopt(self, request: Request, block_count: int) -> None:

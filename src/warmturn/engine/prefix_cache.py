@@ -3,17 +3,18 @@
 The rules:
 
 - A pin covers a run and every run above it. Pinned pages are never evicted or dropped.
-- Unpinning goes from leaf to root, so the least recently used run is always a leaf.
+- Only leaves are evicted, each from its tail. The latest request on a run decides how long that is kept.
 - A split or a merge keeps the lower run's identity, so a held `Run` always ends at the same block.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 
 from warmturn.common.chains import KeyChain, shared_length
+from warmturn.engine.eviction import EvictionQueue, Retention
 from warmturn.engine.pages import NO_PAGES, PageIds, PagePool
 
 
@@ -29,6 +30,8 @@ class Run:
     pins: int = 0
     # Sessions whose latest turn ends here. They make the run shared, without pinning it.
     tips: int = 0
+    retention: Retention = field(default_factory=Retention)
+    used_at: int = 0
 
     @property
     def first_block(self) -> int:
@@ -56,6 +59,7 @@ class Run:
 class Stored:
     keys: KeyChain
     parent_key: Hashable | None
+    session_id: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +77,8 @@ class PrefixCache:
         self.evictable_pages = 0
         self._pool = pool
         self._listener = listener
-        self._unpinned: OrderedDict[Run, None] = OrderedDict()
+        self._unpinned_leaves: EvictionQueue[Run] = EvictionQueue()
+        self._moments = count()
 
     def pin_match(self, keys: KeyChain) -> Run:
         """Pin the longest cached prefix of `keys`; the root stands for none."""
@@ -87,30 +92,32 @@ class PrefixCache:
         self.pin(run)
         return run
 
-    def extend(self, pinned: Run, keys: KeyChain, pages: PageIds) -> Run:
+    def extend(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
         """Take over pages whose blocks follow `pinned` and are not cached yet. The pin moves to them."""
         run = Run(keys.copy(), pages.copy(), pinned, pinned.end_block + len(pages), pins=1)
         assert run.first_key not in pinned.children, "the caller matches first"
         pinned.children[run.first_key] = run
         self.pinned_pages += len(pages)
         if self._listener:
-            self._listener(Stored(run.keys, pinned.keys[-1].item() if pinned.end_block else None))
+            self._listener(Stored(run.keys, pinned.keys[-1].item() if pinned.end_block else None, session_id))
         return run
 
     def pin(self, tip: Run) -> None:
         for run in tip.lineage():
             if run.pins == 0:
-                self._unpinned.pop(run, None)
+                self._unpinned_leaves.discard(run)
                 self.evictable_pages -= len(run.pages)
                 self.pinned_pages += len(run.pages)
             run.pins += 1
 
-    def unpin(self, tip: Run) -> None:
+    def unpin(self, tip: Run, retention: Retention | None = None) -> None:
         below: Run | None = None
+        now = next(self._moments)
         for run in list(tip.lineage()):
             run.pins -= 1
+            run.retention, run.used_at = retention or run.retention, now
             if run.pins == 0:
-                self._unpinned[run] = None
+                self._offer_for_eviction(run)
                 self.evictable_pages += len(run.pages)
                 self.pinned_pages -= len(run.pages)
             if below and len(run.children) == 1 and run.pins == below.pins and run.tips == 0:
@@ -119,12 +126,11 @@ class PrefixCache:
                 below = run
 
     def evict(self, page_count: int) -> None:
-        """Free this many pages, the least recently used first and each prefix from its tail."""
         while page_count > 0:
-            run = next(iter(self._unpinned))
-            count = min(page_count, len(run.pages))
-            self._trim(run, count)
-            page_count -= count
+            run = self._unpinned_leaves.first()
+            taken = min(page_count, len(run.pages))
+            self._trim(run, taken)
+            page_count -= taken
 
     def drop(self, tip: Run) -> int:
         """Free a prefix from its tail up to the nearest shared or pinned run. Returns the pages freed."""
@@ -136,27 +142,31 @@ class PrefixCache:
             self._trim(run, len(run.pages))
         return freed
 
-    def _trim(self, leaf: Run, count: int) -> None:
+    def _offer_for_eviction(self, run: Run) -> None:
+        if not (run.pins or run.children) and len(run.pages):
+            self._unpinned_leaves.add(run, run.retention, run.used_at)
+
+    def _trim(self, leaf: Run, page_count: int) -> None:
         assert leaf.parent is not None and not leaf.children
-        kept = len(leaf.pages) - count
+        kept = len(leaf.pages) - page_count
         if kept == 0:
             del leaf.parent.children[leaf.first_key]
-            del self._unpinned[leaf]
+            self._unpinned_leaves.discard(leaf)
+            self._offer_for_eviction(leaf.parent)
         self._pool.free(leaf.pages[kept:])
-        self.evictable_pages -= count
+        self.evictable_pages -= page_count
         if self._listener:
             self._listener(Removed(leaf.keys[kept:]))
-        leaf.end_block -= count
+        leaf.end_block -= page_count
         if kept:
             leaf.keys, leaf.pages = leaf.keys[:kept], leaf.pages[:kept]
         else:
             self._forget(leaf)
 
-    def _split(self, parent: Run, lower: Run, count: int) -> Run:
-        # The caller pins the upper run next, so it needs no place in the eviction order.
-        upper = Run(lower.keys[:count].copy(), lower.pages[:count].copy(), parent, parent.end_block + count)
-        upper.pins = lower.pins
-        lower.keys, lower.pages, lower.parent = lower.keys[count:].copy(), lower.pages[count:].copy(), upper
+    def _split(self, parent: Run, lower: Run, cut: int) -> Run:
+        upper = Run(lower.keys[:cut].copy(), lower.pages[:cut].copy(), parent, parent.end_block + cut)
+        upper.pins, upper.retention = lower.pins, lower.retention
+        lower.keys, lower.pages, lower.parent = lower.keys[cut:].copy(), lower.pages[cut:].copy(), upper
         parent.children[upper.first_key] = upper
         upper.children[lower.first_key] = lower
         return upper
@@ -168,7 +178,6 @@ class PrefixCache:
         lower.keys = np.concatenate([upper.keys, lower.keys])
         lower.pages = np.concatenate([upper.pages, lower.pages])
         lower.parent = upper.parent
-        self._unpinned.pop(upper, None)
         self._forget(upper)
 
     def _forget(self, run: Run) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from warmturn.common.chains import KeyChain
+from warmturn.engine.eviction import Retention
 from warmturn.engine.pages import NO_PAGES, PageIds
 from warmturn.engine.prefix_cache import Run
 from warmturn.wire.kv import LegReport, SessionTurn
@@ -44,6 +45,7 @@ class Request:
     wants_pull: bool = False
     # On finishing, keep the blocks for a reader under a lease of this name.
     hold_id: str | None = None
+    retention: Retention = field(default_factory=Retention)
 
     phase: Phase = field(default=Phase.WAITING, init=False)
     arrival_index: int = field(default=0, init=False)

@@ -1,72 +1,80 @@
 """The command line of each process in a fleet."""
 
-import dataclasses
-import logging
-import sys
-from dataclasses import dataclass
-from typing import Any
+import shutil
+from collections.abc import Sequence
 
-from warmturn.common.errors import flag_name
-from warmturn.fleet.settings import FleetSettings
-from warmturn.fleet.topology import Topology
-from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings
-from warmturn.routing.model import Role
-from warmturn.routing.settings import RoutingSettings
-from warmturn.worker.settings import ModelSettings, WorkerSettings
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    arguments: list[str]
-    # Answers at /health once it is ready.
-    url: str
-    # Changes to our own. None takes a variable away.
-    environment: dict[str, str | None] = dataclasses.field(default_factory=dict)
+from warmturn.common.errors import changed_flags, require
+from warmturn.fleet.launchers.builtin import builtin_command
+from warmturn.fleet.launchers.command import OWN_PROGRAM, Command, flags_of
+from warmturn.fleet.launchers.sglang import sglang_command, sglang_router_command
+from warmturn.fleet.launchers.vllm import vllm_command
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import PrintSettings
+from warmturn.fleet.topology import Seat, Topology, number
+from warmturn.gateway.settings import KEY_VARIABLES, Keys, ServingSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
 
 
-def worker_commands(topology: Topology, fleet: FleetSettings, model: ModelSettings) -> list[Command]:
-    commands = []
-    for index, seat in enumerate(topology.seats):
-        share = f"{index + 1}/{len(topology.seats)}"
-        settings = WorkerSettings(
-            host=topology.host, port=seat.port, bootstrap_port=seat.bootstrap_port, machine_share=share
+def worker_command(topology: Topology, seat: Seat, own_program: Sequence[str] = OWN_PROGRAM) -> Command:
+    match topology.fleet.model.engine:
+        case "vllm":
+            return vllm_command(topology.fleet, seat)
+        case "sglang":
+            return sglang_command(topology, seat)
+    return builtin_command(topology, seat, own_program)
+
+
+def launchable(topology: Topology, seats: Sequence[Seat]) -> list[Command]:
+    """The commands of workers that are about to be started here."""
+    fleet, commands = topology.fleet, [worker_command(topology, seat) for seat in seats]
+    if commands and fleet.model.is_ours and not fleet.engine.engine_command:
+        fleet.model.require_installed()
+    for program in {command.arguments[0] for command in commands}:
+        require(
+            bool(shutil.which(program)),
+            f"{program} cannot be run: install {fleet.model.engine}, or give --engine-command",
         )
-        arguments = [*_warmturn("worker"), *_flags(model), *_flags(settings), *fleet.extra_arguments()]
-        commands.append(Command(seat.name, arguments, topology.url(seat.port)))
     return commands
 
 
-def router_command(topology: Topology, routing: RoutingSettings, takes_keys: bool = False) -> Command:
-    """A router that only a run of ours talks to ignores keys that the environment holds for other servers."""
-    settings = GatewaySettings(
-        prefill_url=topology.worker_urls(Role.PREFILL),
-        decode_url=topology.worker_urls(Role.DECODE),
-        direct_url=topology.worker_urls(Role.DIRECT),
-        host=topology.host,
-        port=topology.router_port,
-    )
+def router_command(
+    topology: Topology,
+    routing: RoutingSettings,
+    serving: ServingSettings | None = None,
+    keys: Keys | None = None,
+    own_program: Sequence[str] = OWN_PROGRAM,
+) -> Command:
+    """Keys stay off the command line. Given any, it ignores those that the environment holds for other servers."""
+    serving = serving or ServingSettings()
     return Command(
         "router",
-        [*_warmturn("route"), *_flags(settings), *_flags(routing)],
-        topology.url(topology.router_port),
-        {} if takes_keys else dict.fromkeys(KEY_VARIABLES.values()),
+        [*own_program, "route", *flags_of(topology.gateway_settings(), serving, routing.without_oracle())],
+        topology.router_url("https" if serving.tls_cert else "http"),
+        {variable: getattr(keys, name) for name, variable in KEY_VARIABLES.items() if keys},
     )
 
 
-def _warmturn(command: str) -> list[str]:
-    verbose = ["--verbose"] if logging.getLogger("warmturn").isEnabledFor(logging.DEBUG) else []
-    # -P keeps the current folder off the import path, where a stray file could shadow a library.
-    return [sys.executable, "-P", "-m", "warmturn", command, *verbose]
+def launch_script(fleet: Fleet, settings: PrintSettings) -> str:
+    """Every command, host by host and shell-quoted, with the router's last."""
+    fleet.routing.require_no_oracle()
+    is_ours = settings.router == "warmturn"
+    mechanism = fleet.routing.only_mechanism() if is_ours else _mechanism_behind_sglangs_router(fleet)
+    fleet.require_able(mechanism)
+    topology = number(fleet, mechanism)
+    own_program = ["warmturn"] if len(fleet.hosts) > 1 or shutil.which("warmturn") else OWN_PROGRAM
+    placed = [(seat.host.host, worker_command(topology, seat, own_program)) for seat in topology.seats]
+    if is_ours:
+        router = router_command(topology, fleet.routing.resolved(mechanism), own_program=own_program)
+    else:
+        router = sglang_router_command(topology, settings)
+    placed.append((topology.router_host, router))
+    return "\n\n".join(f"# {command.name}, on {host}\n{command.for_shell()}" for host, command in placed)
 
 
-def _flags(settings: Any) -> list[str]:
-    """The flags that give a child these settings."""
-    flags = []
-    for field in dataclasses.fields(settings):
-        value, flag = getattr(settings, field.name), flag_name(field.name)
-        if value is True:
-            flags.append(flag)
-        elif value != field.default:
-            flags += [f"{flag}={each}" for each in (value if isinstance(value, tuple) else [value])]
-    return flags
+def _mechanism_behind_sglangs_router(fleet: Fleet) -> Mechanism:
+    for flag in changed_flags(fleet.routing):
+        require(flag == "--mechanism", f"{flag} is for our router, and --router says sglang")
+    usual = Mechanism.PD_COLO if fleet.why_not(Mechanism.PD_DISAGGREGATION) else Mechanism.PD_DISAGGREGATION
+    mechanism = fleet.routing.only_mechanism() if fleet.routing.mechanism else usual
+    require(mechanism is not Mechanism.KVCACHE_CENTRIC, "SGLang's router has no kvcache-centric mechanism")
+    return mechanism

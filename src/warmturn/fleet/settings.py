@@ -1,22 +1,81 @@
 """Options that describe a fleet."""
 
+import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
-from warmturn.common.errors import UsageError, flag_name, require, require_not_negative, require_ports
+from warmturn.common.errors import (
+    UsageError,
+    changed_flags,
+    flag_name,
+    require,
+    require_not_negative,
+    require_ports,
+    require_positive,
+)
+from warmturn.common.network import LOOPBACK
 
 MAX_LOCAL_WORKERS = 256
+ROLES = ("prefill", "decode", "direct")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """What every worker is told, beyond the model's options. All but the first two are for vLLM and SGLang."""
+
+    engine_command: str | None = None
+    """How to start the engine, when it lives in another environment: its `vllm`, or the Python that has SGLang."""
+    kv_events: bool = False
+    """Have workers publish what they evict, for the router to follow. vLLM's and SGLang's events hold token ids."""
+    kv_cache_dtype: str = "auto"
+    """Such as fp8."""
+    tool_call_parser: str | None = None
+    """In either engine's spelling, or `none`. Known model families have a default."""
+    reasoning_parser: str | None = None
+    """Likewise."""
+    trust_remote_code: bool = False
+    """Let the engine run code from the model's repository."""
+    force_rdma: bool = False
+    """Use Mooncake over RDMA, whatever the environment says. Needs --ib-device."""
+    ib_device: str | None = None
+    """The RDMA devices, such as mlx5_0,mlx5_1. Selects Mooncake over RDMA."""
+
+    def __post_init__(self) -> None:
+        require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device")
+        require(self.engine_command is None or bool(self.program()), "--engine-command is empty")
+
+    def program(self) -> list[str]:
+        words = _split(self, "engine_command")
+        return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in words]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
+    """The workers of one host."""
+
     prefill_workers: int | None = None
     """Defaults to 1, or to 0 when only --direct-workers is given."""
     decode_workers: int | None = None
     """Defaults to 1, or to 0 when only --direct-workers is given."""
     direct_workers: int = 0
     """Workers that do both phases. pd-colo runs every worker as one of these."""
-    host: str = "127.0.0.1"
+    prefill_tp_size: int = 1
+    """Tensor-parallel size, on vLLM and SGLang."""
+    decode_tp_size: int = 1
+    """Likewise."""
+    direct_tp_size: int = 1
+    """Likewise."""
+    gpu_budget: int = 8
+    """The most GPUs that the workers may take."""
+    prefill_gpu_ids: str | None = None
+    """With commas between, one for each rank of each worker. Defaults to the first that are free."""
+    decode_gpu_ids: str | None = None
+    """Likewise."""
+    direct_gpu_ids: str | None = None
+    """Likewise."""
+    host: str = LOOPBACK
     """The address that the workers and the router listen on."""
     router_port: int | None = None
     """Defaults to 8000. `benchmark-live` and `replay` pick a free port unless told."""
@@ -27,29 +86,36 @@ class FleetSettings:
     direct_port_base: int | None = None
     """The first direct worker's port. Defaults to 32000, or to free ports in `benchmark-live`."""
     bootstrap_port_base: int | None = None
-    """The first prefill worker's bootstrap port. Defaults to 8998, or to free ports in `benchmark-live`."""
+    """The first port on which workers find each other. Defaults to 8998, or to free ports in `benchmark-live`."""
     extra_server_args: str = ""
     """Split as a shell would, and appended to every worker's command."""
+    prefill_extra_server_args: str = ""
+    """Appended after those, for prefill workers."""
+    decode_extra_server_args: str = ""
+    """For decode workers."""
+    direct_extra_server_args: str = ""
+    """For direct workers, which under pd-colo is all of them."""
 
     def __post_init__(self) -> None:
-        require_not_negative(self, "prefill_workers", "decode_workers", "direct_workers")
-        require_ports(
-            self,
-            "router_port",
-            "prefill_port_base",
-            "decode_port_base",
-            "direct_port_base",
-            "bootstrap_port_base",
-        )
-        require(
-            1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS,
-            f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers",
-        )
-        prefill, decode, direct = self.worker_counts
-        for role, count in {"prefill": prefill, "bootstrap": prefill, "decode": decode, "direct": direct}.items():
-            base = f"{role}_port_base"
-            require(count > 0 or getattr(self, base) is None, f"{flag_name(base)} is for workers that this fleet lacks")
-        self.extra_arguments()
+        require_not_negative(self, *(f"{role}_workers" for role in ROLES))
+        require_positive(self, "gpu_budget", *(f"{role}_tp_size" for role in ROLES))
+        require_ports(self, "router_port", "bootstrap_port_base", *(f"{role}_port_base" for role in ROLES))
+        require_host(self.host)
+        require(1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS, f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers")
+        for role, count in zip(ROLES, self.worker_counts, strict=True):
+            for flag in changed_flags(self):
+                is_idle = flag.startswith(f"--{role}-") and flag not in (
+                    f"--{role}-workers",
+                    "--direct-extra-server-args",
+                )
+                require(count > 0 or not is_idle, f"{flag} is for workers that this fleet lacks")
+            self.extra_arguments(role)
+            ids, ranks = self.gpu_ids(role), count * self.tp_size(role)
+            require(
+                ids is None or len(ids) == ranks,
+                f"--{role}-gpu-ids names {len(ids or ())} GPU(s), and {count} worker(s) of TP size "
+                f"{self.tp_size(role)} take {ranks}",
+            )
 
     @property
     def worker_counts(self) -> tuple[int, int, int]:
@@ -59,8 +125,45 @@ class FleetSettings:
         prefill, decode = (unsaid if count is None else count for count in (self.prefill_workers, self.decode_workers))
         return prefill, decode, self.direct_workers
 
-    def extra_arguments(self) -> list[str]:
-        try:
-            return shlex.split(self.extra_server_args)
-        except ValueError as error:
-            raise UsageError(f"{flag_name('extra_server_args')}: {error}") from error
+    def tp_size(self, role: str) -> int:
+        size: int = getattr(self, f"{role}_tp_size")
+        return size
+
+    def gpu_ids(self, role: str) -> list[str] | None:
+        if (written := getattr(self, f"{role}_gpu_ids")) is None:
+            return None
+        ids = re.findall(r"[^\s,;]+", written)
+        require(
+            all(re.fullmatch(r"[0-9]{1,4}", each) for each in ids),
+            f"--{role}-gpu-ids takes numbers with commas between, not {written!r}",
+        )
+        return [str(int(each)) for each in ids]
+
+    def extra_arguments(self, role: str) -> list[str]:
+        return _split(self, "extra_server_args") + _split(self, f"{role}_extra_server_args")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrintSettings:
+    router: Literal["warmturn", "sglang"] = "warmturn"
+    """Whose router to print."""
+    prefill_policy: str | None = None
+    """Of SGLang's router. Defaults to round_robin."""
+    decode_policy: str | None = None
+    """Of SGLang's router, and its only policy in front of direct workers. Defaults to manual."""
+
+    def __post_init__(self) -> None:
+        for flag in set(changed_flags(self)) - {"--router"}:
+            require(self.router == "sglang", f"{flag} needs --router sglang")
+
+
+def require_host(host: str) -> None:
+    require(re.fullmatch(r"[\w.:%-]{1,253}", host) is not None, f"--host takes a name or an address, not {host!r}")
+    require(host.count(":") != 1, f"--host takes no port, and {host!r} has one")
+
+
+def _split(settings: object, field: str) -> list[str]:
+    try:
+        return shlex.split(getattr(settings, field) or "")
+    except ValueError as error:
+        raise UsageError(f"{flag_name(field)}: {error}") from error

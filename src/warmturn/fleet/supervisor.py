@@ -9,22 +9,26 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 import aiohttp
 
 from warmturn.common.errors import EXIT_BAD_USAGE, RunError, UsageError
-from warmturn.fleet.commands import Command
+from warmturn.fleet.launchers.command import Command
 
 Result = TypeVar("Result")
 
 _WATCHDOG = 'read -r _ || kill -s KILL -- "-$0"'
 _POLL_S = 0.1
-_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
+# SGLang answers a health check by generating a token.
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=2)
 _STOP_GRACE_S = 5.0
+_LASTING_S = 600.0
+_LONGEST_PAUSE_S = 60.0
 _TAIL_LINES = 20
 _TAIL_BYTES = 16_384
 
@@ -33,7 +37,8 @@ class _Child:
     def __init__(self, command: Command, log_path: Path) -> None:
         self.command = command
         self.log_path = log_path
-        with log_path.open("wb") as log_file:
+        self.started_s = time.monotonic()
+        with log_path.open("ab") as log_file:
             self.process = subprocess.Popen(
                 command.arguments,
                 env={name: value for name, value in (os.environ | command.environment).items() if value is not None},
@@ -53,6 +58,14 @@ class _Child:
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
+
+    async def until_ended(self) -> None:
+        while self.process.poll() is None:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+
+    def cause_of_end(self) -> str:
+        status = self.process.returncode
+        return f"signal {-status}" if status < 0 else f"exit status {status}"
 
     def reap(self, deadline_s: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -94,15 +107,46 @@ class Supervisor:
         """Start processes side by side, and return when all of them answer."""
         first = len(self._children)
         for command in commands:
-            self._children.append(_Child(command, self._log_folder / f"{command.name}.log"))
+            log_path = self._log_folder / f"{command.name}.log"
+            log_path.unlink(missing_ok=True)
+            self._children.append(_Child(command, log_path))
         deadline_s = time.monotonic() + timeout_s
-        async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as http:
-            for child in self._children[first:]:
-                await self._while_all_live(_until_healthy(child, http, deadline_s, timeout_s), "failed to start")
+        for child in self._children[first:]:
+            if not await self._while_all_live(any_is_healthy([child.command.url], deadline_s), "failed to start"):
+                raise child.failure(f"was not ready after {timeout_s:g} s")
 
     async def watching(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Do the work, unless a child dies first."""
         return await self._while_all_live(work, "stopped")
+
+    async def keep_up(self, tell: Callable[[str], None]) -> NoReturn:
+        """Start again each child that dies, waiting longer each time that it does not last."""
+
+        async def keep(index: int) -> NoReturn:
+            pause_s = 0.0
+            while True:
+                child = self._children[index]
+                await child.until_ended()
+                has_lasted = time.monotonic() - child.started_s > _LASTING_S
+                pause_s = 1.0 if has_lasted else min(max(1.0, 2 * pause_s), _LONGEST_PAUSE_S)
+                tell(f"{child.failure(f'stopped ({child.cause_of_end()})')}\nIt starts again in {pause_s:g} s.")
+                # What is left of its group may hold its ports and its GPU.
+                child.signal(signal.SIGKILL)
+                await asyncio.sleep(pause_s)
+                self._children[index] = _Child(child.command, child.log_path)
+                child.reap(0)
+
+        async with asyncio.TaskGroup() as tasks:
+            for index in range(len(self._children)):
+                tasks.create_task(keep(index))
+        raise AssertionError("there is at least one child")
+
+    async def stop(self, name: str) -> None:
+        """Ask one child to end, and wait for as long as it takes."""
+        for child in self._children:
+            if child.command.name == name:
+                child.signal(signal.SIGTERM)
+                await child.until_ended()
 
     async def _while_all_live(self, work: Coroutine[Any, Any, Result], what: str) -> Result:
         working, watching = asyncio.create_task(work), asyncio.create_task(self._until_one_dies(what))
@@ -118,15 +162,20 @@ class Supervisor:
         while True:
             for child in self._children:
                 if (status := child.process.poll()) is not None:
-                    cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-                    raise child.failure(what if status == EXIT_BAD_USAGE else f"{what} ({cause})")
+                    raise child.failure(what if status == EXIT_BAD_USAGE else f"{what} ({child.cause_of_end()})")
             await asyncio.sleep(_POLL_S)
 
 
-async def _until_healthy(child: _Child, http: aiohttp.ClientSession, deadline_s: float, timeout_s: float) -> None:
-    while time.monotonic() < deadline_s:
-        with suppress(aiohttp.ClientError, TimeoutError):
-            async with http.get(f"{child.command.url}/health", raise_for_status=True):
-                return
-        await asyncio.sleep(_POLL_S)
-    raise child.failure(f"was not ready after {timeout_s:g} s")
+async def any_is_healthy(urls: Sequence[str], deadline_s: float) -> bool:
+    with suppress(TimeoutError):
+        async with (
+            asyncio.timeout(deadline_s - time.monotonic()),
+            aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as http,
+        ):
+            for url in cycle(urls):
+                # A router's certificate names its public host. Nothing secret is sent here.
+                with suppress(aiohttp.ClientError, TimeoutError):
+                    async with http.get(f"{url}/health", raise_for_status=True, ssl=False):
+                        return True
+                await asyncio.sleep(_POLL_S)
+    return False

@@ -1,96 +1,146 @@
-"""Which workers a fleet has, and where each listens."""
+"""Which workers a fleet has under a mechanism, and where each listens."""
 
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import count, repeat
 
-from warmturn.common.errors import UsageError, require
-from warmturn.common.network import listen, port_of, reachable_host, url_of
+from warmturn.common.errors import given_or, require
+from warmturn.common.network import is_this_machine, listen, port_of, reachable_host, url_of
+from warmturn.fleet.gpus import assign_gpus
+from warmturn.fleet.model import Fleet, roles_on
 from warmturn.fleet.settings import FleetSettings
-from warmturn.routing.model import Role, unmet_need
+from warmturn.gateway.settings import USUAL_PORT, GatewaySettings
+from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism
 
-_ROUTER_PORT = 8000
 _BOOTSTRAP_PORT_BASE = 8998
 _PORT_BASES = {Role.PREFILL: 30000, Role.DECODE: 31000, Role.DIRECT: 32000}
 
+# From a host and a port to the port to use there. 0 asks for any.
+_Claim = Callable[[str, int], int]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Seat:
     name: str
     role: Role
+    host: FleetSettings
+    # Among the workers of its host.
+    index: int
     port: int
+    # Where peers find it: a hand-off's side channel, or on a direct vLLM worker its host tier.
     bootstrap_port: int | None
+    # For KV events and their replay, where the engine cannot pick its own.
+    event_ports: tuple[int, int] | None
+    tp_size: int
+    gpu_ids: list[str]
+
+    @property
+    def address(self) -> str:
+        return reachable_host(self.host.host)
+
+    @property
+    def url(self) -> str:
+        return url_of(self.address, self.port)
 
 
 @dataclass(frozen=True)
 class Topology:
-    host: str
-    router_port: int
+    fleet: Fleet
+    mechanism: Mechanism
     seats: list[Seat]
+    router_host: str
+    router_port: int
 
-    def url(self, port: int) -> str:
-        return url_of(reachable_host(self.host), port)
+    def router_url(self, scheme: str = "http") -> str:
+        return url_of(reachable_host(self.router_host), self.router_port, scheme)
 
-    def worker_urls(self, role: Role) -> tuple[str, ...]:
-        return tuple(self.url(seat.port) for seat in self.seats if seat.role is role)
-
-
-def roles_of(fleet: FleetSettings) -> list[Role]:
-    return [role for role, count in zip(Role, fleet.worker_counts, strict=True) for _ in range(count)]
-
-
-def require_possible(mechanism: Mechanism, fleet: FleetSettings) -> None:
-    if need := unmet_need(mechanism, roles_of(fleet)):
-        raise UsageError(need)
-
-
-def lay_out(fleet: FleetSettings, pick_free_ports: bool) -> Topology:
-    """For a fleet that we are about to launch. A busy port is an error now, and not a stranger's server later."""
-    with ExitStack() as reserved:
-
-        def claim(port: int) -> int:
-            require(port < 65536, f"port {port} is past 65535: choose a lower port base")
-            return port_of(reserved.enter_context(listen(fleet.host, port)))
-
-        topology = _number(fleet, pick_free_ports)
-        seats = [
-            Seat(
-                seat.name,
-                seat.role,
-                claim(seat.port),
-                None if seat.bootstrap_port is None else claim(seat.bootstrap_port),
-            )
-            for seat in topology.seats
-        ]
-        return Topology(fleet.host, claim(topology.router_port), seats)
-
-
-def find_running(fleet: FleetSettings) -> Topology:
-    """For workers that are already up on their usual ports, and a router of our own beside them."""
-    with listen(fleet.host, fleet.router_port or 0) as listener:
-        return Topology(fleet.host, port_of(listener), _number(fleet, pick_free_ports=False).seats)
-
-
-def _number(fleet: FleetSettings, pick_free_ports: bool) -> Topology:
-    def port(given_base: int | None, usual_base: int, index: int = 0) -> int:
-        base = (0 if pick_free_ports else usual_base) if given_base is None else given_base
-        return base + index if base else 0
-
-    given = {
-        Role.PREFILL: fleet.prefill_port_base,
-        Role.DECODE: fleet.decode_port_base,
-        Role.DIRECT: fleet.direct_port_base,
-    }
-    seats = [
-        Seat(
-            name=role.worker_name(index),
-            role=role,
-            port=port(given[role], _PORT_BASES[role], index),
-            bootstrap_port=port(fleet.bootstrap_port_base, _BOOTSTRAP_PORT_BASE, index)
-            if role is Role.PREFILL
-            else None,
+    def gateway_settings(self) -> GatewaySettings:
+        prefill, decode, direct = ([seat for seat in self.seats if seat.role is role] for role in Role)
+        engine = self.fleet.model.engine
+        # The others say where their hand-offs are to be found.
+        names_ports = engine == "vllm" and self.fleet.transfer_backend == "mooncake"
+        return GatewaySettings(
+            prefill_url=tuple(seat.url for seat in prefill),
+            decode_url=tuple(seat.url for seat in decode),
+            direct_url=tuple(seat.url for seat in direct),
+            bootstrap_port=tuple(seat.bootstrap_port or 0 for seat in prefill if names_ports),
+            host_tier_port=tuple(seat.bootstrap_port for seat in direct if seat.bootstrap_port),
+            engine=None if engine == "builtin" else engine,
+            host=self.router_host,
+            port=self.router_port,
         )
-        for role, count in zip(Role, fleet.worker_counts, strict=True)
-        for index in range(count)
-    ]
-    return Topology(fleet.host, port(fleet.router_port, _ROUTER_PORT), seats)
+
+
+def number(fleet: Fleet, mechanism: Mechanism) -> Topology:
+    """As the fleet is printed, and as one that is running is found."""
+    taken: set[tuple[str, int]] = set()
+
+    def claim(host: str, port: int) -> int:
+        require(port > 0, "a port of 0 is picked at launch, so it cannot be printed or found: give the port")
+        require((host, port) not in taken, f"port {port} on {host} is wanted twice: move a port base")
+        taken.add((host, port))
+        return port
+
+    return _lay_out(fleet, mechanism, claim, pick_free_ports=False, visible_gpus=None)
+
+
+def reserve(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool) -> Topology:
+    """For a launch on this machine. A busy port is an error now, and not a stranger's server later."""
+    with ExitStack() as reserved:
+        is_alone = len(fleet.hosts) == 1 and fleet.router_host is None
+
+        def claim(host: str, port: int) -> int:
+            return port_of(reserved.enter_context(listen(host, port))) if is_alone or is_this_machine(host) else port
+
+        limit = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = None if limit is None else [each.strip() for each in limit.split(",") if each.strip()]
+        return _lay_out(fleet, mechanism, claim, pick_free_ports, visible)
+
+
+def _lay_out(
+    fleet: Fleet, mechanism: Mechanism, claim: _Claim, pick_free_ports: bool, visible_gpus: list[str] | None
+) -> Topology:
+    def ports(host: str, given_base: int | None, usual_base: int) -> Iterator[int]:
+        base = given_or(given_base, 0 if pick_free_ports else usual_base)
+        for port in count(base) if base else repeat(0):
+            require(port < 65536, f"port {port} is past 65535: choose a lower port base")
+            yield claim(host, port)
+
+    seats, numbers = [], Counter[Role]()
+    for host in fleet.hosts:
+        own = {role: ports(host.host, getattr(host, f"{role}_port_base"), _PORT_BASES[role]) for role in Role}
+        side = ports(host.host, host.bootstrap_port_base, _BOOTSTRAP_PORT_BASE)
+        gpus = assign_gpus(host, fleet.model, visible_gpus if visible_gpus and is_this_machine(host.host) else None)
+        roles = [Role.DIRECT if mechanism is Mechanism.PD_COLO else role for role in roles_on(host)]
+        bootstrap_ports = [next(side) if _has_side_channel(fleet, mechanism, role) else None for role in roles]
+        has_event_ports = fleet.engine.kv_events and fleet.model.engine == "sglang"
+        for index, (named_as, role) in enumerate(zip(roles_on(host), roles, strict=True)):
+            seat = Seat(
+                name=role.worker_name(numbers[role]),
+                role=role,
+                host=host,
+                index=index,
+                port=next(own[named_as]),
+                bootstrap_port=bootstrap_ports[index],
+                event_ports=(next(side), next(side)) if has_event_ports else None,
+                tp_size=host.tp_size(named_as),
+                gpu_ids=gpus[index],
+            )
+            seats.append(seat)
+            numbers[role] += 1
+    router_host = fleet.router_host or fleet.hosts[0].host
+    return Topology(
+        fleet, mechanism, seats, router_host, next(ports(router_host, fleet.hosts[0].router_port, USUAL_PORT))
+    )
+
+
+def _has_side_channel(fleet: Fleet, mechanism: Mechanism, role: Role) -> bool:
+    if role is Role.PREFILL or fleet.model.engine != "vllm":
+        return role is Role.PREFILL
+    if role is Role.DECODE:
+        return fleet.transfer_backend == "nixl"
+    return bool(fleet.model.host_cache_bytes) and mechanism is Mechanism.KVCACHE_CENTRIC

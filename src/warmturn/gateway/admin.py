@@ -7,7 +7,7 @@ import prometheus_client
 from aiohttp import web
 from msgspec.structs import replace
 
-from warmturn import httpd
+from warmturn import __version__, httpd
 from warmturn.common.errors import UsageError
 from warmturn.common.network import require_url
 from warmturn.gateway.dialects.base import Address
@@ -27,6 +27,7 @@ class _NewWorker(msgspec.Struct, forbid_unknown_fields=True):
     url: Annotated[str, msgspec.Meta(max_length=2048)]
     role: Role = Role.DIRECT
     bootstrap_port: Port | None = None
+    host_tier_port: Port | None = None
 
 
 class AdminApi:
@@ -55,7 +56,8 @@ class AdminApi:
         servers = [each for each in self._pool.servers.values() if not each.trouble] or self._pool.servers.values()
         cards = [worker.card for server in servers for worker in server.workers]
         shortest = min(filter(None, (card.max_model_len for card in cards)), default=None)
-        return httpd.json_response(ModelList([replace(each, max_model_len=shortest) for each in cards[:1]]))
+        listed = [replace(each, max_model_len=shortest) for each in cards[:1]]
+        return httpd.json_response(ModelList(listed, warmturn_router=__version__))
 
     async def _prometheus(self, request: web.Request) -> web.Response:
         content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
@@ -68,7 +70,8 @@ class AdminApi:
         new = decode_body(await request.read(), _NewWorker)
         try:
             require_url(new.url)
-            return self._entries(await self._pool.add(Address(new.role, new.url.rstrip("/"), new.bootstrap_port)))
+            address = Address(new.role, new.url.rstrip("/"), new.bootstrap_port, new.host_tier_port)
+            return self._entries(await self._pool.add(address))
         except UsageError as error:
             raise ApiError(str(error), param="url") from error
 

@@ -61,7 +61,8 @@ class Attempt:
 
     async def carry(self) -> web.StreamResponse:
         legs = self.legs
-        self._lenders = [self._pool.server_of[each.spec.name] for each in (legs.prefiller, legs.source) if each]
+        lenders = (self._pool.server_of.get(each.spec.name) for each in (legs.prefiller, legs.source) if each)
+        self._lenders = list(filter(None, lenders))
         for server in self._lenders:
             server.awaited_reads += 1
         try:
@@ -182,5 +183,6 @@ def route_headers(legs: Legs) -> dict[str, str]:
         headers.WORKER: route.worker,
         headers.PREFILL_WORKER: route.prefill_worker,
         headers.SOURCE_WORKER: route.source,
+        headers.PAUSE_MS: f"{1000 * legs.pause_s:.0f}" if legs.pause_s else None,
     }
     return {name: value for name, value in named.items() if value}

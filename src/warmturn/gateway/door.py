@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from warmturn import httpd
 from warmturn.gateway.apis import APIS
-from warmturn.gateway.settings import GatewaySettings, Keys
+from warmturn.gateway.settings import Keys, ServingSettings
 from warmturn.wire.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")
@@ -20,7 +20,7 @@ _DRAIN_POLL_S = 0.05
 
 
 class Door:
-    def __init__(self, settings: GatewaySettings, keys: Keys) -> None:
+    def __init__(self, settings: ServingSettings, keys: Keys) -> None:
         self.is_draining = False
         self.open_count = self.queued_count = self.turned_away_count = 0
         self._settings = settings

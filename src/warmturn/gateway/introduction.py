@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Sequence
 
 import aiohttp
-import msgspec
 
 from warmturn.common.errors import UsageError, require
-from warmturn.gateway.dialects.base import Address, Dialect, Upstream
+from warmturn.gateway.dialects.base import Address, Dialect, Fetch, Upstream, decoded
 from warmturn.gateway.dialects.builtin import Builtin
 from warmturn.gateway.dialects.sglang import Sglang
+from warmturn.gateway.dialects.vllm_host_tier import VllmHostTier
 from warmturn.gateway.dialects.vllm_mooncake import VllmMooncake
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing.model import Role
-from warmturn.routing.settings import Mechanism
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.wire.info import ModelCard, ModelList
 
 
@@ -21,25 +21,26 @@ class Unreachable(UsageError):
     """The server may yet come up."""
 
 
-async def introduce(
-    name: str, address: Address, engine: str | None, http: aiohttp.ClientSession, timeout_s: float
-) -> list[Upstream]:
-    """`engine` is what the user says that it is."""
-
+def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:
     async def fetch(url: str) -> bytes | None:
         # A bootstrap port takes no key, and has no TLS to carry one.
-        headers = {} if url.startswith(f"{address.url}/") else {"Authorization": ""}
+        headers = {} if url.startswith(f"{server_url}/") else {"Authorization": ""}
         try:
             async with asyncio.timeout(timeout_s), http.get(url, headers=headers, allow_redirects=False) as reply:
-                require(reply.status != 401, f"{address.url} answers 401: give the right --worker-api-key")
+                require(reply.status != 401, f"{server_url} answers 401: give the right --worker-api-key")
                 return await reply.read() if reply.status == 200 else None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unreachable(f"no worker answers at {url}: {str(error) or 'timed out'}") from error
 
-    try:
-        card = msgspec.json.decode(await fetch(f"{address.url}/v1/models") or b"", type=ModelList).data[0]
-    except (msgspec.DecodeError, UnicodeDecodeError, IndexError) as error:
-        raise Unreachable(f"no worker answers at {address.url}: it lists no model") from error
+    return fetch
+
+
+async def introduce(name: str, address: Address, engine: str | None, fetch: Fetch) -> list[Upstream]:
+    """`engine` is what the user says that it is."""
+    listed = decoded(await fetch(f"{address.url}/v1/models"), ModelList)
+    if not (listed and listed.data):
+        raise Unreachable(f"no worker answers at {address.url}: it lists no model")
+    card = listed.data[0]
     require(
         None in (engine, card.engine) or engine == card.engine,
         f"{address.url} is a {card.engine} worker, and --engine says {engine}",
@@ -47,7 +48,16 @@ async def introduce(
     return await _dialect_of(card, card.engine or engine, address).describe(name, address, card, fetch)
 
 
-def require_compatible(workers: Sequence[Upstream], mechanism: Mechanism) -> None:
+def require_compatible(workers: Sequence[Upstream], routing: RoutingSettings) -> None:
+    mechanism = routing.only_mechanism()
+    for worker in workers:
+        routing.require_honoured_by(worker.card.engine)
+        require(
+            worker.evicts_by_priority
+            or worker.spec.role is not Role.PREFILL
+            or not routing.kvcache_prefill_priority_eviction,
+            f"--kvcache-prefill-priority-eviction: start {worker.url} with --radix-eviction-policy priority",
+        )
     models = sorted({worker.card.id for worker in workers})
     require(len(models) <= 1, f"the workers serve different models: {', '.join(models)}")
     if mechanism is Mechanism.PD_COLO:
@@ -65,9 +75,12 @@ def require_compatible(workers: Sequence[Upstream], mechanism: Mechanism) -> Non
 
 
 def _dialect_of(card: ModelCard, engine: str | None, address: Address) -> Dialect:
+    require(engine == "vllm" or not address.host_tier_port, f"--host-tier-port is for vLLM, which {address.url} is not")
     if card.warmturn:
         return Builtin()
     if engine == "sglang":
         return Sglang()
     require(engine == "vllm", f"{address.url} is not a built-in worker, vLLM or SGLang: name its dialect with --engine")
+    if address.host_tier_port:
+        return VllmHostTier()
     return VllmMooncake() if address.bootstrap_port else VllmRelayed()

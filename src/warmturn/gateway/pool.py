@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -14,34 +16,46 @@ from yarl import URL
 
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import Address, Upstream
-from warmturn.gateway.introduction import Unreachable, introduce, require_compatible
+from warmturn.gateway.events import EventFollower
+from warmturn.gateway.introduction import Unreachable, fetcher, introduce, require_compatible
 from warmturn.gateway.servers import Server
-from warmturn.gateway.settings import GatewaySettings
+from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.routing.model import State
 from warmturn.routing.router import Router
-from warmturn.routing.settings import Mechanism
+from warmturn.routing.settings import RoutingSettings
 
 log = logging.getLogger(__name__)
 
 MAX_SERVERS = 4096
 
 _DRAIN_POLL_S = 0.05
+_RECALL_POLL_S = 0.002
+_RECALL_TIMEOUT_S = 10.0
 
 
 class Pool:
     def __init__(
-        self, router: Router, mechanism: Mechanism, settings: GatewaySettings, http: aiohttp.ClientSession
+        self,
+        router: Router,
+        routing: RoutingSettings,
+        settings: GatewaySettings,
+        serving: ServingSettings,
+        http: aiohttp.ClientSession,
     ) -> None:
         self.servers: dict[str, Server] = {}
         # By the routing core's name for each worker.
         self.workers: dict[str, Upstream] = {}
         self.server_of: dict[str, Server] = {}
         self._router = router
-        self._mechanism = mechanism
+        self._routing = routing
         self._settings = settings
+        self._serving = serving
         self._http = http
         self._watches: dict[Server, asyncio.Task[None]] = {}
         self._chores: set[asyncio.Task[None]] = set()
+        self._listenings: dict[str, asyncio.Task[None]] = {}
+        # Workers whose sessions have yet to be learnt.
+        self._recalling: set[str] = set()
 
     async def start(self, addresses: list[Address]) -> None:
         """Servers that are down join later, so that a router can restart while one is."""
@@ -60,6 +74,10 @@ class Pool:
             else:
                 raise answer
         require(bool(self.workers), "no worker's name resolves to an address")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECALL_TIMEOUT_S):
+                while self._recalling:  # noqa: ASYNC110
+                    await asyncio.sleep(_RECALL_POLL_S)
 
     async def close(self) -> None:
         tasks = [*self._watches.values(), *self._chores]
@@ -67,10 +85,11 @@ class Pool:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(chore)
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
+        return task
 
     async def add(self, address: Address) -> Server:
         server = self._enrol(address)
@@ -109,7 +128,7 @@ class Pool:
         )
         name = next(name for name in map(address.role.worker_name, count()) if name not in self.servers)
         server = self.servers[name] = Server(name, address, self._tell_router)
-        timing = self._settings.health_interval_s, self._settings.health_timeout_s
+        timing = self._serving.health_interval_s, self._serving.health_timeout_s
         self._watches[server] = asyncio.create_task(server.watch(self._http, *timing, partial(self._meet, server)))
         return server
 
@@ -118,6 +137,7 @@ class Pool:
             watch.cancel()
             del self.servers[server.name]
             for name in self._worker_names(server):
+                self._stop_listening(name)
                 self._router.remove_worker(name)
                 del self.workers[name], self.server_of[name]
             server.workers = []
@@ -126,23 +146,43 @@ class Pool:
         self._accept(server, await self._introduce(server))
 
     async def _introduce(self, server: Server) -> list[Upstream]:
-        settings = self._settings
-        return await introduce(server.name, server.address, settings.engine, self._http, settings.health_timeout_s)
+        fetch = fetcher(server.address.url, self._http, self._serving.health_timeout_s)
+        return await introduce(server.name, server.address, self._settings.engine, fetch)
 
     def _accept(self, server: Server, met: list[Upstream]) -> None:
         others = [worker for name, worker in self.workers.items() if self._is_other_live(name, server)]
-        require_compatible(others + met, self._mechanism)
+        require_compatible(others + met, self._routing)
         if server not in self._watches:
             return
         for worker in met:
             known = self.workers.get(worker.spec.name)
             # Its cache outlives a freeze or a broken link, but not a restart.
-            if known is None or worker.engine_id is None or known.engine_id != worker.engine_id:
+            is_new = known is None or known.engine_id != worker.engine_id or known.events != worker.events
+            if is_new or (worker.engine_id is None and server.trouble):
                 self._router.add_worker(worker.spec)
+                self._stop_listening(worker.spec.name)
+                self._recalling.add(worker.spec.name)
+                self._listenings[worker.spec.name] = self.in_background(self._listen_to(worker))
             self.workers[worker.spec.name], self.server_of[worker.spec.name] = worker, server
         server.workers = met
         server.set_trouble(None)
         self._tell_router(server)
+
+    async def _listen_to(self, worker: Upstream) -> None:
+        """Learn which sessions it has, and from then on what it evicts, as far as its engine can tell."""
+        name = worker.spec.name
+        try:
+            with suppress(UsageError):
+                fetch = fetcher(worker.url, self._http, _RECALL_TIMEOUT_S)
+                self._router.recall(name, await worker.dialect.resident_sessions(worker, fetch), time.monotonic())
+            if worker.events:
+                await EventFollower(name, worker.events, self._router).follow(partial(self._recalling.discard, name))
+        finally:
+            self._recalling.discard(name)
+
+    def _stop_listening(self, name: str) -> None:
+        if listening := self._listenings.pop(name, None):
+            listening.cancel()
 
     def _is_other_live(self, name: str, server: Server) -> bool:
         """One that is down may come back as something else, as when a whole fleet changes its model."""
@@ -156,7 +196,7 @@ class Pool:
 
     async def _follow(self, named: Address, members: set[Address]) -> None:
         while True:
-            await asyncio.sleep(self._settings.health_interval_s)
+            await asyncio.sleep(self._serving.health_interval_s)
             # A name that does not resolve says more about the resolver than about the workers.
             found = set(await _resolve(named)) or members
             for server in list(self.servers.values()):

@@ -3,21 +3,24 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
 from warmturn import httpd
-from warmturn.gateway.apis import APIS, Usage
+from warmturn.gateway.admission import ask_for_admission
+from warmturn.gateway.apis import APIS, Api, Usage
 from warmturn.gateway.attempt import Attempt, LegFailed, route_headers
 from warmturn.gateway.dialects.base import ROUTER_FIELDS, Legs
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.pool import Pool
-from warmturn.gateway.prompts import prompt_of
+from warmturn.gateway.prompts import TokenScale, is_one_sequence, prompt_of
 from warmturn.gateway.recorder import Recorder
 from warmturn.routing.model import NoRoute, Route
 from warmturn.routing.router import Router
+from warmturn.routing.settings import RoutingSettings
 from warmturn.wire import headers
 from warmturn.wire.bodies import Fields, body_too_large, split_fields
 from warmturn.wire.errors import ApiError
@@ -32,6 +35,7 @@ class Relay:
     def __init__(
         self,
         router: Router,
+        routing: RoutingSettings,
         pool: Pool,
         http: aiohttp.ClientSession,
         metrics: Metrics,
@@ -39,35 +43,54 @@ class Relay:
         max_attempts: int,
     ) -> None:
         self._router = router
+        self._routing = routing
         self._pool = pool
         self._http = http
         self._metrics = metrics
         self._recorder = recorder
         self._max_attempts = max_attempts
+        self._scale = TokenScale()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         content, fields = _without_router_fields(await _body_of(request))
-        prompt, target = prompt_of(fields), self._target_worker(request)
+        prompt = prompt_of(fields, self._scale.value, request.headers.get(headers.ONLY_TURN, "").lower() == "true")
+        target, unfit = self._target_worker(request), self._unable_to_prefill(fields)
         session_id = headers.header_safe(named) if (named := headers.named_session(request.headers)) else None
-        unfit = [
-            name
-            for name, worker in self._pool.workers.items()
-            if self._router.roster.only_prefills(worker.spec) and not worker.dialect.can_hand_off(fields)
-        ]
         failed: dict[str, web.StreamResponse] = {}
         while len(failed) < self._max_attempts:
+            avoid = {*failed, *unfit}
             try:
-                route = self._router.route(prompt, session_id, time.monotonic(), target, avoid={*failed, *unfit})
+                route = self._router.route(prompt, session_id, time.monotonic(), target, avoid)
             except NoRoute as error:
                 if failed:
                     break
                 raise ApiError(f"The request cannot be served: {error}", status=503) from error
             session_id = route.session_id
-            response, failed_worker = await self._try(request, self._legs(route, request.path, content, fields))
+            legs = self._legs(route, APIS[request.path], content, fields)
+            if self._routing.asks_for_admission or self._routing.enable_backpressure:
+                legs = await self._admitted(legs, avoid)
+            response, failed_worker = await self._try(request, legs)
             if failed_worker is None:
                 return response
             failed[failed_worker] = response
         return next(iter(failed.values()))
+
+    def _unable_to_prefill(self, fields: Fields) -> list[str]:
+        if is_one_sequence(fields):
+            return []
+        workers, only_prefills = self._pool.workers.values(), self._router.roster.only_prefills
+        return [each.spec.name for each in workers if only_prefills(each.spec) and each.dialect.hands_off_one_sequence]
+
+    async def _admitted(self, legs: Legs, avoid: set[str]) -> Legs:
+        route = legs.route
+        try:
+            answer, pause_s = await ask_for_admission(legs.worker, route, self._http, self._routing.longest_pause_s)
+        except BaseException:
+            self._router.finished(route, None)
+            raise
+        if answer and self._routing.asks_for_admission and (taken := self._router.admit(route, answer, avoid)) != route:
+            legs = self._legs(taken, legs.api, legs.content, legs.fields)
+        return replace(legs, pause_s=pause_s)
 
     async def _try(self, request: web.Request, legs: Legs) -> tuple[web.StreamResponse, str | None]:
         """The response, and the worker to avoid if another route could still do better."""
@@ -76,7 +99,7 @@ class Relay:
         }
         attempt, outcome = Attempt(request, legs, passed, self._router, self._pool, self._http), "abandoned"
         known_keys = self._router.known_keys(legs.route.prompt) if self._recorder else 0
-        routed_s = time.monotonic()
+        routed_s = time.monotonic() - legs.pause_s
         try:
             return await attempt.carry(), None
         except LegFailed as error:
@@ -99,20 +122,22 @@ class Relay:
         usage = answer.usage if attempt.first_byte_s else Usage()
         # Without usage, a chunk is the best guess at a token.
         output_tokens = answer.chunk_count if usage.output_tokens is None else usage.output_tokens
-        self._router.finished(route, output_tokens if outcome == "ok" else None)
+        self._router.finished(route, output_tokens if outcome == "ok" else None, usage.cached_tokens)
+        if usage.prompt_tokens:
+            self._scale.learn(route.prompt, usage.prompt_tokens)
         first_byte_s = attempt.first_byte_s and attempt.first_byte_s - routed_s
         duration_s = time.monotonic() - routed_s
         self._metrics.count(route, outcome, first_byte_s, usage)
         if self._recorder and attempt.first_byte_s:
             self._recorder.write(route, known_keys, duration_s, usage, output_tokens)
         if turn_log.isEnabledFor(logging.INFO):
-            turn_log.info("%s", _log_entry(route, attempt.legs.api.path, outcome, first_byte_s, duration_s, usage))
+            turn_log.info("%s", _log_entry(attempt.legs, outcome, first_byte_s, duration_s, usage))
 
-    def _legs(self, route: Route, path: str, content: bytes, fields: Fields) -> Legs:
+    def _legs(self, route: Route, api: Api, content: bytes, fields: Fields) -> Legs:
         workers = self._pool.workers
         return Legs(
             route=route,
-            api=APIS[path],
+            api=api,
             content=content,
             fields=fields,
             worker=workers[route.worker],
@@ -148,11 +173,10 @@ def _without_router_fields(content: bytes) -> tuple[bytes, Fields]:
     return msgspec.json.encode(kept), kept
 
 
-def _log_entry(
-    route: Route, path: str, outcome: str, first_byte_s: float | None, duration_s: float, usage: Usage
-) -> str:
+def _log_entry(legs: Legs, outcome: str, first_byte_s: float | None, duration_s: float, usage: Usage) -> str:
+    route = legs.route
     entry = {
-        "path": path,
+        "path": legs.api.path,
         "outcome": outcome,
         "turn": route.turn,
         "route": route.kind,
@@ -160,6 +184,7 @@ def _log_entry(
         "worker": route.worker,
         "prefill_worker": route.prefill_worker,
         "source_worker": route.source,
+        "pause_s": round(legs.pause_s, 4),
         "first_byte_s": first_byte_s and round(first_byte_s, 4),
         "duration_s": round(duration_s, 4),
         "usage": usage,

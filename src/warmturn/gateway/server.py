@@ -8,6 +8,7 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import cycle
 
 import aiohttp
 import uvloop
@@ -24,8 +25,8 @@ from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.pool import Pool
 from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.relay import Relay
-from warmturn.gateway.settings import GatewaySettings, Keys
-from warmturn.routing.model import Role, unmet_need
+from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings
+from warmturn.routing.model import Role, unmet_need, without_decode_prefill
 from warmturn.routing.router import Router
 from warmturn.routing.settings import Mechanism, RoutingSettings
 
@@ -40,14 +41,16 @@ _SILENCE_S = 300
 class Gateway:
     router: Router
     door: Door
+    pool: Pool
 
 
-def run_gateway(settings: GatewaySettings, routing: RoutingSettings, keys: Keys) -> None:
-    listener = listen(settings.host, settings.port)
+def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys) -> None:
+    routing.require_no_oracle()
+    listener = listen(*settings.listen_at)
 
     async def serve() -> None:
-        async with serving_gateway(settings, routing, keys, listener) as gateway:
-            url = url_of(settings.host, port_of(listener), "https" if settings.tls_cert else "http")
+        async with serving_gateway(settings, serving, routing, keys, listener) as gateway:
+            url = url_of(settings.listen_at[0], port_of(listener), "https" if serving.tls_cert else "http")
             log.info("routing %s at %s", routing.only_mechanism(), url)
             if await httpd.until_signalled() == signal.SIGTERM:
                 log.info("draining %d requests; another signal ends them", gateway.door.open_count)
@@ -59,42 +62,42 @@ def run_gateway(settings: GatewaySettings, routing: RoutingSettings, keys: Keys)
 
 @asynccontextmanager
 async def serving_gateway(
-    settings: GatewaySettings, routing: RoutingSettings, keys: Keys, listener: socket.socket
+    settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys, listener: socket.socket
 ) -> AsyncIterator[Gateway]:
-    mechanism, addresses, (serving_tls, worker_tls) = routing.only_mechanism(), _addresses(settings), _tls(settings)
+    mechanism, addresses, (serving_tls, worker_tls) = routing.only_mechanism(), _addresses(settings), _tls(serving)
     require(bool(addresses), "name at least one worker with --direct-url, --decode-url or --prefill-url")
     if need := unmet_need(mechanism, (address.role for address in addresses)):
         raise UsageError(need)
-    router, door = Router([], mechanism, routing.policy, routing.direct_max_uncached_tokens()), Door(settings, keys)
+    router, door = Router([], routing), Door(serving, keys)
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(_worker_session(keys, worker_tls))
-        pool = Pool(router, mechanism, settings, http)
+        pool = Pool(router, routing, settings, serving, http)
         stack.push_async_callback(pool.close)
         await pool.start(addresses)
         _explain_limits(pool, mechanism)
-        recorder = Recorder(settings.record) if settings.record else None
+        recorder = Recorder(serving.record) if serving.record else None
         if recorder:
             stack.callback(recorder.close)
         metrics = Metrics(router, door)
-        relay = Relay(router, pool, http, metrics, recorder, settings.max_attempts)
+        relay = Relay(router, routing, pool, http, metrics, recorder, serving.max_attempts)
         app = httpd.new_app(door.admit)
         app.add_routes(
             [*(web.post(path, relay.handle) for path in APIS), *AdminApi(router, pool, door, metrics).routes()]
         )
         await stack.enter_async_context(httpd.serving(app, give_up_on_silence(listener, _SILENCE_S), serving_tls))
-        yield Gateway(router, door)
+        yield Gateway(router, door, pool)
 
 
 def _addresses(settings: GatewaySettings) -> list[Address]:
-    ports = settings.bootstrap_port or (None,)
+    ports, tier_ports = cycle(settings.bootstrap_port or [None]), cycle(settings.host_tier_port or [None])
     return [
-        *(Address(Role.PREFILL, url.rstrip("/"), ports[n % len(ports)]) for n, url in enumerate(settings.prefill_url)),
+        *(Address(Role.PREFILL, url.rstrip("/"), next(ports)) for url in settings.prefill_url),
         *(Address(Role.DECODE, url.rstrip("/")) for url in settings.decode_url),
-        *(Address(Role.DIRECT, url.rstrip("/")) for url in settings.direct_url),
+        *(Address(Role.DIRECT, url.rstrip("/"), host_tier_port=next(tier_ports)) for url in settings.direct_url),
     ]
 
 
-def _tls(settings: GatewaySettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
+def _tls(settings: ServingSettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
     """For clients, and toward workers."""
     serving = None
     try:
@@ -126,9 +129,6 @@ def _explain_limits(pool: Pool, mechanism: Mechanism) -> None:
     unable = [spec for spec in specs if spec.role is Role.DECODE and not spec.serves_alone]
     if mechanism is not Mechanism.KVCACHE_CENTRIC or not unable:
         return
-    if any(spec.serves_alone for spec in specs):
-        log.warning("these decode workers cannot prefill, so only sessions on direct workers skip the prefill worker")
-    else:
-        log.warning("these decode workers cannot prefill, so every turn goes through its session's prefill worker")
+    log.warning("these %s", without_decode_prefill(any(spec.serves_alone for spec in specs)))
     if any(spec.capacity_tokens == 0 for spec in unable):
         log.warning("without --disaggregation-decode-enable-radix-cache they are sent each whole prompt again")

@@ -73,8 +73,8 @@ class Server:
                 async with asyncio.timeout(timeout_s), http.get(f"{self.address.url}/health") as reply:
                     reply.raise_for_status()
                 healthy_s = time.monotonic()
-                # Also when it never seemed down, if a restart would change what its hand-offs must say.
-                if self.trouble or any(worker.dialect.changes_at_restart for worker in self.workers):
+                # Also when it never seemed down, if a restart would change its hand-offs or its events' ports.
+                if self.trouble or any(each.dialect.changes_at_restart or each.events for each in self.workers):
                     await meet()
             except UsageError as error:
                 self.set_trouble(str(error))

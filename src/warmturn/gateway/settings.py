@@ -4,30 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from warmturn.common.errors import require, require_not_negative, require_ports, require_positive
-from warmturn.common.network import checked_key, require_url
+from warmturn.common.errors import flag_name, given_or, require, require_not_negative, require_ports, require_positive
+from warmturn.common.network import LOOPBACK, checked_key, require_url
 
+USUAL_PORT = 8000
 KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "worker_api_key")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings:
-    prefill_url: tuple[str, ...] = ()
-    """A prefill worker. May repeat."""
-    decode_url: tuple[str, ...] = ()
-    """A decode worker. May repeat."""
-    direct_url: tuple[str, ...] = ()
-    """A worker that does both phases. May repeat."""
-    bootstrap_port: tuple[int, ...] = ()
-    """One for all prefill workers, or one for each. On vLLM it selects the Mooncake connector's hand-off."""
-    follow_dns: bool = False
-    """Each address that a URL's host resolves to is a worker, and they join and leave as it changes."""
-    engine: Literal["builtin", "timed", "vllm", "sglang"] | None = None
-    """What the workers are. Defaults to what each says that it is."""
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: int = 8000
-    """The port to listen on."""
+class ServingSettings:
+    """What does not depend on the fleet."""
+
     tls_cert: Path | None = None
     """Serve HTTPS with this certificate chain."""
     tls_key: Path | None = None
@@ -52,22 +39,51 @@ class GatewaySettings:
     """How long requests may go on after SIGTERM."""
 
     def __post_init__(self) -> None:
+        require_positive(self, "health_interval_s", "health_timeout_s", "max_attempts", "max_concurrent_requests")
+        require_not_negative(self, "max_queued_requests", "queue_timeout_s", "drain_timeout_s")
+        require(self.tls_cert is not None or self.tls_key is None, "--tls-key needs --tls-cert")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings:
+    prefill_url: tuple[str, ...] = ()
+    """A prefill worker. May repeat."""
+    decode_url: tuple[str, ...] = ()
+    """A decode worker. May repeat."""
+    direct_url: tuple[str, ...] = ()
+    """A worker that does both phases. May repeat."""
+    bootstrap_port: tuple[int, ...] = ()
+    """One for all prefill workers, or one for each. On vLLM it selects the Mooncake connector's hand-off."""
+    host_tier_port: tuple[int, ...] = ()
+    """Where vLLM's direct workers serve their host tiers to each other: one for all, or one for each. Untested."""
+    follow_dns: bool = False
+    """Each address that a URL's host resolves to is a worker, and they join and leave as it changes."""
+    engine: Literal["builtin", "timed", "vllm", "sglang"] | None = None
+    """What the workers are. Defaults to what each says that it is."""
+    host: str | None = None
+    """The address to listen on. Defaults to the fleet file's, or to 127.0.0.1."""
+    port: int | None = None
+    """The port to listen on. Defaults to the fleet file's, or to 8000."""
+
+    def __post_init__(self) -> None:
         urls = [url.rstrip("/") for url in self.prefill_url + self.decode_url + self.direct_url]
         require(len(set(urls)) == len(urls), "a worker's URL is given twice")
         require_ports(self, "port")
-        require_positive(self, "health_interval_s", "health_timeout_s", "max_attempts", "max_concurrent_requests")
-        require_not_negative(self, "max_queued_requests", "queue_timeout_s", "drain_timeout_s")
-        require(
-            len(self.bootstrap_port) in (0, min(1, len(self.prefill_url)), len(self.prefill_url))
-            and all(0 < port < 65536 for port in self.bootstrap_port),
-            "--bootstrap-port takes one port for all prefill workers, or one for each --prefill-url",
-        )
-        require(self.tls_cert is not None or self.tls_key is None, "--tls-key needs --tls-cert")
+        for name, role in (("bootstrap_port", "prefill"), ("host_tier_port", "direct")):
+            ports, count = getattr(self, name), len(getattr(self, f"{role}_url"))
+            require(
+                len(ports) in (0, min(1, count), count) and all(0 < port < 65536 for port in ports),
+                f"{flag_name(name)} takes one port for all {role} workers, or one for each --{role}-url",
+            )
         for url in urls:
             require_url(url)
             require(
                 not self.follow_dns or url.startswith("http:"), "--follow-dns reaches workers by address, without TLS"
             )
+
+    @property
+    def listen_at(self) -> tuple[str, int]:
+        return self.host or LOOPBACK, given_or(self.port, USUAL_PORT)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,15 @@
 """What a replay tells a router in headers: nothing, the session, or the very worker."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
 from functools import partial
 from urllib.parse import quote
 
 from warmturn.gateway.prompts import prompt_of
 from warmturn.routing.model import Role, WorkerSpec
 from warmturn.routing.router import Router
-from warmturn.routing.settings import Mechanism, PolicyName
+from warmturn.routing.settings import Mechanism, PolicyName, RoutingSettings
 from warmturn.wire import headers
 from warmturn.wire.bodies import split_fields
 
@@ -41,6 +41,16 @@ def session_hint(key: str, body: bytes) -> Hint:
     return Hint({headers.ROUTING_KEY: key})
 
 
+def marking_only_turns(hinter: Hinter, keys: Container[str]) -> Hinter:
+    """The oracle: it tells the router which sessions have no other turn."""
+
+    def hint_for(key: str, body: bytes) -> Hint:
+        hint = hinter(key, body)
+        return replace(hint, headers=hint.headers | {headers.ONLY_TURN: "true"}) if key in keys else hint
+
+    return hint_for
+
+
 class TargetWorkerHints:
     """Runs the routing core in the replayer, over workers known only by their index."""
 
@@ -49,7 +59,7 @@ class TargetWorkerHints:
             WorkerSpec(str(index), Role.DIRECT, capacity or _UNKNOWN_CAPACITY_TOKENS)
             for index, capacity in enumerate(capacities_tokens)
         ]
-        self._router = Router(specs, Mechanism.PD_COLO, policy, direct_max_uncached_tokens=0)
+        self._router = Router(specs, RoutingSettings(mechanism=(Mechanism.PD_COLO,), policy=policy))
 
     def __call__(self, key: str, body: bytes) -> Hint:
         route = self._router.route(prompt_of(split_fields(body)), key, time.monotonic())

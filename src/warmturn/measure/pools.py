@@ -40,7 +40,7 @@ class PoolPoller:
     def __init__(self, client: Client, server: Server, session_names: dict[str, str] | None) -> None:
         """`session_names` gives the trace's name for each routing key. None leaves sessions out."""
         self._client = client
-        self._is_ours = bool(server.workers)
+        self._is_ours = bool(server.model.warmturn)
         answering = [worker for worker in server.workers if worker.target_index is not None] or server.workers
         self._urls = {worker.name: worker.url for worker in answering} or {"server": server.url}
         self._session_names = session_names

@@ -1,14 +1,23 @@
 """Asking a server what it is, and how full."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
 
-from warmturn.common.errors import RunError, require
+from warmturn.common.errors import UsageError, require
 from warmturn.measure.client import CHAT_PATH, COMPLETIONS_PATH, Client
 from warmturn.wire.bodies import Body
 from warmturn.wire.info import ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
 from warmturn.wire.prometheus import MetricsPage
+
+_ENGINE_COUNTS = {
+    "vllm:computed_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_compute"}),
+    "vllm:cached_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_cache_hit"}),
+    "vllm:received_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "external_kv_transfer"}),
+    "sglang:computed_tokens": ("sglang:realtime_tokens_total", {"mode": "prefill_compute"}),
+    "sglang:cached_tokens": ("sglang:realtime_tokens_total", {"mode": "prefill_cache"}),
+}
 
 
 class _Version(msgspec.Struct):
@@ -44,23 +53,32 @@ async def describe_server(client: Client, url: str, model_name: str | None = Non
         client.printable(f"{url} does not serve {model_name}, but {', '.join(card.id for card in listed_cards)}"),
     )
     server = Server(url, cards[0] if cards else ModelCard(model_name or ""))
+    listed = await get_if_served(client, f"{url}/workers", WorkerList) if models and models.warmturn_router else None
     if profile := server.model.warmturn:
-        listed = await get_if_served(client, f"{url}/workers", WorkerList)
         workers = listed.workers if listed else [WorkerEntry("worker", "direct", url, 0, profile)]
         return Server(url, server.model, workers, profile.versions)
     if server.engine:
         path = "/version" if server.engine == "vllm" else "/server_info"
-        if found := await get_if_served(client, url + path, _Version):
-            return Server(url, server.model, versions={server.engine: found.version})
+        found = None
+        # A router's workers may be out of this client's reach.
+        with suppress(UsageError):
+            found = await get_if_served(
+                client, (listed.workers[0].url if listed and listed.workers else url) + path, _Version
+            )
+        return Server(
+            url, server.model, listed.workers if listed else [], {server.engine: found.version} if found else {}
+        )
     return server
 
 
-async def worker_state(url: str) -> ServerInfo:
+async def worker_state(worker: WorkerEntry) -> ServerInfo | dict[str, float] | None:
+    """A built-in worker's description of itself, or an engine's own counts of what it computed and was sent."""
     async with Client() as client:
-        state = await get_if_served(client, f"{url}/server_info", ServerInfo)
-    if state is None:
-        raise RunError(f"{url} is not a warmturn worker")
-    return state
+        if worker.profile:
+            return await get_if_served(client, f"{worker.url}/server_info", ServerInfo)
+        page = await read_metrics(client, worker.url)
+    counts = {name: page.total(metric, **labels) for name, (metric, labels) in _ENGINE_COUNTS.items()}
+    return {name.partition(":")[2]: count for name, count in counts.items() if count is not None}
 
 
 async def get_if_served(client: Client, url: str, kind: type[Body]) -> Body | None:

@@ -59,12 +59,14 @@ def _facts_of(summary: Summary) -> dict[str, str]:
         "Workload": f"{source}: {summary.sessions} sessions, {summary.requests} turns",
         "Scales": f"length scale {settings['length_scale']:g}, {pace}, seed {settings['seed']}",
     }
+    engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
     if profiles := [worker.profile for worker in summary.workers if worker.profile]:
         places = ", ".join(f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile)
         weights = ", random weights" if profiles[0].random_weights else ""
         stated["Workers"] = f"{places} ({profiles[0].hardware}; {profiles[0].dtype}{weights})"
+    elif summary.workers:
+        stated["Workers"] = ", ".join(each.name for each in summary.workers) + "".join(f" ({each})" for each in engines)
     elif url := settings.get("router_url"):
-        engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
         stated["Server"] = f"{engines[0]} at {url}" if engines else str(url)
     if policy := settings.get("policy"):
         stated["Policy"] = str(policy)

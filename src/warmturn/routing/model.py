@@ -42,10 +42,13 @@ class WorkerSpec:
     name: str
     role: Role
     capacity_tokens: int
-    # What its engine can do: answer a plain request, be the reader of a hand-off, and pull and drop any prefix.
+    # What its engine can do: answer a plain request, be the reader of a hand-off, pull any prefix from a worker
+    # that can too, drop a session, and be told what to evict first.
     serves_alone: bool = True
     takes_handoff: bool = True
     pulls: bool = True
+    drops: bool = True
+    evicts_on_hint: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,11 @@ class Prompt:
     tokens: int
     # What the keys were made from, where there is such a thing.
     content: bytes = b""
+    # For text, what the usual estimate of its tokens was multiplied by.
+    scale: float = 1.0
+    # What the client has said of the rest of the turn, and of the session.
+    max_output_tokens: int = 0
+    is_only_turn: bool = False
 
     def place_after(self, key_count: int) -> tuple[Hashable, bytes]:
         """A key and the bytes that follow it, up to a part's length. They tell apart what keys are too coarse for."""
@@ -79,6 +87,11 @@ class Route:
     # Whom the first leg pulls from, and whether that worker then drops the session.
     source: str | None = None
     drop_source: bool = False
+    # False for an unseeded turn, which the worker need not keep.
+    is_kept: bool = True
+    # What the prefill worker is told of its copy: to evict it first, and at what priority to keep it.
+    prefill_evicts_first: bool = False
+    prefill_priority: int | None = None
 
 
 def unmet_need(mechanism: Mechanism, roles: Iterable[Role]) -> str | None:
@@ -91,3 +104,10 @@ def unmet_need(mechanism: Mechanism, roles: Iterable[Role]) -> str | None:
     if mechanism is Mechanism.PD_DISAGGREGATION and Role.PREFILL not in present:
         return f"{mechanism} needs a prefill worker"
     return None
+
+
+def without_decode_prefill(has_direct_workers: bool) -> str:
+    """What becomes of kvcache-centric where decode workers cannot prefill."""
+    if has_direct_workers:
+        return "decode workers cannot prefill, so only sessions on direct workers skip the prefill worker"
+    return "decode workers cannot prefill, so every turn goes through its session's prefill worker"

@@ -7,6 +7,7 @@ Being wrong costs time only, since workers find KV by content.
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 
@@ -30,16 +31,21 @@ class _Span:
 class _Holdings:
     capacity_tokens: int
     tokens: int = 0
-    # Oldest first. A span always comes after those below it.
-    spans: OrderedDict[_Span, None] = field(default_factory=OrderedDict)
+    # With the moment of their last use, oldest first. A span always comes after those below it.
+    spans: OrderedDict[_Span, int] = field(default_factory=OrderedDict)
+    # When the last prefix that the worker turned out to lack had been used.
+    missed_at: int | None = None
 
 
 class Residency:
-    def __init__(self, capacity_tokens: dict[str, int]) -> None:
+    def __init__(self) -> None:
         self._root = _Span(np.empty(0), 0, None)
-        self._holdings = {worker: _Holdings(capacity) for worker, capacity in capacity_tokens.items()}
+        self._holdings: dict[str, _Holdings] = {}
+        self._moments = count()
 
     def track(self, worker: str, capacity_tokens: int) -> None:
+        """From now on, with an empty cache."""
+        self.forget(worker)
         self._holdings[worker] = _Holdings(capacity_tokens)
 
     def forget(self, worker: str) -> None:
@@ -62,8 +68,7 @@ class Residency:
             if worker not in span.holders:
                 span.holders.add(worker)
                 holdings.tokens += span.tokens
-            holdings.spans[span] = None
-            holdings.spans.move_to_end(span)
+            self._touch(holdings, span)
             if below and len(span.children) == 1 and span.holders == below.holders:
                 self._merge(span, below)
             else:
@@ -78,6 +83,31 @@ class Residency:
                 return
             if worker in span.holders:
                 self._remove(worker, span)
+
+    def last_use(self, worker: str, prompt: Prompt) -> int | None:
+        """When the worker last used the whole of its match with this prompt."""
+        spans = self._holdings[worker].spans
+        return min((spans[span] for span, _, _ in self._walk(prompt.keys) if span in spans), default=None)
+
+    def note_hit(self, worker: str, used_at: int, is_hit: bool) -> None:
+        """Workers evict the oldest first, so one that lacks a prefix lacks all that are older.
+
+        It takes two misses with no hit as old between them, since a chat template can also cause one.
+        """
+        holdings = self._holdings[worker]
+        missed_at = holdings.missed_at
+        if is_hit:
+            holdings.missed_at = None if missed_at is None or used_at <= missed_at else missed_at
+            return
+        holdings.missed_at = max(used_at, missed_at or 0)
+        for span, moment in list(holdings.spans.items()) if missed_at is not None else ():
+            if moment > min(used_at, missed_at or 0):
+                return
+            self._remove(worker, span)
+
+    def _touch(self, holdings: _Holdings, span: _Span) -> None:
+        holdings.spans[span] = next(self._moments)
+        holdings.spans.move_to_end(span)
 
     def _walk(self, keys: KeyChain) -> Iterator[tuple[_Span, int, int]]:
         """The spans along `keys`, with the range of keys that each matches. The last may match in part."""
@@ -99,8 +129,7 @@ class Residency:
                 path[-1] = self._split(last, end - start)
                 for holder in last.holders:
                     for span in reversed(path):
-                        self._holdings[holder].spans[span] = None
-                        self._holdings[holder].spans.move_to_end(span)
+                        self._touch(self._holdings[holder], span)
         if end < len(prompt.keys):
             tokens = max(prompt.tokens - prompt.tokens_in(end), _LEAST_TOKENS_PER_SPAN)
             leaf = _Span(prompt.keys[end:].copy(), tokens, path[-1] if path else self._root)
@@ -108,14 +137,14 @@ class Residency:
             path.append(leaf)
         return path
 
-    def _split(self, lower: _Span, count: int) -> _Span:
+    def _split(self, lower: _Span, key_count: int) -> _Span:
         upper = _Span(
-            lower.keys[:count].copy(),
-            lower.tokens * count // len(lower.keys),
+            lower.keys[:key_count].copy(),
+            lower.tokens * key_count // len(lower.keys),
             lower.parent,
             set(lower.holders),
         )
-        lower.keys, lower.tokens, lower.parent = lower.keys[count:].copy(), lower.tokens - upper.tokens, upper
+        lower.keys, lower.tokens, lower.parent = lower.keys[key_count:].copy(), lower.tokens - upper.tokens, upper
         _attach(upper)
         _attach(lower)
         return upper

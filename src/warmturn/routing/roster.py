@@ -40,3 +40,9 @@ class Roster:
         for spec in self.in_service(avoid):
             (prefillers if self.only_prefills(spec) else others).append(spec)
         return prefillers, [spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff)]
+
+    def why_no_route(self, avoid: Collection[str]) -> str:
+        waiting = [spec for spec in self.in_service(avoid) if not self.only_prefills(spec)]
+        if waiting and not any(spec.serves_alone for spec in waiting):
+            return "no prefill worker is up, and this engine's decode workers cannot prefill"
+        return "no worker that could answer is up"

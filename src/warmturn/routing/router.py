@@ -1,79 +1,81 @@
 """The routing core. The gateway drives it in real time, and a simulation in virtual time.
 
-For each turn a driver calls `route`, then `prefilled` when a prefill leg has answered, `started` at the
-first token, and `finished` however the turn ends. Load is the sum over turns in flight, so it cannot drift.
+For each turn a driver calls `route`, then `admit` if it has asked the worker, `prefilled` when a prefill leg has
+answered, `started` at the first token, and `finished` however the turn ends.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from warmturn.routing.admission import Room
+from warmturn.routing.ledger import Losses
+from warmturn.routing.loads import Charge, Loads, WorkerLoad
 from warmturn.routing.model import NoRoute, Prompt, Route, RouteKind, WorkerSpec
+from warmturn.routing.plans import Planner, Turn
 from warmturn.routing.policies import POLICIES, Candidate, Policy
 from warmturn.routing.residency import Residency
 from warmturn.routing.roster import Roster
-from warmturn.routing.sessions import Session, Sessions
-from warmturn.routing.settings import Mechanism, PolicyName
+from warmturn.routing.sessions import Sessions
+from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.wire.kv import Admission
+
+# Estimates of tokens are rough, and engines count whole blocks. Only a gross shortfall says that a prefix is gone.
+_LEAST_EXPECTED_TOKENS = 512
+_LEAST_SHARE_FOUND = 0.6
 
 
 @dataclass(slots=True)
-class WorkerLoad:
-    requests: int = 0
-    queued_prefill_tokens: int = 0
-    context_tokens: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class _Charge:
-    """What one leg of a turn in flight adds to a worker's load."""
-
-    worker: str
-    prefill_tokens: int
-    context_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    """What is known of a turn while it is being routed."""
-
-    prompt: Prompt
-    session: Session
-    # Tokens of this prompt on each worker, by the router's belief.
-    cached: dict[str, int]
+class _Flight:
+    turn: Turn
+    # For a direct turn that should hit: when its worker last used that prefix.
+    used_at: int | None
+    has_started: bool = False
 
 
 class Router:
-    def __init__(
-        self,
-        workers: Sequence[WorkerSpec],
-        mechanism: Mechanism,
-        policy: PolicyName,
-        direct_max_uncached_tokens: int,
-    ) -> None:
-        self.roster = Roster(mechanism)
-        self.loads: dict[str, WorkerLoad] = {}
-        self._mechanism = mechanism
-        self._direct_max_uncached_tokens = direct_max_uncached_tokens
-        self._prefill_policy, self._answer_policy = POLICIES[policy](), POLICIES[policy]()
-        self._residency = Residency({})
+    def __init__(self, workers: Sequence[WorkerSpec], settings: RoutingSettings) -> None:
+        self._mechanism = settings.only_mechanism()
+        self.roster = Roster(self._mechanism)
+        self.loads = Loads()
+        self._threshold_tokens = settings.direct_max_uncached_tokens()
+        self._planner = Planner(settings)
+        self._prefill_policy, self._answer_policy = POLICIES[settings.policy_name](), POLICIES[settings.policy_name]()
+        self._residency = Residency()
         self._sessions = Sessions()
-        self._charges: dict[Route, list[_Charge]] = {}
-        # For each turn that has not begun, the workers that its session had before it.
-        self._former_workers: dict[Route, tuple[str | None, str | None]] = {}
+        self._flights: dict[Route, _Flight] = {}
         for worker in workers:
             self.add_worker(worker)
 
     def add_worker(self, spec: WorkerSpec) -> None:
-        """A worker that is added again has restarted, so its cache is taken to be empty."""
+        """A worker that is added again has restarted or been flushed, so its cache is taken to be empty."""
         self.roster.add(spec)
         self.loads.setdefault(spec.name, WorkerLoad())
-        self._residency.forget(spec.name)
         self._residency.track(spec.name, spec.capacity_tokens)
+        self._sessions.note_empty(spec.name)
 
     def remove_worker(self, name: str) -> None:
         assert self.loads[name].requests == 0, "its turns end first"
         self.roster.remove(name)
         self._residency.forget(name)
         del self.loads[name]
+
+    def recall(self, worker: str, resident_tokens: Mapping[str, int], now_s: float) -> None:
+        """Learn the sessions that a worker has from before this router's start."""
+        only_prefills = self.roster.only_prefills(self.roster.specs[worker])
+        for session_id, tokens in resident_tokens.items():
+            if tokens <= 0 or (session := self._sessions.recall(session_id, now_s)) is None:
+                continue
+            if only_prefills:
+                session.recalled_tokens = session.recalled_tokens or 1
+                self._sessions.assign(session, session.home, worker)
+            elif tokens > session.recalled_tokens:
+                session.recalled_tokens = tokens
+                self._sessions.assign(session, worker, session.prefill_worker)
+
+    def note_losses(self, worker: str, losses: Losses) -> None:
+        for session_id, lost_tokens in losses.items():
+            if (session := self._sessions.get(session_id)) and session.home == worker:
+                session.lost_tokens = lost_tokens
 
     def route(
         self,
@@ -83,140 +85,122 @@ class Router:
         target: str | None = None,
         avoid: Collection[str] = (),
     ) -> Route:
-        """`target` is the worker to answer, where the client has chosen one. `avoid` have just failed this turn."""
+        """`target` is the worker to answer, where the client has chosen one. `avoid` cannot have this turn."""
         prefillers, answerers = self.roster.usable(avoid)
-        answerers = [spec for spec in answerers if target in (None, spec.name)]
+        answerers = [spec for spec in answerers if spec.name == target] if target else answerers
         if not answerers:
-            raise NoRoute(self._why_no_route(avoid))
+            raise NoRoute(self.roster.why_no_route(avoid))
         matched = self._residency.matched_keys(prompt)
         session_id = session_id or self._sessions.recognise(prompt, max(matched.values(), default=0))
         session = self._sessions.begin_turn(session_id, now_s)
-        cached = {name: prompt.tokens_in(matched[name]) if name in matched else 0 for name in self.loads}
-        if session.home in cached and session.home:
+        tokens_in = {count: prompt.tokens_in(count) for count in set(matched.values())}
+        cached = dict.fromkeys(self.loads, 0) | {name: tokens_in[count] for name, count in matched.items()}
+        if session.home and session.home in cached:
             cached[session.home] = session.cached_at_home(prompt, matched.get(session.home, 0))
-        turn = _Turn(prompt, session, cached)
-
+        turn = Turn(prompt, session_id, replace(session), cached)
         worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
-        route, charges = self._plan(turn, session_id, worker, prefillers, self._holder(turn, worker, answerers))
-        self._recharge(route, charges)
-        self._former_workers[route] = session.home, session.prefill_worker
-        self._sessions.assign(session, worker.name, route.prefill_worker or session.prefill_worker)
-        return route
+        return self._depart(turn, worker, prefillers, answerers, None)
+
+    def admit(self, route: Route, answer: Admission, avoid: Collection[str] = ()) -> Route:
+        """The route to take instead, now that its worker has said how it stands."""
+        turn, worker = self._flights[route].turn, self.roster.specs[route.worker]
+        prefillers, answerers = self.roster.usable(avoid)
+        if worker not in answerers:
+            return route
+        self.loads.charge(route, [])
+        del self._flights[route]
+        resident, session = answer.resident_tokens, turn.session
+        is_expected = resident is not None and session.is_kept and session.home == worker.name
+        if is_expected and (resident or 0) < _LEAST_SHARE_FOUND * session.answered_tokens(turn.prompt):
+            turn.cached[worker.name] = min(turn.cached[worker.name], resident or 0)
+        chosen = [spec for spec in prefillers if spec.name == route.prefill_worker]
+        return self._depart(turn, worker, chosen or prefillers, answerers, answer)
 
     def prefilled(self, route: Route) -> None:
         assert route.prefill_worker is not None
-        self._residency.add(route.prefill_worker, route.prompt)
-        self._recharge(route, self._charges[route][:1])
+        if not route.prefill_evicts_first:
+            self._residency.add(route.prefill_worker, route.prompt)
+        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)])
 
     def started(self, route: Route) -> None:
-        self._former_workers.pop(route, None)
-        self._sessions.note_start(route.session_id, route.turn, route.prompt)
-        self._residency.add(route.worker, route.prompt)
+        self._flights[route].has_started = True
+        self._sessions.note_start(route.session_id, route.turn, route.prompt, route.is_kept)
+        if route.is_kept:
+            self._residency.add(route.worker, route.prompt)
         if route.source and route.drop_source:
             self._residency.drop(route.source, route.prompt)
-        self._recharge(route, [_Charge(route.worker, 0, route.prompt.tokens)])
+        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)])
 
-    def finished(self, route: Route, output_tokens: int | None) -> None:
-        """`output_tokens` is None for a turn that failed or was abandoned."""
-        self._recharge(route, [])
-        former_workers = self._former_workers.pop(route, None)
-        if former_workers and output_tokens is None:
-            self._sessions.take_back_turn(route.session_id, route.turn, *former_workers)
+    def finished(self, route: Route, output_tokens: int | None, cached_tokens: int | None = None) -> None:
+        """`output_tokens` is None for a turn that failed or was abandoned. `cached_tokens` is the worker's count."""
+        self.loads.charge(route, [])
+        flight = self._flights.pop(route)
         if output_tokens is not None:
             self._sessions.note_answer(route.session_id, route.turn, route.prompt, output_tokens)
+        elif not flight.has_started:
+            self._sessions.take_back_turn(route.session_id, flight.turn.session)
+        if flight.used_at is not None and cached_tokens is not None:
+            is_hit = cached_tokens >= _LEAST_SHARE_FOUND * flight.turn.cached[route.worker]
+            self._residency.note_hit(route.worker, flight.used_at, is_hit)
 
     def known_keys(self, prompt: Prompt) -> int:
         """How many of a prompt's leading keys have been sent to any worker, as far as is remembered."""
         return max(self._residency.matched_keys(prompt).values(), default=0)
 
-    def _preferred(self, answerers: list[WorkerSpec], turn: _Turn, has_prefiller: bool) -> list[WorkerSpec]:
+    def _depart(
+        self,
+        turn: Turn,
+        worker: WorkerSpec,
+        prefillers: list[WorkerSpec],
+        answerers: list[WorkerSpec],
+        answer: Admission | None,
+    ) -> Route:
+        def pick_prefiller() -> WorkerSpec:
+            return self._pick(self._prefill_policy, prefillers, turn, turn.session.prefill_worker)
+
+        room = Room.on(worker, self.loads[worker.name], turn.prompt, answer)
+        holder = self._holder(turn, worker, answerers)
+        route, charges = self._planner.plan(turn, worker, holder, room, pick_prefiller if prefillers else None)
+        self.loads.charge(route, charges)
+        should_hit = route.kind is RouteKind.DIRECT and turn.cached[worker.name] >= _LEAST_EXPECTED_TOKENS
+        self._flights[route] = _Flight(turn, self._residency.last_use(worker.name, turn.prompt) if should_hit else None)
+        if session := self._sessions.get(turn.session_id):
+            self._sessions.assign(session, worker.name, route.prefill_worker or turn.session.prefill_worker)
+        return route
+
+    def _preferred(self, answerers: list[WorkerSpec], turn: Turn, has_prefiller: bool) -> list[WorkerSpec]:
         if self._mechanism is Mechanism.PD_DISAGGREGATION and has_prefiller:
             return [spec for spec in answerers if spec.takes_handoff] or answerers
         if all(spec.serves_alone for spec in answerers):
             return answerers
         # Where decode workers cannot prefill, only the others can take a small append as it is.
-        least_cached = turn.prompt.tokens - self._direct_max_uncached_tokens
+        least_cached = turn.prompt.tokens - self._threshold_tokens
         return [spec for spec in answerers if spec.serves_alone and turn.cached[spec.name] >= least_cached] or answerers
 
-    def _holder(self, turn: _Turn, worker: WorkerSpec, answerers: list[WorkerSpec]) -> str:
+    def _holder(self, turn: Turn, worker: WorkerSpec, answerers: list[WorkerSpec]) -> WorkerSpec:
         """Where the most of a prompt can be had from. Another session's worker must save a large prefill."""
         if not worker.pulls or self._mechanism is Mechanism.PD_COLO:
-            return worker.name
+            return worker
         cached, home = turn.cached, self.roster.specs.get(turn.session.home or "")
-        nearest = worker.name
-        if home and self.roster.is_reachable(home.name) and cached[home.name] > cached[nearest]:
-            nearest = home.name
-        richest = max((spec.name for spec in answerers), key=cached.__getitem__)
-        return richest if cached[richest] - cached[nearest] > self._direct_max_uncached_tokens else nearest
+        nearest = worker
+        if home and home.pulls and self.roster.is_reachable(home.name) and cached[home.name] > cached[worker.name]:
+            nearest = home
+        richest = self.roster.specs[max([spec.name for spec in answerers if spec.pulls], key=cached.__getitem__)]
+        return richest if cached[richest.name] - cached[nearest.name] > self._threshold_tokens else nearest
 
-    def _plan(
-        self, turn: _Turn, session_id: str, worker: WorkerSpec, prefillers: list[WorkerSpec], holder: str
-    ) -> tuple[Route, list[_Charge]]:
-        prompt, session, cached = turn.prompt, turn.session, turn.cached
-        pulls = holder != worker.name and self._mechanism is Mechanism.KVCACHE_CENTRIC
-        leaves_home, uncached = pulls and holder == session.home, prompt.tokens - cached[holder]
-        goes_through_prefill, reason = self._reason(turn, worker, bool(prefillers), uncached)
-        route = Route(RouteKind.DIRECT, reason, prompt, session_id, session.turn, worker.name)
-        if goes_through_prefill:
-            prefiller = self._pick(self._prefill_policy, prefillers, turn, session.prefill_worker)
-            has_source = prefiller.pulls and (leaves_home or cached[holder] > cached[prefiller.name])
-            route = replace(route, kind=RouteKind.PREFILL, prefill_worker=prefiller.name)
-            route = replace(route, source=holder, drop_source=leaves_home) if has_source else route
-            to_compute = prompt.tokens - max(cached[holder] if has_source else 0, cached[prefiller.name])
-            return route, [_Charge(worker.name, 0, prompt.tokens), _Charge(prefiller.name, to_compute, prompt.tokens)]
-        if pulls:
-            reason = "rebalance" if leaves_home else "shared-prefix"
-            route = replace(route, kind=RouteKind.MOVE, reason=reason, source=holder, drop_source=leaves_home)
-            return route, [_Charge(worker.name, uncached, prompt.tokens)]
-        return route, [_Charge(worker.name, prompt.tokens - cached[worker.name], prompt.tokens)]
-
-    def _reason(self, turn: _Turn, worker: WorkerSpec, has_prefiller: bool, uncached_tokens: int) -> tuple[bool, str]:
-        """Whether a turn goes through a prefill worker, and why or why not."""
-        session, threshold = turn.session, self._direct_max_uncached_tokens
-        if not has_prefiller:
-            return False, "no-prefill-worker"
-        if not worker.takes_handoff:
-            return False, "direct-worker"
-        if self._mechanism is Mechanism.PD_DISAGGREGATION:
-            return True, "always-prefill"
-        if uncached_tokens <= threshold:
-            return (False, "small-append") if worker.serves_alone else (True, "decode-cannot-prefill")
-        if session.home is None:
-            return True, "seed"
-        # More is missing than the prompt has grown by: the history was evicted or rewritten.
-        missing_tokens = min(session.answered_tokens, turn.prompt.tokens) - (turn.prompt.tokens - uncached_tokens)
-        return True, "reseed" if missing_tokens > threshold else "large-append"
-
-    def _pick(self, policy: Policy, specs: list[WorkerSpec], turn: _Turn, familiar: str | None) -> WorkerSpec:
+    def _pick(self, policy: Policy, specs: list[WorkerSpec], turn: Turn, familiar: str | None) -> WorkerSpec:
         loads, sessions, tokens, cached = self.loads, self._sessions.per_worker, turn.prompt.tokens, turn.cached
         candidates = [
             Candidate(
-                name=name,
-                cached_tokens=cached[name],
-                uncached_tokens=tokens - cached[name],
-                is_familiar=name == familiar,
-                requests=loads[name].requests,
-                queued_prefill_tokens=loads[name].queued_prefill_tokens,
-                context_tokens=loads[name].context_tokens,
-                sessions=sessions.get(name, 0),
+                name,
+                cached[name],
+                tokens - cached[name],
+                name == familiar,
+                (load := loads[name]).requests,
+                load.queued_prefill_tokens,
+                load.context_tokens,
+                sessions.get(name, 0),
             )
-            for name in (spec.name for spec in specs)
+            for name in [spec.name for spec in specs]
         ]
         return self.roster.specs[policy.pick(candidates, starts_session=turn.session.turn == 1).name]
-
-    def _why_no_route(self, avoid: Collection[str]) -> str:
-        waiting = [spec for spec in self.roster.in_service(avoid) if not self.roster.only_prefills(spec)]
-        if waiting and not any(spec.serves_alone for spec in waiting):
-            return "no prefill worker is up, and this engine's decode workers cannot prefill"
-        return "no worker that could answer is up"
-
-    def _recharge(self, route: Route, charges: list[_Charge]) -> None:
-        """Replace what a turn adds to the load."""
-        for sign, changed in ((-1, self._charges.pop(route, [])), (1, charges)):
-            for charge in changed:
-                load = self.loads[charge.worker]
-                load.requests += sign
-                load.queued_prefill_tokens += sign * charge.prefill_tokens
-                load.context_tokens += sign * charge.context_tokens
-        if charges:
-            self._charges[route] = charges

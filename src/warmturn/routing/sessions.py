@@ -1,15 +1,22 @@
 """What the router remembers of each session, and how it knows one that has no name."""
 
+import re
+import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
+
 from warmturn.routing.model import Prompt
 
 _MAX_SESSIONS = 50_000
 _IDLE_LIMIT_S = 3600.0
+# The name that we give says where the first prompt ended: its last key, and the length and checksum of what followed.
+# Workers remember names, so a restarted router can tell such a session by its prompt again.
 _UNNAMED_PREFIX = "unnamed-"
+_UNNAMED = re.compile(rf"{_UNNAMED_PREFIX}(\d{{1,20}})-(\d{{1,2}})-(\d{{1,10}})-\d+")
 
 
 @dataclass(slots=True)
@@ -18,18 +25,36 @@ class Session:
     last_seen_s: float = 0.0
     home: str | None = None
     prefill_worker: str | None = None
-    # Where the last answered prompt ended, and the answer's length. The home has that answer's KV too.
+    # The home was asked to keep its last turn.
+    is_kept: bool = False
+    # Where the last answered prompt ended, its length at a scale of 1, and the answer's. The home has that KV too.
     answered_key_count: int = 0
     answered_key: Hashable = None
-    answered_tokens: int = 0
+    unscaled_prompt_tokens: float = 0.0
+    output_tokens: int = 0
+    # From the home's KV events: how much of that it has evicted.
+    lost_tokens: int | None = None
+    # What the home said that it has, for a session from before this router's start.
+    recalled_tokens: int = 0
     # Of its last prompt that began to be answered. A session without a name is known by it.
     ending: Hashable = None
 
+    def answered_tokens(self, prompt: Prompt) -> int:
+        """In this prompt's measure."""
+        return self.recalled_tokens or round(self.unscaled_prompt_tokens * prompt.scale) + self.output_tokens
+
     def cached_at_home(self, prompt: Prompt, matched_keys: int) -> int:
         """A prompt that goes on from the last one is taken to carry its answer."""
-        count = self.answered_key_count
-        continues = 0 < count <= matched_keys and prompt.keys[count - 1].item() == self.answered_key
-        return max(prompt.tokens_in(matched_keys), min(self.answered_tokens, prompt.tokens) if continues else 0)
+        believed, count = prompt.tokens_in(matched_keys), self.answered_key_count
+        if not self.is_kept:
+            return believed
+        left = min(max(0, self.answered_tokens(prompt) - (self.lost_tokens or 0)), prompt.tokens)
+        if self.recalled_tokens:
+            return max(believed, left)
+        goes_on = 0 < count <= len(prompt.keys) and prompt.keys[count - 1].item() == self.answered_key
+        if self.lost_tokens:
+            return left if goes_on else min(believed, left)
+        return max(believed, left) if goes_on and (count <= matched_keys or self.lost_tokens == 0) else believed
 
 
 class Sessions:
@@ -37,7 +62,11 @@ class Sessions:
         self.per_worker: Counter[str | None] = Counter()
         self._sessions: OrderedDict[str, Session] = OrderedDict()
         self._unnamed_by_ending: dict[Hashable, str] = {}
+        self._recalled_by_key: dict[int, set[str]] = {}
         self._numbers = count(1)
+
+    def get(self, session_id: str) -> Session | None:
+        return self._sessions.get(session_id)
 
     def recognise(self, prompt: Prompt, matched_keys: int) -> str:
         """The session whose last prompt this one goes on from, or a new one. A shared opening makes no session."""
@@ -48,7 +77,18 @@ class Sessions:
             # Many conversations open alike, so only a later turn can be one that is sent again.
             if known and not (is_same_prompt and self._sessions[known].turn <= 1):
                 return known
-        return f"{_UNNAMED_PREFIX}{next(self._numbers)}"
+        key, rest = prompt.place_after(len(prompt.keys))
+        new_name = f"{_UNNAMED_PREFIX}{key or 0}-{len(rest)}-{zlib.crc32(rest)}-{next(self._numbers)}"
+        return self._recalled_in(prompt) or new_name
+
+    def recall(self, session_id: str, now_s: float) -> Session | None:
+        """For a session that a worker names. None if this router has served it, and so knows better."""
+        if session_id not in self._sessions:
+            self.begin_turn(session_id, now_s).is_kept = True
+            if named := _UNNAMED.fullmatch(session_id):
+                self._recalled_by_key.setdefault(int(named[1]), set()).add(session_id)
+            return self._sessions[session_id]
+        return self._sessions[session_id] if self._sessions[session_id].recalled_tokens else None
 
     def begin_turn(self, session_id: str, now_s: float) -> Session:
         self._forget_idle(now_s)
@@ -58,14 +98,18 @@ class Sessions:
         session.last_seen_s = now_s
         return session
 
-    def take_back_turn(self, session_id: str, turn: int, home: str | None, prefill_worker: str | None) -> None:
+    def take_back_turn(self, session_id: str, before: Session) -> None:
         """One that never began left nothing on its workers, and may be tried again."""
-        if session := self._at_turn(session_id, turn):
+        if session := self._at_turn(session_id, before.turn):
             session.turn -= 1
-            self.assign(session, home, prefill_worker)
+            self.assign(session, before.home, before.prefill_worker)
 
-    def note_start(self, session_id: str, turn: int, prompt: Prompt) -> None:
-        if session_id.startswith(_UNNAMED_PREFIX) and (session := self._at_turn(session_id, turn)):
+    def note_start(self, session_id: str, turn: int, prompt: Prompt, is_kept: bool) -> None:
+        if (session := self._at_turn(session_id, turn)) is None:
+            return
+        session.is_kept, session.recalled_tokens = is_kept, 0
+        session.lost_tokens = session.lost_tokens and 0
+        if session_id.startswith(_UNNAMED_PREFIX):
             self._forget_ending(session_id, session)
             session.ending = prompt.place_after(len(prompt.keys))
             self._unnamed_by_ending[session.ending] = session_id
@@ -74,13 +118,31 @@ class Sessions:
         if session := self._at_turn(session_id, turn):
             session.answered_key_count = len(prompt.keys)
             session.answered_key = prompt.keys[-1].item() if len(prompt.keys) else None
-            session.answered_tokens = prompt.tokens + output_tokens
+            session.unscaled_prompt_tokens, session.output_tokens = prompt.tokens / prompt.scale, output_tokens
+
+    def note_empty(self, worker: str) -> None:
+        for session in self._sessions.values() if self.per_worker[worker] else ():
+            if session.home == worker:
+                session.lost_tokens, session.recalled_tokens = None, 0
 
     def assign(self, session: Session, home: str | None, prefill_worker: str | None) -> None:
         for change, workers in ((-1, (session.home, session.prefill_worker)), (1, (home, prefill_worker))):
             for worker in workers:
                 self.per_worker[worker] += change
+        if home != session.home:
+            session.lost_tokens = None
         session.home, session.prefill_worker = home, prefill_worker
+
+    def _recalled_in(self, prompt: Prompt) -> str | None:
+        if not self._recalled_by_key:
+            return None
+        for key in self._recalled_by_key.keys() & prompt.keys.tolist():
+            following = prompt.place_after(int(np.flatnonzero(prompt.keys == key)[0]) + 1)[1]
+            for name in self._recalled_by_key[key]:
+                length, checksum = map(int, name.split("-")[2:4])
+                if zlib.crc32(following[:length]) == checksum:
+                    return name
+        return None
 
     def _at_turn(self, session_id: str, turn: int) -> Session | None:
         session = self._sessions.get(session_id)
@@ -89,6 +151,9 @@ class Sessions:
     def _forget_ending(self, session_id: str, session: Session) -> None:
         if self._unnamed_by_ending.get(session.ending) == session_id:
             del self._unnamed_by_ending[session.ending]
+        if self._recalled_by_key and (named := _UNNAMED.fullmatch(session_id)):
+            names = self._recalled_by_key.pop(int(named[1]), set()) - {session_id}
+            self._recalled_by_key.update({int(named[1]): names} if names else {})
 
     def _forget_idle(self, now_s: float) -> None:
         while self._sessions:

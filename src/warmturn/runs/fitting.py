@@ -9,12 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.steps import chunk_seconds, prefill_seconds
+from warmturn.cost.hardware import cpu
+from warmturn.cost.shapes import FAMILIES, find_config, shape_of
+from warmturn.cost.steps import chunk_seconds, estimate_step_times, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
 from warmturn.trace.model import Request, Trace
 from warmturn.trace.reshape import scale_lengths, start_families_at
-from warmturn.wire.info import StepTimes, WorkerProfile
+from warmturn.wire.info import StepTimes
+from warmturn.worker.settings import ModelSettings
 
 # For each mechanism: what the longest session spends in pauses, and at most on an idle fleet.
 _PAUSES_S = 25.0
@@ -34,16 +37,33 @@ def sample_size(worker_count: int) -> tuple[int, int]:
     return sessions, 10 * sessions
 
 
-def fit(sample: Trace, load: LoadSettings, profile: WorkerProfile, worker_count: int) -> tuple[Trace, LoadSettings]:
-    """Fill in the scales that were not given, and give sessions without a clock their starts."""
-    length_scale = load.length_scale or _largest_length_scale(sample, profile, worker_count)
+def cpu_step_times(model: ModelSettings) -> StepTimes | None:
+    """For vLLM or SGLang on a CPU, where a trace at its own size would never end. On GPUs they get it as it is."""
+    config = find_config(model.model_path) if model.device == "cpu" else None
+    if config is None or config.get("model_type") not in FAMILIES:
+        return None
+    is_wide = model.dtype == "float32"
+    return estimate_step_times(shape_of(config, model.model_path), cpu(1, is_recent=not is_wide), 4 if is_wide else 2)
+
+
+def fit(
+    sample: Trace, load: LoadSettings, context_tokens: int | None, times: StepTimes | None, worker_count: int
+) -> tuple[Trace, LoadSettings]:
+    """Fill in the scales that were not given, and give sessions without a clock their starts.
+
+    Without step times, lengths are only made to fit the context.
+    """
+    context_tokens = context_tokens or _longest_tokens(sample)
+    length_scale = load.length_scale or _largest_length_scale(sample, context_tokens, times, worker_count)
     scaled = scale_lengths(sample, length_scale)
     require(
-        _longest_tokens(scaled) <= profile.max_model_len,
+        _longest_tokens(scaled) <= context_tokens,
         f"at --length-scale {length_scale:g} the longest turn has {_longest_tokens(scaled)} tokens, "
-        f"and the workers take {profile.max_model_len}: lower it, or leave it out",
+        f"and the workers take {context_tokens}: lower it, or leave it out",
     )
     load = replace(load, length_scale=length_scale)
+    if times is None:
+        return sample, load
     if load.pace and load.time_scale is None:
         unscaled = prepare_workload(sample, load)
         load = replace(
@@ -51,19 +71,21 @@ def fit(sample: Trace, load: LoadSettings, profile: WorkerProfile, worker_count:
             time_scale=max(1, round(max(_ends_s(unscaled.trace, unscaled.pacing, lambda _: 0)) / _PAUSES_S)),
         )
     if load.time_scale is not None and not sample.has_common_clock and load.session_rate is None:
-        lengths_s = _ends_s(scaled, pacing_of(sample, load), _service_time(scaled, profile.estimated_step_times))
+        lengths_s = _ends_s(scaled, pacing_of(sample, load), _service_time(scaled, times))
         sample = start_families_at(
             sample, [start_s * load.time_scale for start_s in _overlapping_starts(lengths_s, load.seed)]
         )
     return sample, load
 
 
-def _largest_length_scale(sample: Trace, profile: WorkerProfile, worker_count: int) -> float:
-    times, budget_s = profile.estimated_step_times, _BUSY_S * max(1, worker_count / 2)
+def _largest_length_scale(sample: Trace, context_tokens: int, times: StepTimes | None, worker_count: int) -> float:
+    budget_s = _BUSY_S * max(1, worker_count / 2)
     for scale in _LENGTH_SCALES:
         trace = scale_lengths(sample, scale)
-        if _longest_tokens(trace) > profile.max_model_len:
+        if _longest_tokens(trace) > context_tokens:
             continue
+        if times is None:
+            return scale
         reusable = trace.reusable_tokens()
         prefill_s = sum(_prefill_s(request, reusable, times) for request in trace.requests)
         decode_s = sum(_decode_s(request, times, _TYPICAL_DECODE_BATCH) for request in trace.requests)

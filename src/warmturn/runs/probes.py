@@ -7,10 +7,11 @@ from pathlib import Path
 
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import prepare_to_write, require_other_files, write_json
-from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.commands import launchable
+from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import Topology, lay_out
+from warmturn.fleet.topology import Topology, reserve
 from warmturn.measure.client import Client
 from warmturn.measure.servers import describe_server
 from warmturn.probes.eviction import EvictionProbe, tight_cache_tokens
@@ -21,6 +22,7 @@ from warmturn.probes.target import Target
 from warmturn.probes.transfer import TransferProbe
 from warmturn.report.page import write_page
 from warmturn.report.progress import progress, waiting
+from warmturn.routing.settings import Mechanism
 from warmturn.runs.lifetime import new_run_folder
 from warmturn.runs.reporting import SWEEP_FILE, load_probe
 from warmturn.worker.settings import ModelSettings
@@ -53,7 +55,7 @@ class ProbeRunner:
         async with self._fleet(None if urls else FleetSettings(), path) as topology, self._client() as client:
             if topology:
                 source, destination = topology.seats
-                urls = topology.url(source.port), topology.url(destination.port)
+                urls = source.url, destination.url
                 # The destination has no bootstrap port, but answers the same query on its own.
                 settings = replace(settings, src_bp=source.bootstrap_port, dst_bp=destination.port)
             targets = [Target(client, await describe_server(client, url)) for url in urls or ()]
@@ -66,7 +68,7 @@ class ProbeRunner:
         path = _result_path(settings.out_dir and settings.out_dir / SWEEP_FILE, SWEEP_FILE)
         fleet = FleetSettings(direct_workers=1 + ("different" in settings.variant_names()))
         async with self._fleet(None if urls else fleet, path) as topology, self._client() as client:
-            urls = [topology.url(seat.port) for seat in topology.seats] if topology else urls
+            urls = [seat.url for seat in topology.seats] if topology else urls
             targets = [Target(client, await describe_server(client, url, settings.model)) for url in urls]
             probe = InterferenceProbe(targets[0], targets[1] if targets[1:] else None, settings, path.parent)
             return await _record(probe, "cells", path, path.with_name("report.html"))
@@ -82,7 +84,7 @@ class ProbeRunner:
         tight = "" if self.model.kv_cache_bytes else f"--max-cache-tokens={tight_cache_tokens(settings)}"
         fleet = None if settings.base_url else FleetSettings(direct_workers=1, extra_server_args=tight)
         async with self._fleet(fleet, path) as topology, self._client() as client:
-            url = topology.url(topology.seats[0].port) if topology else settings.base_url or ""
+            url = topology.seats[0].url if topology else settings.base_url or ""
             server = await describe_server(client, url, None if topology else self._given_model_path())
             probe = EvictionProbe(Target(client, server), settings)
             if baseline:
@@ -113,10 +115,10 @@ class ProbeRunner:
         if fleet is None:
             yield None
             return
-        topology = lay_out(fleet, pick_free_ports=True)
+        topology = reserve(Fleet(hosts=(fleet,), model=self.model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
         with Supervisor(result_path.with_name(f"{result_path.stem}.logs")) as supervisor:
             with waiting(f"Starting {len(topology.seats)} worker(s)"):
-                await supervisor.start(worker_commands(topology, fleet, self.model), _START_TIMEOUT_S)
+                await supervisor.start(launchable(topology, topology.seats), _START_TIMEOUT_S)
             yield topology
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -13,7 +14,7 @@ from warmturn.common.files import line_writer, write_json
 from warmturn.common.heap import heap_frozen
 from warmturn.measure.chat_prompts import measure_chat_costs
 from warmturn.measure.client import Client
-from warmturn.measure.hints import Hinter, TargetWorkerHints, no_hint, routing_key, session_hint
+from warmturn.measure.hints import Hinter, TargetWorkerHints, marking_only_turns, no_hint, routing_key, session_hint
 from warmturn.measure.pools import PoolPoller
 from warmturn.measure.prompts import IdPrompts
 from warmturn.measure.records import Heartbeat, Record, Run, Summary, summary_path
@@ -23,7 +24,7 @@ from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettin
 from warmturn.measure.summary import MAX_LATENESS_S, summarise
 from warmturn.measure.workload import Workload
 from warmturn.report.progress import note, progress
-from warmturn.routing.settings import PolicyName
+from warmturn.routing.settings import RoutingSettings
 
 _HEARTBEAT_FILE = "replay-progress.jsonl"
 _POOL_FILE = "d-pool-timeseries.jsonl"
@@ -39,8 +40,9 @@ class Recording:
     targets: TargetSettings
     request_timeout_s: float
     salt: int
-    # For `--header-mode target-worker`. A router of ours says itself how many workers it has.
-    policy: PolicyName
+    # For the parts that the replayer can play: the oracle, and the policy under `--header-mode target-worker`.
+    routing: RoutingSettings
+    # A router of ours says itself how many workers it has.
     worker_count: int | None = None
     # Whatever else made the run, for the summary.
     settings: dict[str, Any]
@@ -104,6 +106,9 @@ class Recording:
 
     async def _sender(self, client: Client, server: Server) -> Sender:
         hinter, as_chat = self._hinter(server), self.sending.prompt_format == "chat"
+        if self.routing.kvcache_seed_only_multiturn_sessions:
+            turns = Counter(routing_key(each.session_id, self.salt) for each in self.workload.trace.requests)
+            hinter = marking_only_turns(hinter, {key for key, count in turns.items() if count == 1})
         prompts = await measure_chat_costs(client, server, self.salt) if as_chat else IdPrompts(server.vocab_size)
         stream = self.sending.stream
         return Sender(client=client, server=server, prompt_format=prompts, hinter=hinter, stream=stream, salt=self.salt)
@@ -118,7 +123,7 @@ class Recording:
             f"--header-mode target-worker: give the number of workers behind {server.url} with --direct-workers",
         )
         capacities = [each.capacity_tokens if each else None for each in ours or [None] * (self.worker_count or 0)]
-        return TargetWorkerHints(capacities, self.policy)
+        return TargetWorkerHints(capacities, self.routing.policy_name)
 
     async def _poller(self, client: Client, server: Server) -> PoolPoller | None:
         if not self.sending.pool_poll_interval_s:

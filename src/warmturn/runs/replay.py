@@ -3,16 +3,16 @@
 import random
 from dataclasses import asdict, dataclass, replace
 
-from warmturn.common.errors import require
+from warmturn.common.errors import changed_flags, require
+from warmturn.common.network import LOOPBACK, listen, port_of
 from warmturn.fleet.commands import router_command
-from warmturn.fleet.settings import FleetSettings
+from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import find_running, require_possible
-from warmturn.gateway.settings import KEY_VARIABLES
+from warmturn.fleet.topology import number
+from warmturn.gateway.settings import Keys
 from warmturn.measure.records import Run
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.workload import prepare_workload
-from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.recording import Recording
 from warmturn.runs.settings import ReplaySettings
 from warmturn.trace.load import load_trace, require_other_than_trace
@@ -23,8 +23,8 @@ _ROUTER_START_TIMEOUT_S = 600.0
 @dataclass(frozen=True, kw_only=True)
 class TraceReplay:
     settings: ReplaySettings
-    fleet: FleetSettings
-    routing: RoutingSettings
+    fleet: Fleet
+    is_from_file: bool
     load: LoadSettings
     sending: ClientSettings
     targets: TargetSettings
@@ -43,7 +43,7 @@ class TraceReplay:
             request_timeout_s=settings.timeout_s,
             # The server may still have an earlier run's prompts cached.
             salt=random.getrandbits(48),
-            policy=self.routing.policy,
+            routing=self.fleet.routing,
             settings=asdict(settings),
         )
         if settings.router_url is None:
@@ -52,31 +52,29 @@ class TraceReplay:
         return await recording.play(settings.router_url, settings.model, api_key)
 
     def _workers_behind_url(self) -> int:
-        fleet, routing = FleetSettings(), RoutingSettings()
+        fleet, allowed = self.fleet, set[str]()
         if self.sending.header_mode == "target-worker":
-            fleet = replace(fleet, decode_workers=self.fleet.decode_workers, direct_workers=self.fleet.direct_workers)
-            routing = replace(routing, policy=self.routing.policy)
+            allowed = {"--policy", "--direct-workers", "--decode-workers"}
+        groups = (fleet.model, fleet.engine, fleet.routing, *fleet.hosts)
         require(
-            (self.fleet, self.routing) == (fleet, routing),
+            all(allowed.issuperset(changed_flags(group)) for group in groups),
             "the fleet and routing options apply only without --router-url, when replay starts its own router; "
             "--header-mode target-worker takes --policy and --direct-workers or --decode-workers",
         )
-        return (fleet.decode_workers or 0) + fleet.direct_workers
+        return sum((host.decode_workers or 0) + host.direct_workers for host in fleet.hosts)
 
     async def _through_own_router(self, recording: Recording, api_key: str | None) -> Run:
-        settings, fleet, mechanism = self.settings, self.fleet, self.routing.only_mechanism()
-        require_possible(mechanism, fleet)
-        require(
-            not fleet.extra_server_args and fleet.bootstrap_port_base is None,
-            "replay launches no workers, so it takes neither --extra-server-args nor --bootstrap-port-base",
-        )
-        routing = self.routing.resolved(mechanism, recording.workload.length_scale)
-        stated = recording.settings | asdict(routing) | {"mechanism": mechanism}
+        """The fleet's options say how it was launched. They find its workers, and go into the summary."""
+        settings, fleet, mechanism = self.settings, self.fleet, self.fleet.routing.only_mechanism()
+        fleet.require_able(mechanism)
+        routing = fleet.routing.resolved(mechanism, recording.workload.length_scale)
+        stated = recording.settings | fleet.settings() | asdict(routing) | {"mechanism": mechanism}
         recording = replace(recording, label=settings.label or mechanism.value, settings=stated)
-        topology = find_running(fleet)
+        # A fleet file's router may be up already, or belong on another machine.
+        host, port = (LOOPBACK, 0) if self.is_from_file else (fleet.hosts[0].host, fleet.hosts[0].router_port or 0)
+        with listen(host, port) as listener:
+            topology = replace(number(fleet, mechanism), router_host=host, router_port=port_of(listener))
         with Supervisor(settings.output.with_name(settings.output.name + ".logs")) as supervisor:
-            # The key is for the workers, and stays off the command line.
-            command = router_command(topology, routing)
-            command.environment.update({KEY_VARIABLES["worker_api_key"]: api_key or None})
-            await supervisor.start([command], _ROUTER_START_TIMEOUT_S)
-            return await supervisor.watching(recording.play(topology.url(topology.router_port), settings.model))
+            keys = Keys(worker_api_key=api_key or None)
+            await supervisor.start([router_command(topology, routing, keys=keys)], _ROUTER_START_TIMEOUT_S)
+            return await supervisor.watching(recording.play(topology.router_url(), settings.model))

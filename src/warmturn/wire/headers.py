@@ -22,6 +22,8 @@ SESSION_HEADERS = (
 AGENT_ID = "x-claude-code-agent-id"
 # The index of the worker that is to answer, for a client that runs the policy itself.
 TARGET_WORKER = "x-smg-target-worker"
+# `true` for a session that will have no other turn, and so is not worth seeding.
+ONLY_TURN = "x-warmturn-only-turn"
 
 # Router to worker.
 TURN = "x-warmturn-turn"
@@ -33,6 +35,7 @@ REASON = "x-warmturn-reason"
 WORKER = "x-warmturn-worker"
 PREFILL_WORKER = "x-warmturn-prefill-worker"
 SOURCE_WORKER = "x-warmturn-source-worker"
+PAUSE_MS = "x-warmturn-pause-ms"
 
 _LONGEST_SESSION_NAME = 256
 

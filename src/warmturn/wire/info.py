@@ -39,7 +39,7 @@ class WorkerProfile(Struct, frozen=True):
 
 class KvEventSource(Struct, frozen=True):
     endpoint: str
-    replay_endpoint: str
+    replay_endpoint: str | None
     topic: str
 
 
@@ -76,6 +76,8 @@ class ModelCard(Struct, frozen=True):
 class ModelList(Struct, frozen=True):
     data: list[ModelCard]
     object: str = "list"
+    # Its version, where a router of ours answers.
+    warmturn_router: str | None = None
 
 
 class WorkerEntry(Struct, frozen=True):

@@ -62,6 +62,9 @@ class KvTransferParams(Struct, frozen=True, omit_defaults=True):
     remote_leg: LegReport | None = None
     # Drop: after a successful pull, the source frees this request's session.
     drop_source: bool = False
+    # How long this request's blocks are kept: lower priorities go first, and within one these before all others.
+    eviction_priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    evict_first: bool = False
 
     @property
     def names_source(self) -> bool:
@@ -103,6 +106,7 @@ class Admission(Struct, frozen=True):
 
     has_room: bool
     available_tokens: int
-    resident_tokens: int
+    # None where the engine does not know its sessions.
+    resident_tokens: int | None
     transfer_queue_requests: int
     recommended_pause_ms: int

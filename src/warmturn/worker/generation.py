@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Chunk, Request
 from warmturn.transfer.reader import PullOrder
 from warmturn.wire.errors import ApiError
@@ -32,6 +33,7 @@ class Job:
     priority: int = 0
     session: SessionTurn | None = None
     hold_id: str | None = None
+    retention: Retention = field(default_factory=Retention)
     pull: PullOrder | None = None
     # Why there is no pull, although the request named a source.
     pull_error: str | None = None
@@ -65,6 +67,7 @@ class Generation:
             priority=job.priority,
             wants_pull=job.pull is not None,
             hold_id=job.hold_id,
+            retention=job.retention,
         )
         self.transport: str | None = None
         self.pull_error = job.pull_error

@@ -13,11 +13,11 @@ import zmq.asyncio
 from warmturn.common.errors import UsageError
 from warmturn.common.network import url_of
 from warmturn.engine.prefix_cache import Removed, Stored
+from warmturn.wire.events import END_OF_REPLAY
 from warmturn.wire.info import KvEventSource
 
 _TOPIC = "kv"
 _KEPT_BATCHES = 10_000
-_END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 
 
 class KvEventPublisher:
@@ -56,6 +56,7 @@ class KvEventPublisher:
                 "token_ids": [],
                 "block_size": self._block_tokens,
                 "lora_id": None,
+                "session_id": change.session_id,
             }
         frames = [
             _TOPIC.encode(),
@@ -74,6 +75,6 @@ class KvEventPublisher:
                 # Big-endian numbers of one length sort as bytes do.
                 for frames in [frames for frames in self._sent if frames[1] >= first_sequence]:
                     await self._replayer.send_multipart([subscriber, b"", *frames])
-                await self._replayer.send_multipart([subscriber, b"", b"", _END_OF_REPLAY, b""])
+                await self._replayer.send_multipart([subscriber, b"", b"", END_OF_REPLAY, b""])
         finally:
             self._context.destroy()

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from warmturn.common.errors import require, require_ports, require_positive
+from warmturn.common.errors import flag_name, require, require_ports, require_positive
 from warmturn.common.units import parse_bytes
 
 BLOCK_TOKENS = 16
@@ -16,7 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class ModelSettings:
     """What a fleet tells each of its workers alike."""
 
-    engine: Literal["builtin", "timed"] = "builtin"
+    engine: Literal["builtin", "timed", "vllm", "sglang"] = "builtin"
     """What the workers are. `timed` is the built-in worker with a model of an H100 in place of weights."""
     model_path: str = DEFAULT_MODEL
     """A Hugging Face name or a folder. With random weights, a bundled shape such as Qwen/Qwen3-8B needs no download."""
@@ -30,16 +30,28 @@ class ModelSettings:
     """Of weights and KV. `auto` is bfloat16, or float32 on a device without instructions for it."""
     kv_cache_bytes: str | None = None
     """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
-    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc"] = "auto"
-    """How KV moves. `auto` is shared memory or CUDA IPC within a machine, and TCP beyond it."""
+    host_cache_bytes: str | None = None
+    """A second tier of KV cache per worker, in host memory."""
+    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] = "auto"
+    """`auto` is shared memory or CUDA IPC within a machine and TCP beyond it, or on vLLM and SGLang NIXL."""
 
     def __post_init__(self) -> None:
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
             f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",
         )
-        if self.kv_cache_bytes is not None:
-            require(parse_bytes(self.kv_cache_bytes) > 0, "--kv-cache-bytes must be above 0")
+        for name in ("kv_cache_bytes", "host_cache_bytes"):
+            size = getattr(self, name)
+            require(size is None or parse_bytes(size) > 0, f"{flag_name(name)} must be above 0")
+        require(
+            not self.is_ours or self.host_cache_bytes is None, "--host-cache-bytes: built-in workers have no host tier"
+        )
+        backends = ("auto", "tcp", "shm", "cuda-ipc") if self.is_ours else ("auto", "nixl", "mooncake")
+        require(
+            self.transfer_backend in backends,
+            f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: {', '.join(backends)}",
+        )
+        require(self.is_ours or ":" not in self.device, f"choose {self.engine}'s cards with the --*-gpu-ids flags")
         if self.engine == "timed":
             require(self.device == "auto", "--device does not apply to timed workers, which compute nothing")
             require(not self.random_weights, "--random-weights does not apply to timed workers, which have none")
@@ -49,10 +61,15 @@ class ModelSettings:
             )
 
     @property
+    def is_ours(self) -> bool:
+        return self.engine in ("builtin", "timed")
+
+    @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
 
     def require_installed(self) -> None:
+        require(self.is_ours, f"this command starts only built-in workers: start {self.engine} with `warmturn serve`")
         require(
             self.engine == "timed" or all(map(importlib.util.find_spec, ("torch", "transformers"))),
             "the built-in worker needs PyTorch: install warmturn with its `worker` extra, or use --engine timed",

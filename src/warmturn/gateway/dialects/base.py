@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from yarl import URL
 
+from warmturn.common.network import url_of
 from warmturn.gateway.apis import GENERATE, Api
 from warmturn.routing.model import Role, Route, WorkerSpec
-from warmturn.wire.bodies import Fields, split_fields
+from warmturn.wire.bodies import Body, Fields, split_fields
 from warmturn.wire.errors import ApiError
-from warmturn.wire.info import ModelCard
+from warmturn.wire.info import KvEventSource, ModelCard
+from warmturn.wire.kv import Admission
 
 PARAMS_FIELD = "kv_transfer_params"
 # They name hosts for workers to contact, or choose a rank, so only the router may write them.
@@ -22,6 +25,7 @@ ROUTER_FIELDS = frozenset(
 # For an engine that does not say. Too large costs the router memory, and too small costs it hits.
 USUAL_CAPACITY_TOKENS = 2**20
 
+_PAUSE_PER_WAITING_REQUEST_MS = 100
 # What would make a one-token leg an error, or its reply large.
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "min_new_tokens")
 _ANSWER_FIELDS = ("stream", "stream_options", "return_token_ids", *_LENGTH_FIELDS)
@@ -37,6 +41,8 @@ class Address:
     role: Role
     url: str
     bootstrap_port: int | None = None
+    # Where vLLM serves its host tier to peers.
+    host_tier_port: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,8 @@ class Upstream:
     rank: int | None = None
     bootstrap_url: str | None = None
     engine_id: str | None = None
+    events: KvEventSource | None = None
+    evicts_by_priority: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +72,8 @@ class Legs:
     worker: Upstream
     prefiller: Upstream | None
     source: Upstream | None
+    # How long backpressure has held it.
+    pause_s: float = 0.0
     transfer_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -83,12 +93,19 @@ class Dialect(ABC):
     counts_transfers_as_hits = False
     # A hand-off names the prefill worker's engine, so it is asked for at every health check.
     changes_at_restart = False
+    # A request has one ticket, so a second prompt would be answered from the first one's KV.
+    hands_off_one_sequence = False
 
     @abstractmethod
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]: ...
 
-    def can_hand_off(self, fields: Fields) -> bool:
-        return True
+    @abstractmethod
+    async def admission(self, worker: Upstream, route: Route, fetch: Fetch) -> Admission | None:
+        """How a worker stands for this turn. None if it does not say."""
+
+    async def resident_sessions(self, worker: Upstream, fetch: Fetch) -> dict[str, int]:
+        """Tokens by session, where the engine can be asked."""
+        return {}
 
     def direct_body(self, legs: Legs) -> bytes:
         return legs.content
@@ -127,6 +144,31 @@ def ticket_in(prefill_reply: bytes) -> msgspec.Raw:
     if ticket == msgspec.Raw(b"null"):
         raise ApiError(f"its reply has no {PARAMS_FIELD}, so it has no connector or needs --bootstrap-port", status=502)
     return ticket
+
+
+def admission_from_load(route: Route, available_tokens: int, waiting_requests: int, transfers: int) -> Admission:
+    """For an engine that tells only its load, and so recommends no pause itself."""
+    has_room = not waiting_requests and route.prompt.tokens <= available_tokens
+    pause_ms = 0 if has_room else _PAUSE_PER_WAITING_REQUEST_MS * max(1, waiting_requests)
+    return Admission(has_room, available_tokens, None, transfers, pause_ms)
+
+
+def decoded(content: bytes | None, kind: type[Body]) -> Body | None:
+    try:
+        return msgspec.json.decode(content or b"", type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def event_source(server_url: str, port: int, replay_port: int | None, topic: str) -> KvEventSource:
+    """On the server's own host, whatever it says that it has bound."""
+    host = URL(server_url).host or ""
+    return KvEventSource(url_of(host, port, "tcp"), url_of(host, replay_port, "tcp") if replay_port else None, topic)
+
+
+def port_in(endpoint: str | None) -> int | None:
+    port = (endpoint or "").rpartition(":")[2]
+    return int(port) if port.isdecimal() and (endpoint or "").startswith("tcp://") else None
 
 
 def rank_name(name: str, rank: int, rank_count: int) -> str:

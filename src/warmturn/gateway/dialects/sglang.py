@@ -15,15 +15,42 @@ from warmturn.gateway.dialects.base import (
     Fetch,
     Legs,
     Upstream,
+    admission_from_load,
+    decoded,
+    event_source,
     rank_name,
     without,
 )
-from warmturn.routing.model import Role, WorkerSpec
-from warmturn.wire.info import ModelCard
+from warmturn.routing.model import Role, Route, WorkerSpec
+from warmturn.wire.info import KvEventSource, ModelCard
+from warmturn.wire.kv import Admission
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
 # Hexadecimal digits of the transfer id that make a room number, which must stay below 2 ** 63.
 _ROOM_DIGITS = 15
+_TRANSFER_QUEUES = ("decode_prealloc_queue_reqs", "decode_transfer_queue_reqs")
+
+
+class _Events(msgspec.Struct):
+    endpoint_port_base: int
+    replay_endpoint_port_base: int | None = None
+    topic: str = ""
+
+    def of_rank(self, url: str, rank: int) -> KvEventSource:
+        replay_base = self.replay_endpoint_port_base
+        return event_source(url, self.endpoint_port_base + rank, replay_base and replay_base + rank, self.topic)
+
+
+class _RankLoad(msgspec.Struct):
+    num_waiting_reqs: int
+    num_used_tokens: int
+    max_total_num_tokens: int
+    dp_rank: int | None = None
+    disaggregation: dict[str, object] | None = None
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_RankLoad]
 
 
 class _ServerInfo(msgspec.Struct):
@@ -34,6 +61,8 @@ class _ServerInfo(msgspec.Struct):
     disaggregation_decode_enable_radix_cache: bool = False
     # Drawn anew at each start, unless it is given.
     random_seed: int | None = None
+    radix_eviction_policy: str = "lru"
+    kv_events: _Events | None = None
 
 
 class Sglang(Dialect):
@@ -59,6 +88,8 @@ class Sglang(Dialect):
                     serves_alone=role is Role.DIRECT,
                     takes_handoff=role is Role.DECODE,
                     pulls=False,
+                    drops=False,
+                    evicts_on_hint=False,
                 ),
                 url=address.url,
                 card=card,
@@ -66,23 +97,41 @@ class Sglang(Dialect):
                 rank=rank if info.dp_size > 1 else None,
                 bootstrap_url=str(bootstrap),
                 engine_id=None if info.random_seed is None else str(info.random_seed),
+                events=info.kv_events.of_rank(address.url, rank) if info.kv_events else None,
+                evicts_by_priority=info.radix_eviction_policy == "priority",
             )
             for rank in range(info.dp_size)
         ]
 
+    async def admission(self, worker: Upstream, route: Route, fetch: Fetch) -> Admission | None:
+        told = decoded(await fetch(f"{worker.url}/v1/loads?include=core,disagg"), _Loads)
+        for load in told.loads if told else ():
+            if (load.dp_rank or 0) == (worker.rank or 0):
+                queues = [(load.disaggregation or {}).get(name) for name in _TRANSFER_QUEUES]
+                transfers = sum(count for count in queues if isinstance(count, int))
+                available_tokens = load.max_total_num_tokens - load.num_used_tokens
+                # It counts those that wait for a transfer among the waiting.
+                return admission_from_load(
+                    route, available_tokens, max(0, load.num_waiting_reqs - transfers), transfers
+                )
+        return None
+
     def direct_body(self, legs: Legs) -> bytes:
-        return legs.content if legs.worker.rank is None else msgspec.json.encode(legs.fields | _rank_of(legs.worker))
+        added = _addressed_to(legs.worker, legs)
+        return msgspec.json.encode(legs.fields | added) if added else legs.content
 
     def prefill_body(self, legs: Legs) -> bytes:
         """It limits itself to one token. Whole, so that its failure is a status."""
         assert legs.prefiller is not None
         body = without(legs.fields, ("stream", "stream_options"))
-        return msgspec.json.encode(body | _room(legs) | _rank_of(legs.prefiller))
+        if legs.route.prefill_priority is not None:
+            body["priority"] = legs.route.prefill_priority
+        return msgspec.json.encode(body | _room(legs) | _addressed_to(legs.prefiller, legs))
 
     def handoff_body(self, legs: Legs, prefill_reply: bytes) -> bytes:
         assert legs.prefiller is not None
         hint = {} if legs.prefiller.rank is None else {"disagg_prefill_dp_rank": legs.prefiller.rank}
-        return msgspec.json.encode({**legs.fields, **_room(legs), **_rank_of(legs.worker), **hint})
+        return msgspec.json.encode({**legs.fields, **_room(legs), **_addressed_to(legs.worker, legs), **hint})
 
     def release(self, legs: Legs, unused_reply: bytes | None, other_reader: Upstream | None) -> Call | None:
         """Closing a leg's connection aborts it."""
@@ -95,5 +144,7 @@ def _room(legs: Legs) -> dict[str, object]:
     return {"bootstrap_host": bootstrap.host, "bootstrap_port": bootstrap.port, "bootstrap_room": room}
 
 
-def _rank_of(worker: Upstream) -> dict[str, object]:
-    return {} if worker.rank is None else {"routed_dp_rank": worker.rank}
+def _addressed_to(worker: Upstream, legs: Legs) -> dict[str, object]:
+    """Its events name a session only if the body does."""
+    named = {"session_id": legs.route.session_id} if worker.events and "session_id" not in legs.fields else {}
+    return {**named} if worker.rank is None else {**named, "routed_dp_rank": worker.rank}

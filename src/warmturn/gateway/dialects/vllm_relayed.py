@@ -3,8 +3,6 @@
 Any vLLM worker can prefill for itself. Only those with a connector take a hand-off, and none pulls or drops.
 """
 
-import re
-
 import msgspec
 
 from warmturn.gateway.dialects.base import (
@@ -16,29 +14,44 @@ from warmturn.gateway.dialects.base import (
     Fetch,
     Legs,
     Upstream,
+    admission_from_load,
+    decoded,
+    event_source,
     one_token,
+    port_in,
     rank_name,
     ticket_in,
     without,
 )
-from warmturn.routing.model import Role, WorkerSpec
-from warmturn.wire.bodies import Fields
-from warmturn.wire.info import ModelCard
+from warmturn.routing.model import Role, Route, WorkerSpec
+from warmturn.wire.info import KvEventSource, ModelCard
+from warmturn.wire.kv import Admission
 from warmturn.wire.prometheus import MetricsPage
 
-_BATCH = re.compile(rb'\[\s*["\[]')
 _STOP_FIELDS = ("stop", "stop_token_ids", "stop_sequences")
+
+
+class _Publisher(msgspec.Struct):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+    def source(self, url: str) -> KvEventSource | None:
+        port = port_in(self.endpoint)
+        return event_source(url, port, port_in(self.replay_endpoint), self.topic) if port else None
 
 
 class VllmRelayed(Dialect):
     # NIXL relays the prefill worker's own count. The Mooncake connectors do not.
     counts_transfers_as_hits = True
+    hands_off_one_sequence = True
 
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")
         ranks = {sample.labels.get("engine"): sample.labels for sample in page.samples("vllm:cache_config_info")}
         started = page.total("process_start_time_seconds")
         capacities = [_capacity_tokens(labels) for labels in ranks.values()] or [USUAL_CAPACITY_TOKENS]
+        publishers = decoded(await fetch(f"{address.url}/kv_event_sources"), dict[int, _Publisher]) or {}
         return [
             Upstream(
                 spec=WorkerSpec(
@@ -47,20 +60,30 @@ class VllmRelayed(Dialect):
                     capacity,
                     takes_handoff=address.role is Role.DECODE,
                     pulls=False,
+                    drops=False,
+                    evicts_on_hint=False,
                 ),
                 url=address.url,
                 card=card,
                 dialect=self,
                 rank=rank if len(capacities) > 1 else None,
                 engine_id=str(started) if started else None,
+                events=publishers[rank].source(address.url) if rank in publishers else None,
+                evicts_by_priority=False,
             )
             for rank, capacity in enumerate(capacities)
         ]
 
-    def can_hand_off(self, fields: Fields) -> bool:
-        """A request has one ticket, so a second prompt would be answered from the first one's KV."""
-        is_batch = _BATCH.match(memoryview(fields["prompt"])) if "prompt" in fields else None
-        return not is_batch and bytes(fields.get("n", b"1")) in (b"1", b"null")
+    async def admission(self, worker: Upstream, route: Route, fetch: Fetch) -> Admission | None:
+        page, rank = MetricsPage(await fetch(f"{worker.url}/metrics") or b""), str(worker.rank or 0)
+        used_share = page.total("vllm:kv_cache_usage_perc", engine=rank)
+        if used_share is None or not 0 <= used_share <= 1:
+            return None
+        waiting = page.total("vllm:num_requests_waiting", engine=rank) or 0
+        # Those that wait for KV are among the deferred.
+        deferred = page.total("vllm:num_requests_waiting_by_reason", engine=rank, reason="deferred") or 0
+        available_tokens = round((1 - used_share) * worker.spec.capacity_tokens)
+        return admission_from_load(route, available_tokens, int(max(0, waiting - deferred)), int(deferred))
 
     def prefill_body(self, legs: Legs) -> bytes:
         # Mooncake keeps its blocks only for a request that ends by length.

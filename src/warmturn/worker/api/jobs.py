@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
+from warmturn.engine.eviction import Retention
 from warmturn.transfer.planner import TransferError
 from warmturn.wire import headers
 from warmturn.wire.errors import ApiError
@@ -83,6 +84,7 @@ class JobMaker:
             priority=request.priority,
             session=session,
             hold_id=(params.transfer_id or uuid.uuid4().hex) if params.do_remote_decode else None,
+            retention=Retention(params.eviction_priority, params.evict_first),
             pull=pull,
             pull_error=pull_error,
         )

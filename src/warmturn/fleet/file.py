@@ -1,0 +1,157 @@
+"""A fleet file: TOML whose keys are the flags' names, with a `[[hosts]]` table for each machine."""
+
+import re
+import shlex
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings, require_host
+from warmturn.routing.settings import RoutingSettings
+from warmturn.worker.settings import ModelSettings
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 4 * 2**20
+MAX_HOSTS = 4096
+
+_GROUPS = (ModelSettings, EngineSettings, RoutingSettings, FleetSettings)
+_TYPES = {group: get_type_hints(group) for group in _GROUPS}
+_OWN_TYPES = {"format_version": int, "router_host": str, "hosts": list[dict[str, Any]]}
+_HOSTS_HEADER = re.compile(r"\s*\[\[\s*hosts\s*\]\]", re.IGNORECASE)
+
+
+def describe_fleet(
+    path: Path | None, model: ModelSettings, engine: EngineSettings, host: FleetSettings, routing: RoutingSettings
+) -> Fleet:
+    """From the flags, or from a file in their place."""
+    if path is None:
+        return Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
+    for flag in (*changed_flags(model), *changed_flags(engine), *changed_flags(host)):
+        raise UsageError(f"--fleet takes the place of {flag}: put that in {path}")
+    return load_fleet(path).routed_by(routing)
+
+
+def load_fleet(path: Path) -> Fleet:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    require(len(content) <= MAX_FILE_BYTES, f"{path} is larger than a fleet file's limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        text = content.decode("utf-8-sig")
+        document = tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text: save it as that") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    return _Reader(path, text).fleet(document)
+
+
+class _Reader:
+    def __init__(self, path: Path, text: str) -> None:
+        self._path = path
+        self._lines = text.splitlines()
+        self._table_starts = [0, *(index for index, line in enumerate(self._lines) if _HOSTS_HEADER.match(line))]
+
+    def fleet(self, document: dict[str, Any]) -> Fleet:
+        with self._blaming(0):
+            version = next((value for key, value in document.items() if _field(key) == "format_version"), 1)
+            require(
+                version in (FORMAT_VERSION, str(FORMAT_VERSION)),
+                f"--format-version is {version!r}, and this warmturn reads {FORMAT_VERSION}",
+            )
+            top = _typed(document, _OWN_TYPES | {name: kind for each in _GROUPS for name, kind in _TYPES[each].items()})
+            model, engine, routing, shared = (
+                {name: top[name] for name in top.keys() & _TYPES[each]} for each in _GROUPS
+            )
+            require("hosts" not in top or 0 < len(top["hosts"]) <= MAX_HOSTS, f"--hosts takes 1 to {MAX_HOSTS} tables")
+            require(
+                "hosts" not in top or "host" not in top, "--host belongs in each [[hosts]]; the router's is router-host"
+            )
+            require_host(top.get("router_host", "localhost"))
+        hosts = [self._host(number, shared, table) for number, table in enumerate(top.get("hosts", ()), 1)]
+        with self._blaming(0):
+            for name in shared if hosts else ():
+                role = name.partition("_")[0]
+                has_use = role not in ROLES or any(host.worker_counts[ROLES.index(role)] for host in hosts)
+                has_use |= name.endswith("_workers") or name == "direct_extra_server_args"
+                require(has_use, f"--{name.replace('_', '-')} is for workers that this fleet lacks")
+            addresses = [host.host for host in hosts]
+            require(len(set(addresses)) == len(addresses), "two [[hosts]] have the same address")
+            require(
+                len(hosts) < 2 or not {"0.0.0.0", "::"} & set(addresses),
+                "each of several [[hosts]] needs the address that the others reach it at",
+            )
+            return Fleet(
+                hosts=tuple(hosts) or (FleetSettings(**shared),),
+                model=ModelSettings(**model),
+                engine=EngineSettings(**engine),
+                routing=RoutingSettings(**routing),
+                router_host=top.get("router_host"),
+            )
+
+    def _host(self, number: int, shared: dict[str, Any], table: dict[str, Any]) -> FleetSettings:
+        """What stands above the hosts holds for each that has workers of that role."""
+        with self._blaming(number):
+            own = _typed(table, {name: kind for name, kind in _TYPES[FleetSettings].items() if name != "router_port"})
+            require("host" in own, "a [[hosts]] table needs its `host`")
+            counts = {f"{role}_workers": (shared | own).get(f"{role}_workers", 0) for role in ROLES}
+            absent = tuple(f"{role}_" for role in ROLES if not counts[f"{role}_workers"])
+            inherited = {name: shared[name] for name in shared if not name.startswith(absent) or "direct_extra" in name}
+            return FleetSettings(**inherited | counts | own)
+
+    @contextmanager
+    def _blaming(self, table_number: int) -> Iterator[None]:
+        """Checks name flags. Here those are keys, each on some line of this table or of the top."""
+        try:
+            yield
+        except UsageError as error:
+            message = str(error)
+            keys = [_field(key) for key in re.findall(r"--([\w-]+)", message)]
+            found = (self._line_of(key, table) for key in keys for table in (table_number, 0))
+            line = next(filter(None, found), self._table_starts[min(table_number, len(self._table_starts) - 1)] + 1)
+            raise UsageError(f"{self._path}, line {line}: {re.sub(r'(?<![^ ])--(?=[a-z])', '', message)}") from error
+
+    def _line_of(self, field: str, table_number: int) -> int | None:
+        start, end, *_ = [*self._table_starts[table_number : table_number + 2], len(self._lines), len(self._lines)]
+        numbered = enumerate(self._lines[start:end], start + 1)
+        return next((number for number, line in numbered if _field(line.partition("=")[0]) == field), None)
+
+
+def _field(key: str) -> str:
+    return key.strip(" \t\"'[]-").lower().replace("-", "_")
+
+
+def _typed(table: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+    typed = {}
+    for key, value in table.items():
+        field = _field(key)
+        flag = "--" + field.replace("_", "-").encode("unicode_escape").decode()
+        require(field in types, f"{flag} is no key that belongs here; keys are named as the flags are")
+        require(field not in typed, f"{flag} is given twice")
+        try:
+            typed[field] = msgspec.convert(_as_flag_takes_it(field, value, types[field]), types[field], strict=False)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{flag}: {error}") from error
+    return typed
+
+
+def _as_flag_takes_it(field: str, value: Any, kind: Any) -> Any:
+    if field == "mechanism":
+        return [each.strip().lower() if isinstance(each, str) else each for each in _listed(value)]
+    if field.endswith(("_gpu_ids", "ib_device")):
+        return ",".join(map(str, _listed(value)))
+    if field.endswith(("_args", "_command")) and isinstance(value, list):
+        return shlex.join(map(str, value))
+    if field.endswith("_bytes") and type(value) is int:
+        return str(value)
+    is_choice = any(get_origin(each) is Literal for each in (kind, *get_args(kind))) or field == "device"
+    return value.strip().lower() if is_choice and isinstance(value, str) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,1 @@
+"""How each engine is started, one file each. Private."""

@@ -1,0 +1,30 @@
+"""Starting a built-in or timed worker."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from warmturn.fleet.launchers.command import Command, Environment, flags_of
+from warmturn.fleet.topology import Seat, Topology
+from warmturn.worker.settings import WorkerSettings
+
+
+def builtin_command(topology: Topology, seat: Seat, program: Sequence[str]) -> Command:
+    fleet, model, environment = topology.fleet, topology.fleet.model, Environment()
+    # Those that share its card, or else its machine.
+    sharers = [each for each in topology.seats if each.host is seat.host and each.gpu_ids == seat.gpu_ids]
+    if seat.gpu_ids:
+        # Its peers' cards stay visible, or it could not map their pools.
+        model = replace(model, device=f"cuda:{seat.gpu_ids[0]}")
+    elif model.engine == "builtin" and model.device in ("auto", "cuda") and len(sharers) > seat.host.gpu_budget:
+        cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(seat.host.gpu_budget))))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards.split(",")[: seat.host.gpu_budget])
+    settings = WorkerSettings(
+        host=seat.host.host,
+        port=seat.port,
+        bootstrap_port=seat.bootstrap_port,
+        kv_events_port=0 if fleet.engine.kv_events else None,
+        machine_share=f"{sharers.index(seat) + 1}/{len(sharers)}",
+    )
+    arguments = [*(fleet.engine.program() or program), "worker", *flags_of(model, settings)]
+    return Command(seat.name, arguments + seat.host.extra_arguments(seat.role), seat.url, environment)

@@ -1,0 +1,58 @@
+"""Tool-call and reasoning parsers: each model family's, and each engine's name for them."""
+
+import re
+
+from warmturn.fleet.model import Fleet
+
+# The first pattern that a model's name has gives its tool-call and reasoning parsers, in vLLM's spelling.
+_FAMILIES: tuple[tuple[str, str | None, str | None], ...] = (
+    (r"deepseek.*r1", None, "deepseek_r1"),
+    (r"deepseek.*v3\.2", "deepseek_v32", "deepseek_v3"),
+    (r"deepseek.*v3\.1", "deepseek_v31", "deepseek_v3"),
+    (r"deepseek.*v3", "deepseek_v3", None),
+    (r"qwen3.?coder", "qwen3_coder", None),
+    (r"qwen3\.\d", "qwen3_coder", "qwen3"),
+    (r"qwen3.*instruct", "hermes", None),
+    (r"qwen3.*thinking|qwq", "hermes", "deepseek_r1"),
+    (r"qwen3", "hermes", "qwen3"),
+    (r"qwen2|hermes|smollm", "hermes", None),
+    (r"llama.?3", "llama3_json", None),
+    (r"glm.?4\.7", "glm47", "glm45"),
+    (r"glm.?4\.[56]", "glm45", "glm45"),
+    (r"kimi.?k2", "kimi_k2", "kimi_k2"),
+    (r"minimax.?m2", "minimax_m2", "minimax_m2"),
+    (r"gpt.?oss", "openai", "openai_gptoss"),
+    (r"mistral|devstral", "mistral", None),
+)
+# vLLM's name and SGLang's, where they differ.
+_TOOL_CALL_NAMES = {
+    "llama3_json": "llama3",
+    "openai": "gpt-oss",
+    "deepseek_v3": "deepseekv3",
+    "deepseek_v31": "deepseekv31",
+    "deepseek_v32": "deepseekv32",
+    "minimax_m2": "minimax-m2",
+}
+_REASONING_NAMES = {
+    "deepseek_r1": "deepseek-r1",
+    "deepseek_v3": "deepseek-v3",
+    "openai_gptoss": "gpt-oss",
+    "minimax_m2": "minimax",
+}
+
+
+def parsers_of(fleet: Fleet) -> tuple[str | None, str | None]:
+    """For tool calls and for reasoning, as the fleet's engine spells them."""
+    name, engine = f"{fleet.model.model_path} {fleet.model.model_name}".lower(), fleet.model.engine
+    tool_call, reasoning = next((each[1:] for each in _FAMILIES if re.search(each[0], name)), (None, None))
+    return (
+        _spelt(fleet.engine.tool_call_parser or tool_call, _TOOL_CALL_NAMES, engine),
+        _spelt(fleet.engine.reasoning_parser or reasoning, _REASONING_NAMES, engine),
+    )
+
+
+def _spelt(parser: str | None, sglang_names: dict[str, str], engine: str) -> str | None:
+    if parser is None or parser.lower() == "none":
+        return None
+    vllm_names = {theirs: ours for ours, theirs in sglang_names.items()} | {"qwen": "hermes", "qwen25": "hermes"}
+    return (sglang_names if engine == "sglang" else vllm_names).get(parser, parser)

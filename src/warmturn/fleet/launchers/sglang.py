@@ -1,0 +1,134 @@
+"""Starting an SGLang server, and SGLang's own router."""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+from warmturn.common.errors import UsageError, require
+from warmturn.common.network import is_this_machine
+from warmturn.common.units import parse_bytes
+from warmturn.cost.shapes import find_config, kv_elements_per_token
+from warmturn.fleet.launchers.command import Command, Environment, is_ip_address, options
+from warmturn.fleet.launchers.parsers import parsers_of
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import PrintSettings
+from warmturn.fleet.topology import Seat, Topology
+from warmturn.routing.model import Role
+from warmturn.routing.settings import Mechanism
+
+_SERVER_MODULE = "sglang.launch_server"
+
+
+def sglang_command(topology: Topology, seat: Seat) -> Command:
+    fleet, mechanism = topology.fleet, topology.mechanism
+    model, engine, (tool_call_parser, reasoning_parser) = fleet.model, fleet.engine, parsers_of(fleet)
+    ranks_prefixes = fleet.routing.kvcache_prefill_priority_eviction and mechanism is Mechanism.KVCACHE_CENTRIC
+    flags = options(
+        model_path=model.model_path,
+        host=seat.host.host,
+        port=seat.port,
+        served_model_name=model.served_model_name,
+        tp_size=seat.tp_size if seat.tp_size > 1 else None,
+        device=None if model.device == "auto" else model.device,
+        dtype=None if model.dtype == "auto" else model.dtype,
+        kv_cache_dtype={"auto": None, "fp8": "fp8_e4m3"}.get(engine.kv_cache_dtype, engine.kv_cache_dtype),
+        max_total_tokens=_cache_tokens(fleet),
+        load_format="dummy" if model.random_weights else None,
+        trust_remote_code=engine.trust_remote_code,
+        enable_cache_report=True,
+        enable_metrics=True,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        radix_eviction_policy="priority" if ranks_prefixes and seat.role is Role.PREFILL else None,
+        enable_hierarchical_cache=bool(model.host_cache_bytes),
+        hicache_size=_host_gigabytes(fleet, seat),
+        kv_events_config=_events(*seat.event_ports) if seat.event_ports else None,
+    )
+    if seat.role is not Role.DIRECT:
+        flags += options(
+            disaggregation_mode=seat.role,
+            disaggregation_transfer_backend=fleet.transfer_backend,
+            disaggregation_bootstrap_port=seat.bootstrap_port,
+            disaggregation_ib_device=engine.ib_device,
+            # It is experimental, so plain disaggregation stays as SGLang ships it.
+            disaggregation_decode_enable_radix_cache=seat.role is Role.DECODE
+            and (mechanism is Mechanism.KVCACHE_CENTRIC or bool(model.host_cache_bytes)),
+        )
+    arguments = [*_program(fleet), *flags, *seat.host.extra_arguments(seat.role)]
+    return Command(seat.name, arguments, seat.url, _environment(fleet, seat))
+
+
+def sglang_router_command(topology: Topology, settings: PrintSettings) -> Command:
+    prefill, decode, direct = ([seat for seat in topology.seats if seat.role is role] for role in Role)
+    require(
+        topology.fleet.model.engine == "sglang" or not (prefill or decode), "--router sglang hands off only on sglang"
+    )
+    require(not (direct and decode), "--router sglang takes prefill and decode workers, or direct ones, and not both")
+    require(bool(prefill) or not settings.prefill_policy, "--prefill-policy is for workers that this fleet lacks")
+    decode_policy = settings.decode_policy or "manual"
+    arguments = ["python3", "-m", "sglang_router.launch_router"]
+    arguments += options(host=topology.router_host, port=topology.router_port, prometheus_host=topology.router_host)
+    if direct:
+        arguments += ["--worker-urls", *(seat.url for seat in direct), *options(policy=decode_policy)]
+    else:
+        arguments.append("--pd-disaggregation")
+        arguments += [word for seat in prefill for word in ("--prefill", seat.url, str(seat.bootstrap_port))]
+        arguments += [word for seat in decode for word in ("--decode", seat.url)]
+        arguments += options(prefill_policy=settings.prefill_policy or "round_robin", decode_policy=decode_policy)
+    return Command("router", arguments, topology.router_url())
+
+
+def _program(fleet: Fleet) -> list[str]:
+    program = fleet.engine.program() or [sys.executable if importlib.util.find_spec("sglang") else "python3"]
+    if _SERVER_MODULE in program or program[-1] == "serve":
+        return program
+    return [*program, "serve"] if Path(program[-1]).name == "sglang" else [*program, "-m", _SERVER_MODULE]
+
+
+def _cache_tokens(fleet: Fleet) -> int | None:
+    model = fleet.model
+    if model.kv_cache_bytes is None:
+        return None
+    config = find_config(model.model_path)
+    elements = kv_elements_per_token(config) if config else None
+    if config is None or elements is None:
+        raise UsageError(
+            f"--kv-cache-bytes: SGLang sizes its cache in tokens, and the bytes of a token of {model.model_path} are "
+            "not known here. Pass --max-total-tokens in --extra-server-args"
+        )
+    element_bytes = 1 if "8" in fleet.engine.kv_cache_dtype else 4 if model.dtype == "float32" else 2
+    return max(1, parse_bytes(model.kv_cache_bytes) // (elements * element_bytes))
+
+
+def _host_gigabytes(fleet: Fleet, seat: Seat) -> int | None:
+    if fleet.model.host_cache_bytes is None:
+        return None
+    gigabytes = parse_bytes(fleet.model.host_cache_bytes) // seat.tp_size // 10**9
+    require(gigabytes > 0, "--host-cache-bytes: SGLang takes whole GB for each rank, so give at least 1GB for each")
+    return gigabytes
+
+
+def _events(port: int, replay_port: int) -> str:
+    """It binds no single address."""
+    endpoints = {"endpoint": f"tcp://*:{port}", "replay_endpoint": f"tcp://*:{replay_port}"}
+    return json.dumps({"publisher": "zmq", **endpoints}, separators=(",", ":"))
+
+
+def _environment(fleet: Fleet, seat: Seat) -> Environment:
+    environment: Environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpu_ids)} if seat.gpu_ids else {}
+    if is_ip_address(seat.address):
+        environment["SGLANG_HOST_IP"] = seat.address
+    if seat.role is not Role.DIRECT and fleet.transfer_backend == "mooncake":
+        environment["MOONCAKE_PROTOCOL"] = "rdma" if fleet.engine.ib_device else "tcp"
+    if fleet.engine.force_rdma:
+        environment["MC_FORCE_TCP"] = None
+    if fleet.model.device == "cpu" and sys.platform == "linux" and is_this_machine(seat.host.host):
+        # Left alone, every worker's threads would spin on the same cores.
+        cores, worker_count = sorted(os.sched_getaffinity(0)), sum(seat.host.worker_counts)
+        size = max(1, len(cores) // worker_count)
+        own = cores[seat.index * size % len(cores) :][:size]
+        ranks = [own[rank % len(own) :: seat.tp_size] for rank in range(seat.tp_size)]
+        environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, each)) for each in ranks)
+    return environment

@@ -1,0 +1,118 @@
+"""Starting a vLLM server."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from warmturn.common.errors import require
+from warmturn.common.units import parse_bytes
+from warmturn.fleet.launchers.command import Command, Environment, is_ip_address, options
+from warmturn.fleet.launchers.parsers import parsers_of
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.topology import Seat
+from warmturn.routing.model import Role
+
+Json = dict[str, Any]
+
+# This form takes a free port on the worker's own address. Any other listens on all of them.
+_OWN_ADDRESS = "tcp://*:0"
+_EVENTS = {
+    "enable_kv_cache_events": True,
+    "publisher": "zmq",
+    "endpoint": _OWN_ADDRESS,
+    "replay_endpoint": _OWN_ADDRESS,
+}
+_KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.DIRECT: "kv_both"}
+
+
+def vllm_command(fleet: Fleet, seat: Seat) -> Command:
+    model, engine, (tool_call_parser, reasoning_parser) = fleet.model, fleet.engine, parsers_of(fleet)
+    require(not model.model_path.startswith("-"), "--model-path may not start with a dash")
+    connector = _connector(fleet, seat)
+    flags = options(
+        host=seat.host.host,
+        port=seat.port,
+        # Offline, it would otherwise call itself by the model's folder.
+        served_model_name=model.model_name,
+        tensor_parallel_size=seat.tp_size if seat.tp_size > 1 else None,
+        dtype=None if model.dtype == "auto" else model.dtype,
+        kv_cache_dtype=None if engine.kv_cache_dtype == "auto" else engine.kv_cache_dtype,
+        # It counts for each rank.
+        kv_cache_memory_bytes=parse_bytes(model.kv_cache_bytes) // seat.tp_size if model.kv_cache_bytes else None,
+        load_format="dummy" if model.random_weights else None,
+        trust_remote_code=engine.trust_remote_code,
+        enable_prompt_tokens_details=True,
+        enable_auto_tool_choice=bool(tool_call_parser),
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        kv_transfer_config=connector and _compact(connector),
+        kv_events_config=_compact(_EVENTS) if engine.kv_events else None,
+    )
+    arguments = [*_program(fleet), model.model_path, *flags, *seat.host.extra_arguments(seat.role)]
+    return Command(seat.name, arguments, seat.url, _environment(fleet, seat))
+
+
+def _program(fleet: Fleet) -> list[str]:
+    beside_us = Path(sys.executable).with_name("vllm")
+    program = fleet.engine.program() or [str(beside_us) if importlib.util.find_spec("vllm") else "vllm"]
+    if program[-1].endswith(".api_server"):
+        return [*program, "--model"]
+    return program if program[-1] == "serve" else [*program, "serve"]
+
+
+def _connector(fleet: Fleet, seat: Seat) -> Json | None:
+    """`--kv-offloading-size` would replace the hand-off's connector. Of several, the first with a hit loads."""
+    parts = list(filter(None, (_handoff(fleet, seat), _host_tier(fleet, seat))))
+    if not parts:
+        return None
+    whole = parts[0] if len(parts) == 1 else _config("MultiConnector", _KV_ROLES[seat.role], connectors=parts)
+    # A pull that fails is then slow, and no error.
+    return whole | {"kv_load_failure_policy": "recompute"}
+
+
+def _handoff(fleet: Fleet, seat: Seat) -> Json | None:
+    kv_role, devices = _KV_ROLES[seat.role], fleet.engine.ib_device
+    if seat.role is Role.DIRECT:
+        return None
+    if fleet.transfer_backend == "mooncake":
+        link = {"mooncake_protocol": "rdma", "device_name": devices} if devices else {"mooncake_protocol": "tcp"}
+        return _config("MooncakeConnector", kv_role, **link)
+    # Its threads spin, which on a CPU takes the cores from the model.
+    return _config("NixlConnector", kv_role, **({"num_threads": 0} if fleet.model.device == "cpu" else {}))
+
+
+def _host_tier(fleet: Fleet, seat: Seat) -> Json | None:
+    if fleet.model.host_cache_bytes is None:
+        return None
+    require(fleet.model.device != "cpu", "--host-cache-bytes: vLLM's own host tier does not start on a CPU")
+    tier: Json = {"cpu_bytes_to_use": parse_bytes(fleet.model.host_cache_bytes), "offload_prompt_only": False}
+    if seat.role is Role.DIRECT and seat.bootstrap_port:
+        peers = {"type": "p2p", "host": seat.address, "port": seat.bootstrap_port}
+        tier |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [peers]}
+    return _config("OffloadingConnector", "kv_both", **tier)
+
+
+def _config(connector: str, kv_role: str, **extra: object) -> Json:
+    return {"kv_connector": connector, "kv_role": kv_role} | ({"kv_connector_extra_config": extra} if extra else {})
+
+
+def _environment(fleet: Fleet, seat: Seat) -> Environment:
+    environment: Environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpu_ids)} if seat.gpu_ids else {}
+    if fleet.model.device == "cpu":
+        environment["VLLM_TARGET_DEVICE"] = "cpu"
+    if is_ip_address(seat.address):
+        environment["VLLM_HOST_IP"] = seat.address
+    if seat.role is not Role.DIRECT and fleet.transfer_backend == "nixl":
+        environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = seat.address
+        environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(seat.bootstrap_port)
+    elif seat.role is Role.PREFILL:
+        environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(seat.bootstrap_port)
+    if fleet.engine.force_rdma:
+        environment["MC_FORCE_TCP"] = None
+    return environment
+
+
+def _compact(content: object) -> str:
+    return json.dumps(content, separators=(",", ":"))

@@ -1,0 +1,84 @@
+"""A whole fleet, whether flags or a file described it, and what rules one out before anything is launched."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.fleet.gpus import assign_gpus
+from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.routing.model import Role, unmet_need, without_decode_prefill
+from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.worker.settings import ModelSettings
+
+_FOR_ANY_ENGINE = ("--engine-command", "--kv-events")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    hosts: tuple[FleetSettings, ...]
+    model: ModelSettings
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    routing: RoutingSettings = field(default_factory=RoutingSettings)
+    # Where the router listens, if not on the first host's address.
+    router_host: str | None = None
+
+    def __post_init__(self) -> None:
+        model = self.model
+        for flag in changed_flags(self.engine):
+            require(not model.is_ours or flag in _FOR_ANY_ENGINE, f"{flag} is for vllm and sglang, not {model.engine}")
+        require(
+            not self.engine.ib_device or model.transfer_backend != "nixl",
+            "--ib-device selects Mooncake, and --transfer-backend says nixl",
+        )
+        self.routing.require_honoured_by(model.engine)
+        for host in self.hosts:
+            assign_gpus(host, model)
+        for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
+            hands_off = model.is_ours or Role.PREFILL in self.roles
+            require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")
+
+    @property
+    def roles(self) -> list[Role]:
+        return [role for host in self.hosts for role in roles_on(host)]
+
+    @property
+    def transfer_backend(self) -> str:
+        if self.engine.ib_device:
+            return "mooncake"
+        is_unsaid = self.model.transfer_backend == "auto" and not self.model.is_ours
+        return "nixl" if is_unsaid else self.model.transfer_backend
+
+    def routed_by(self, flags: RoutingSettings) -> "Fleet":
+        """Routing flags go over a file's settings."""
+        kept = self.routing.for_mechanisms(flags.mechanisms()) if flags.mechanism else self.routing
+        return replace(self, routing=replace(kept, **flags.given()))
+
+    def why_not(self, mechanism: Mechanism) -> str | None:
+        roles, engine = self.roles, self.model.engine
+        need = unmet_need(mechanism, roles)
+        if need or mechanism is Mechanism.PD_COLO or self.model.is_ours:
+            return need
+        if Role.PREFILL in roles and Role.DECODE not in roles:
+            return f"{mechanism} on {engine} needs a decode worker, since direct ones take no hand-off"
+        if engine == "sglang" and Role.DECODE in roles and Role.PREFILL not in roles:
+            return f"{mechanism} on sglang needs a prefill worker, since its decode workers cannot prefill"
+        return None
+
+    def require_able(self, mechanism: Mechanism) -> None:
+        if cause := self.why_not(mechanism):
+            raise UsageError(cause)
+
+    def caveat(self, mechanism: Mechanism) -> str | None:
+        is_limited = (
+            self.model.engine == "sglang" and mechanism is Mechanism.KVCACHE_CENTRIC and Role.DECODE in self.roles
+        )
+        return f"SGLang's {without_decode_prefill(Role.DIRECT in self.roles)}." if is_limited else None
+
+    def settings(self) -> dict[str, Any]:
+        """For a run's summary."""
+        hosts = asdict(self.hosts[0]) if len(self.hosts) == 1 else {"hosts": list(map(asdict, self.hosts))}
+        return asdict(self.model) | asdict(self.engine) | hosts
+
+
+def roles_on(host: FleetSettings) -> list[Role]:
+    return [role for role, count in zip(Role, host.worker_counts, strict=True) for _ in range(count)]

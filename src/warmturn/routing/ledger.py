@@ -1,0 +1,103 @@
+"""How much of each session a worker still has, from its KV events and with no tokenizer.
+
+Events name blocks by opaque hashes, and say which session stored them. The ledger keeps one mark for each stretch
+of blocks, linked to the mark before it. Engines evict a prefix from its tail, so a session has what lies up to the
+last mark that is left on its chain.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+_STRETCH_TOKENS = 128
+# Against a worker that reports stores and no removals. Real caches have far fewer.
+_MAX_MARKS = 500_000
+_MAX_SESSIONS = 50_000
+
+# Tokens gone from the end of each session's last turn. None where that can no longer be told.
+Losses = dict[str, int | None]
+
+
+@dataclass(eq=False, slots=True)
+class _Mark:
+    parent: "_Mark | None"
+    end_token: int
+    # The tiers and cache groups that hold its block.
+    places: tuple[Hashable, ...]
+    # The sessions for which it is the last that is left.
+    tip_of: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class _Chain:
+    tip: _Mark
+    stored_tokens: int
+
+
+@dataclass(slots=True)
+class Ledger:
+    _marks: dict[Hashable, _Mark] = field(default_factory=dict)
+    _chains: OrderedDict[str, _Chain] = field(default_factory=OrderedDict)
+
+    def resident_tokens(self) -> dict[str, int]:
+        return {session_id: chain.tip.end_token for session_id, chain in self._chains.items()}
+
+    def store(
+        self, session_id: str | None, parent: Hashable, hashes: Sequence[Hashable], block_tokens: int, place: Hashable
+    ) -> Losses:
+        for block in self._marks.keys() & hashes:
+            mark = self._marks[block]
+            mark.places = tuple({*mark.places, place})
+        if session_id is None or not hashes:
+            return {}
+        losses = self.clear() if len(self._marks) > _MAX_MARKS else {}
+        chain, above = self._chains.get(session_id), self._marks.get(parent)
+        if above is None and parent is not None and chain:
+            # It goes on from within a stretch, which is most likely its own last.
+            above = chain.tip.parent
+        first_token, stride = above.end_token if above else 0, max(1, _STRETCH_TOKENS // max(block_tokens, 1))
+        for count in (*range(stride, len(hashes), stride), len(hashes)):
+            above = self._marks.setdefault(
+                hashes[count - 1], _Mark(above, first_token + count * block_tokens, (place,))
+            )
+        assert above is not None
+        self._end_chain(session_id)
+        self._chains[session_id] = _Chain(above, above.end_token)
+        above.tip_of += (session_id,)
+        if len(self._chains) > _MAX_SESSIONS:
+            oldest = next(iter(self._chains))
+            self._end_chain(oldest)
+            losses[oldest] = None
+        return losses | {session_id: 0}
+
+    def remove(self, hashes: Sequence[Hashable], place: Hashable) -> Losses:
+        gone = []
+        for block in self._marks.keys() & hashes:
+            mark = self._marks[block]
+            mark.places = tuple(each for each in mark.places if each != place)
+            if not mark.places:
+                gone.append(self._marks.pop(block))
+        losses: Losses = {}
+        for mark in gone:
+            left = mark.parent if mark.tip_of else None
+            while left and not left.places:
+                left = left.parent
+            for session_id in mark.tip_of:
+                chain = self._chains[session_id]
+                losses[session_id] = chain.stored_tokens - (left.end_token if left else 0)
+                if left:
+                    chain.tip = left
+                    left.tip_of += (session_id,)
+                else:
+                    del self._chains[session_id]
+        return losses
+
+    def clear(self) -> Losses:
+        unknown: Losses = dict.fromkeys(self._chains)
+        self._marks.clear()
+        self._chains.clear()
+        return unknown
+
+    def _end_chain(self, session_id: str) -> None:
+        if chain := self._chains.pop(session_id, None):
+            chain.tip.tip_of = tuple(each for each in chain.tip.tip_of if each != session_id)

@@ -1,0 +1,98 @@
+"""From a turn and the worker that is to answer it, to a route and what that adds to each worker's load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from warmturn.common.errors import given_or
+from warmturn.routing.admission import Room, why_not_direct, why_not_kept, why_not_seeded_on
+from warmturn.routing.loads import Charge
+from warmturn.routing.model import Prompt, Route, RouteKind, WorkerSpec
+from warmturn.routing.sessions import Session
+from warmturn.routing.settings import Mechanism, RoutingSettings
+
+# After these the session is expected to go direct.
+_SEEDS = ("seed", "reseed", "large-append")
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What is known of a turn while it is being routed."""
+
+    prompt: Prompt
+    session_id: str
+    # As the turn found it.
+    session: Session
+    # Tokens of this prompt on each worker, by the router's belief.
+    cached: dict[str, int]
+
+
+class Planner:
+    def __init__(self, settings: RoutingSettings) -> None:
+        self._settings = settings
+        self._mechanism = settings.only_mechanism()
+        self._threshold_tokens = settings.direct_max_uncached_tokens()
+
+    def plan(
+        self,
+        turn: Turn,
+        worker: WorkerSpec,
+        holder: WorkerSpec,
+        room: Room,
+        pick_prefiller: Callable[[], WorkerSpec] | None,
+    ) -> tuple[Route, list[Charge]]:
+        """`holder` is where the most of the prompt can be had from."""
+        prompt, cached = turn.prompt, turn.cached
+        pulls = holder is not worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
+        leaves_home, uncached = pulls and holder.name == turn.session.home, prompt.tokens - cached[holder.name]
+        is_direct, reason = (
+            self._reason(turn, worker, room, uncached) if pick_prefiller else (True, "no-prefill-worker")
+        )
+        route = Route(RouteKind.DIRECT, reason, prompt, turn.session_id, turn.session.turn, worker.name)
+        if pick_prefiller and not is_direct:
+            prefiller = pick_prefiller()
+            route = self._through(prefiller, route)
+            has_source = (
+                prefiller.pulls and holder.pulls and (leaves_home or cached[holder.name] > cached[prefiller.name])
+            )
+            if has_source:
+                route = replace(route, source=holder.name, drop_source=leaves_home and holder.drops)
+            to_compute = prompt.tokens - max(cached[holder.name] if has_source else 0, cached[prefiller.name])
+            return route, [Charge(worker.name, 0, prompt.tokens), Charge(prefiller.name, to_compute, prompt.tokens)]
+        if pulls:
+            route = replace(route, kind=RouteKind.MOVE, reason="rebalance" if leaves_home else "shared-prefix")
+            route = replace(route, source=holder.name, drop_source=leaves_home and holder.drops)
+            return route, [Charge(worker.name, uncached, prompt.tokens)]
+        return route, [Charge(worker.name, prompt.tokens - cached[worker.name], prompt.tokens)]
+
+    def _reason(self, turn: Turn, worker: WorkerSpec, room: Room, uncached_tokens: int) -> tuple[bool, str]:
+        """Whether a turn skips the prefill workers, and why or why not."""
+        settings, prompt, session = self._settings, turn.prompt, turn.session
+        if not worker.takes_handoff:
+            return True, "direct-worker"
+        if self._mechanism is Mechanism.PD_DISAGGREGATION:
+            return False, "always-prefill"
+        if uncached_tokens <= self._threshold_tokens:
+            refusal = why_not_direct(settings, room) if worker.serves_alone else "decode-cannot-prefill"
+            return refusal is None, refusal or "small-append"
+        if refusal := why_not_kept(settings, prompt, session.turn):
+            return False, refusal
+        # If more is missing than the prompt has grown by, the history was evicted or rewritten.
+        missing_tokens = min(session.answered_tokens(prompt), prompt.tokens) - (prompt.tokens - uncached_tokens)
+        if session.is_kept and missing_tokens <= self._threshold_tokens:
+            return False, "large-append"
+        return False, why_not_seeded_on(settings, room) or ("reseed" if session.is_kept else "seed")
+
+    def _through(self, prefiller: WorkerSpec, route: Route) -> Route:
+        settings, seeds = self._settings, route.reason in _SEEDS
+        priority = given_or(settings.kvcache_prefill_normal_priority, 100)
+        if seeds:
+            priority = given_or(settings.kvcache_prefill_direct_priority, -100)
+        keeps_backup = settings.kvcache_prefill_backup_policy == "capacity-backup"
+        return replace(
+            route,
+            kind=RouteKind.PREFILL,
+            prefill_worker=prefiller.name,
+            is_kept=not route.reason.startswith("unseeded"),
+            prefill_evicts_first=seeds and prefiller.evicts_on_hint and not keeps_backup,
+            prefill_priority=priority if settings.kvcache_prefill_priority_eviction else None,
+        )
