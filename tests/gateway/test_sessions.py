@@ -92,7 +92,7 @@ def test_every_api_gives_the_same_account(answer):
     assert Usage.read(json.dumps(answer).encode()) == Usage(100, 7, 64)
 
 
-def test_a_record_profiles_to_the_reuse_that_the_worker_reported_and_holds_no_text(host, tmp_path, caplog):
+def test_a_record_profiles_to_the_reuse_that_the_worker_reported_and_holds_no_text(host, tmp_path, caplog, capsys):
     worker, path, replies = host.timed_worker(), tmp_path / "served.jsonl", []
     caplog.set_level(logging.DEBUG)
     for restart in range(2):
@@ -112,8 +112,9 @@ def test_a_record_profiles_to_the_reuse_that_the_worker_reported_and_holds_no_te
     assert found.input_tokens == sum(reply.json["usage"]["prompt_tokens"] for reply in replies)
     assert (found.requests, found.sessions, found.output_tokens, found.recorded_reuse) == (20, 4, 400, reported)
     assert found.ideal_reuse_with_generated == pytest.approx(reported, abs=0.02)
-    assert "secret" not in path.read_text() + caplog.text
-    logged = [json.loads(each.message) for each in caplog.records if each.name == "warmturn.turns"]
+    turn_log = capsys.readouterr().err
+    assert "secret" not in path.read_text() + caplog.text + turn_log
+    logged = list(map(json.loads, turn_log.splitlines()))
     assert [each["usage"]["cached_tokens"] for each in logged] == [reply.cached_tokens for reply in replies]
 
 

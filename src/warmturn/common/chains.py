@@ -16,20 +16,25 @@ TEXT_BYTES_PER_TOKEN = 4
 # An image's or a file's tokens have nothing to do with the length of its encoding.
 ATTACHMENT_TOKENS = 1500
 
+_MIX_ROUNDS = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
+_LAST_SHIFT = np.uint64(31)
+
 
 def shared_length(left: KeyChain, right: KeyChain) -> int:
     """Count the leading keys in common. Chains that differ once differ from there on, so bisection finds it."""
     limit = min(len(left), len(right))
-    if limit == 0 or left[limit - 1] == right[limit - 1]:
+    if limit == 0 or left.item(limit - 1) == right.item(limit - 1):
         return limit
-    return bisect_left(range(limit), True, key=lambda index: bool(left[index] != right[index]))
+    return bisect_left(range(limit), True, key=lambda index: bool(left.item(index) != right.item(index)))
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Hash every element at once, with the SplitMix64 finaliser. Not for secrets."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    for shift, factor in _MIX_ROUNDS:
+        values = values ^ (values >> shift)
+        values *= factor
+    values ^= values >> _LAST_SHIFT
+    return values
 
 
 def counters(count: int, start: int = 0) -> NDArray[np.uint64]:
@@ -44,10 +49,13 @@ def chain_of_bytes(content: bytes, salt: int = 0) -> KeyChain:
     """A key for each whole part of `CHAIN_PART_BYTES`."""
     part_words = CHAIN_PART_BYTES // 8
     words = np.frombuffer(content, np.uint64, len(content) // CHAIN_PART_BYTES * part_words).reshape(-1, part_words)
-    weights = scramble(counters(part_words, start=1))
-    return _chain(scramble(words + weights).sum(axis=1) + np.uint64(salt))
+    # A weighted sum reads the bytes once and copies none. It can miss a change, rarely, in two words' last bytes alone.
+    return _chain(words @ _WORD_WEIGHTS + np.uint64(salt))
 
 
 def _chain(parts: NDArray[np.uint64]) -> KeyChain:
     # A running sum makes each key stand for all the parts before it, with no loop in Python.
     return scramble(parts + counters(len(parts), start=1)).cumsum()
+
+
+_WORD_WEIGHTS = scramble(counters(CHAIN_PART_BYTES // 8, start=1)) | np.uint64(1)

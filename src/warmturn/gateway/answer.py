@@ -1,12 +1,14 @@
 """A worker's answer on its way to the client: whole lines, as they came, with the ends kept for the account."""
 
 import re
+from collections import deque
 
 import aiohttp
 from aiohttp import web
 
 from warmturn import httpd
 from warmturn.gateway.apis import Api, Usage, with_cached_tokens
+from warmturn.gateway.connections import BrokenReply, Reply
 from warmturn.wire import sse
 from warmturn.wire.errors import ApiError
 
@@ -28,7 +30,8 @@ class Answer:
         self._api = api
         self._headers = headers
         self._head = b""
-        self._recent: list[bytes] = []
+        self._recent: deque[bytes] = deque(maxlen=6)
+        self._unfinished = bytearray()
 
     @property
     def usage(self) -> Usage:
@@ -43,7 +46,8 @@ class Answer:
 
     @property
     def has_reported_error(self) -> bool:
-        return self.stream is not None and _ERROR_EVENT.search(self._tail()) is not None
+        tail = self._tail()
+        return b'"error"' in tail and _ERROR_EVENT.search(tail) is not None
 
     def refusal_in(self, first: bytes) -> web.Response | None:
         """Engines send their headers early, so they can report a failure only as the stream's first event."""
@@ -58,30 +62,31 @@ class Answer:
             self.is_whole = True
         return web.Response(body=body, status=status, content_type=content_type, headers=self._headers)
 
-    async def pass_on(self, first: bytes, content: aiohttp.StreamReader) -> web.StreamResponse:
+    async def pass_on(self, first: bytes, reply: Reply) -> web.StreamResponse:
         """Reads only as fast as the client does."""
-        stream = self.stream = httpd.event_stream()
+        request, stream = self._request, httpd.event_stream()
+        self.stream, self._head = stream, first[:_KEPT_BYTES]
         stream.headers.update(self._headers)
-        await stream.prepare(self._request)
-        received, recent, unfinished = first, self._recent, bytearray()
-        self._head = first[:_KEPT_BYTES]
-        while received:
-            if unfinished or not received.endswith(b"\n"):
-                received = _whole_lines(unfinished, received)
-            if received:
-                received = received if self.most_cached_tokens is None else self._corrected(received)
-                recent.append(received)
-                self.chunk_count += 1
-                if len(recent) > 8:
-                    del recent[:4]
-                await stream.write(received)
-            received = await content.readany()
-        if unfinished:
-            recent.append(bytes(unfinished))
+        await stream.prepare(request)
+        # Writing nothing would not send the headers, and from here on bytes go straight to the socket.
+        await stream.write(self._ready(first) or b"\n")
+        transport, protocol, is_chunked = request.transport, request.protocol, request.version >= aiohttp.HttpVersion11
+
+        def send(received: bytes) -> bool:
+            if transport is None or transport.is_closing():
+                raise ConnectionResetError
+            if content := self._ready(received):
+                transport.write(b"%x\r\n%b\r\n" % (len(content), content) if is_chunked else content)
+            return not protocol.writing_paused
+
+        while not await reply.pour_into(send):
+            await request.writer.drain()
+        if self._unfinished:
+            self._recent.append(bytes(self._unfinished))
         if self._api.last_words and not self.has_said_last_words:
-            raise aiohttp.ClientPayloadError("the stream ended early")
+            raise BrokenReply("the stream ended early")
         self.is_whole = True
-        await stream.write_eof(bytes(unfinished))
+        await stream.write_eof(bytes(self._unfinished))
         return stream
 
     async def end_with(self, failure: ApiError) -> web.StreamResponse:
@@ -89,6 +94,16 @@ class Answer:
         # The blank line ends whatever event was under way.
         await self.stream.write_eof(b"\n" + self._api.error_event(failure))
         return self.stream
+
+    def _ready(self, received: bytes) -> bytes:
+        """What the client can be sent now."""
+        if self._unfinished or not received.endswith(b"\n"):
+            received = _whole_lines(self._unfinished, received)
+        if received:
+            received = received if self.most_cached_tokens is None else self._corrected(received)
+            self._recent.append(received)
+            self.chunk_count += 1
+        return received
 
     def _tail(self) -> bytes:
         return b"".join(chunk[-_KEPT_BYTES:] for chunk in self._recent)
@@ -101,7 +116,7 @@ def _whole_lines(unfinished: bytearray, received: bytes) -> bytes:
     """Keeps half a line back, so that a failure never leaves the client with half an event."""
     unfinished += received
     if len(unfinished) > sse.MAX_EVENT_BYTES:
-        raise aiohttp.ClientPayloadError("an event is over the size limit")
+        raise BrokenReply("an event is over the size limit")
     end = unfinished.rfind(b"\n", len(unfinished) - len(received)) + 1
     lines = bytes(unfinished[:end])
     del unfinished[:end]

@@ -72,6 +72,8 @@ class Usage:
         sections = [content[start : start + _USAGE_BYTES]] if start >= 0 else []
         if content.startswith(b"event: message_start"):
             sections.append(content[content.find(b'"usage"') :].partition(b"\n")[0])
+        if not sections:
+            return cls()
 
         def count(*names: bytes) -> int | None:
             found = (_count_of(name).search(section) for section in sections for name in names)

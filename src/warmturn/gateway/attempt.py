@@ -2,20 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import TypeVar
 
-import aiohttp
 from aiohttp import web
 
 from warmturn.gateway.answer import Answer
 from warmturn.gateway.apis import Usage
+from warmturn.gateway.connections import BrokenReply, Connections, NoConnection, Reply
 from warmturn.gateway.dialects.base import Call, Legs, Upstream
 from warmturn.gateway.pool import Pool
 from warmturn.gateway.servers import Server
 from warmturn.routing.router import Router
 from warmturn.wire import headers, sse
 from warmturn.wire.errors import ApiError
+
+Taken = TypeVar("Taken")
 
 _RELEASE_TIMEOUT_S = 60.0
 
@@ -41,7 +44,7 @@ class Attempt:
         passed_headers: Mapping[str, str],
         router: Router,
         pool: Pool,
-        http: aiohttp.ClientSession,
+        connections: Connections,
     ) -> None:
         route = legs.route
         self.legs = legs
@@ -51,7 +54,7 @@ class Attempt:
         self._headers = {**passed_headers, headers.SESSION_ID: route.session_id, headers.TURN: str(route.turn)}
         self._router = router
         self._pool = pool
-        self._http = http
+        self._connections = connections
         self._prefill_reply: bytes | None = None
         self._is_prefilled = False
         # A leg never reached its worker.
@@ -79,8 +82,7 @@ class Attempt:
     async def _prefill(self, prefiller: Upstream) -> bytes:
         """Returns the answering leg's body."""
         dialect = prefiller.dialect
-        async with self._post(prefiller, dialect.prefill_body(self.legs)) as reply:
-            content = await reply.read()
+        content = await self._leg(prefiller, dialect.prefill_body(self.legs), Reply.read)
         try:
             body = b"" if dialect.is_concurrent else dialect.handoff_body(self.legs, content)
         except ApiError as error:
@@ -105,19 +107,21 @@ class Attempt:
             answer.cancel()
             await asyncio.gather(prefill, answer, return_exceptions=True)
 
-    async def _answer(self, body: bytes) -> web.StreamResponse:
-        async with self._post(self.legs.worker, body) as reply:
-            if reply.content_type != sse.CONTENT_TYPE:
-                self._note_started()
-                return self.answer.whole(reply.status, reply.content_type, await reply.read())
-            # Engines send their headers before the prefill, and until its first bytes a turn can go elsewhere.
-            first = await reply.content.readany()
-            if not first:
-                raise aiohttp.ClientPayloadError("the stream was empty")
-            if refusal := self.answer.refusal_in(first):
-                raise LegFailed(self.legs.route.worker, f"error {refusal.status} in its stream", refusal)
+    def _answer(self, body: bytes) -> Coroutine[None, None, web.StreamResponse]:
+        return self._leg(self.legs.worker, body, self._pass_on)
+
+    async def _pass_on(self, reply: Reply) -> web.StreamResponse:
+        if reply.content_type != sse.CONTENT_TYPE:
             self._note_started()
-            return await self.answer.pass_on(first, reply.content)
+            return self.answer.whole(reply.status, reply.content_type, await reply.read())
+        # Engines send their headers before the prefill, and until its first bytes a turn can go elsewhere.
+        first = await reply.read_some()
+        if not first:
+            raise BrokenReply("the stream was empty")
+        if refusal := self.answer.refusal_in(first):
+            raise LegFailed(self.legs.route.worker, f"error {refusal.status} in its stream", refusal)
+        self._note_started()
+        return await self.answer.pass_on(first, reply)
 
     def _note_prefilled(self) -> None:
         if self.legs.prefiller and not self._is_prefilled:
@@ -141,38 +145,33 @@ class Attempt:
         self._note_prefilled()
         self._router.started(self.legs.route)
 
-    @asynccontextmanager
-    async def _post(self, worker: Upstream, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _leg(self, worker: Upstream, body: bytes, take: Callable[[Reply], Awaitable[Taken]]) -> Taken:
         name, server = worker.spec.name, self._pool.server_of.get(worker.spec.name)
         if server is None or server.trouble:
             self._has_missed_worker = True
             raise LegFailed(name, "it is down")
         try:
-            async with server.leg(), self._send(Call(worker, self.legs.api.path, body)) as reply:
-                if reply.status != 200:
-                    refusal = self.answer.whole(reply.status, reply.content_type, await reply.read())
-                    raise LegFailed(name, f"HTTP {reply.status}", refusal)
-                yield reply
-        except (aiohttp.ClientError, TimeoutError) as error:
-            # Writing to a client that has gone raises one of these too.
-            if self._request.transport is None or self._request.transport.is_closing():
-                raise ConnectionResetError from error
-            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            with await self._send(Call(worker, self.legs.api.path, body), server.legs) as reply:
+                if reply.status == 200:
+                    return await take(reply)
+                refusal = self.answer.whole(reply.status, reply.content_type, await reply.read())
+                raise LegFailed(name, f"HTTP {reply.status}", refusal)
+        except BrokenReply as error:
+            if isinstance(error, NoConnection):
                 self._has_missed_worker = True
-                server.set_trouble("it takes no connection")
-            raise LegFailed(
-                name, "it stopped answering" if isinstance(error, TimeoutError) else type(error).__name__
-            ) from error
+                server.set_trouble(str(error))
+            raise LegFailed(name, str(error)) from error
 
-    def _send(self, call: Call) -> "aiohttp.client._RequestContextManager":
+    def _send(self, call: Call, under_way: set[Reply]) -> Awaitable[Reply]:
         named = self._headers if call.worker.rank is None else self._headers | {headers.RANK: str(call.worker.rank)}
-        return self._http.post(call.worker.url + call.path, data=call.body, headers=named, allow_redirects=False)
+        return self._connections.post(call.worker.url, call.path, named, call.body, under_way)
 
     async def _release(self, call: Call) -> None:
         # If this fails too, the hold still ends with its lease.
-        with suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(_RELEASE_TIMEOUT_S), self._send(call) as reply:
-                await reply.read()
+        with suppress(BrokenReply, TimeoutError):
+            async with asyncio.timeout(_RELEASE_TIMEOUT_S):
+                with await self._send(call, set()) as reply:
+                    await reply.read()
 
 
 def route_headers(legs: Legs) -> dict[str, str]:

@@ -50,7 +50,7 @@ class Pool:
         self._routing = routing
         self._settings = settings
         self._serving = serving
-        self._http = http
+        self.http = http
         self._watches: dict[Server, asyncio.Task[None]] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._listenings: dict[str, asyncio.Task[None]] = {}
@@ -129,7 +129,7 @@ class Pool:
         name = next(name for name in map(address.role.worker_name, count()) if name not in self.servers)
         server = self.servers[name] = Server(name, address, self._tell_router)
         timing = self._serving.health_interval_s, self._serving.health_timeout_s
-        self._watches[server] = asyncio.create_task(server.watch(self._http, *timing, partial(self._meet, server)))
+        self._watches[server] = asyncio.create_task(server.watch(self.http, *timing, partial(self._meet, server)))
         return server
 
     def _dismiss(self, server: Server) -> None:
@@ -146,7 +146,7 @@ class Pool:
         self._accept(server, await self._introduce(server))
 
     async def _introduce(self, server: Server) -> list[Upstream]:
-        fetch = fetcher(server.address.url, self._http, self._serving.health_timeout_s)
+        fetch = fetcher(server.address.url, self.http, self._serving.health_timeout_s)
         return await introduce(server.name, server.address, self._settings.engine, fetch)
 
     def _accept(self, server: Server, met: list[Upstream]) -> None:
@@ -173,7 +173,7 @@ class Pool:
         name = worker.spec.name
         try:
             with suppress(UsageError):
-                fetch = fetcher(worker.url, self._http, _RECALL_TIMEOUT_S)
+                fetch = fetcher(worker.url, self.http, _RECALL_TIMEOUT_S)
                 self._router.recall(name, await worker.dialect.resident_sessions(worker, fetch), time.monotonic())
             if worker.events:
                 await EventFollower(name, worker.events, self._router).follow(partial(self._recalling.discard, name))

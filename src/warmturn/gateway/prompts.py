@@ -5,6 +5,7 @@ A turn's JSON repeats the turn before it up to the closing bracket, so equal byt
 
 import re
 
+import numpy as np
 import xxhash
 
 from warmturn.common.chains import ATTACHMENT_TOKENS, TEXT_BYTES_PER_TOKEN, chain_of_bytes
@@ -17,6 +18,9 @@ _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "promp
 _BILLING_LINE = re.compile(rb'x-anthropic-billing-header[^"]*')
 _CACHE_MARK = re.compile(rb',\s*"cache_control":\s*\{[^{}]*\}')
 _ENCODED_FILE = re.compile(rb'(?:base64,|"data":\s*")[\w+/=\\]{8192,}')
+# Half of the shortest such file.
+_WINDOW_BYTES = 4096
+_SAMPLE_BYTES = 128
 _BATCH = re.compile(rb'\[\s*["\[]')
 _OUTPUT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _GENERATE_LIMIT = re.compile(rb'"max_new_tokens"\s*:\s*(\d+)')
@@ -47,7 +51,7 @@ def prompt_of(fields: Fields, text_scale: float = 1.0, is_only_turn: bool = Fals
     content = b"".join(memoryview(fields[name])[:-1] for name in _PROMPT_FIELDS if name in fields)
     if "system" in fields:
         content = _CACHE_MARK.sub(b"", _BILLING_LINE.sub(b"", content, count=1))
-    if b"base64" in content:
+    if _may_hold_a_file(content):
         content = _ENCODED_FILE.sub(_stand_in, content)
     is_token_ids = _is_token_ids(content)
     return Prompt(
@@ -63,6 +67,12 @@ def prompt_of(fields: Fields, text_scale: float = 1.0, is_only_turn: bool = Fals
 def is_one_sequence(fields: Fields) -> bool:
     is_batch = "prompt" in fields and _BATCH.match(memoryview(fields["prompt"]))
     return not is_batch and bytes(fields.get("n", b"1")) in (b"1", b"null")
+
+
+def _may_hold_a_file(content: bytes) -> bool:
+    """An encoded file has no space in it, and looking for spaces is far quicker than looking for a word."""
+    samples = np.frombuffer(content, np.uint8, len(content) // _WINDOW_BYTES * _WINDOW_BYTES).reshape(-1, _WINDOW_BYTES)
+    return not (samples[:, :_SAMPLE_BYTES] == ord(" ")).any(axis=1).all() and b"base64" in content
 
 
 def _is_token_ids(content: bytes) -> bool:

@@ -1,11 +1,8 @@
 """Carrying a turn to its end: another route if one fails before the first byte, and one account of it after."""
 
 import asyncio
-import logging
 import time
-from dataclasses import replace
 
-import aiohttp
 import msgspec
 from aiohttp import web
 
@@ -13,19 +10,19 @@ from warmturn import httpd
 from warmturn.gateway.admission import ask_for_admission
 from warmturn.gateway.apis import APIS, Api, Usage
 from warmturn.gateway.attempt import Attempt, LegFailed, route_headers
+from warmturn.gateway.connections import Connections
 from warmturn.gateway.dialects.base import ROUTER_FIELDS, Legs
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.pool import Pool
 from warmturn.gateway.prompts import TokenScale, is_one_sequence, prompt_of
 from warmturn.gateway.recorder import Recorder
+from warmturn.gateway.turn_log import log_turn
 from warmturn.routing.model import NoRoute, Route
 from warmturn.routing.router import Router
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire import headers
-from warmturn.wire.bodies import Fields, body_too_large, split_fields
+from warmturn.wire.bodies import MAX_BODY_BYTES, Fields, body_too_large, split_fields
 from warmturn.wire.errors import ApiError
-
-turn_log = logging.getLogger("warmturn.turns")
 
 _UPLOAD_TIMEOUT_S = 120.0
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate", "x-request-id")
@@ -37,7 +34,7 @@ class Relay:
         router: Router,
         routing: RoutingSettings,
         pool: Pool,
-        http: aiohttp.ClientSession,
+        connections: Connections,
         metrics: Metrics,
         recorder: Recorder | None,
         max_attempts: int,
@@ -45,7 +42,7 @@ class Relay:
         self._router = router
         self._routing = routing
         self._pool = pool
-        self._http = http
+        self._connections = connections
         self._metrics = metrics
         self._recorder = recorder
         self._max_attempts = max_attempts
@@ -84,20 +81,22 @@ class Relay:
     async def _admitted(self, legs: Legs, avoid: set[str]) -> Legs:
         route = legs.route
         try:
-            answer, pause_s = await ask_for_admission(legs.worker, route, self._http, self._routing.longest_pause_s)
+            answer, pause_s = await ask_for_admission(
+                legs.worker, route, self._pool.http, self._routing.longest_pause_s
+            )
         except BaseException:
             self._router.finished(route, None)
             raise
         if answer and self._routing.asks_for_admission and (taken := self._router.admit(route, answer, avoid)) != route:
             legs = self._legs(taken, legs.api, legs.content, legs.fields)
-        return replace(legs, pause_s=pause_s)
+        return msgspec.structs.replace(legs, pause_s=pause_s)
 
     async def _try(self, request: web.Request, legs: Legs) -> tuple[web.StreamResponse, str | None]:
         """The response, and the worker to avoid if another route could still do better."""
         passed = {
             name: value for name in _PASSED_HEADERS if (value := request.headers.get(name, "")).isascii() and value
         }
-        attempt, outcome = Attempt(request, legs, passed, self._router, self._pool, self._http), "abandoned"
+        attempt, outcome = Attempt(request, legs, passed, self._router, self._pool, self._connections), "abandoned"
         known_keys = self._router.known_keys(legs.route.prompt) if self._recorder else 0
         routed_s = time.monotonic() - legs.pause_s
         try:
@@ -130,8 +129,7 @@ class Relay:
         self._metrics.count(route, outcome, first_byte_s, usage)
         if self._recorder and attempt.first_byte_s:
             self._recorder.write(route, known_keys, duration_s, usage, output_tokens)
-        if turn_log.isEnabledFor(logging.INFO):
-            turn_log.info("%s", _log_entry(attempt.legs, outcome, first_byte_s, duration_s, usage))
+        log_turn(attempt.legs, outcome, first_byte_s, duration_s, usage)
 
     def _legs(self, route: Route, api: Api, content: bytes, fields: Fields) -> Legs:
         workers = self._pool.workers
@@ -156,13 +154,19 @@ class Relay:
 
 
 async def _body_of(request: web.Request) -> bytes:
+    if request.content.is_eof() and request.content.total_bytes <= MAX_BODY_BYTES:
+        return request.content.read_nowait()
     try:
         async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
-            return await request.read()
+            # `read` would copy it twice more.
+            parts, size = [], 0
+            async for part in request.content.iter_any():
+                parts.append(part)
+                if (size := size + len(part)) > MAX_BODY_BYTES:
+                    raise body_too_large()
+            return b"".join(parts)
     except TimeoutError:
         raise ApiError(f"The body did not arrive within {_UPLOAD_TIMEOUT_S:g} s", status=408) from None
-    except web.HTTPRequestEntityTooLarge:
-        raise body_too_large() from None
 
 
 def _without_router_fields(content: bytes) -> tuple[bytes, Fields]:
@@ -171,22 +175,3 @@ def _without_router_fields(content: bytes) -> tuple[bytes, Fields]:
         return content, fields
     kept = {name: raw for name, raw in fields.items() if name not in ROUTER_FIELDS}
     return msgspec.json.encode(kept), kept
-
-
-def _log_entry(legs: Legs, outcome: str, first_byte_s: float | None, duration_s: float, usage: Usage) -> str:
-    route = legs.route
-    entry = {
-        "path": legs.api.path,
-        "outcome": outcome,
-        "turn": route.turn,
-        "route": route.kind,
-        "reason": route.reason,
-        "worker": route.worker,
-        "prefill_worker": route.prefill_worker,
-        "source_worker": route.source,
-        "pause_s": round(legs.pause_s, 4),
-        "first_byte_s": first_byte_s and round(first_byte_s, 4),
-        "duration_s": round(duration_s, 4),
-        "usage": usage,
-    }
-    return msgspec.json.encode(entry).decode()

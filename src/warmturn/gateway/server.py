@@ -1,6 +1,7 @@
 """One router process."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -19,6 +20,7 @@ from warmturn.common.errors import UsageError, require
 from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence, listen, port_of, url_of
 from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.apis import APIS
+from warmturn.gateway.connections import Connections
 from warmturn.gateway.dialects.base import Address
 from warmturn.gateway.door import Door
 from warmturn.gateway.metrics import Metrics
@@ -33,7 +35,6 @@ from warmturn.routing.settings import Mechanism, RoutingSettings
 log = logging.getLogger(__name__)
 
 # An answer may take as long as it likes. The client's own patience ends it, or its worker's health check.
-_UPSTREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _SILENCE_S = 300
 
 
@@ -50,6 +51,8 @@ def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: Ro
 
     async def serve() -> None:
         async with serving_gateway(settings, serving, routing, keys, listener) as gateway:
+            # Otherwise every full collection walks all that has been imported, with streams waiting.
+            gc.freeze()
             url = url_of(settings.listen_at[0], port_of(listener), "https" if serving.tls_cert else "http")
             log.info("routing %s at %s", routing.only_mechanism(), url)
             if await httpd.until_signalled() == signal.SIGTERM:
@@ -69,8 +72,11 @@ async def serving_gateway(
     if need := unmet_need(mechanism, (address.role for address in addresses)):
         raise UsageError(need)
     router, door = Router([], routing), Door(serving, keys)
+    authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
     async with AsyncExitStack() as stack:
-        http = await stack.enter_async_context(_worker_session(keys, worker_tls))
+        http = await stack.enter_async_context(_control_session(authorization, worker_tls))
+        connections = Connections({"Content-Type": "application/json", **authorization}, worker_tls, _SILENCE_S)
+        stack.callback(connections.close)
         pool = Pool(router, routing, settings, serving, http)
         stack.push_async_callback(pool.close)
         await pool.start(addresses)
@@ -79,7 +85,7 @@ async def serving_gateway(
         if recorder:
             stack.callback(recorder.close)
         metrics = Metrics(router, door)
-        relay = Relay(router, routing, pool, http, metrics, recorder, serving.max_attempts)
+        relay = Relay(router, routing, pool, connections, metrics, recorder, serving.max_attempts)
         app = httpd.new_app(door.admit)
         app.add_routes(
             [*(web.post(path, relay.handle) for path in APIS), *AdminApi(router, pool, door, metrics).routes()]
@@ -109,18 +115,12 @@ def _tls(settings: ServingSettings) -> tuple[ssl.SSLContext | None, ssl.SSLConte
         raise UsageError(f"--tls-cert, --tls-key or --worker-ca cannot be used: {error}") from error
 
 
-def _worker_session(keys: Keys, tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
-    authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
+def _control_session(authorization: dict[str, str], tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
+    """For questions to workers, each of which has its own time limit."""
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_S, ssl=tls or True)
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(
-            limit=0,
-            keepalive_timeout=ENGINE_KEEP_ALIVE_S,
-            ssl=tls or True,
-            socket_factory=lambda address: give_up_on_silence(socket.socket(*address[:3]), _SILENCE_S),
-        ),
-        timeout=_UPSTREAM_TIMEOUT,
-        headers={"Content-Type": "application/json", **authorization},
-        cookie_jar=aiohttp.DummyCookieJar(),
+        connector=connector, timeout=timeout, headers=authorization, cookie_jar=aiohttp.DummyCookieJar()
     )
 
 

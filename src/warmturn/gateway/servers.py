@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 
 from warmturn.common.errors import UsageError
+from warmturn.gateway.connections import Reply
 from warmturn.gateway.dialects.base import Address, Upstream
 from warmturn.routing.model import State
 
@@ -25,27 +25,16 @@ class Server:
         self.trouble: str | None = "it has not answered yet"
         # Turns that have yet to read KV from it.
         self.awaited_reads = 0
+        self.legs: set[Reply] = set()
         self._on_change = on_change
-        self._legs: set[asyncio.Timeout] = set()
 
     @property
     def state(self) -> State:
         return State.DOWN if self.trouble else State.DRAINING if self.is_draining else State.UP
 
-    @asynccontextmanager
-    async def leg(self) -> AsyncIterator[None]:
-        """Around a request to this server. It ends in a `TimeoutError` if the server is given up."""
-        async with asyncio.timeout(None) as scope:
-            self._legs.add(scope)
-            try:
-                yield
-            finally:
-                self._legs.remove(scope)
-
     def give_up_legs(self) -> None:
-        for scope in self._legs:
-            if not scope.expired():
-                scope.reschedule(0)
+        for leg in list(self.legs):
+            leg.give_up()
 
     def set_trouble(self, trouble: str | None) -> None:
         if trouble != self.trouble:

@@ -1,6 +1,6 @@
 """Whether a worker should take an append as it is, and whether it should keep a session."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from warmturn.common.errors import given_or
 from warmturn.routing.loads import WorkerLoad
@@ -9,8 +9,7 @@ from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.kv import Admission
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
+class Room(Struct, frozen=True):
     """A worker as a turn would find it."""
 
     has_room: bool

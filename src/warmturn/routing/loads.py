@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 
 @dataclass(slots=True)
 class WorkerLoad:
@@ -11,8 +13,7 @@ class WorkerLoad:
     context_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Charge:
+class Charge(Struct, frozen=True):
     """What one leg of a turn in flight adds to a worker's load."""
 
     worker: str

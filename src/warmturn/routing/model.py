@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
 from warmturn.common.chains import CHAIN_PART_BYTES, KeyChain
 from warmturn.routing.settings import Mechanism
 
@@ -51,8 +53,7 @@ class WorkerSpec:
     evicts_on_hint: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True, eq=False):
     """A prompt as a chain of keys over equal parts of it. These are the router's own, not a worker's."""
 
     keys: KeyChain
@@ -68,14 +69,13 @@ class Prompt:
     def place_after(self, key_count: int) -> tuple[Hashable, bytes]:
         """A key and the bytes that follow it, up to a part's length. They tell apart what keys are too coarse for."""
         start = key_count * CHAIN_PART_BYTES
-        return self.keys[key_count - 1].item() if key_count else None, self.content[start : start + CHAIN_PART_BYTES]
+        return self.keys.item(key_count - 1) if key_count else None, self.content[start : start + CHAIN_PART_BYTES]
 
     def tokens_in(self, key_count: int) -> int:
         return self.tokens * key_count // max(len(self.keys), 1)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Route:
+class Route(Struct, frozen=True, eq=False):
     kind: RouteKind
     reason: str
     prompt: Prompt

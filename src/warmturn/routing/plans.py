@@ -1,7 +1,9 @@
 """From a turn and the worker that is to answer it, to a route and what that adds to each worker's load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from warmturn.common.errors import given_or
 from warmturn.routing.admission import Room, why_not_direct, why_not_kept, why_not_seeded_on
@@ -14,8 +16,7 @@ from warmturn.routing.settings import Mechanism, RoutingSettings
 _SEEDS = ("seed", "reseed", "large-append")
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(Struct, frozen=True):
     """What is known of a turn while it is being routed."""
 
     prompt: Prompt

@@ -112,7 +112,7 @@ class Residency:
     def _walk(self, keys: KeyChain) -> Iterator[tuple[_Span, int, int]]:
         """The spans along `keys`, with the range of keys that each matches. The last may match in part."""
         span, end = self._root, 0
-        while end < len(keys) and (child := span.children.get(keys[end].item())):
+        while end < len(keys) and (child := span.children.get(keys.item(end))):
             span, start = child, end
             end += shared_length(span.keys, keys[start:])
             yield span, start, end
@@ -163,9 +163,9 @@ class Residency:
         holdings.tokens -= span.tokens
         span.holders.remove(worker)
         if not span.holders and span.parent:
-            del span.parent.children[span.keys[0].item()]
+            del span.parent.children[span.keys.item(0)]
 
 
 def _attach(span: _Span) -> None:
     assert span.parent is not None
-    span.parent.children[span.keys[0].item()] = span
+    span.parent.children[span.keys.item(0)] = span

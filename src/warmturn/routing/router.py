@@ -5,7 +5,9 @@ answered, `started` at the first token, and `finished` however the turn ends.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from warmturn.routing.admission import Room
 from warmturn.routing.ledger import Losses

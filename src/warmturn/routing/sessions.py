@@ -4,10 +4,10 @@ import re
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+from msgspec import Struct
 
 from warmturn.routing.model import Prompt
 
@@ -19,8 +19,7 @@ _UNNAMED_PREFIX = "unnamed-"
 _UNNAMED = re.compile(rf"{_UNNAMED_PREFIX}(\d{{1,20}})-(\d{{1,2}})-(\d{{1,10}})-\d+")
 
 
-@dataclass(slots=True)
-class Session:
+class Session(Struct, gc=False):
     turn: int = 0
     last_seen_s: float = 0.0
     home: str | None = None
@@ -37,7 +36,7 @@ class Session:
     # What the home said that it has, for a session from before this router's start.
     recalled_tokens: int = 0
     # Of its last prompt that began to be answered. A session without a name is known by it.
-    ending: Hashable = None
+    ending: tuple[Hashable, bytes] = (None, b"")
 
     def answered_tokens(self, prompt: Prompt) -> int:
         """In this prompt's measure."""
@@ -51,7 +50,7 @@ class Session:
         left = min(max(0, self.answered_tokens(prompt) - (self.lost_tokens or 0)), prompt.tokens)
         if self.recalled_tokens:
             return max(believed, left)
-        goes_on = 0 < count <= len(prompt.keys) and prompt.keys[count - 1].item() == self.answered_key
+        goes_on = 0 < count <= len(prompt.keys) and prompt.keys.item(count - 1) == self.answered_key
         if self.lost_tokens:
             return left if goes_on else min(believed, left)
         return max(believed, left) if goes_on and (count <= matched_keys or self.lost_tokens == 0) else believed
@@ -61,7 +60,7 @@ class Sessions:
     def __init__(self) -> None:
         self.per_worker: Counter[str | None] = Counter()
         self._sessions: OrderedDict[str, Session] = OrderedDict()
-        self._unnamed_by_ending: dict[Hashable, str] = {}
+        self._unnamed_by_ending: dict[Hashable, dict[bytes, str]] = {}
         self._recalled_by_key: dict[int, set[str]] = {}
         self._numbers = count(1)
 
@@ -71,8 +70,10 @@ class Sessions:
     def recognise(self, prompt: Prompt, matched_keys: int) -> str:
         """The session whose last prompt this one goes on from, or a new one. A shared opening makes no session."""
         key, following = prompt.place_after(matched_keys)
-        for length in reversed(range(len(following) + 1)):
-            known = self._unnamed_by_ending.get((key, following[:length]))
+        endings = self._unnamed_by_ending.get(key, {})
+        lengths = set(map(len, endings)) if len(endings) < len(following) else range(len(following) + 1)
+        for length in sorted(lengths, reverse=True):
+            known = endings.get(following[:length]) if length <= len(following) else None
             is_same_prompt = matched_keys == len(prompt.keys) and length == len(following)
             # Many conversations open alike, so only a later turn can be one that is sent again.
             if known and not (is_same_prompt and self._sessions[known].turn <= 1):
@@ -111,13 +112,13 @@ class Sessions:
         session.lost_tokens = session.lost_tokens and 0
         if session_id.startswith(_UNNAMED_PREFIX):
             self._forget_ending(session_id, session)
-            session.ending = prompt.place_after(len(prompt.keys))
-            self._unnamed_by_ending[session.ending] = session_id
+            key, rest = session.ending = prompt.place_after(len(prompt.keys))
+            self._unnamed_by_ending.setdefault(key, {})[rest] = session_id
 
     def note_answer(self, session_id: str, turn: int, prompt: Prompt, output_tokens: int) -> None:
         if session := self._at_turn(session_id, turn):
             session.answered_key_count = len(prompt.keys)
-            session.answered_key = prompt.keys[-1].item() if len(prompt.keys) else None
+            session.answered_key = prompt.keys.item(-1) if len(prompt.keys) else None
             session.unscaled_prompt_tokens, session.output_tokens = prompt.tokens / prompt.scale, output_tokens
 
     def note_empty(self, worker: str) -> None:
@@ -149,8 +150,11 @@ class Sessions:
         return session if session and session.turn == turn else None
 
     def _forget_ending(self, session_id: str, session: Session) -> None:
-        if self._unnamed_by_ending.get(session.ending) == session_id:
-            del self._unnamed_by_ending[session.ending]
+        key, rest = session.ending
+        if (endings := self._unnamed_by_ending.get(key, {})).get(rest) == session_id:
+            del endings[rest]
+            if not endings:
+                del self._unnamed_by_ending[key]
         if self._recalled_by_key and (named := _UNNAMED.fullmatch(session_id)):
             names = self._recalled_by_key.pop(int(named[1]), set()) - {session_id}
             self._recalled_by_key.update({int(named[1]): names} if names else {})

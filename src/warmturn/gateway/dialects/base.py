@@ -1,9 +1,9 @@
 """What a dialect is: how one engine describes itself, and how a turn's legs are spelt for it."""
 
-import uuid
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 from yarl import URL
@@ -61,8 +61,7 @@ class Upstream:
     evicts_by_priority: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Legs:
+class Legs(msgspec.Struct, frozen=True, kw_only=True):
     """One attempt at a turn. Fields that no leg has to change keep their bytes."""
 
     route: Route
@@ -74,7 +73,7 @@ class Legs:
     source: Upstream | None
     # How long backpressure has held it.
     pause_s: float = 0.0
-    transfer_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    transfer_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
 
 
 @dataclass(frozen=True)

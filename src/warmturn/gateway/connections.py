@@ -1,0 +1,228 @@
+"""The connections that carry turns to workers.
+
+A stream's every token crosses the router, and a general client wakes a task for each. Here the socket's own callback
+hands the bytes on, which halves the cost of a token.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import cast
+
+import httptools
+from yarl import URL
+
+from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence
+
+_CONNECT_TIMEOUT_S = 10.0
+_MAX_HEAD_BYTES = 2**20
+
+
+class BrokenReply(Exception):
+    """A worker's answer did not arrive whole."""
+
+
+class NoConnection(BrokenReply):
+    """The request never reached the worker."""
+
+
+class Reply(asyncio.Protocol):
+    """A connection, as the answer to its latest request. Leaving it early closes it, which aborts that request."""
+
+    status = 0
+    content_type = ""
+
+    def __init__(self, idle: list["Reply"]) -> None:
+        self._idle = idle
+        self._parts: list[bytes] = []
+        # The parser calls this for each HTTP chunk, so it is no Python function.
+        self.on_body = self._parts.append
+        self._parser: httptools.HttpResponseParser | None = None
+        self._sink: Callable[[bytes], bool] | None = None
+        self._changed: asyncio.Future[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._failure: Exception | None = None
+        self._is_whole = self._has_length = self._is_reusable = False
+        self._head_bytes = 0
+
+    def __enter__(self) -> "Reply":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # The parser refers back to us, and a cycle would keep the request's buffers until a collection.
+        self._parser = self._sink = None
+        self._under_way.discard(self)
+        self._parts.clear()
+        if self._is_reusable and not (self._transport.is_closing() or self._transport.get_write_buffer_size()):
+            self._transport.resume_reading()
+            self._expiry = asyncio.get_running_loop().call_later(ENGINE_KEEP_ALIVE_S, self._transport.close)
+            self._idle.append(self)
+        else:
+            self._transport.abort()
+
+    def give_up(self) -> None:
+        self._fail(BrokenReply("it stopped answering"))
+
+    def take(self) -> bool:
+        """Out of the idle ones. False if it is closing."""
+        if self._expiry:
+            self._expiry.cancel()
+        return not self._transport.is_closing()
+
+    async def ask(self, head: bytes, body: bytes, under_way: set["Reply"]) -> None:
+        """Returns with the answer's headers."""
+        self._under_way = under_way
+        under_way.add(self)
+        self.status, self.content_type, self._head_bytes = 0, "application/octet-stream", 0
+        self._is_whole = self._has_length = self._is_reusable = False
+        self._parser = httptools.HttpResponseParser(self)
+        self._transport.writelines((head, body))
+        while not self.status:
+            await self._change()
+
+    async def read_some(self) -> bytes:
+        """Empty at the end."""
+        while not (self._parts or self._is_whole):
+            await self._change()
+        return self._taken()
+
+    async def read(self) -> bytes:
+        while not self._is_whole:
+            await self._change()
+        return self._taken()
+
+    async def pour_into(self, sink: Callable[[bytes], bool]) -> bool:
+        """Gives the sink all that comes. True at the end, or False as soon as the sink says that it is full."""
+        self._sink = sink
+        self._transport.resume_reading()
+        self._pour()
+        while self._sink is not None and not self._is_whole:
+            await self._change()
+        return self._is_whole and not self._parts
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if self._parser is None or self._is_whole:
+                raise BrokenReply("it sent what was not asked for")
+            if not self.status:
+                self._head_bytes += len(data)
+            self._parser.feed_data(data)
+            if not self.status and self._head_bytes > _MAX_HEAD_BYTES:
+                raise BrokenReply("its headers do not end")
+            self._pour()
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(BrokenReply("its answer is not HTTP"))
+        except Exception as error:
+            self._fail(error)
+        if self._sink is None or self._is_whole:
+            self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self in self._idle:
+            self._idle.remove(self)
+        if self.status and not (self._has_length or error or self._failure):
+            self._is_whole = True
+        self._fail(BrokenReply("it closed the connection"))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            self.content_type = value.partition(b";")[0].strip().lower().decode("latin-1")
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._has_length = True
+
+    def on_headers_complete(self) -> None:
+        if self._parser and (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+
+    def on_message_complete(self) -> None:
+        if self._parser and self.status:
+            self._is_whole, self._is_reusable = True, self._parser.should_keep_alive()
+
+    def _pour(self) -> None:
+        if self._sink is not None and self._parts and not self._sink(self._taken()):
+            self._sink = None
+            self._transport.pause_reading()
+
+    def _taken(self) -> bytes:
+        content = b"".join(self._parts)
+        self._parts.clear()
+        return content
+
+    def _fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
+        self._transport.abort()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
+
+    async def _change(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._changed = asyncio.get_running_loop().create_future()
+        await self._changed
+
+
+class Connections:
+    def __init__(self, headers: Mapping[str, str], tls: ssl.SSLContext | None, silence_s: int) -> None:
+        self._headers = _header_lines(headers)
+        self._tls = tls
+        self._silence_s = silence_s
+        self._idle: dict[str, list[Reply]] = {}
+
+    def close(self) -> None:
+        for reply in [reply for idle in self._idle.values() for reply in idle]:
+            reply.connection_lost(None)
+
+    async def post(self, url: str, path: str, headers: Mapping[str, str], body: bytes, under_way: set[Reply]) -> Reply:
+        """The caller enters the reply as a context. Until it leaves that, the reply is among those under way."""
+        reply = self._reused(url) or await self._connect(url)
+        head = f"{_request_lines(url, path)}{self._headers}{_header_lines(headers)}Content-Length: {len(body)}\r\n\r\n"
+        try:
+            await reply.ask(head.encode(), body, under_way)
+        except BaseException:
+            reply.__exit__()
+            raise
+        return reply
+
+    def _reused(self, url: str) -> Reply | None:
+        idle = self._idle.get(url)
+        while idle:
+            if (reply := idle.pop()).take():
+                return reply
+        return None
+
+    async def _connect(self, url: str) -> Reply:
+        parts, idle = URL(url), self._idle.setdefault(url, [])
+        if parts.scheme == "https":
+            self._tls = self._tls or ssl.create_default_context()
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                transport, reply = await asyncio.get_running_loop().create_connection(
+                    lambda: Reply(idle),
+                    parts.raw_host or "",
+                    parts.port or 0,
+                    ssl=self._tls if parts.scheme == "https" else None,
+                )
+        except OSError as error:
+            raise NoConnection("it takes no connection") from error
+        with suppress(OSError, AttributeError):
+            give_up_on_silence(transport.get_extra_info("socket"), self._silence_s)
+        return reply
+
+
+@lru_cache(maxsize=2**15)
+def _request_lines(url: str, path: str) -> str:
+    whole = URL(url + path)
+    return f"POST {whole.raw_path_qs} HTTP/1.1\r\nHost: {whole.host_port_subcomponent}\r\n"
+
+
+def _header_lines(headers: Mapping[str, str]) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items() if value.isprintable()])
