@@ -1,4 +1,4 @@
-"""How the router holds up: a decision among 256 workers, and its process's memory over 200,000 sessions.
+"""How the router holds up: a decision among 256 workers, and its process's memory over 150,000 sessions.
 
 python benchmarks/router_scale.py
 """
@@ -22,7 +22,7 @@ from warmturn.routing.router import Router
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.bodies import split_fields
 
-WORKERS, LIVE_SESSIONS, SESSIONS = 256, 1024, 200_000
+WORKERS, LIVE_SESSIONS, SESSIONS = 256, 1024, 150_000
 
 
 def time_decisions(prefill_workers):
