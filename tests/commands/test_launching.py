@@ -17,7 +17,15 @@ from support.traces import session, trace_file
 
 from warmturn.cli.commands import app
 from warmturn.cli.main import run
+from warmturn.common.errors import UsageError
+from warmturn.fleet.commands import launchable
 from warmturn.fleet.file import load_fleet
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.fleet.topology import reserve
+from warmturn.gateway.settings import Keys
+from warmturn.routing.settings import Mechanism
+from warmturn.worker.settings import ModelSettings
 
 VLLM, SGLANG = "--engine vllm", "--engine sglang"
 
@@ -151,6 +159,40 @@ def test_each_flag_in_each_engines_spelling(printed, flags, vllm, sglang):
         assert words not in " ".join(printed(engine)["decode-0"].words)
 
 
+@pytest.mark.parametrize(
+    ("model", "parsers"),
+    [
+        ("moonshotai/Kimi-K2-Instruct", ("kimi_k2", None)),
+        ("codellama/CodeLlama-34b-hf", (None, None)),
+        ("/data/qwen3/Llama-3.1-8B", ("llama3_json", None)),
+        ("/data/Qwen3-8B/checkpoint-100", ("hermes", "qwen3")),
+    ],
+)
+def test_default_parsers_follow_the_models_own_name(printed, model, parsers):
+    worker = printed(VLLM, "--model-path", model)["decode-0"]
+    assert (worker["--tool-call-parser"], worker["--reasoning-parser"]) == parsers
+
+
+def test_the_router_alone_can_be_opened_and_vllm_is_given_the_workers_key(printed):
+    fleet = printed("--router-host 0.0.0.0")
+    assert (fleet["router"]["--host"], fleet["decode-0"]["--host"]) == ("0.0.0.0", None)
+    topology = reserve(vllm_fleet(), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
+    commands = launchable(topology, topology.seats, Keys(worker_api_key="secret"))
+    assert [each.environment["VLLM_API_KEY"] for each in commands] == ["secret"] * 2
+
+
+def vllm_fleet(**host):
+    engine = EngineSettings(engine_command="true")
+    return Fleet(hosts=(FleetSettings(**host),), model=ModelSettings(engine="vllm"), engine=engine)
+
+
+@pytest.mark.parametrize(("visible", "ids", "cause"), [("", None, "leaves 0"), ("2,3", "0", "GPU 0 is not in")])
+def test_no_worker_gets_a_card_that_the_environment_hides(monkeypatch, visible, ids, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(UsageError, match=cause):
+        reserve(vllm_fleet(decode_gpu_ids=ids), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
+
+
 def test_a_default_parser_can_be_turned_off(printed):
     assert [printed(VLLM, flags)["decode-0"]["--tool-call-parser"] for flags in ("", "--tool-call-parser none")] == [
         "hermes",
@@ -271,6 +313,7 @@ def test_serve_starts_this_machines_hosts_and_keeps_them_up(fleet_file, tmp_path
             "replay", "--fleet", path, "--trace", trace_file(tmp_path, session("s", [50])), "--output", tmp_path / "run"
         )
 
+        next(tmp_path.glob("*/direct-1.log")).unlink()
         next(each for each in psutil.Process(process.pid).children() if "127.0.0.2" in each.cmdline()).kill()
         for state in ("down", "up"):
             eventually(lambda state=state: states(url, {"x-api-key": "a"})["direct-1"] == state, 60)

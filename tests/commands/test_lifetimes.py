@@ -1,5 +1,6 @@
 """However a command ends, it leaves no process, port or shared-memory segment behind."""
 
+import errno
 import json
 import signal
 import socket
@@ -20,9 +21,13 @@ def listening(processes):
 
 def assert_all_gone(processes, addresses):
     eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
-    for address in addresses:
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(address)
+    # A killed process is a zombie before its last thread has closed its sockets.
+    eventually(lambda: all(map(refuses_connections, addresses)))
+
+
+def refuses_connections(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == errno.ECONNREFUSED
 
 
 @pytest.mark.parametrize(("ending", "status"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9), ("worker", 1)])

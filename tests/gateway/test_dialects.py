@@ -8,6 +8,7 @@ from aiohttp import web
 from support.gateways import assert_idle, engine, sglang, worker_of
 from support.http import call, eventually, send
 from support.mocks import fixed
+from support.processes import free_port
 
 from warmturn.common.errors import UsageError
 
@@ -230,3 +231,11 @@ def test_vllm_replicas_pull_from_each_others_host_tiers_and_drop_nothing(host):
     (source,) = replicas[1].bodies[0]["kv_transfer_params"].values()
     assert source == {"kv_request_id": source["kv_request_id"], "remote_host": "127.0.0.1", "remote_port": 5710}
     assert replicas[0].bodies == [CHAT]
+
+
+def test_sglang_is_not_given_a_session_twice(host):
+    worker = sglang(host, None, info={"kv_events": {"endpoint_port_base": free_port()}})
+    router = host.router(direct=[worker])
+    for body in (CHAT, CHAT | {"session_params": {"id": "theirs"}}):
+        call(f"{router.url}/generate", body, {"x-session-id": "s"})
+    assert [body.get("session_id") for body in worker.bodies] == ["s", None]

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 import zmq
-from support.gateways import engine, worker_of
+from aiohttp import web
+from support.gateways import engine, states, worker_of
 from support.http import call, complete, eventually
 from support.mocks import fixed
+from support.processes import free_port
 
 from warmturn.wire.events import END_OF_REPLAY
 
@@ -119,3 +121,22 @@ def test_a_flush_or_numbers_that_start_again_mean_an_empty_cache(followed, kind)
         publisher.kept.clear()
     publisher.publish(kind, 99)
     eventually(lambda: not router.core._sessions.get("s").recalled_tokens)
+
+
+@pytest.mark.parametrize("page", ["/v1/models", "/metrics", "/kv_event_sources"])
+def test_a_page_that_a_healthy_worker_fails_to_give_changes_nothing(host, page):
+    pages = {
+        "/v1/models": fixed({"data": [{"id": "m", "owned_by": "vllm"}]}),
+        "/metrics": fixed("process_start_time_seconds 5\n"),
+        "/kv_event_sources": fixed({"0": {"endpoint": f"tcp://*:{free_port()}"}}),
+    }
+    failures, is_failing = [], False
+
+    async def flaky(request):
+        return (failures.append(1) or web.Response(status=500)) if is_failing else await pages[page](request)
+
+    router = host.router(direct=[engine(host, "vllm", pages=pages | {page: flaky})], health_interval_s=0.01)
+    call(f"{router.url}/v1/completions", {"prompt": "x" * 6000})
+    is_failing = True
+    eventually(lambda: len(failures) > 2)
+    assert (states(router.url), bool(router.core._residency._root.children)) == ({"direct-0": "up"}, True)

@@ -237,7 +237,8 @@ def test_a_request_waits_in_the_queue_only_so_long(host):
     hang_up(stream)
 
 
-def test_a_slow_reader_holds_its_worker_back(host):
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_slow_reader_holds_its_worker_back(host, is_removed):
     sent = []
 
     async def flood(body, headers):
@@ -249,6 +250,9 @@ def test_a_slow_reader_holds_its_worker_back(host):
     stream, counts = started(router), [0]
     eventually(lambda: counts.append(len(sent)) or counts[-1] == counts[-2], interval_s=0.3)
     assert len(sent) * 2**17 < 40 * 2**20, "of 250 MiB, only what the sockets' buffers hold"
+    if is_removed:
+        call(f"{router.url}/workers/direct-0?force=true", method="DELETE")
+        eventually(lambda: states(router.url) == {})
     hang_up(stream)
     assert_idle(router)
 
@@ -281,3 +285,28 @@ def test_a_stalled_upload_gives_its_place_back(host, monkeypatch):
     router = host.router(direct=[host.timed_worker()])
     assert call(f"{router.url}/v1/completions", b"{", {"Content-Length": "100"}).status == 408
     assert_idle(router)
+
+
+def test_a_workers_retry_after_and_request_id_reach_the_client(host):
+    async def refuse(request):
+        return web.Response(status=429, headers={"Retry-After": "7", "X-Request-Id": "r", "Set-Cookie": "a=b"})
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), refuse)])
+    headers = call(f"{router.url}/v1/completions", {"prompt": "x"}).headers
+    assert [headers[name] for name in ("Retry-After", "X-Request-Id", "Set-Cookie")] == ["7", "r", None]
+
+
+def test_an_idle_connection_that_its_worker_closes_as_it_is_reused_fails_no_turn(host):
+    used = []
+
+    async def once_for_each_connection(request):
+        if request.transport in used:
+            request.transport.abort()
+        used.append(request.transport)
+        return web.json_response({})
+
+    router = host.router(direct=[mock_worker(host, host.timed_worker(), once_for_each_connection)])
+    assert ([call(f"{router.url}/v1/completions", {"prompt": "x"}).status for _ in range(2)], len(used)) == (
+        [200] * 2,
+        3,
+    )

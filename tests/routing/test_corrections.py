@@ -62,6 +62,15 @@ def test_a_block_is_lost_only_when_every_tier_has_lost_it_and_old_history_is_no_
     assert ledger == Ledger()
 
 
+def test_a_prompt_that_branches_off_inside_a_stretch_is_counted_from_there():
+    ledger = Ledger()
+    ledger.store("long", None, range(1, 101), 16, "GPU")
+    ledger.store("sibling", 21, [201, 202], 16, "GPU")
+    assert ledger.resident_tokens() == {"long": 1600, "sibling": 23 * 16}
+    ledger.store("long", 19, [301], 16, "GPU")
+    assert ledger.resident_tokens()["long"] == 20 * 16, "it was compacted"
+
+
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(-30, 30)), max_size=30))
 def test_the_ledger_never_claims_more_than_is_there_or_less_than_was_just_stored(changes):
     ledger, blocks = Ledger(), dict.fromkeys("ab", 0)

@@ -9,9 +9,10 @@ from support.cores import chain, new_router, prompt, serve
 
 from warmturn.common.chains import shared_length
 from warmturn.routing.loads import WorkerLoad
-from warmturn.routing.model import unmet_need
+from warmturn.routing.model import Role, WorkerSpec, unmet_need
 from warmturn.routing.residency import Residency
 from warmturn.routing.settings import Mechanism
+from warmturn.wire.kv import Admission
 
 
 def test_the_threshold_is_inclusive_and_the_last_answer_counts_as_cached():
@@ -128,13 +129,13 @@ def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events
     for worker in "xy":
         residency.track(worker, capacity_tokens)
     for is_added, worker, blocks in events:
-        matched = residency.matched_keys(prompt(blocks)).get(worker, 0)
+        matched = matched_keys(residency, worker, blocks)
         best = max((shared_length(chain(blocks), keys) for holder, keys in sent if holder == worker), default=0)
         assert matched == best if is_exact else matched <= best
         if is_added:
             residency.add(worker, prompt(blocks))
             sent.append((worker, chain(blocks)))
-            assert residency.matched_keys(prompt(blocks)).get(worker, 0) == len(blocks)
+            assert matched_keys(residency, worker, blocks) == len(blocks)
         else:
             residency.drop(worker, prompt(blocks))
             is_exact = False
@@ -152,3 +153,15 @@ def test_memory_stays_flat_as_sessions_come_and_go(monkeypatch):
 
     settled = objects_after(range(1, 1000))
     assert objects_after(range(1000, 5000)) - settled < 200
+
+
+def matched_keys(residency, worker, blocks):
+    return max((count for count, holders in residency.matches(prompt(blocks)) if worker in holders), default=0)
+
+
+def test_a_worker_may_join_while_another_is_asked_for_admission():
+    router = new_router("PDD")
+    serve(router, "a" * 9, "other")
+    route = router.route(prompt("a" * 20), "s", 0)
+    router.add_worker(WorkerSpec("late", Role.DECODE, 10**6))
+    assert router.admit(route, Admission(True, 10**6, None, 0, 0)).worker == route.worker

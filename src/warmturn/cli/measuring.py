@@ -9,7 +9,7 @@ from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
-from warmturn.routing.settings import RoutingSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.runs.settings import LiveSettings
 from warmturn.trace.settings import SampleSettings
 from warmturn.worker.settings import ModelSettings
@@ -38,7 +38,7 @@ def benchmark_live(
 
     benchmark = LiveBenchmark(
         settings=settings,
-        fleet=describe_fleet(fleet_file, model, engine, workers, routing),
+        fleet=describe_fleet(fleet_file, model, engine, workers, routing, list(Mechanism)),
         sampling=sampling,
         load=load,
         sending=sending,

@@ -1,5 +1,6 @@
 """Listening sockets and their addresses."""
 
+import ipaddress
 import os
 import resource
 import socket
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 from warmturn.common.errors import UsageError, flag_name
 
 LOOPBACK = "127.0.0.1"
+ALL_ADDRESSES = frozenset({"0.0.0.0", "::"})
 # vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
 ENGINE_KEEP_ALIVE_S = 3.0
 
@@ -38,6 +40,13 @@ def url_of(host: str, port: int, scheme: str = "http") -> str:
 def reachable_host(bound_host: str) -> str:
     """Where this machine's own processes find a listener bound to `bound_host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_this_machine(host: str) -> bool:

@@ -24,7 +24,7 @@ def worker_command(topology: Topology, seat: Seat, own_program: Sequence[str] = 
     return builtin_command(topology, seat, own_program)
 
 
-def launchable(topology: Topology, seats: Sequence[Seat]) -> list[Command]:
+def launchable(topology: Topology, seats: Sequence[Seat], keys: Keys | None = None) -> list[Command]:
     """The commands of workers that are about to be started here."""
     fleet, commands = topology.fleet, [worker_command(topology, seat) for seat in seats]
     if commands and fleet.model.is_ours and not fleet.engine.engine_command:
@@ -34,6 +34,9 @@ def launchable(topology: Topology, seats: Sequence[Seat]) -> list[Command]:
             bool(shutil.which(program)),
             f"{program} cannot be run: install {fleet.model.engine}, or give --engine-command",
         )
+    if keys and keys.worker_api_key and fleet.model.engine == "vllm":
+        for command in commands:
+            command.environment["VLLM_API_KEY"] = keys.worker_api_key
     return commands
 
 

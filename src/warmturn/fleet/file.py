@@ -3,7 +3,7 @@
 import re
 import shlex
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -11,9 +11,11 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.network import ALL_ADDRESSES
+from warmturn.fleet.idle_flags import require_every_flag_used
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings, require_host
-from warmturn.routing.settings import RoutingSettings
+from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.worker.settings import ModelSettings
 
 FORMAT_VERSION = 1
@@ -22,16 +24,23 @@ MAX_HOSTS = 4096
 
 _GROUPS = (ModelSettings, EngineSettings, RoutingSettings, FleetSettings)
 _TYPES = {group: get_type_hints(group) for group in _GROUPS}
-_OWN_TYPES = {"format_version": int, "router_host": str, "hosts": list[dict[str, Any]]}
+_OWN_TYPES = {"format_version": int, "hosts": list[dict[str, Any]]}
 _HOSTS_HEADER = re.compile(r"\s*\[\[\s*hosts\s*\]\]", re.IGNORECASE)
 
 
 def describe_fleet(
-    path: Path | None, model: ModelSettings, engine: EngineSettings, host: FleetSettings, routing: RoutingSettings
+    path: Path | None,
+    model: ModelSettings,
+    engine: EngineSettings,
+    host: FleetSettings,
+    routing: RoutingSettings,
+    usual_mechanisms: Sequence[Mechanism] = (Mechanism.KVCACHE_CENTRIC,),
 ) -> Fleet:
-    """From the flags, or from a file in their place."""
+    """From the flags, or from a file in their place. A file may hold more than one mechanism uses."""
     if path is None:
-        return Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
+        fleet = Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
+        require_every_flag_used(fleet, routing.mechanisms() or usual_mechanisms)
+        return fleet
     for flag in (*changed_flags(model), *changed_flags(engine), *changed_flags(host)):
         raise UsageError(f"--fleet takes the place of {flag}: put that in {path}")
     return load_fleet(path).routed_by(routing)
@@ -48,6 +57,7 @@ def load_fleet(path: Path) -> Fleet:
         raise UsageError(f"{path} is not UTF-8 text: save it as that") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+    require(bool(document), f"{path} describes no fleet: it has no keys")
     return _Reader(path, text).fleet(document)
 
 
@@ -72,7 +82,6 @@ class _Reader:
             require(
                 "hosts" not in top or "host" not in top, "--host belongs in each [[hosts]]; the router's is router-host"
             )
-            require_host(top.get("router_host", "localhost"))
         hosts = [self._host(number, shared, table) for number, table in enumerate(top.get("hosts", ()), 1)]
         with self._blaming(0):
             for name in shared if hosts else ():
@@ -83,7 +92,7 @@ class _Reader:
             addresses = [host.host for host in hosts]
             require(len(set(addresses)) == len(addresses), "two [[hosts]] have the same address")
             require(
-                len(hosts) < 2 or not {"0.0.0.0", "::"} & set(addresses),
+                len(hosts) < 2 or ALL_ADDRESSES.isdisjoint(addresses),
                 "each of several [[hosts]] needs the address that the others reach it at",
             )
             return Fleet(
@@ -91,13 +100,14 @@ class _Reader:
                 model=ModelSettings(**model),
                 engine=EngineSettings(**engine),
                 routing=RoutingSettings(**routing),
-                router_host=top.get("router_host"),
             )
 
     def _host(self, number: int, shared: dict[str, Any], table: dict[str, Any]) -> FleetSettings:
         """What stands above the hosts holds for each that has workers of that role."""
         with self._blaming(number):
-            own = _typed(table, {name: kind for name, kind in _TYPES[FleetSettings].items() if name != "router_port"})
+            own = _typed(
+                table, {name: kind for name, kind in _TYPES[FleetSettings].items() if not name.startswith("router")}
+            )
             require("host" in own, "a [[hosts]] table needs its `host`")
             counts = {f"{role}_workers": (shared | own).get(f"{role}_workers", 0) for role in ROLES}
             absent = tuple(f"{role}_" for role in ROLES if not counts[f"{role}_workers"])

@@ -28,6 +28,7 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
     uses = Counter(each for ids in given.values() for each in ids)
     for gpu_id, use_count in uses.items():
         require(use_count == 1 or model.is_ours, f"GPU {gpu_id} is named twice, and only built-in workers share a card")
+        require(visible is None or model.is_ours or gpu_id in visible, f"GPU {gpu_id} is not in CUDA_VISIBLE_DEVICES")
     unnamed_count = sum(counts[role] * host.tp_size(role) for role in ROLES if role not in given)
     require(
         len(uses) + unnamed_count <= host.gpu_budget,

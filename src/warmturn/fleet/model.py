@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.network import ALL_ADDRESSES, is_loopback, reachable_host
 from warmturn.fleet.gpus import assign_gpus
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.routing.model import Role, unmet_need, without_decode_prefill
@@ -19,8 +20,6 @@ class Fleet:
     model: ModelSettings
     engine: EngineSettings = field(default_factory=EngineSettings)
     routing: RoutingSettings = field(default_factory=RoutingSettings)
-    # Where the router listens, if not on the first host's address.
-    router_host: str | None = None
 
     def __post_init__(self) -> None:
         model = self.model
@@ -31,11 +30,19 @@ class Fleet:
             "--ib-device selects Mooncake, and --transfer-backend says nixl",
         )
         self.routing.require_honoured_by(model.engine)
+        require(
+            self.hosts[0].host not in ALL_ADDRESSES or is_loopback(reachable_host(self.router_host)),
+            "with a --router-host, --host must be the address that the router reaches the workers at",
+        )
         for host in self.hosts:
             assign_gpus(host, model)
         for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
             hands_off = model.is_ours or Role.PREFILL in self.roles
             require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")
+
+    @property
+    def router_host(self) -> str:
+        return self.hosts[0].router_host or self.hosts[0].host
 
     @property
     def roles(self) -> list[Role]:

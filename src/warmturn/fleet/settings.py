@@ -10,6 +10,7 @@ from warmturn.common.errors import (
     UsageError,
     changed_flags,
     flag_name,
+    given_or,
     require,
     require_not_negative,
     require_ports,
@@ -19,6 +20,8 @@ from warmturn.common.network import LOOPBACK
 
 MAX_LOCAL_WORKERS = 256
 ROLES = ("prefill", "decode", "direct")
+
+SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "manual"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,9 @@ class FleetSettings:
     direct_gpu_ids: str | None = None
     """Likewise."""
     host: str = LOOPBACK
-    """The address that the workers and the router listen on."""
+    """The address that the workers listen on."""
+    router_host: str | None = None
+    """The router's. Defaults to --host."""
     router_port: int | None = None
     """Defaults to 8000. `benchmark-live` and `replay` pick a free port unless told."""
     prefill_port_base: int | None = None
@@ -100,7 +105,8 @@ class FleetSettings:
         require_not_negative(self, *(f"{role}_workers" for role in ROLES))
         require_positive(self, "gpu_budget", *(f"{role}_tp_size" for role in ROLES))
         require_ports(self, "router_port", "bootstrap_port_base", *(f"{role}_port_base" for role in ROLES))
-        require_host(self.host)
+        _require_host("--host", self.host)
+        _require_host("--router-host", given_or(self.router_host, self.host))
         require(1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS, f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers")
         for role, count in zip(ROLES, self.worker_counts, strict=True):
             for flag in changed_flags(self):
@@ -109,7 +115,8 @@ class FleetSettings:
                     "--direct-extra-server-args",
                 )
                 require(count > 0 or not is_idle, f"{flag} is for workers that this fleet lacks")
-            self.extra_arguments(role)
+            for word in {each.partition("=")[0] for each in self.extra_arguments(role)} & {"--host", "--port"}:
+                raise UsageError(f"--extra-server-args may not set {word[2:]}, or the router would not find the worker")
             ids, ranks = self.gpu_ids(role), count * self.tp_size(role)
             require(
                 ids is None or len(ids) == ranks,
@@ -147,9 +154,9 @@ class FleetSettings:
 class PrintSettings:
     router: Literal["warmturn", "sglang"] = "warmturn"
     """Whose router to print."""
-    prefill_policy: str | None = None
+    prefill_policy: SglangPolicy | Literal["bucket"] | None = None
     """Of SGLang's router. Defaults to round_robin."""
-    decode_policy: str | None = None
+    decode_policy: SglangPolicy | None = None
     """Of SGLang's router, and its only policy in front of direct workers. Defaults to manual."""
 
     def __post_init__(self) -> None:
@@ -157,9 +164,9 @@ class PrintSettings:
             require(self.router == "sglang", f"{flag} needs --router sglang")
 
 
-def require_host(host: str) -> None:
-    require(re.fullmatch(r"[\w.:%-]{1,253}", host) is not None, f"--host takes a name or an address, not {host!r}")
-    require(host.count(":") != 1, f"--host takes no port, and {host!r} has one")
+def _require_host(flag: str, host: str) -> None:
+    require(re.fullmatch(r"[\w.:%-]{1,253}", host) is not None, f"{flag} takes a name or an address, not {host!r}")
+    require(host.count(":") != 1, f"{flag} takes no port, and {host!r} has one")
 
 
 def _split(settings: object, field: str) -> list[str]:

@@ -38,6 +38,7 @@ class _Child:
         self.command = command
         self.log_path = log_path
         self.started_s = time.monotonic()
+        log_path.parent.mkdir(parents=True, exist_ok=True)
         with log_path.open("ab") as log_file:
             self.process = subprocess.Popen(
                 command.arguments,
@@ -76,9 +77,10 @@ class _Child:
         self._watchdog.communicate(b"\n")
 
     def log_tail(self) -> list[str]:
-        with self.log_path.open("rb") as log_file:
+        with suppress(OSError), self.log_path.open("rb") as log_file:
             log_file.seek(max(0, self.log_path.stat().st_size - _TAIL_BYTES))
             return log_file.read().decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+        return []
 
     def failure(self, what: str) -> Exception:
         name, tail = self.command.name, self.log_tail()
@@ -93,7 +95,6 @@ class Supervisor:
         self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
-        self._log_folder.mkdir(parents=True, exist_ok=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -132,8 +133,13 @@ class Supervisor:
                 tell(f"{child.failure(f'stopped ({child.cause_of_end()})')}\nIt starts again in {pause_s:g} s.")
                 # What is left of its group may hold its ports and its GPU.
                 child.signal(signal.SIGKILL)
-                await asyncio.sleep(pause_s)
-                self._children[index] = _Child(child.command, child.log_path)
+                while self._children[index] is child:
+                    await asyncio.sleep(pause_s)
+                    try:
+                        self._children[index] = _Child(child.command, child.log_path)
+                    except OSError as error:
+                        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                        tell(f"{child.command.name} cannot be started: {error}. The next try is in {pause_s:g} s.")
                 child.reap(0)
 
         async with asyncio.TaskGroup() as tasks:

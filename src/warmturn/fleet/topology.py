@@ -91,7 +91,7 @@ def number(fleet: Fleet, mechanism: Mechanism) -> Topology:
 def reserve(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool) -> Topology:
     """For a launch on this machine. A busy port is an error now, and not a stranger's server later."""
     with ExitStack() as reserved:
-        is_alone = len(fleet.hosts) == 1 and fleet.router_host is None
+        is_alone = len(fleet.hosts) == 1 and fleet.router_host == fleet.hosts[0].host
 
         def claim(host: str, port: int) -> int:
             return port_of(reserved.enter_context(listen(host, port))) if is_alone or is_this_machine(host) else port
@@ -114,10 +114,11 @@ def _lay_out(
     for host in fleet.hosts:
         own = {role: ports(host.host, getattr(host, f"{role}_port_base"), _PORT_BASES[role]) for role in Role}
         side = ports(host.host, host.bootstrap_port_base, _BOOTSTRAP_PORT_BASE)
-        gpus = assign_gpus(host, fleet.model, visible_gpus if visible_gpus and is_this_machine(host.host) else None)
+        gpus = assign_gpus(
+            host, fleet.model, visible_gpus if visible_gpus is not None and is_this_machine(host.host) else None
+        )
         roles = [Role.DIRECT if mechanism is Mechanism.PD_COLO else role for role in roles_on(host)]
-        bootstrap_ports = [next(side) if _has_side_channel(fleet, mechanism, role) else None for role in roles]
-        has_event_ports = fleet.engine.kv_events and fleet.model.engine == "sglang"
+        bootstrap_ports = [next(side) if has_side_channel(fleet, mechanism, role) else None for role in roles]
         for index, (named_as, role) in enumerate(zip(roles_on(host), roles, strict=True)):
             seat = Seat(
                 name=role.worker_name(numbers[role]),
@@ -126,19 +127,23 @@ def _lay_out(
                 index=index,
                 port=next(own[named_as]),
                 bootstrap_port=bootstrap_ports[index],
-                event_ports=(next(side), next(side)) if has_event_ports else None,
+                event_ports=(next(side), next(side)) if has_event_ports(fleet) else None,
                 tp_size=host.tp_size(named_as),
                 gpu_ids=gpus[index],
             )
             seats.append(seat)
             numbers[role] += 1
-    router_host = fleet.router_host or fleet.hosts[0].host
+    router_host = fleet.router_host
     return Topology(
         fleet, mechanism, seats, router_host, next(ports(router_host, fleet.hosts[0].router_port, USUAL_PORT))
     )
 
 
-def _has_side_channel(fleet: Fleet, mechanism: Mechanism, role: Role) -> bool:
+def has_event_ports(fleet: Fleet) -> bool:
+    return fleet.engine.kv_events and fleet.model.engine == "sglang"
+
+
+def has_side_channel(fleet: Fleet, mechanism: Mechanism, role: Role) -> bool:
     if role is Role.PREFILL or fleet.model.engine != "vllm":
         return role is Role.PREFILL
     if role is Role.DECODE:

@@ -49,24 +49,21 @@ class Answer:
         tail = self._tail()
         return b'"error"' in tail and _ERROR_EVENT.search(tail) is not None
 
-    def refusal_in(self, first: bytes) -> web.Response | None:
+    def refusal_in(self, first: bytes, reply: Reply) -> web.Response | None:
         """Engines send their headers early, so they can report a failure only as the stream's first event."""
         if (event := _ERROR_EVENT.match(first)) is None:
             return None
         code = _ERROR_CODE.search(event[1])
-        return self.whole(int(code[1]) if code else 502, "application/json", event[1])
+        return self._response(reply, int(code[1]) if code else 502, "application/json", event[1])
 
-    def whole(self, status: int, content_type: str, body: bytes) -> web.Response:
-        if status == 200:
-            self._head = body = self._corrected(body)
-            self.is_whole = True
-        return web.Response(body=body, status=status, content_type=content_type, headers=self._headers)
+    def whole(self, reply: Reply, body: bytes) -> web.Response:
+        return self._response(reply, reply.status, reply.content_type, body)
 
     async def pass_on(self, first: bytes, reply: Reply) -> web.StreamResponse:
         """Reads only as fast as the client does."""
         request, stream = self._request, httpd.event_stream()
         self.stream, self._head = stream, first[:_KEPT_BYTES]
-        stream.headers.update(self._headers)
+        stream.headers.update(self._headers | reply.passed_headers)
         await stream.prepare(request)
         # Writing nothing would not send the headers, and from here on bytes go straight to the socket.
         await stream.write(self._ready(first) or b"\n")
@@ -80,7 +77,7 @@ class Answer:
             return not protocol.writing_paused
 
         while not await reply.pour_into(send):
-            await request.writer.drain()
+            await reply.unless_broken(request.writer.drain())
         if self._unfinished:
             self._recent.append(bytes(self._unfinished))
         if self._api.last_words and not self.has_said_last_words:
@@ -94,6 +91,13 @@ class Answer:
         # The blank line ends whatever event was under way.
         await self.stream.write_eof(b"\n" + self._api.error_event(failure))
         return self.stream
+
+    def _response(self, reply: Reply, status: int, content_type: str, body: bytes) -> web.Response:
+        if status == 200:
+            self._head = body = self._corrected(body)
+            self.is_whole = True
+        headers = self._headers | reply.passed_headers
+        return web.Response(body=body, status=status, content_type=content_type, headers=headers)
 
     def _ready(self, received: bytes) -> bytes:
         """What the client can be sent now."""

@@ -113,12 +113,12 @@ class Attempt:
     async def _pass_on(self, reply: Reply) -> web.StreamResponse:
         if reply.content_type != sse.CONTENT_TYPE:
             self._note_started()
-            return self.answer.whole(reply.status, reply.content_type, await reply.read())
+            return self.answer.whole(reply, await reply.read())
         # Engines send their headers before the prefill, and until its first bytes a turn can go elsewhere.
         first = await reply.read_some()
         if not first:
             raise BrokenReply("the stream was empty")
-        if refusal := self.answer.refusal_in(first):
+        if refusal := self.answer.refusal_in(first, reply):
             raise LegFailed(self.legs.route.worker, f"error {refusal.status} in its stream", refusal)
         self._note_started()
         return await self.answer.pass_on(first, reply)
@@ -154,7 +154,7 @@ class Attempt:
             with await self._send(Call(worker, self.legs.api.path, body), server.legs) as reply:
                 if reply.status == 200:
                     return await take(reply)
-                refusal = self.answer.whole(reply.status, reply.content_type, await reply.read())
+                refusal = self.answer.whole(reply, await reply.read())
                 raise LegFailed(name, f"HTTP {reply.status}", refusal)
         except BrokenReply as error:
             if isinstance(error, NoConnection):

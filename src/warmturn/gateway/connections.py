@@ -6,7 +6,7 @@ hands the bytes on, which halves the cost of a token.
 
 import asyncio
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import cast
@@ -18,6 +18,7 @@ from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence
 
 _CONNECT_TIMEOUT_S = 10.0
 _MAX_HEAD_BYTES = 2**20
+_PASSED_HEADERS = (b"retry-after", b"x-request-id")
 
 
 class BrokenReply(Exception):
@@ -28,6 +29,10 @@ class NoConnection(BrokenReply):
     """The request never reached the worker."""
 
 
+class _ClosedUnanswered(BrokenReply):
+    """On a connection that was idle, the worker may have been closing it as the request left."""
+
+
 class Reply(asyncio.Protocol):
     """A connection, as the answer to its latest request. Leaving it early closes it, which aborts that request."""
 
@@ -36,6 +41,8 @@ class Reply(asyncio.Protocol):
 
     def __init__(self, idle: list["Reply"]) -> None:
         self._idle = idle
+        # Those of its headers that the client should see too.
+        self.passed_headers: dict[str, str] = {}
         self._parts: list[bytes] = []
         # The parser calls this for each HTTP chunk, so it is no Python function.
         self.on_body = self._parts.append
@@ -71,16 +78,21 @@ class Reply(asyncio.Protocol):
             self._expiry.cancel()
         return not self._transport.is_closing()
 
-    async def ask(self, head: bytes, body: bytes, under_way: set["Reply"]) -> None:
+    async def ask(self, head: bytes, body: bytes, under_way: set["Reply"]) -> "Reply":
         """Returns with the answer's headers."""
         self._under_way = under_way
         under_way.add(self)
         self.status, self.content_type, self._head_bytes = 0, "application/octet-stream", 0
         self._is_whole = self._has_length = self._is_reusable = False
-        self._parser = httptools.HttpResponseParser(self)
-        self._transport.writelines((head, body))
-        while not self.status:
-            await self._change()
+        self._parser, self.passed_headers = httptools.HttpResponseParser(self), {}
+        try:
+            self._transport.writelines((head, body))
+            while not self.status:
+                await self._change()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
     async def read_some(self) -> bytes:
         """Empty at the end."""
@@ -101,6 +113,17 @@ class Reply(asyncio.Protocol):
         while self._sink is not None and not self._is_whole:
             await self._change()
         return self._is_whole and not self._parts
+
+    async def unless_broken(self, waiting: Awaitable[None]) -> None:
+        """Wait for something else, but no longer than the rest of the answer can still come."""
+        task = asyncio.ensure_future(waiting)
+        task.add_done_callback(lambda _: self._wake())
+        try:
+            while not (task.done() or self._is_whole):
+                await self._change()
+            await task
+        finally:
+            task.cancel()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -127,7 +150,7 @@ class Reply(asyncio.Protocol):
             self._idle.remove(self)
         if self.status and not (self._has_length or error or self._failure):
             self._is_whole = True
-        self._fail(BrokenReply("it closed the connection"))
+        self._fail((BrokenReply if self._head_bytes else _ClosedUnanswered)("it closed the connection"))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
@@ -135,6 +158,8 @@ class Reply(asyncio.Protocol):
             self.content_type = value.partition(b";")[0].strip().lower().decode("latin-1")
         elif name in (b"content-length", b"transfer-encoding"):
             self._has_length = True
+        elif name in _PASSED_HEADERS and value.isascii() and value.decode().isprintable():
+            self.passed_headers[name.decode()] = value.decode()
 
     def on_headers_complete(self) -> None:
         if self._parser and (status := self._parser.get_status_code()) >= 200:
@@ -183,14 +208,13 @@ class Connections:
 
     async def post(self, url: str, path: str, headers: Mapping[str, str], body: bytes, under_way: set[Reply]) -> Reply:
         """The caller enters the reply as a context. Until it leaves that, the reply is among those under way."""
-        reply = self._reused(url) or await self._connect(url)
         head = f"{_request_lines(url, path)}{self._headers}{_header_lines(headers)}Content-Length: {len(body)}\r\n\r\n"
-        try:
-            await reply.ask(head.encode(), body, under_way)
-        except BaseException:
-            reply.__exit__()
-            raise
-        return reply
+        if reused := self._reused(url):
+            try:
+                return await reused.ask(head.encode(), body, under_way)
+            except _ClosedUnanswered:
+                pass
+        return await (await self._connect(url)).ask(head.encode(), body, under_way)
 
     def _reused(self, url: str) -> Reply | None:
         idle = self._idle.get(url)

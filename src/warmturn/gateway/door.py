@@ -2,13 +2,13 @@
 
 import asyncio
 import hmac
-import ipaddress
 from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from warmturn import httpd
+from warmturn.common.network import is_loopback
 from warmturn.gateway.apis import APIS
 from warmturn.gateway.settings import Keys, ServingSettings
 from warmturn.wire.errors import ApiError
@@ -95,4 +95,4 @@ def _is_local(request: web.Request) -> bool:
     """A proxy or a web page on this machine speaks for someone who is not."""
     if any(name in request.headers for name in _NOT_LOCAL_HEADERS):
         return False
-    return ipaddress.ip_address(request.remote or "0.0.0.0").is_loopback
+    return is_loopback(request.remote or "")

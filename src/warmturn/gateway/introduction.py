@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import aiohttp
 
-from warmturn.common.errors import UsageError, require
-from warmturn.gateway.dialects.base import Address, Dialect, Fetch, Upstream, decoded
+from warmturn.common.errors import require
+from warmturn.gateway.dialects.base import Address, Dialect, Fetch, Unreachable, Upstream, decoded
 from warmturn.gateway.dialects.builtin import Builtin
 from warmturn.gateway.dialects.sglang import Sglang
 from warmturn.gateway.dialects.vllm_host_tier import VllmHostTier
@@ -15,10 +15,6 @@ from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.wire.info import ModelCard, ModelList
-
-
-class Unreachable(UsageError):
-    """The server may yet come up."""
 
 
 def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:

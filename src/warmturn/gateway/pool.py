@@ -15,9 +15,9 @@ import aiohttp
 from yarl import URL
 
 from warmturn.common.errors import UsageError, require
-from warmturn.gateway.dialects.base import Address, Upstream
+from warmturn.gateway.dialects.base import Address, Unreachable, Upstream
 from warmturn.gateway.events import EventFollower
-from warmturn.gateway.introduction import Unreachable, fetcher, introduce, require_compatible
+from warmturn.gateway.introduction import fetcher, introduce, require_compatible
 from warmturn.gateway.servers import Server
 from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.routing.model import State
@@ -152,7 +152,7 @@ class Pool:
     def _accept(self, server: Server, met: list[Upstream]) -> None:
         others = [worker for name, worker in self.workers.items() if self._is_other_live(name, server)]
         require_compatible(others + met, self._routing)
-        if server not in self._watches:
+        if server not in self._watches or (not server.trouble and _is_partial(met[0], server.workers[0])):
             return
         for worker in met:
             known = self.workers.get(worker.spec.name)
@@ -192,7 +192,7 @@ class Pool:
         """A rank that a restart has done away with stays down."""
         present = {worker.spec.name for worker in server.workers}
         for name in self._worker_names(server):
-            self._router.roster.states[name] = server.state if name in present else State.DOWN
+            self._router.roster.set_state(name, server.state if name in present else State.DOWN)
 
     async def _follow(self, named: Address, members: set[Address]) -> None:
         while True:
@@ -209,6 +209,13 @@ class Pool:
                     members.add(address)
                 except UsageError as error:
                     log.debug("not added yet: %s", error)
+
+
+def _is_partial(met: Upstream, known: Upstream) -> bool:
+    """A page that a busy server has failed to give is no sign of a restart."""
+    if known.engine_id and not met.engine_id:
+        return True
+    return met.engine_id == known.engine_id and known.events is not None and met.events is None
 
 
 async def _resolve(named: Address) -> list[Address]:

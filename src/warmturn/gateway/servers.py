@@ -9,7 +9,7 @@ import aiohttp
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.connections import Reply
-from warmturn.gateway.dialects.base import Address, Upstream
+from warmturn.gateway.dialects.base import Address, Unreachable, Upstream
 from warmturn.routing.model import State
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Server:
         self, http: aiohttp.ClientSession, interval_s: float, timeout_s: float, meet: Callable[[], Awaitable[None]]
     ) -> None:
         """Only health decides when a server is given up, so no request, however bad, can take one out."""
-        healthy_s = time.monotonic()
+        healthy_s = described_s = time.monotonic()
         while True:
             await asyncio.sleep(interval_s)
             try:
@@ -65,6 +65,10 @@ class Server:
                 # Also when it never seemed down, if a restart would change its hand-offs or its events' ports.
                 if self.trouble or any(each.dialect.changes_at_restart or each.events for each in self.workers):
                     await meet()
+                described_s = time.monotonic()
+            except Unreachable as error:
+                if self.trouble or time.monotonic() - described_s >= timeout_s:
+                    self.set_trouble(str(error))
             except UsageError as error:
                 self.set_trouble(str(error))
             except (aiohttp.ClientError, TimeoutError) as error:

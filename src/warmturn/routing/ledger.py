@@ -5,6 +5,7 @@ of blocks, linked to the mark before it. Engines evict a prefix from its tail, s
 last mark that is left on its chain.
 """
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class _Mark:
     end_token: int
     # The tiers and cache groups that hold its block.
     places: tuple[Hashable, ...]
+    # The blocks of its stretch before its own, each by Python's hash.
+    inner: "array[int]"
     # The sessions for which it is the last that is left.
     tip_of: tuple[str, ...] = ()
 
@@ -51,15 +54,15 @@ class Ledger:
         if session_id is None or not hashes:
             return {}
         losses = self.clear() if len(self._marks) > _MAX_MARKS else {}
-        chain, above = self._chains.get(session_id), self._marks.get(parent)
-        if above is None and parent is not None and chain:
-            # It goes on from within a stretch, which is most likely its own last.
-            above = chain.tip.parent
+        chain, above = self._chains.get(session_id), self._mark_at(parent, block_tokens)
+        if above is None and parent is not None and chain and chain.tip.end_token < chain.stored_tokens:
+            # It goes on from what is left of the stretch after its last mark.
+            above = chain.tip
         first_token, stride = above.end_token if above else 0, max(1, _STRETCH_TOKENS // max(block_tokens, 1))
-        for count in (*range(stride, len(hashes), stride), len(hashes)):
-            above = self._marks.setdefault(
-                hashes[count - 1], _Mark(above, first_token + count * block_tokens, (place,))
-            )
+        for start in range(0, len(hashes), stride):
+            *inner, last = hashes[start : start + stride]
+            end_token = first_token + (start + len(inner) + 1) * block_tokens
+            above = self._marks.setdefault(last, _Mark(above, end_token, (place,), array("q", map(hash, inner))))
         assert above is not None
         self._end_chain(session_id)
         self._chains[session_id] = _Chain(above, above.end_token)
@@ -97,6 +100,20 @@ class Ledger:
         self._marks.clear()
         self._chains.clear()
         return unknown
+
+    def _mark_at(self, block: Hashable, block_tokens: int) -> _Mark | None:
+        """A block that prompts branch off becomes a mark, so it is searched for only once."""
+        if block is None or block in self._marks:
+            return self._marks.get(block)
+        code = hash(block)
+        below = next((mark for mark in reversed(self._marks.values()) if code in mark.inner), None)
+        if below is None:
+            return None
+        index = below.inner.index(code)
+        end_token = below.end_token - (len(below.inner) - index) * block_tokens
+        below.parent = self._marks[block] = _Mark(below.parent, end_token, below.places, below.inner[:index])
+        below.inner = below.inner[index + 1 :]
+        return below.parent
 
     def _end_chain(self, session_id: str) -> None:
         if chain := self._chains.pop(session_id, None):

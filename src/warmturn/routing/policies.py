@@ -1,6 +1,7 @@
 """Choosing one worker among those that could do a leg."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from msgspec import Struct
@@ -52,21 +53,24 @@ class KvAware:
     def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate:
         if starts_session:
             # All that a new session can share is its system prompt. Chasing that would pile everyone on one worker.
-            return min(candidates, key=lambda each: (_load(each), each.uncached_tokens))
+            return min(candidates, key=_load_then_work)
         # For the same reason a session's worker loses only to one that could start from nothing and still be sooner.
         at_home = next((each.cached_tokens for each in candidates if each.is_familiar), -1)
+        weight = self.CONTEXT_WEIGHT
+        work_tokens = [
+            each.uncached_tokens
+            + (0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens)
+            + each.queued_prefill_tokens
+            + weight * each.context_tokens
+            for each in candidates
+        ]
+        least = min(work_tokens)
+        tied = [each for each, tokens in zip(candidates, work_tokens, strict=True) if tokens == least]
+        return Sticky().pick(tied, starts_session)
 
-        def work_tokens(each: Candidate) -> float:
-            ignored = 0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens
-            waiting = each.queued_prefill_tokens + self.CONTEXT_WEIGHT * each.context_tokens
-            return each.uncached_tokens + ignored + waiting
 
-        return min(candidates, key=lambda each: (work_tokens(each), not each.is_familiar, _load(each)))
-
-
-def _load(candidate: Candidate) -> tuple[int, int]:
-    return candidate.requests, candidate.sessions
-
+_load = attrgetter("requests", "sessions")
+_load_then_work = attrgetter("requests", "sessions", "uncached_tokens")
 
 POLICIES: dict[PolicyName, Callable[[], Policy]] = {
     "default": RoundRobin,

@@ -53,12 +53,9 @@ class Residency:
             self._remove(worker, span)
         self._holdings.pop(worker, None)
 
-    def matched_keys(self, prompt: Prompt) -> dict[str, int]:
-        """How many of the prompt's leading keys each worker has. Workers with none are left out."""
-        matched: dict[str, int] = {}
-        for span, _, end in self._walk(prompt.keys):
-            matched |= dict.fromkeys(span.holders, end)
-        return matched
+    def matches(self, prompt: Prompt) -> list[tuple[int, set[str]]]:
+        """Counts of the prompt's leading keys, from the least, each with the workers that have so many."""
+        return [(end, span.holders) for span, _, end in self._walk(prompt.keys)]
 
     def add(self, worker: str, prompt: Prompt) -> None:
         holdings = self._holdings[worker]

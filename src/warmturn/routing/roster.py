@@ -11,13 +11,19 @@ class Roster:
         self.specs: dict[str, WorkerSpec] = {}
         self.states: dict[str, State] = {}
         self._has_prefill_role = mechanism is not Mechanism.PD_COLO
+        # With none to avoid, until something changes.
+        self._usable: tuple[list[WorkerSpec], list[WorkerSpec]] | None = None
 
     def add(self, spec: WorkerSpec) -> None:
         self.specs[spec.name] = spec
-        self.states.setdefault(spec.name, State.UP)
+        self.set_state(spec.name, self.states.get(spec.name, State.UP))
+
+    def set_state(self, name: str, state: State) -> None:
+        self.states[name], self._usable = state, None
 
     def remove(self, name: str) -> None:
         del self.specs[name], self.states[name]
+        self._usable = None
 
     def only_prefills(self, spec: WorkerSpec) -> bool:
         return self._has_prefill_role and spec.role is Role.PREFILL
@@ -36,10 +42,14 @@ class Roster:
 
     def usable(self, avoid: Collection[str] = ()) -> tuple[list[WorkerSpec], list[WorkerSpec]]:
         """Those that can prefill for another, and those that can answer, alone or with one of the first."""
+        if self._usable and not avoid:
+            return self._usable
         prefillers, others = list[WorkerSpec](), list[WorkerSpec]()
         for spec in self.in_service(avoid):
             (prefillers if self.only_prefills(spec) else others).append(spec)
-        return prefillers, [spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff)]
+        usable = prefillers, [spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff)]
+        self._usable = self._usable if avoid else usable
+        return usable
 
     def why_no_route(self, avoid: Collection[str]) -> str:
         waiting = [spec for spec in self.in_service(avoid) if not self.only_prefills(spec)]

@@ -92,13 +92,15 @@ class Router:
         answerers = [spec for spec in answerers if spec.name == target] if target else answerers
         if not answerers:
             raise NoRoute(self.roster.why_no_route(avoid))
-        matched = self._residency.matched_keys(prompt)
-        session_id = session_id or self._sessions.recognise(prompt, max(matched.values(), default=0))
+        matches = self._residency.matches(prompt)
+        session_id = session_id or self._sessions.recognise(prompt, matches[-1][0] if matches else 0)
         session = self._sessions.begin_turn(session_id, now_s)
-        tokens_in = {count: prompt.tokens_in(count) for count in set(matched.values())}
-        cached = dict.fromkeys(self.loads, 0) | {name: tokens_in[count] for name, count in matched.items()}
+        cached = dict.fromkeys(self.loads, 0)
+        for key_count, holders in matches:
+            cached.update(dict.fromkeys(holders, prompt.tokens_in(key_count)))
         if session.home and session.home in cached:
-            cached[session.home] = session.cached_at_home(prompt, matched.get(session.home, 0))
+            at_home = max((key_count for key_count, holders in matches if session.home in holders), default=0)
+            cached[session.home] = session.cached_at_home(prompt, at_home)
         turn = Turn(prompt, session_id, replace(session), cached)
         worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
         return self._depart(turn, worker, prefillers, answerers, None)
@@ -111,6 +113,8 @@ class Router:
             return route
         self.loads.charge(route, [])
         del self._flights[route]
+        # Workers may have joined meanwhile.
+        turn.cached.update(dict.fromkeys(self.loads.keys() - turn.cached.keys(), 0))
         resident, session = answer.resident_tokens, turn.session
         is_expected = resident is not None and session.is_kept and session.home == worker.name
         if is_expected and (resident or 0) < _LEAST_SHARE_FOUND * session.answered_tokens(turn.prompt):
@@ -147,7 +151,7 @@ class Router:
 
     def known_keys(self, prompt: Prompt) -> int:
         """How many of a prompt's leading keys have been sent to any worker, as far as is remembered."""
-        return max(self._residency.matched_keys(prompt).values(), default=0)
+        return max((key_count for key_count, _ in self._residency.matches(prompt)), default=0)
 
     def _depart(
         self,
@@ -187,6 +191,8 @@ class Router:
         nearest = worker
         if home and home.pulls and self.roster.is_reachable(home.name) and cached[home.name] > cached[worker.name]:
             nearest = home
+        if max(cached.values()) - cached[nearest.name] <= self._threshold_tokens:
+            return nearest
         richest = self.roster.specs[max([spec.name for spec in answerers if spec.pulls], key=cached.__getitem__)]
         return richest if cached[richest.name] - cached[nearest.name] > self._threshold_tokens else nearest
 

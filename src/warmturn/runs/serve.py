@@ -10,7 +10,7 @@ from typing import Any
 
 from warmturn import httpd
 from warmturn.common.errors import RunError, UsageError, changed_flags, given_or, require
-from warmturn.common.network import is_this_machine
+from warmturn.common.network import ALL_ADDRESSES, is_loopback, is_this_machine
 from warmturn.fleet.commands import launchable, router_command
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.model import Fleet
@@ -31,8 +31,10 @@ async def serve(settings: ServeSettings, fleet: Fleet, serving: ServingSettings,
     topology = reserve(fleet, mechanism, pick_free_ports=False)
     seats, has_router = [seat for seat in topology.seats if is_this_machine(seat.host.host)], _has_router(topology)
     require(bool(seats) or has_router, "no address in the fleet file is this machine's")
-    workers, folder = launchable(topology, seats), new_run_folder(settings.output_root)
+    workers, folder = launchable(topology, seats, keys), new_run_folder(settings.output_root)
     router = router_command(topology, fleet.routing.resolved(mechanism), serving, keys)
+    if keys.api_key and not all(is_loopback(seat.host.host) for seat in seats):
+        note("--api-key does not guard the workers, which listen off loopback. --router-host opens only the router.")
     with Supervisor(folder) as supervisor:
         with waiting(f"Starting {len(seats)} worker(s)" + " and a router" * has_router):
             await supervisor.start(workers, settings.timeout_s)
@@ -60,7 +62,7 @@ def router_for_fleet_file(
 
 def _has_router(topology: Topology) -> bool:
     """Every machine could listen on all addresses, so such a router belongs to the first host."""
-    is_wildcard = topology.router_host in ("0.0.0.0", "::")
+    is_wildcard = topology.router_host in ALL_ADDRESSES
     return is_this_machine(topology.fleet.hosts[0].host if is_wildcard else topology.router_host)
 
 

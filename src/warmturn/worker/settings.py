@@ -36,6 +36,7 @@ class ModelSettings:
     """`auto` is shared memory or CUDA IPC within a machine and TCP beyond it, or on vLLM and SGLang NIXL."""
 
     def __post_init__(self) -> None:
+        require(bool(self.model_path.strip()), "--model-path is empty")
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
             f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",

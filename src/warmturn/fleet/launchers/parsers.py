@@ -16,9 +16,10 @@ _FAMILIES: tuple[tuple[str, str | None, str | None], ...] = (
     (r"qwen3.*thinking|qwq", "hermes", "deepseek_r1"),
     (r"qwen3", "hermes", "qwen3"),
     (r"qwen2|hermes|smollm", "hermes", None),
-    (r"llama.?3", "llama3_json", None),
+    (r"llama.?3(?!\d)", "llama3_json", None),
     (r"glm.?4\.7", "glm47", "glm45"),
     (r"glm.?4\.[56]", "glm45", "glm45"),
+    (r"kimi.?k2.instruct", "kimi_k2", None),
     (r"kimi.?k2", "kimi_k2", "kimi_k2"),
     (r"minimax.?m2", "minimax_m2", "minimax_m2"),
     (r"gpt.?oss", "openai", "openai_gptoss"),
@@ -43,8 +44,11 @@ _REASONING_NAMES = {
 
 def parsers_of(fleet: Fleet) -> tuple[str | None, str | None]:
     """For tool calls and for reasoning, as the fleet's engine spells them."""
-    name, engine = f"{fleet.model.model_path} {fleet.model.model_name}".lower(), fleet.model.engine
-    tool_call, reasoning = next((each[1:] for each in _FAMILIES if re.search(each[0], name)), (None, None))
+    model, engine = fleet.model, fleet.model.engine
+    # The folders above a model say less of it than its own name does.
+    names = [*reversed(model.model_path.lower().split("/")), model.model_name.lower()]
+    families = (each[1:] for name in names for each in _FAMILIES if re.search(each[0], name))
+    tool_call, reasoning = next(families, (None, None))
     return (
         _spelt(fleet.engine.tool_call_parser or tool_call, _TOOL_CALL_NAMES, engine),
         _spelt(fleet.engine.reasoning_parser or reasoning, _REASONING_NAMES, engine),

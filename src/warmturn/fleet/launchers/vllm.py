@@ -57,6 +57,9 @@ def vllm_command(fleet: Fleet, seat: Seat) -> Command:
 def _program(fleet: Fleet) -> list[str]:
     beside_us = Path(sys.executable).with_name("vllm")
     program = fleet.engine.program() or [str(beside_us) if importlib.util.find_spec("vllm") else "vllm"]
+    require(
+        not Path(program[-1]).name.startswith("python"), "--engine-command: give vLLM's `vllm` command, not its Python"
+    )
     if program[-1].endswith(".api_server"):
         return [*program, "--model"]
     return program if program[-1] == "serve" else [*program, "serve"]

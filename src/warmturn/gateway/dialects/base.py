@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 from yarl import URL
 
+from warmturn.common.errors import UsageError
 from warmturn.common.network import url_of
 from warmturn.gateway.apis import GENERATE, Api
 from warmturn.routing.model import Role, Route, WorkerSpec
@@ -32,6 +33,10 @@ _ANSWER_FIELDS = ("stream", "stream_options", "return_token_ids", *_LENGTH_FIELD
 
 # The body at a URL, or None where it answers with an error.
 Fetch = Callable[[str], Awaitable[bytes | None]]
+
+
+class Unreachable(UsageError):
+    """The server may yet come up."""
 
 
 @dataclass(frozen=True)

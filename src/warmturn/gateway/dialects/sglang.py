@@ -14,6 +14,7 @@ from warmturn.gateway.dialects.base import (
     Dialect,
     Fetch,
     Legs,
+    Unreachable,
     Upstream,
     admission_from_load,
     decoded,
@@ -69,8 +70,10 @@ class Sglang(Dialect):
     is_concurrent = True
 
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+        if (content := await fetch(f"{address.url}/server_info")) is None:
+            raise Unreachable(f"{address.url}/server_info answers with an error")
         try:
-            info = msgspec.json.decode(await fetch(f"{address.url}/server_info") or b"", type=_ServerInfo)
+            info = msgspec.json.decode(content, type=_ServerInfo)
         except msgspec.DecodeError as error:
             raise UsageError(f"{address.url}/server_info cannot be read: {error}") from error
         role = _ROLES.get(info.disaggregation_mode or "", Role.DIRECT)
@@ -145,6 +148,7 @@ def _room(legs: Legs) -> dict[str, object]:
 
 
 def _addressed_to(worker: Upstream, legs: Legs) -> dict[str, object]:
-    """Its events name a session only if the body does."""
-    named = {"session_id": legs.route.session_id} if worker.events and "session_id" not in legs.fields else {}
+    """Its events name a session only if the body does. It refuses a body that has both fields."""
+    is_named = "session_id" in legs.fields or "session_params" in legs.fields
+    named = {"session_id": legs.route.session_id} if worker.events and not is_named else {}
     return {**named} if worker.rank is None else {**named, "routed_dp_rank": worker.rank}

@@ -3,18 +3,23 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-import huggingface_hub
 import msgspec
 import torch
 import xxhash
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils.hub import cached_file
 
 from warmturn.common.errors import UsageError, require
 
-_CONFIG_FILES = ["config.json"]
-_CHECKPOINT_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_INDEX = "model.safetensors.index.json"
+# By name, as transformers asks for them, since a mirror of the hub may list no files.
+_CHECKPOINT_FILES = (
+    *(_WEIGHT_INDEX, "model.safetensors", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
+)
 
 
 def fetch(model_path: str, with_weights: bool) -> Path:
@@ -23,8 +28,13 @@ def fetch(model_path: str, with_weights: bool) -> Path:
         return Path(model_path)
     require(not Path(model_path).exists(), f"{model_path} is a file: name its folder, or add --random-weights")
     try:
-        patterns = _CHECKPOINT_FILES if with_weights else _CONFIG_FILES
-        return Path(huggingface_hub.snapshot_download(model_path, allow_patterns=patterns))
+        folder = Path(cached_file(model_path, "config.json") or "").parent
+        for name in _CHECKPOINT_FILES if with_weights else ():
+            cached_file(model_path, name, revision=folder.name, _raise_exceptions_for_missing_entries=False)
+        if with_weights and (folder / _WEIGHT_INDEX).exists():
+            for shard in set(msgspec.json.decode((folder / _WEIGHT_INDEX).read_bytes())["weight_map"].values()):
+                cached_file(model_path, shard, revision=folder.name)
+        return folder
     except Exception as error:
         # The hub's client raises a dozen unrelated types, its HTTP library's among them.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
