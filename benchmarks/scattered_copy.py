@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import torch
+from warmturn.transfer.planner import CopyPlan
 
 from warmturn.transfer.device.copy import ScatteredCopy
-from warmturn.transfer.planner import CopyPlan
 
 PAYLOAD_BYTES = 2 * 2**30
 TARGET_SHARE = 0.8

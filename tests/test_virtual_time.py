@@ -83,19 +83,17 @@ class Simulation:
         engine = self.engines[name]
         for pull in engine.admit(self.now_s):
             source, hold_id, drops = self._sources[pull.request]
-            pages = self.engines[source].offer(str(id(pull)), pull.keys, pull.first_block, self.now_s)
-            self.engines[source].leases.release(hold_id)
-            self._after(len(pages) * BLOCK_S, self._pulled, engine, self.engines[source], pull, len(pages), drops)
+            lent = self.engines[source].lend(pull.keys, hold_id)
+            blocks = len(lent.pages_from(pull.first_block))
+            self._after(blocks * BLOCK_S, self._pulled, engine, self.engines[source], pull, lent, drops)
         if name not in self._busy and (step := engine.schedule(self.now_s, max_repeats=25)):
             self._busy.add(name)
             step_s = step_seconds(TIMES, [(chunk.first_token, chunk.token_count) for chunk in step.chunks])
             self._after(step_s * step.repeats, self._stepped, name, step)
 
-    def _pulled(self, engine, source, pull, block_count, drops):
-        assert source.leases.release(str(id(pull)))
-        engine.finish_pull(pull, block_count, self.now_s)
-        if drops:
-            source.sessions.drop(pull.request.session)
+    def _pulled(self, engine, source, pull, lent, drops):
+        engine.finish_pull(pull, len(lent.pages_from(pull.first_block)), self.now_s)
+        source.give_back(lent, pull.request.session if drops else None)
 
     def _stepped(self, name, step):
         self._busy.remove(name)

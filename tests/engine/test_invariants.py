@@ -73,11 +73,15 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule(blocks=PROMPTS, name=NAMES)
     def offer(self, blocks, name):
-        self.offers[name * 2] = self.engine.offer(name * 2, chain(blocks), 0, self.now_s), chain(blocks)
+        self.release(name, is_offer=True)
+        self.offers[name] = self.engine.lend(chain(blocks)), chain(blocks)
 
     @rule(name=NAMES, is_offer=st.booleans())
     def release(self, name, is_offer):
-        self.engine.leases.release(name * (1 + is_offer))
+        if not is_offer:
+            self.engine.holds.release(name)
+        elif name in self.offers:
+            self.engine.give_back(self.offers.pop(name)[0])
 
     @rule(turn=SESSIONS)
     def drop(self, turn):
@@ -91,19 +95,21 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def pages_in_use_hold_their_blocks(self):
         tables = [(each.pages[: each.computed_tokens // BLOCK], each.keys) for each in self.requests]
-        tables += [offer for name, offer in self.offers.items() if name in self.engine.leases]
+        tables += [(lent.pages_from(0), keys) for lent, keys in self.offers.values()]
         for pages, keys in tables:
             assert [self.content[page] for page in pages] == keys[: len(pages)].tolist()
 
     def teardown(self):
+        for name in list(self.offers):
+            self.release(name, is_offer=True)
         while self.pulls:
             self.finish_pull(0)
         if self.step:
             self.engine.complete(self.step, self.now_s)
         while any(request.phase is not Phase.FINISHED for request in self.requests):
-            self.engine.leases.expire(float("inf"))
+            self.engine.holds.expire(float("inf"))
             assert drain(self.engine), "deadlock"
-        self.engine.leases.expire(float("inf"))
+        self.engine.holds.expire(float("inf"))
         assert self.engine.clear_cache()
         assert self.engine.page_counts().free == 12
 

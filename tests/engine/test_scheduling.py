@@ -45,7 +45,7 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_prefix():
     served(engine, "wxyz")
     served(engine, "abcd")
     served(engine, "mn")
-    assert [len(engine.offer("probe", chain(blocks), 0, 0.0)) for blocks in ("abcd", "wxyz")] == [4, 2]
+    assert [engine.lend(chain(blocks)).end_block for blocks in ("abcd", "wxyz")] == [4, 2]
 
 
 def test_a_request_that_cannot_fit_yet_evicts_nothing():
@@ -58,9 +58,9 @@ def test_a_request_that_cannot_fit_yet_evicts_nothing():
     assert blocked.phase is Phase.WAITING
     assert engine.page_counts() == PageCounts(total=10, free=2, cached=3, pinned=5)
 
-    engine.admit(engine.leases.next_deadline_s)
+    engine.admit(engine.holds.next_deadline_s)
     assert blocked.phase is Phase.RUNNING
-    assert not engine.leases.release("held")
+    assert not engine.holds.release("held")
 
 
 def test_a_request_larger_than_the_pool_is_refused():
@@ -105,7 +105,7 @@ def test_drop_spares_a_session_that_has_come_back_and_pages_under_a_lease():
     engine = new_engine()
     served(engine, "abcd", session=SessionTurn("s", 3))
     assert engine.sessions.drop(SessionTurn("s", 2)) == 0
-    engine.offer("reader", chain("ab"), 0, 0.0)
+    engine.lend(chain("ab"))
     assert engine.sessions.drop(SessionTurn("s", 3)) == 2
 
 

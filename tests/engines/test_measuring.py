@@ -48,7 +48,7 @@ class TestOneServer:
         assert result["probe"]["total_retractions"] == 0
 
     def test_a_prefill_on_the_same_worker_slows_decodes(self, engine, tmp_path):
-        load = ["--decode-qps", 0.3, "--decode-prompt-tokens", 16, "--decode-output-tokens", 16, "--duration-s", 30]
+        load = ["--decode-qps", 0.3, "--decode-prompt-tokens", 16, "--decode-output-tokens", 200, "--duration-s", 30]
         flags = ["--prefill-sizes", 1024, "--variants", "same,append", "--append-tokens", 128, "--injections", 1]
         flags += ["--start-delay-s", 17.2]
         succeed("probe interference", "--decode-endpoint", engine.url, "--out-dir", tmp_path, *load, *flags)
@@ -64,7 +64,8 @@ class TestOneServer:
 def test_benchmark_live(tmp_path, kind, mechanism):
     trace = trace_file(tmp_path, session("a", [300, 450, 600]), session("b", [280, 420]))
     flags = ["--trace", trace, "--use-trace-as-sample", "--length-scale", 1, "--mechanism", mechanism]
-    succeed("benchmark-live", *fleet_flags(kind), *flags, "--output-root", tmp_path / "runs")
+    fleet = fleet_flags(kind, is_pair=mechanism != "pd-colo", direct_workers=2)
+    succeed("benchmark-live", *fleet, *flags, "--output-root", tmp_path / "runs")
 
     (folder,) = tmp_path.glob(f"runs/*/{mechanism}")
     summary, states = (

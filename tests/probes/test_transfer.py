@@ -44,9 +44,7 @@ def test_real_bytes_move_in_each_form(host, probe, checkpoint, tmp_path, form):
     ]
     row, size = result["raw"][-1], result["summary"][-1]
     assert row["t_prefill_end_unix"] <= row["t_transfer_start_unix"] < row["t_transfer_end_unix"]
-    assert (
-        size["gb_per_s"] == 240 * destination.core.model.storage.layout.bytes_per_token / size["transfer_s_p50"] / 1e9
-    )
+    assert size["gb_per_s"] == 240 * destination.core.model.layout.bytes_per_token / size["transfer_s_p50"] / 1e9
     assert size["transfer_s_min"] <= size["transfer_s_mean"] <= size["transfer_s_p90"] <= size["transfer_s_max"]
     assert "<svg" in (tmp_path / "out.html").read_text()
     assert_at_rest(source.url, destination.url)

@@ -18,7 +18,7 @@ _SGLANG = """--attention-backend torch_native --sampling-backend pytorch --gramm
     --disable-overlap-schedule --max-running-requests 16 --sleep-on-idle"""
 
 
-def fleet_flags(kind, cache_tokens=11_000, context=4096, is_pair=True):
+def fleet_flags(kind, cache_tokens=11_000, context=4096, is_pair=True, direct_workers=1):
     """`kind` is `sglang`, or for vLLM its transfer backend."""
     flags = ["--device", "cpu", "--dtype", "float32", "--kv-cache-bytes", cache_tokens * KV_BYTES_PER_TOKEN]
     if kind == "sglang":
@@ -30,7 +30,9 @@ def fleet_flags(kind, cache_tokens=11_000, context=4096, is_pair=True):
         flags += ["--engine", "vllm", "--engine-command", installed("WARMTURN_VLLM")]
         flags += ["--extra-server-args", f"{_VLLM} --max-model-len {context}"]
     return flags + (
-        ["--transfer-backend", "nixl" if kind == "nixl" else "mooncake"] if is_pair else ["--direct-workers", 1]
+        ["--transfer-backend", "mooncake" if kind == "sglang" else kind]
+        if is_pair
+        else ["--direct-workers", direct_workers]
     )
 
 

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+JSON = {"Content-Type": "application/json"}
+
 
 @dataclass
 class Reply:
@@ -45,7 +47,7 @@ def send(url, body=None, headers=None, method=None):
     connection = http.client.HTTPConnection(parts.hostname, parts.port, timeout=120)
     content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     path = parts.path + (f"?{parts.query}" if parts.query else "")
-    connection.request(method or ("GET" if body is None else "POST"), path, content, headers or {})
+    connection.request(method or ("GET" if body is None else "POST"), path, content, JSON | (headers or {}))
     return connection
 
 

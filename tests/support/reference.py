@@ -60,7 +60,7 @@ class Auditor:
 
 
 def zero_page(worker, page):
-    storage = worker.core.model.storage
-    storage.bytes[page * storage.layout.page_bytes : (page + 1) * storage.layout.page_bytes] = 0
+    model = worker.core.model
+    model.memory.regions[0][page * model.layout.page_bytes : (page + 1) * model.layout.page_bytes] = 0
     if torch.cuda.is_available():
         torch.cuda.synchronize()

@@ -1,160 +1,337 @@
-"""A source and a reader on real sockets."""
+"""A source and a reader on real sockets. Numbers continue those of test_cases.py."""
 
 import random
 import socket
+import struct
 import threading
 import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from support.http import eventually
+from support.peers import Shelf, memory_with
 
-from warmturn.common.network import listen, port_of
-from warmturn.transfer.channel import Channel
-from warmturn.transfer.host import HostStorage
-from warmturn.transfer.planner import TransferError
-from warmturn.transfer.reader import PullOrder, Reader
-from warmturn.transfer.source import Source
-from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import KEY_DTYPE, PROTOCOL_VERSION, Ask, Offer, PageLayout, Read
+from warmturn.common.errors import UsageError
+from warmturn.common.network import listen
+from warmturn.connector import BlockTable, HostMemory, Lease, Rank, Reader, SessionTurn, Source, Terms, TransferError
+from warmturn.engine.holds import Holds
+from warmturn.transfer.protocol import greeting
+from warmturn.transfer.protocol.channel import Channel
+from warmturn.transfer.protocol.greeting import connect
+from warmturn.wire.transfer import Ask, Challenge, Hello, Offer, Read, Receipt, Selection, Welcome
+from warmturn.worker.page_layout import PageLayout
 
-LAYOUT = PageLayout(kv_heads=2, layers=2, block_tokens=16, head_dim=32, element_bytes=2)
-PAGES = 3000
-KEYS = np.zeros(PAGES, KEY_DTYPE)
-
-
-class Shelf:
-    """Offers fixed pages, and notes how each lease ended."""
-
-    def __init__(self, engine_id="first", port=0):
-        self.storage = HostStorage(LAYOUT, PAGES, engine_id)
-        self.storage.bytes[:] = np.random.default_rng(len(engine_id)).integers(1, 255, len(self.storage.bytes))
-        self.pages = np.random.default_rng(0).permutation(PAGES)[:1500].astype(np.int32)
-        self.lease_holds, self.drops, self.ended = True, [], threading.Event()
-        listener = listen("127.0.0.1", port)
-        self.address = "127.0.0.1", port_of(listener)
-        self.source = Source(listener, self.storage, self, engine_id, b"weights")
-
-    def lease(self, lease_id, keys, first_block, hold_id):
-        return self.pages[first_block : len(keys)]
-
-    def end_lease(self, lease_id, drop):
-        self.drops.append(drop)
-        self.ended.set()
-        return self.lease_holds
+PAGE, PAGES, LENT = PageLayout(kv_heads=2, layers=2, block_tokens=16, head_dim=32, dtype="float16"), 600, 300
+LAYOUT, TERMS = PAGE.of_pool(PAGES), Terms("weights", timeout_s=30)
+THERE, HERE = (np.random.default_rng(seed).permutation(PAGES) for seed in range(2))
+TABLES = {"attention": BlockTable(HERE)}
 
 
 @pytest.fixture
-def shelf():
-    started = Shelf()
-    yield started
-    started.source.close()
+def start():
+    """Starts a source that lends `LENT` scattered pages."""
+    with ExitStack() as stack:
+
+        def started(terms=TERMS, port=0, seed=0, host="127.0.0.1"):
+            content = np.random.default_rng(seed).integers(1, 255, LAYOUT.region_bytes[0], np.uint8)
+            shelf = Shelf(16 * LENT, {"attention": BlockTable(THERE[:LENT])})
+            shelf.memory = memory_with(LAYOUT, [content])
+            listening = stack.enter_context(listen(host, port))
+            shelf.source = stack.enter_context(Source(terms, listening, lend=shelf.lend, rank=Rank(shelf.memory)))
+            shelf.address = shelf.source.address
+            return shelf
+
+        yield started
 
 
-def pages_of(storage):
-    return storage.bytes.reshape(PAGES, -1)
+@pytest.fixture
+def shelf(start):
+    return start()
 
 
-def pull(shelf, backend="auto", fingerprint=b"weights", drop=None):
-    reader = Reader(HostStorage(LAYOUT, PAGES, "reader"), fingerprint, backend)
-    return reader.pull(PullOrder(shelf.address, drop=drop), KEYS[:2], 0, np.arange(2, dtype=np.int32))
+def pages_of(memory):
+    return memory.regions[0].reshape(PAGES, -1)
+
+
+def new_reader(backend="auto", terms=TERMS):
+    memory = HostMemory(LAYOUT)
+    return Reader(terms, Rank(memory, backend)), memory
+
+
+def pull(shelf, backend="auto", terms=TERMS, **options):
+    with new_reader(backend, terms)[0] as reader:
+        return reader.pull(shelf.address, b"", TABLES, **options)
+
+
+def assert_arrived(memory, shelf, first=0):
+    expected = np.zeros_like(pages_of(memory))
+    expected[HERE[first:LENT]] = pages_of(shelf.memory)[THERE[first:LENT]]
+    assert np.array_equal(pages_of(memory), expected)
+
+
+def stall_sending(shelf):
+    """Reads from it stop half way, until `go` is set."""
+    outgoing, shelf.stalled, shelf.go, shelf.reads = shelf.memory.outgoing, threading.Event(), threading.Event(), []
+
+    def stalling(ranges):
+        shelf.reads.append(len(ranges.bases))
+        for batch in outgoing(ranges):
+            yield batch
+            shelf.stalled.set()
+            shelf.go.wait(60)
+
+    shelf.memory.outgoing = stalling
+    return shelf
 
 
 @pytest.mark.parametrize("backend", ["tcp", "shm"])
 def test_the_missing_pages_arrive_and_nothing_else_is_written(shelf, backend):
-    storage = HostStorage(LAYOUT, PAGES, "reader")
-    targets = np.random.default_rng(1).permutation(PAGES)[:2000].astype(np.int32)
-    pulled = Reader(storage, b"weights", backend).pull(PullOrder(shelf.address), KEYS[:2100], 100, targets)
+    reader, memory = new_reader(backend)
+    pulled = reader.pull(shelf.address, b"", TABLES, 1600, drop=SessionTurn("s", 1))
+    assert (pulled.end_token, pulled.byte_count, pulled.transport) == (16 * LENT, 200 * PAGE.page_bytes, backend)
+    assert_arrived(memory, shelf, first=100)
+    assert eventually(lambda: shelf.drops) == [SessionTurn("s", 1)]
 
-    assert (pulled.block_count, pulled.transport) == (1400, backend)
-    expected = np.zeros_like(pages_of(storage))
-    expected[targets[:1400]] = pages_of(shelf.storage)[shelf.pages[100:]]
-    assert np.array_equal(pages_of(storage), expected)
+
+def test_a_full_hit_moves_nothing_and_still_releases(shelf):
+    # As in vllm-ascend#10098.
+    assert pull(shelf, first_token=16 * LENT).byte_count == 0
+    assert (shelf.loans, shelf.pins) == (1, 0)
+
+
+def test_35_a_release_counts_once_and_may_come_before_its_hold(shelf):
+    with Lease(TERMS, shelf.address, b"") as lease:
+        for _ in range(3):
+            lease.release()
+    assert shelf.drops == [None]
+
+    unpinned = []
+    holds = Holds(30, unpinned.append)
+    holds.grant("known", "pages", 0)
+    assert [holds.release(name) for name in ("known", "known", "known", "early")] == [True, False, False, False]
+    holds.grant("early", "other pages", 0)
+    assert (unpinned, len(holds)) == (["pages", "other pages"], 0)
+
+
+def test_36_only_the_old_hold_expires():
+    unpinned = []
+    holds = Holds(30, unpinned.append)
+    holds.grant("a", "old", 0)
+    holds.grant("b", "new", 100_000)
+    holds.expire(100_000)
+    assert unpinned == ["old"]
+
+
+def test_37_a_stalled_peer_keeps_its_order_and_holds_up_no_other(start):
+    # As in sglang#15674, many readers at once wait their turn.
+    slow, quick, (reader, _) = stall_sending(start()), start(), new_reader("tcp")
+    with ThreadPoolExecutor(128) as threads:
+        pulls = [threads.submit(reader.pull, slow.address, b"", TABLES, 16 * (LENT - 1))]
+        assert slow.stalled.wait(30)
+        (peer,) = reader._peers._known.values()
+        queue = peer.result().lanes[0]._thread._work_queue
+        for count in range(2, 129):
+            pulls.append(threads.submit(reader.pull, slow.address, b"", TABLES, 16 * (LENT - count)))
+            eventually(lambda count=count: queue.qsize() == count - 1, interval_s=0.001)
+        assert reader.pull(quick.address, b"", TABLES).byte_count == LENT * PAGE.page_bytes
+        assert slow.reads == [1]
+        slow.go.set()
+    assert slow.reads == [each.result().byte_count // PAGE.page_bytes for each in pulls] == list(range(1, 129))
+    eventually(lambda: slow.pins == 0)
+
+
+def test_38_a_fault_on_a_thread_of_the_source_fails_the_pull_and_releases(shelf):
+    # As in sglang#31295.
+    shelf.memory.outgoing = lambda ranges: 1 / 0
+    with pytest.raises(TransferError):
+        pull(shelf, "tcp", drop=SessionTurn("s", 1))
+    assert eventually(lambda: shelf.drops) == [None], "a drop follows only a pull that succeeded"
+
+
+def test_39_retries_are_bounded_and_a_failure_leaves_no_mark(start):
+    # As in sglang#13054.
+    (reader, memory), listening, attempts = new_reader(), listen("127.0.0.1", 0), []
+    address = listening.getsockname()
+
+    def hang_up_on_all():
+        with suppress(OSError):
+            while True:
+                with listening.accept()[0]:
+                    attempts.append(1)
+
+    threading.Thread(target=hang_up_on_all, daemon=True).start()
+    with listening, pytest.raises(TransferError, match="no answer"):
+        try:
+            reader.pull(address, b"", TABLES)
+        finally:
+            listening.shutdown(socket.SHUT_RDWR)
+    assert len(attempts) == 3
+    shelf = start(port=address[1])
+    reader.pull(address, b"", TABLES)
+    assert_arrived(memory, shelf)
+
+
+def test_40_each_rank_names_its_own_host_and_port(shelf):
+    listening = listen("127.0.0.1", 0)
+    rank = Source(TERMS, listen("127.0.0.7", 0), rank=Rank(shelf.memory), lender=listening.getsockname())
+    with rank, Source(TERMS, listening, lend=shelf.lend, cards=[rank.card]) as lender:
+        reader, memory = new_reader("tcp")
+        reader.pull(lender.address, b"", TABLES)
+    assert (rank.card.host, rank.card.port) == rank.address
+    assert_arrived(memory, shelf)
+
+
+def test_a_lease_is_renewed_for_as_long_as_its_reader_lives(start):
+    shelf, (reader, memory) = start(replace(TERMS, lease_s=1.0)), new_reader()
+    with Lease(TERMS, shelf.address, b"") as lease:
+        time.sleep(2.2)
+        reader.read(lease.ticket, TABLES)
+    assert_arrived(memory, shelf)
+
+
+@pytest.mark.parametrize("backend", ["tcp", "shm"])
+def test_bytes_read_after_a_lease_ran_out_do_not_count(start, monkeypatch, backend):
+    # As in aws-do-eks#84.
+    monkeypatch.setattr(Lease, "_renew", lambda lease: None)
+    shelf = start(replace(TERMS, lease_s=0.1))
+    with Lease(TERMS, shelf.address, b"") as lease:
+        eventually(lambda: shelf.pins == 0)
+        with pytest.raises(TransferError, match="lease ran out"):
+            new_reader(backend)[0].read(lease.ticket, TABLES)
+
+
+def test_pages_that_are_being_sent_outlive_their_lease_and_the_read_fails(shelf):
+    stall_sending(shelf)
+    with ThreadPoolExecutor(1) as thread, Lease(TERMS, shelf.address, b"") as lease:
+        read = thread.submit(new_reader("tcp")[0].read, lease.ticket, TABLES)
+        assert shelf.stalled.wait(30)
+        lease.release()
+        assert shelf.pins == 1
+        shelf.go.set()
+        assert "lease ran out" in str(read.exception())
+    eventually(lambda: shelf.pins == 0)
+
+
+def test_a_source_that_offers_more_than_was_asked_for_is_refused(shelf):
+    with pytest.raises(TransferError, match="more than the reader has room for"):
+        new_reader()[0].pull(shelf.address, b"", {"attention": BlockTable(HERE[:2])})
 
 
 def test_a_source_on_another_host_is_read_over_tcp_or_refused(shelf):
     # Its numbers name a file here too, but not its pool.
-    unrelated = HostStorage(LAYOUT, PAGES, "unrelated")
-    shelf.storage.handle = unrelated.handle
+    handles = shelf.source.card.handles
+    handles["shm"] = msgspec.msgpack.encode(msgspec.msgpack.decode(handles["shm"]) | {"name": "warmturn-far"})
     assert pull(shelf).transport == "tcp"
     with pytest.raises(TransferError, match="out of reach for shm"):
-        pull(shelf, "shm", drop=SessionTurn("s", 1))
-    assert SessionTurn("s", 1) not in shelf.drops, "a drop follows only a pull that succeeded"
+        pull(shelf, "shm")
 
 
-def test_a_restarted_source_is_mapped_afresh(shelf):
-    storage = HostStorage(LAYOUT, PAGES, "reader")
-    reader, target = Reader(storage, b"weights", "shm"), np.zeros(1, np.int32)
-    reader.pull(PullOrder(shelf.address), KEYS[:1], 0, target)
-    shelf.source.close()
-    restarted = Shelf("restarted", shelf.address[1])
-    reader.pull(PullOrder(shelf.address), KEYS[:1], 0, target)
-    restarted.source.close()
-    assert np.array_equal(pages_of(storage)[0], pages_of(restarted.storage)[restarted.pages[0]])
+def test_a_restarted_source_is_mapped_afresh_and_its_old_tickets_are_void(start):
+    first, (reader, memory) = start(), new_reader("shm")
+    reader.pull(first.address, b"", TABLES)
+    ticket = Lease(TERMS, first.address, b"").ticket
+    first.source.close()
+    second = start(port=first.address[1], seed=1)
+    reader.pull(first.address, b"", TABLES)
+    assert_arrived(memory, second)
+    with pytest.raises(TransferError, match="has restarted"):
+        new_reader()[0].read(ticket, TABLES)
 
 
-def test_bytes_read_under_a_lapsed_lease_do_not_count(shelf):
-    shelf.lease_holds = False
-    with pytest.raises(TransferError, match="lease ran out"):
-        pull(shelf)
-
-
-def test_other_weights_are_refused(shelf):
-    with pytest.raises(TransferError, match="different weights"):
-        pull(shelf, fingerprint=b"fine-tuned")
-
-
-def test_a_frozen_source_costs_only_the_timeout():
-    reader, started_s = Reader(HostStorage(LAYOUT, 1, "reader"), b"weights", "auto", timeout_s=0.1), time.monotonic()
-    with listen("127.0.0.1", 0) as frozen, pytest.raises(TransferError, match="timed out"):
-        reader.pull(PullOrder(("127.0.0.1", port_of(frozen))), KEYS[:1], 0, np.zeros(1, np.int32))
-    assert time.monotonic() - started_s < 10
-
-
-def ask(shelf, version=PROTOCOL_VERSION):
-    connection = socket.create_connection(shelf.address)
-    channel = Channel(connection, 10)
-    channel.send(Ask(version, b"weights", KEYS[:1].tobytes(), 0))
-    return connection, channel
-
-
-def test_a_reader_that_vanishes_ends_its_lease(shelf):
-    connection, channel = ask(shelf)
-    channel.expect(Offer)
-    connection.close()
-    assert shelf.ended.wait(10)
-
-
-def test_a_reader_gets_only_the_pages_offered(shelf):
-    connection, channel = ask(shelf)
-    channel.expect(Offer)
-    channel.send(Read((shelf.pages[1:2].astype("<i8") * LAYOUT.page_bytes).tobytes(), np.int64(16).tobytes()))
-    with connection, pytest.raises(TransferError, match="outside the pages offered"):
-        channel.receive()
-
-
-def test_another_protocol_version_is_refused(shelf):
-    connection, channel = ask(shelf, version=99)
-    with connection, pytest.raises(TransferError, match="protocol version 99"):
-        channel.receive()
-
-
-def test_random_bytes_leave_the_listener_serving(shelf):
-    generator = random.Random(0)
-    for size in (0, 3, 50, 5000):
-        for prefix in (b"", size.to_bytes(4, "little")):
-            with socket.create_connection(shelf.address) as connection:
-                connection.sendall(prefix + generator.randbytes(size))
-    assert pull(shelf).block_count == 2
-
-
-def test_a_pool_is_unmapped_when_its_source_goes():
+def test_a_pool_is_unmapped_when_its_source_goes(shelf):
     def mappings():
-        return Path("/proc/self/maps").read_text().count("memfd:warmturn-leaving")
+        return Path("/proc/self/maps").read_text().count(shelf.memory._files.name)
 
-    shelf, reader = Shelf("leaving"), Reader(HostStorage(LAYOUT, PAGES, "reader"), b"weights", "shm")
-    reader.pull(PullOrder(shelf.address), KEYS[:2], 0, np.arange(2, dtype=np.int32))
+    reader, _ = new_reader("shm")
+    reader.pull(shelf.address, b"", TABLES)
     assert mappings() == 2
     shelf.source.close()
     eventually(lambda: mappings() == 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"fingerprint": "tuned"}, "different weights"), ({"secret": "guess"}, "WARMTURN_KV_SECRET")]
+)
+def test_other_terms_are_refused_before_anything_is_lent(start, change, cause):
+    shelf = start(terms := replace(TERMS, secret="shared"))
+    with pytest.raises(TransferError, match=cause):
+        pull(shelf, terms=replace(terms, **change))
+    assert shelf.loans == 0 < pull(shelf, terms=terms).byte_count
+
+
+def test_a_listener_that_lacks_the_secret_is_not_believed(shelf, monkeypatch):
+    require_proof = greeting._require_proof
+    is_caller = lambda: threading.current_thread().name != "kv-source"  # noqa: E731
+    monkeypatch.setattr(greeting, "_require_proof", lambda *proofs: is_caller() and require_proof(*proofs))
+    with pytest.raises(TransferError, match="WARMTURN_KV_SECRET"):
+        pull(shelf, terms=replace(TERMS, secret="shared"))
+
+
+def test_beyond_loopback_a_secret_is_required(start):
+    with pytest.raises(UsageError, match="beyond loopback: set WARMTURN_KV_SECRET"):
+        start(host="0.0.0.0")
+
+
+def test_another_protocol_version_is_refused(shelf):
+    with Channel(socket.create_connection(shelf.address), 30) as channel:
+        channel.expect(Challenge)
+        with pytest.raises(TransferError, match="protocol version 99"):
+            channel.ask(Hello(99, "weights", b"", b""), Welcome)
+
+
+def selection(heads=((0, 0),), slots=(0,), slot_count=16):
+    return Selection(np.array(heads, "<i4").tobytes(), np.array(slots, "<i8").tobytes(), slot_count)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        (selection(slots=[16 * LENT]), "does not cover"),
+        (selection(slots=[-16]), "must ascend"),
+        (selection(slots=[0, 0]), "must ascend"),
+        (selection(slots=[1]), "past the end of a block"),
+        (selection(slot_count=2**30), "past the end of a block"),
+        (selection(heads=[(0, 2)]), "this rank lacks"),
+        (selection(heads=[(-1, 0)]), "this rank lacks"),
+        (selection(heads=[(0, 0), (0, 0)]), "must ascend"),
+        (Selection(b"odd", b"", 1), "malformed"),
+    ],
+)
+def test_a_reader_gets_only_the_pages_offered(shelf, asked, cause):
+    with Lease(TERMS, shelf.address, b"") as lease, connect(shelf.address, TERMS) as channel:
+        with pytest.raises(TransferError, match=cause):
+            channel.ask(Read(lease.ticket.offer.lease_id, asked), Receipt)
+        with connect(shelf.address, TERMS) as other, pytest.raises(TransferError, match="lease ran out"):
+            other.ask(Read("guessed", selection()), Receipt)
+
+
+def test_random_bytes_leave_the_listener_serving_and_take_little_memory(shelf):
+    generator, lease = random.Random(0), Lease(TERMS, shelf.address, b"")
+    valid = [msgspec.msgpack.encode(each) for each in (Ask(b"keys"), Read(lease.ticket.offer.lease_id, selection()))]
+
+    def mangled():
+        content = bytearray(generator.choice(valid))
+        for _ in range(generator.randint(1, 3)):
+            content[generator.randrange(len(content))] = generator.randrange(256)
+        return generator.choice([content, content, generator.randbytes(50), b"\x91" * 3000, b"\xdd\xff\xff\xff\xff"])
+
+    tracemalloc.start()
+    for attempt in range(400):
+        is_greeted, content = attempt % 2, mangled()
+        length = generator.choice([len(content)] * 4 + [0, 2**32 - 1])
+        channel = connect(shelf.address, TERMS) if is_greeted else Channel(socket.create_connection(shelf.address), 30)
+        with channel, suppress(TransferError):
+            channel.send_bytes([[memoryview(struct.pack("<II", length, 1 + is_greeted) + content)]])
+            channel.expect(Offer if is_greeted else Challenge)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    lease.release()
+    assert peak_bytes < 8 * 2**20
+    assert pull(shelf).byte_count == LENT * PAGE.page_bytes
+    eventually(lambda: shelf.pins == 0)

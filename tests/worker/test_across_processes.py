@@ -70,5 +70,5 @@ def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(check
         processes["tcp"].wait()
         leg = checked(near, model_path, prompt, kv_transfer_params=ticket).legs[-1]
         assert (leg["computed_tokens"], leg["pulled_bytes"]) == (len(prompt), 0)
-        assert "no answer from the source" in leg["pull_error"]
+        assert "no answer from the peer" in leg["pull_error"]
         assert_at_rest(near)

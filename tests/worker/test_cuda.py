@@ -2,14 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
 from support.checkpoints import random_prompt
 from support.reference import Auditor, reference_logits
 from transformers import AutoModelForCausalLM
-
-from warmturn.transfer.planner import CopyPlan
 
 WIDE = {
     "hidden_size": 1024,
@@ -51,20 +47,3 @@ def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(gpu
         expected = reference_logits(exact, prompt, reply.token_ids)
         allowed = 1.25 * relative_error(reference_logits(rounded, prompt, reply.token_ids), expected)
         assert relative_error(logits, expected) < min(allowed, 0.2)
-
-
-@pytest.mark.parametrize("longest", [16, 16 * 1024, 3 * 2**20])
-def test_a_scattered_copy_writes_its_ranges_and_nothing_else(gpu, longest):
-    from warmturn.transfer.device.copy import ScatteredCopy
-
-    generator = np.random.default_rng(0)
-    lengths = generator.integers(1, longest // 16, 20, endpoint=True) * 16
-    plan = CopyPlan(generator.permutation(40)[:20] * longest, generator.permutation(40)[:20] * longest, lengths)
-    source = torch.randint(0, 255, (40 * longest,), dtype=torch.uint8, device=gpu)
-    target = torch.full_like(source, 255)
-    expected = target.clone()
-    for start, end, length in zip(plan.source_offsets, plan.target_offsets, lengths, strict=True):
-        expected[end : end + length] = source[start : start + length]
-
-    ScatteredCopy(plan, source.data_ptr(), target.data_ptr(), source.device).launch()
-    assert torch.equal(target, expected)

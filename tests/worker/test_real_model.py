@@ -62,7 +62,7 @@ def test_every_route_matches_transformers_until_a_page_is_zeroed(host, workers, 
     assert_at_rest(prefill.url, decode.url)
 
     assert call(f"{prefill.url}/flush_cache", b"").status == 200
-    pool = prefill.core.model.storage.bytes.reshape(-1, PAGE_BYTES)
+    pool = prefill.core.model.memory.regions[0].reshape(-1, PAGE_BYTES)
     pool[:] = 0
     auditor.check(prefill.url, prompt[:50], max_tokens=1)
     zero_page(prefill, (pool != 0).sum(axis=1).argmax())

@@ -1,1 +1,1 @@
-"""One worker's mind: scheduler, page pool, prefix cache and leases. No I/O and no tensors. Private."""
+"""One worker's mind: scheduler, page pool, prefix cache and holds. No I/O and no tensors. Private."""

@@ -15,13 +15,12 @@ from itertools import count
 from operator import attrgetter
 
 from warmturn.common.chains import KeyChain
-from warmturn.engine.leases import Leases
+from warmturn.engine.holds import HOLD_S, Holds
 from warmturn.engine.memory import Memory
-from warmturn.engine.pages import PageIds
-from warmturn.engine.prefix_cache import CacheListener
+from warmturn.engine.prefix_cache import CacheListener, Run
 from warmturn.engine.request import Chunk, Phase, Pull, Request, Step
 from warmturn.engine.sessions import SessionTips
-from warmturn.wire.kv import Load, PageCounts
+from warmturn.wire.kv import Load, PageCounts, SessionTurn
 
 _by_rank = attrgetter("rank")
 
@@ -32,7 +31,7 @@ class EngineLimits:
     block_tokens: int
     max_step_tokens: int
     max_running_requests: int
-    lease_s: float = 30.0
+    hold_s: float = HOLD_S
 
     @property
     def capacity_tokens(self) -> int:
@@ -43,12 +42,13 @@ class Engine:
     def __init__(self, limits: EngineLimits, listener: CacheListener | None = None) -> None:
         self.limits = limits
         self._memory = Memory(limits.page_count, limits.block_tokens, listener)
-        self.leases = Leases(self._memory.cache, limits.lease_s)
+        self.holds: Holds[Run] = Holds(limits.hold_s, self._memory.cache.unpin)
         self.sessions = SessionTips(self._memory.cache)
         self._waiting: list[Request] = []
         self._admitted: list[Request] = []
         self._stepping: set[Request] = set()
         self._arrivals = count()
+        self._loan_count = 0
 
     def submit(self, request: Request, now_s: float) -> None:
         if request.prompt_tokens + request.max_output_tokens > self.limits.capacity_tokens:
@@ -61,7 +61,7 @@ class Engine:
 
     def admit(self, now_s: float) -> list[Pull]:
         """Let in the requests that fit, and return the pulls to start. A step may be running meanwhile."""
-        self.leases.expire(now_s)
+        self.holds.expire(now_s)
         pulls = []
         most_admitted = min(self.limits.max_running_requests, self.limits.max_step_tokens)
         while self._waiting and len(self._admitted) < most_admitted:
@@ -135,17 +135,23 @@ class Engine:
         if request.phase is not Phase.PULLING and request not in self._stepping:
             self.stop(request, now_s)
 
-    def offer(self, lease_id: str, keys: KeyChain, first_block: int, now_s: float) -> PageIds:
-        """Match a reader's keys, lease the match, and name its pages from `first_block` on."""
-        cache = self._memory.cache
-        match = cache.pin_match(keys)
-        self.leases.grant(lease_id, match, now_s)
-        cache.unpin(match)
-        return match.pages_from(first_block)
+    def lend(self, keys: KeyChain, hold_id: str | None = None) -> Run:
+        """Pin the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
+        match = self._memory.cache.pin_match(keys)
+        self._loan_count += 1
+        if hold_id:
+            self.holds.release(hold_id)
+        return match
+
+    def give_back(self, lent: Run, drop: SessionTurn | None = None) -> None:
+        self._memory.cache.unpin(lent)
+        self._loan_count -= 1
+        if drop:
+            self.sessions.drop(drop)
 
     def clear_cache(self) -> bool:
         """Forget every block. Refused while any is in use."""
-        if self._admitted or self.leases:
+        if self._admitted or self.holds or self._loan_count:
             return False
         self._memory.cache.evict(self._memory.cache.evictable_pages)
         return True
@@ -163,7 +169,7 @@ class Engine:
             waiting_requests=len(self._waiting),
             transfer_queue_requests=sum(request.wants_pull for request in requests),
             queued_prefill_tokens=sum(r.known_tokens - r.computed_tokens for r in requests if not r.is_decoding),
-            leases=len(self.leases),
+            leases=len(self.holds) + self._loan_count,
         )
 
     def _find_pages_for_decodes(self) -> None:
@@ -214,7 +220,8 @@ class Engine:
             self._memory.publish(request)
             assert request.pinned is not None
             if request.hold_id and not request.abandoned:
-                self.leases.grant(request.hold_id, request.pinned, now_s)
+                self._memory.cache.pin(request.pinned)
+                self.holds.grant(request.hold_id, request.pinned, now_s)
             if request.session:
                 self.sessions.move_tip(request.session, request.pinned)
             self._memory.release(request)

@@ -26,8 +26,13 @@ class Fleet:
         for flag in changed_flags(self.engine):
             require(not model.is_ours or flag in _FOR_ANY_ENGINE, f"{flag} is for vllm and sglang, not {model.engine}")
         require(
-            not self.engine.ib_device or model.transfer_backend != "nixl",
-            "--ib-device selects Mooncake, and --transfer-backend says nixl",
+            not self.engine.ib_device or model.transfer_backend in (None, "auto", "mooncake"),
+            f"--ib-device selects Mooncake, and --transfer-backend says {model.transfer_backend}",
+        )
+        require(not self.engine.kv_plugin or model.engine == "vllm", "--kv-plugin is for vllm")
+        require(
+            model.transfer_backend != "cuda-ipc" or model.device != "cpu",
+            "--transfer-backend cuda-ipc is not for KV on cpu: use auto or tcp",
         )
         self.routing.require_honoured_by(model.engine)
         require(
@@ -37,7 +42,7 @@ class Fleet:
         for host in self.hosts:
             assign_gpus(host, model)
         for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
-            hands_off = model.is_ours or Role.PREFILL in self.roles
+            hands_off = self.has_our_connector or Role.PREFILL in self.roles
             require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")
 
     @property
@@ -49,11 +54,21 @@ class Fleet:
         return [role for host in self.hosts for role in roles_on(host)]
 
     @property
+    def has_plugin(self) -> bool:
+        return self.model.engine == "vllm" and (
+            self.engine.kv_plugin or self.model.transfer_backend in ("auto", "tcp", "cuda-ipc")
+        )
+
+    @property
+    def has_our_connector(self) -> bool:
+        return self.model.is_ours or self.has_plugin
+
+    @property
     def transfer_backend(self) -> str:
         if self.engine.ib_device:
             return "mooncake"
-        is_unsaid = self.model.transfer_backend == "auto" and not self.model.is_ours
-        return "nixl" if is_unsaid else self.model.transfer_backend
+        backend = self.model.transfer_backend or "auto"
+        return "nixl" if backend == "auto" and not self.has_our_connector else backend
 
     def routed_by(self, flags: RoutingSettings) -> "Fleet":
         """Routing flags go over a file's settings."""
@@ -63,7 +78,7 @@ class Fleet:
     def why_not(self, mechanism: Mechanism) -> str | None:
         roles, engine = self.roles, self.model.engine
         need = unmet_need(mechanism, roles)
-        if need or mechanism is Mechanism.PD_COLO or self.model.is_ours:
+        if need or mechanism is Mechanism.PD_COLO or self.has_our_connector:
             return need
         if Role.PREFILL in roles and Role.DECODE not in roles:
             return f"{mechanism} on {engine} needs a decode worker, since direct ones take no hand-off"

@@ -32,6 +32,8 @@ class EngineSettings:
     """How to start the engine, when it lives in another environment: its `vllm`, or the Python that has SGLang."""
     kv_events: bool = False
     """Have workers publish what they evict, for the router to follow. vLLM's and SGLang's events hold token ids."""
+    kv_plugin: bool = False
+    """Move vLLM's KV with our plug-in, which can also pull and drop. A backend of auto, tcp or cuda-ipc implies it."""
     kv_cache_dtype: str = "auto"
     """Such as fp8."""
     tool_call_parser: str | None = None

@@ -31,7 +31,7 @@ class Seat:
     # Among the workers of its host.
     index: int
     port: int
-    # Where peers find it: a hand-off's side channel, or on a direct vLLM worker its host tier.
+    # Where peers find it: a hand-off's side channel, our plug-in, or on a direct vLLM worker its host tier.
     bootstrap_port: int | None
     # For KV events and their replay, where the engine cannot pick its own.
     event_ports: tuple[int, int] | None
@@ -62,13 +62,14 @@ class Topology:
         prefill, decode, direct = ([seat for seat in self.seats if seat.role is role] for role in Role)
         engine = self.fleet.model.engine
         # The others say where their hand-offs are to be found.
-        names_ports = engine == "vllm" and self.fleet.transfer_backend == "mooncake"
+        is_stock_vllm = engine == "vllm" and not self.fleet.has_plugin
+        names_ports = is_stock_vllm and self.fleet.transfer_backend == "mooncake"
         return GatewaySettings(
             prefill_url=tuple(seat.url for seat in prefill),
             decode_url=tuple(seat.url for seat in decode),
             direct_url=tuple(seat.url for seat in direct),
             bootstrap_port=tuple(seat.bootstrap_port or 0 for seat in prefill if names_ports),
-            host_tier_port=tuple(seat.bootstrap_port for seat in direct if seat.bootstrap_port),
+            host_tier_port=tuple(seat.bootstrap_port for seat in direct if seat.bootstrap_port and is_stock_vllm),
             engine=None if engine == "builtin" else engine,
             host=self.router_host,
             port=self.router_port,
@@ -144,6 +145,8 @@ def has_event_ports(fleet: Fleet) -> bool:
 
 
 def has_side_channel(fleet: Fleet, mechanism: Mechanism, role: Role) -> bool:
+    if fleet.has_plugin:
+        return mechanism is not Mechanism.PD_COLO
     if role is Role.PREFILL or fleet.model.engine != "vllm":
         return role is Role.PREFILL
     if role is Role.DECODE:

@@ -11,6 +11,7 @@ from warmturn.gateway.dialects.builtin import Builtin
 from warmturn.gateway.dialects.sglang import Sglang
 from warmturn.gateway.dialects.vllm_host_tier import VllmHostTier
 from warmturn.gateway.dialects.vllm_mooncake import VllmMooncake
+from warmturn.gateway.dialects.vllm_plugin import VllmPlugin, plugin_ports
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism, RoutingSettings
@@ -41,7 +42,8 @@ async def introduce(name: str, address: Address, engine: str | None, fetch: Fetc
         None in (engine, card.engine) or engine == card.engine,
         f"{address.url} is a {card.engine} worker, and --engine says {engine}",
     )
-    return await _dialect_of(card, card.engine or engine, address).describe(name, address, card, fetch)
+    dialect = await _dialect_of(card, card.engine or engine, address, fetch)
+    return await dialect.describe(name, address, card, fetch)
 
 
 def require_compatible(workers: Sequence[Upstream], routing: RoutingSettings) -> None:
@@ -68,9 +70,13 @@ def require_compatible(workers: Sequence[Upstream], routing: RoutingSettings) ->
     require(
         len(kinds) <= 1, f"{mechanism} moves KV between the workers, and their engines, weights or data types differ"
     )
+    require(
+        len({isinstance(each.dialect, VllmPlugin) for each in exchanging}) <= 1,
+        f"{mechanism} moves KV between the workers, and only some of them have our plug-in",
+    )
 
 
-def _dialect_of(card: ModelCard, engine: str | None, address: Address) -> Dialect:
+async def _dialect_of(card: ModelCard, engine: str | None, address: Address, fetch: Fetch) -> Dialect:
     require(engine == "vllm" or not address.host_tier_port, f"--host-tier-port is for vLLM, which {address.url} is not")
     if card.warmturn:
         return Builtin()
@@ -79,4 +85,6 @@ def _dialect_of(card: ModelCard, engine: str | None, address: Address) -> Dialec
     require(engine == "vllm", f"{address.url} is not a built-in worker, vLLM or SGLang: name its dialect with --engine")
     if address.host_tier_port:
         return VllmHostTier()
-    return VllmMooncake() if address.bootstrap_port else VllmRelayed()
+    if address.bootstrap_port:
+        return VllmMooncake()
+    return VllmPlugin(ports) if (ports := await plugin_ports(address, fetch)) else VllmRelayed()

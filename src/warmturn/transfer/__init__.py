@@ -1,1 +1,1 @@
-"""Moving KV pages between workers: a planner, a protocol and transports. Private."""
+"""Moving KV between workers: a planner, a protocol and transports. Private: `warmturn.connector` is its public face."""

@@ -1,101 +1,115 @@
 """The side of a pull that lacks the pages."""
 
-import socket
 import threading
-from contextlib import suppress
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
-from warmturn.common.chains import KeyChain
-from warmturn.engine.pages import PageIds
-from warmturn.transfer.channel import Channel, unpack_array
-from warmturn.transfer.planner import BlockTable, CopyPlan, TransferError, plan_copies
-from warmturn.transfer.storage import DirectCopy, PageStorage
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.planner import plan_copies, planned_bytes
+from warmturn.transfer.plan.ranges import Copies
+from warmturn.transfer.plan.tables import BlockTable, Tables
+from warmturn.transfer.protocol.greeting import Terms, connect
+from warmturn.transfer.protocol.lease import Lease, Ticket
+from warmturn.transfer.protocol.peers import Lane, Peers
+from warmturn.transfer.rank import Rank
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt, Watch
-
-Address = tuple[str, int]
-
-_SOURCE_TIMEOUT_S = 10.0
-
-
-@dataclass(frozen=True)
-class PullOrder:
-    source: Address
-    hold_id: str | None = None
-    drop: SessionTurn | None = None
+from warmturn.wire.transfer import Address, Check, Receipt
 
 
 @dataclass(frozen=True)
 class Pulled:
-    block_count: int
+    # The reader now has the prompt up to here.
+    end_token: int
+    byte_count: int
+    # None where nothing had to move.
     transport: str | None
 
 
 class Reader:
-    """`backend` is `tcp`, the storage's direct transport, or `auto`: direct where the peer is in reach."""
+    """Once a call has returned or raised, nothing writes to its pages. Calls may come from many threads."""
 
-    def __init__(
-        self, storage: PageStorage, fingerprint: bytes, backend: str, timeout_s: float = _SOURCE_TIMEOUT_S
-    ) -> None:
-        self._storage = storage
-        self._fingerprint = fingerprint
-        self._backend = backend
-        self._timeout_s = timeout_s
-        self._mappings: dict[Address, tuple[str, DirectCopy | None]] = {}
-        self._mapping_lock = threading.Lock()
+    def __init__(self, terms: Terms, rank: Rank) -> None:
+        self._terms = terms
+        self._rank = rank
+        self._peers = Peers(terms)
 
-    def pull(self, order: PullOrder, keys: KeyChain, first_block: int, pages: PageIds) -> Pulled:
-        """Fill the leading `pages` with what the source has. Once this ends, nothing writes to them."""
-        try:
-            with socket.create_connection(order.source, self._timeout_s) as connection:
-                channel = Channel(connection, self._timeout_s)
-                channel.send(Ask(PROTOCOL_VERSION, self._fingerprint, keys.tobytes(), first_block, order.hold_id))
-                pulled = self._fetch(channel, order.source, channel.expect(Offer), pages)
-                channel.send(Done(order.drop))
-                if not channel.expect(Receipt).lease_held:
-                    raise TransferError("the source's lease ran out during the read")
-                return pulled
-        except (OSError, UnicodeError) as error:
-            raise TransferError(f"no answer from the source: {error}") from error
+    def __enter__(self) -> Self:
+        return self
 
-    def _fetch(self, channel: Channel, source: Address, offer: Offer, pages: PageIds) -> Pulled:
-        storage, offered = self._storage, unpack_array(offer.pages, "<i4")
-        if len(offered) == 0:
-            return Pulled(0, None)
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._peers.close()
+
+    def pull(
+        self,
+        source: Address,
+        keys: bytes,
+        tables: Tables,
+        first_token: int = 0,
+        *,
+        hold_id: str | None = None,
+        drop: SessionTurn | None = None,
+    ) -> Pulled:
+        """Borrow, read and release, for a worker of one rank. The tables have room for all of `keys`."""
+        with Lease(self._terms, source, keys, hold_id) as lease:
+            pulled = self._copy(lease.ticket, tables, first_token)
+            lease.release(drop)
+        return pulled
+
+    def read(self, ticket: Ticket, tables: Tables, first_token: int = 0) -> Pulled:
+        """This rank's part of a ticket's tokens from `first_token` on. It fails unless the lease held throughout."""
+        pulled = self._copy(ticket, tables, first_token)
+        if pulled.byte_count:
+            with connect(ticket.source, self._terms) as channel:
+                channel.ask(Check(ticket.offer.lease_id), Receipt)
+        return pulled
+
+    def _copy(self, ticket: Ticket, tables: Tables, first_token: int) -> Pulled:
+        offer, rank = ticket.offer, self._rank
+        if offer.end_token <= first_token:
+            return Pulled(first_token, 0, None)
+        _require_room(rank, tables, offer.end_token)
+        peer = self._peers.get(ticket.source, offer.epoch)
+        offered = {group: BlockTable.unpacked(table) for group, table in offer.tables.items()}
+        # Leases spread over replicas, and so do the ranks under one lease.
+        replica = zlib.crc32(offer.lease_id.encode()) + rank.index
         plan = plan_copies(
-            BlockTable(offer.layout, offer.page_count, offered),
-            BlockTable(storage.layout, storage.page_count, pages[: len(offered)]),
+            peer.layouts, offered, rank.memory.layout, tables, range(first_token, offer.end_token), replica
         )
-        if direct_copy := self._direct_copy(source, offer):
-            direct_copy(plan)
-            return Pulled(len(offered), storage.direct_transport)
-        self._copy_over_tcp(channel, plan)
-        return Pulled(len(offered), "tcp")
+        has_failed = threading.Event()
+        reads = [
+            peer.lanes[index].submit(partial(self._carry_out, peer.lanes[index], copies, offer.lease_id, has_failed))
+            for index, copies in plan.items()
+        ]
+        # Even after a failure, since the others may still be writing.
+        wait(reads)
+        transports = [read.result() for read in reads]
+        return Pulled(offer.end_token, planned_bytes(plan), transports[0] if transports else None)
 
-    def _direct_copy(self, source: Address, offer: Offer) -> DirectCopy | None:
-        if self._backend == "tcp":
-            return None
-        with self._mapping_lock:
-            engine_id, direct_copy = self._mappings.get(source, (None, None))
-            if engine_id != offer.engine_id:
-                direct_copy = self._storage.attach(offer)
-                self._mappings[source] = offer.engine_id, direct_copy
-                if direct_copy:
-                    threading.Thread(target=self._unmap_when_gone, args=(source, offer.engine_id), daemon=True).start()
-        if direct_copy is None and self._backend != "auto":
-            raise TransferError(f"the source's pool is out of reach for {self._backend}; use tcp or auto")
-        return direct_copy
+    def _carry_out(self, lane: Lane, copies: Sequence[Copies], lease_id: str, has_failed: threading.Event) -> str:
+        if has_failed.is_set():
+            return ""
+        try:
+            self._rank.memory.select_device()
+            name, link = lane.link = lane.link or self._rank.attach(lane.card, self._terms)
+            link(copies, lease_id)
+        except Exception as error:
+            has_failed.set()
+            if isinstance(error, TransferError):
+                raise
+            raise TransferError(f"a read failed: {error!r}") from error
+        return name
 
-    def _unmap_when_gone(self, source: Address, engine_id: str) -> None:
-        """A mapping would keep a dead peer's whole pool alive, and its successor listens on another port."""
-        with suppress(OSError), socket.create_connection(source, self._timeout_s) as connection:
-            channel = Channel(connection, self._timeout_s)
-            channel.send(Watch())
-            channel.wait_for_close()
-        with self._mapping_lock:
-            if source in self._mappings and self._mappings[source][0] == engine_id:
-                del self._mappings[source]
 
-    def _copy_over_tcp(self, channel: Channel, plan: CopyPlan) -> None:
-        channel.send(Read(plan.source_offsets.astype("<i8").tobytes(), plan.lengths.astype("<i8").tobytes()))
-        channel.receive_bytes(self._storage.incoming(plan.target_offsets, plan.lengths))
+def _require_room(rank: Rank, tables: Tables, end_token: int) -> None:
+    """Before any work that grows with what the source claims to have."""
+    for blocks in {shard.blocks for shard in rank.memory.layout.shards if not shard.blocks.state_slots}:
+        table = tables.get(blocks.group)
+        if table and end_token > (table.first_entry + len(table.pages)) * blocks.tokens * blocks.cp_size:
+            raise TransferError(f"the source offers {end_token} tokens, more than the reader has room for")

@@ -1,124 +1,86 @@
-"""The side of a pull that has the pages: a listener, with one thread for each reader."""
+"""The side of a pull that has the pages."""
 
-import contextlib
-import logging
 import socket
-import threading
-import uuid
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
 
-from warmturn.common.chains import KeyChain
-from warmturn.engine.pages import PageIds
-from warmturn.transfer.channel import Channel, unpack_array
-from warmturn.transfer.planner import BlockTable, TransferError, lies_within
-from warmturn.transfer.storage import PageStorage
-from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import KEY_DTYPE, PROTOCOL_VERSION, Ask, Done, Offer, Read, Receipt, Refusal, Watch
+from warmturn.common.network import ALL_ADDRESSES, port_of
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.protocol.channel import Channel
+from warmturn.transfer.protocol.greeting import Terms, connect, require_secret_off_loopback
+from warmturn.transfer.protocol.lender import Lend, Lender
+from warmturn.transfer.protocol.listener import Listener, Quota
+from warmturn.transfer.rank import Rank
+from warmturn.transfer.transports.tcp import serve_reads
+from warmturn.wire.transfer import Address, Join, Message, Offer, RankCard, Read
 
-log = logging.getLogger(__name__)
-
-_MAX_READERS = 256
-_READER_TIMEOUT_S = 30.0
-
-
-class Lessor(Protocol):
-    """The cache's owner. Both calls come from the listener's threads and may block."""
-
-    def lease(self, lease_id: str, keys: KeyChain, first_block: int, hold_id: str | None) -> PageIds: ...
-
-    def end_lease(self, lease_id: str, drop: SessionTurn | None) -> bool: ...
+# Each may have staging buffers.
+_MAX_READS = 128
 
 
 class Source:
+    """Serves KV on a listening socket, which it takes over.
+
+    A worker of one process gives `lend` and `rank`. With several, each rank gives `rank` and the address of the
+    `lender`, and that gives `lend` and the ranks' `cards`.
+    """
+
     def __init__(
         self,
-        listener: socket.socket,
-        storage: PageStorage,
-        lessor: Lessor,
-        engine_id: str,
-        fingerprint: bytes,
+        terms: Terms,
+        listening: socket.socket,
+        *,
+        lend: Lend | None = None,
+        rank: Rank | None = None,
+        lender: Address | None = None,
+        cards: Sequence[RankCard] = (),
     ) -> None:
-        self._listener = listener
-        self._storage = storage
-        self._lessor = lessor
-        self._engine_id = engine_id
-        self._fingerprint = fingerprint
-        self._free_threads = threading.Semaphore(_MAX_READERS)
-        self._watches: set[Channel] = set()
-        threading.Thread(target=self._accept_readers, name="kv-listener", daemon=True).start()
+        if (lend is None) == (lender is None) or not (rank or (lend and cards)):
+            raise ValueError("give `lend` with `rank` or `cards`, or give `rank` with `lender`")
+        host = listening.getsockname()[0]
+        require_secret_off_loopback(host, terms.secret)
+        self.address: Address = host, port_of(listening)
+        self._terms = terms
+        self._rank = rank
+        self._lender_address = lender
+        self._own_cards = []
+        if rank:
+            named_host = None if lend or host in ALL_ADDRESSES else host
+            self._own_cards.append(RankCard(named_host, self.address[1], rank.memory.layout, rank.handles()))
+        self._lender = Lender(lend, [*self._own_cards, *cards], terms.lease_s) if lend else None
+        self._reads = Quota(_MAX_READS, "reads")
+        self._listener = Listener(listening, terms, self._serve)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def card(self) -> RankCard:
+        """What this rank's lender is to be given."""
+        return self._own_cards[0]
 
     def close(self) -> None:
-        # Closing alone would leave the thread blocked in accept.
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for watch in list(self._watches):
-            watch.hang_up()
 
-    def _accept_readers(self) -> None:
-        while self._listener.fileno() != -1:
-            self._free_threads.acquire()
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:
-                self._free_threads.release()
-                continue
-            threading.Thread(target=self._serve_reader, args=(connection,), name="kv-source", daemon=True).start()
-
-    def _serve_reader(self, connection: socket.socket) -> None:
-        try:
-            with connection:
-                channel = Channel(connection, _READER_TIMEOUT_S)
-                try:
-                    self._serve_opening(channel)
-                except TransferError as error:
-                    channel.send(Refusal(str(error)))
-                    raise
-        except (OSError, TransferError) as error:
-            log.warning("a reader's pull ended early: %s", error)
-        finally:
-            self._free_threads.release()
-
-    def _serve_opening(self, channel: Channel) -> None:
-        opening = channel.receive()
-        if isinstance(opening, Ask):
-            self._serve_pull(channel, opening)
-        elif isinstance(opening, Watch):
-            self._serve_watch(channel)
+    def _serve(self, channel: Channel, opening: Message) -> None:
+        if isinstance(opening, Read) and self._rank:
+            with self._reads.taken(), self._joined(opening.lease_id) as offer:
+                serve_reads(channel, opening, offer, self._rank.memory)
+        elif self._lender:
+            self._lender.serve(channel, opening)
         else:
-            raise TransferError(f"expected Ask, got {type(opening).__name__}")
+            raise TransferError("this is one rank of a source: ask its lender")
 
-    def _serve_watch(self, channel: Channel) -> None:
-        self._watches.add(channel)
-        try:
-            if self._listener.fileno() != -1:
-                channel.wait_for_close()
-        finally:
-            self._watches.remove(channel)
-
-    def _serve_pull(self, channel: Channel, ask: Ask) -> None:
-        if ask.version != PROTOCOL_VERSION:
-            raise TransferError(f"protocol version {ask.version} is not {PROTOCOL_VERSION}")
-        if ask.fingerprint != self._fingerprint:
-            raise TransferError("the two workers have different weights or data types")
-        storage, lease_id, done = self._storage, uuid.uuid4().hex, None
-        pages = self._lessor.lease(lease_id, unpack_array(ask.keys, KEY_DTYPE), ask.first_block, ask.hold_id)
-        try:
-            page_ids = pages.astype("<i4").tobytes()
-            channel.send(Offer(self._engine_id, storage.layout, storage.page_count, storage.handle, page_ids))
-            message = channel.receive()
-            if isinstance(message, Read):
-                self._send_ranges(channel, message, BlockTable(storage.layout, storage.page_count, pages))
-                message = channel.receive()
-            if not isinstance(message, Done):
-                raise TransferError(f"expected Done, got {type(message).__name__}")
-            done = message
-        finally:
-            lease_held = self._lessor.end_lease(lease_id, done.drop if done else None)
-        channel.send(Receipt(lease_held))
-
-    def _send_ranges(self, channel: Channel, read: Read, offered: BlockTable) -> None:
-        offsets, lengths = unpack_array(read.offsets, "<i8"), unpack_array(read.lengths, "<i8")
-        if not lies_within(offered, offsets, lengths):
-            raise TransferError("the read goes outside the pages offered")
-        channel.send_bytes(self._storage.outgoing(offsets, lengths))
+    @contextmanager
+    def _joined(self, lease_id: str) -> Iterator[Offer]:
+        if self._lender:
+            with self._lender.joined(lease_id) as offer:
+                yield offer
+        else:
+            assert self._lender_address is not None
+            with connect(self._lender_address, self._terms) as channel:
+                yield channel.ask(Join(lease_id), Offer)

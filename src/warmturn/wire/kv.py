@@ -4,6 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+# Our vLLM plug-in makes itself known to a router by this gauge.
+PLUGIN_PORT_METRIC = "vllm:warmturn_kv_port"
+
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
@@ -62,6 +65,8 @@ class KvTransferParams(Struct, frozen=True, omit_defaults=True):
     remote_leg: LegReport | None = None
     # Drop: after a successful pull, the source frees this request's session.
     drop_source: bool = False
+    # For a worker that does not see the router's headers.
+    session: SessionTurn | None = None
     # How long this request's blocks are kept: lower priorities go first, and within one these before all others.
     eviction_priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     evict_first: bool = False

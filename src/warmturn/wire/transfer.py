@@ -1,104 +1,149 @@
-"""The KV transfer protocol. One connection carries one pull, as length-prefixed MessagePack:
+"""The KV transfer protocol: numbered, length-prefixed MessagePack. A connection greets, and then does one job.
 
-    reader                         source
-    Ask     keys              ->
-                              <-   Offer    leased pages (or a Refusal)
-    Read    byte ranges       ->            only over TCP; the raw bytes come back
-    Done                      ->
-                              <-   Receipt  whether the lease held throughout
+    caller                       listener
+                            <-   Challenge
+    Hello                   ->
+                            <-   Welcome
 
-The bytes count only with a good receipt. A closed connection ends the lease.
+    to the lender, which owns the cache:
+    Ask                     ->   Offer       the lease lasts as long as this connection
+    Renew, ..., Release     ->   Receipt     for each
+    Check                   ->   Receipt     if that lease has held until now
+    Watch                   ->   Ranks       and the connection stays open, to see the source go
+    Join                    ->   Offer       a rank of the source keeps the pages pinned while it sends them
 
-A reader that has mapped a source's pool also keeps a connection open with one Watch, to see the source go.
+    to a rank, which owns bytes:
+    Read, ...               ->   Receipt, the raw bytes, Receipt
+
+Any answer may be a Refusal, which ends the connection.
 """
 
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from warmturn.wire.kv import Name, SessionTurn
+from warmturn.wire.kv import Name, Port, SessionTurn
+from warmturn.wire.layouts import Layout
 
 PROTOCOL_VERSION = 1
-# A block's key in NumPy's terms: 128 opaque bits.
-KEY_DTYPE = "V16"
+
+Address: TypeAlias = tuple[str, int]
+_Index = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
-class PageLayout(Struct, frozen=True):
-    """A page is one block of all layers, as `[kv_heads, layers, K and V, block_tokens, head_dim]`."""
-
-    kv_heads: int
-    layers: int
-    block_tokens: int
-    head_dim: int
-    element_bytes: int
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.kv_heads * self.layers * 2 * self.head_dim * self.element_bytes
-
-    @property
-    def page_bytes(self) -> int:
-        return self.bytes_per_token * self.block_tokens
-
-
-class SharedMemoryHandle(Struct, frozen=True, tag="shm"):
-    pid: int
-    descriptor: int
-
-
-class CudaIpcHandle(Struct, frozen=True, tag="cuda-ipc"):
-    handle: bytes
-    # The handle names a whole allocation, of which the pool may be a part.
-    offset_bytes: int
-
-
-class ModelledHandle(Struct, frozen=True, tag="modelled"):
-    """A timed worker's pool, which has pages but no bytes."""
-
-
-PoolHandle: TypeAlias = SharedMemoryHandle | CudaIpcHandle | ModelledHandle
-
-
-class Ask(Struct, frozen=True, tag=True):
+class Challenge(Struct, frozen=True, tag=True):
     version: int
-    fingerprint: bytes
-    # From the first block of the prompt, whatever the reader already has.
-    keys: bytes
-    first_block: int
-    # The hold that this pull takes over.
-    hold_id: Name | None = None
+    nonce: bytes
 
 
-class Offer(Struct, frozen=True, tag=True):
-    # New at every start, so a restarted source is never read through an old mapping.
-    engine_id: str
-    layout: PageLayout
-    page_count: int
-    handle: PoolHandle | None
-    # Little-endian int32 ids, from `first_block` to the end of the match.
-    pages: bytes
+class Hello(Struct, frozen=True, tag=True):
+    version: int
+    fingerprint: str
+    nonce: bytes
+    proof: bytes
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    proof: bytes
 
 
 class Refusal(Struct, frozen=True, tag=True):
     reason: str
 
 
-class Read(Struct, frozen=True, tag=True):
-    # Little-endian int64 arrays.
-    offsets: bytes
-    lengths: bytes
+class Receipt(Struct, frozen=True, tag=True):
+    pass
 
 
-class Done(Struct, frozen=True, tag=True):
+class Ask(Struct, frozen=True, tag=True):
+    # The prompt's block keys from its start, whatever the reader already has. Only the two caches read them.
+    keys: bytes
+    # The hold that this pull takes over.
+    hold_id: Name | None = None
+
+
+class PackedTable(Struct, frozen=True):
+    # Little-endian int32.
+    pages: bytes
+    first_entry: _Index
+    position: _Index | None
+
+
+class Offer(Struct, frozen=True, tag=True):
+    lease_id: Name
+    lease_s: Annotated[float, Meta(gt=0, le=86_400)]
+    # New at every start, so a restarted source is never read through an old mapping.
+    epoch: Name
+    end_token: _Index
+    tables: dict[str, PackedTable]
+
+
+class Renew(Struct, frozen=True, tag=True):
+    pass
+
+
+class Release(Struct, frozen=True, tag=True):
     drop: SessionTurn | None = None
 
 
-class Receipt(Struct, frozen=True, tag=True):
-    lease_held: bool
+class Check(Struct, frozen=True, tag=True):
+    lease_id: Name
+
+
+class Join(Struct, frozen=True, tag=True):
+    lease_id: Name
 
 
 class Watch(Struct, frozen=True, tag=True):
     pass
 
 
-Message: TypeAlias = Ask | Offer | Refusal | Read | Done | Receipt | Watch
+class RankCard(Struct, frozen=True):
+    """How to reach one rank of a source."""
+
+    # None is wherever the lender was reached.
+    host: Name | None
+    port: Port
+    layout: Layout
+    # What each transport needs, by its name.
+    handles: dict[str, bytes]
+
+
+class Ranks(Struct, frozen=True, tag=True):
+    epoch: Name
+    cards: list[RankCard]
+
+
+class Selection(Struct, frozen=True):
+    """Cells by name and not by address, so that a read cannot name a page that was not offered."""
+
+    # Ascending little-endian int32 pairs: a shard's index in the source's layout, and a head.
+    heads: bytes
+    # Ascending little-endian int64. Each starts a run of `slot_count` slots within one kernel block.
+    first_slots: bytes
+    slot_count: Annotated[int, Meta(ge=1, lt=2**31)]
+
+
+class Read(Struct, frozen=True, tag=True):
+    """The bytes come run by run, and within a run in the order of the source's memory."""
+
+    lease_id: Name
+    selection: Selection
+
+
+Message: TypeAlias = (
+    Challenge
+    | Hello
+    | Welcome
+    | Refusal
+    | Receipt
+    | Ask
+    | Offer
+    | Renew
+    | Release
+    | Check
+    | Join
+    | Watch
+    | Ranks
+    | Read
+)

@@ -6,9 +6,10 @@ import numpy as np
 import xxhash
 
 from warmturn.common.chains import KeyChain
-from warmturn.wire.transfer import KEY_DTYPE
 from warmturn.worker.runner import TokenIds
 
+# 128 opaque bits, in NumPy's terms.
+KEY_DTYPE = "V16"
 NO_KEYS: KeyChain = np.empty(0, KEY_DTYPE)
 
 _MAX_REMEMBERED_TOKENS = 2**24

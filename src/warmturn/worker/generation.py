@@ -8,14 +8,21 @@ import numpy as np
 
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Chunk, Request
-from warmturn.transfer.reader import PullOrder
 from warmturn.wire.errors import ApiError
 from warmturn.wire.kv import LegReport, SessionTurn
+from warmturn.wire.transfer import Address
 from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.detokenizer import Detokenizer
 from warmturn.worker.markers import MarkerScanner
 from warmturn.worker.runner import Sampled, SamplingRule, TokenIds, Work
 from warmturn.worker.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class PullOrder:
+    source: Address
+    hold_id: str | None = None
+    drop: SessionTurn | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

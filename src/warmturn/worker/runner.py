@@ -13,8 +13,8 @@ from warmturn.cost.hardware import Hardware
 from warmturn.cost.shapes import ModelShape
 from warmturn.engine.core import EngineLimits
 from warmturn.engine.pages import PageIds
-from warmturn.transfer.storage import PageStorage
-from warmturn.wire.transfer import PageLayout
+from warmturn.transfer.transports.base import Memory
+from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.settings import BLOCK_TOKENS, WorkerSettings
 from warmturn.worker.tokenizer import Tokenizer
 
@@ -65,7 +65,8 @@ class Runner(Protocol):
 class LoadedModel:
     engine_id: str
     runner: Runner
-    storage: PageStorage
+    layout: PageLayout
+    memory: Memory
     tokenizer: Tokenizer
     shape: ModelShape
     limits: EngineLimits
@@ -82,8 +83,8 @@ class LoadedModel:
         return min(self.shape.max_position_embeddings, self.limits.capacity_tokens)
 
 
-def page_layout(shape: ModelShape, element_bytes: int) -> PageLayout:
-    return PageLayout(shape.kv_heads, shape.num_hidden_layers, BLOCK_TOKENS, shape.head_width, element_bytes)
+def page_layout(shape: ModelShape, dtype: str) -> PageLayout:
+    return PageLayout(shape.kv_heads, shape.num_hidden_layers, BLOCK_TOKENS, shape.head_width, dtype)
 
 
 def engine_limits(layout: PageLayout, cache_bytes: int, settings: WorkerSettings, step_tokens: int) -> EngineLimits:

@@ -14,6 +14,7 @@ import uvloop
 from warmturn import __version__, httpd
 from warmturn.common.network import listen, port_of, url_of
 from warmturn.cost.steps import estimate_step_times
+from warmturn.transfer.protocol.greeting import require_secret_off_loopback, secret_in_environment
 from warmturn.wire.info import WorkerProfile
 from warmturn.worker.api.control import ControlApi
 from warmturn.worker.api.generate import GenerateApi
@@ -36,6 +37,7 @@ class Listeners:
 
     @classmethod
     def bind(cls, settings: WorkerSettings) -> "Listeners":
+        require_secret_off_loopback(settings.host, secret_in_environment())
         bootstrap = None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
         return cls(listen(settings.host, settings.port), listen(settings.host, settings.kv_port), bootstrap)
 
@@ -71,7 +73,7 @@ async def serving_worker(
     events = None
     if settings.kv_events_port is not None:
         events = KvEventPublisher(settings.host, settings.kv_events_port, model.limits.block_tokens)
-    worker = Worker(model, listeners.kv, model_settings.transfer_backend, events.publish if events else None)
+    worker = Worker(model, listeners.kv, model_settings.transfer_backend or "auto", events.publish if events else None)
     control = ControlApi(worker, _profile(model, model_settings), events.source if events else None)
     async with AsyncExitStack() as stack:
         # If the step loop fails, the group cancels the caller and the process ends.
@@ -92,7 +94,7 @@ async def serving_worker(
 
 
 def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
-    layout = model.storage.layout
+    layout = model.layout
     return WorkerProfile(
         engine=settings.engine,
         model=settings.model_name,

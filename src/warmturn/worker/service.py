@@ -8,31 +8,23 @@ import asyncio
 import logging
 import socket
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from warmturn.common.chains import KeyChain
-from warmturn.common.network import port_of
 from warmturn.engine.core import Engine
-from warmturn.engine.pages import PageIds
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Pull, Request, Step
-from warmturn.transfer.reader import Reader
-from warmturn.transfer.source import Source
+from warmturn.transfer.rank import Backend
 from warmturn.wire.errors import ApiError
-from warmturn.wire.kv import SessionTurn
 from warmturn.worker.block_keys import BlockHasher
+from warmturn.worker.exchange import Exchange
 from warmturn.worker.generation import Generation, Job
 from warmturn.worker.runner import LoadedModel, Sampled
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 MAX_OPEN_REQUESTS = 8192
 # How long a reader waits for the other leg of its hand-off to turn up at all.
@@ -44,21 +36,16 @@ class Worker:
         self,
         model: LoadedModel,
         kv_listener: socket.socket,
-        transfer_backend: str,
+        transfer_backend: Backend,
         listener: CacheListener | None = None,
     ) -> None:
         self.model = model
         self.engine = Engine(model.limits, listener)
-        self.kv_port = port_of(kv_listener)
-        self.pulled_bytes: Counter[str] = Counter()
-        self.failed_pulls = 0
         self._loop = asyncio.get_running_loop()
         self._hasher = BlockHasher(model.fingerprint, model.limits.block_tokens)
         self._generations: dict[Request, Generation] = {}
-        self._reader = Reader(model.storage, model.fingerprint, transfer_backend)
-        self._source = Source(kv_listener, model.storage, self, model.engine_id, model.fingerprint)
+        self.exchange = Exchange(model, self.engine, kv_listener, transfer_backend, self.poke)
         self._step_thread = ThreadPoolExecutor(1, "step")
-        self._pull_threads = ThreadPoolExecutor(model.limits.max_running_requests, "kv-reader")
         self._pulls: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
         self._holders_changed = asyncio.Event()
@@ -76,9 +63,8 @@ class Worker:
         finally:
             for generation in self._generations.values():
                 generation.fail(ApiError("The worker has stopped", status=503))
-            self._source.close()
+            self.exchange.close()
             self._step_thread.shutdown(wait=False)
-            self._pull_threads.shutdown(wait=False)
 
     @contextmanager
     def generate(self, job: Job) -> Iterator[Generation]:
@@ -110,38 +96,12 @@ class Worker:
         """Return once the hold exists, or once its request has failed or is too late in coming."""
         seen, deadline_s = False, time.monotonic() + _HOLDER_ARRIVAL_S
         with suppress(TimeoutError):
-            while hold_id not in self.engine.leases:
+            while hold_id not in self.engine.holds:
                 in_progress = any(request.hold_id == hold_id for request in self._generations)
                 if seen and not in_progress:
                     return
                 seen = in_progress
                 await asyncio.wait_for(self._holders_changed.wait(), None if seen else deadline_s - time.monotonic())
-
-    def lease(self, lease_id: str, keys: KeyChain, first_block: int, hold_id: str | None) -> PageIds:
-        def offer() -> PageIds:
-            pages = self.engine.offer(lease_id, keys, first_block, time.monotonic())
-            if hold_id:
-                self.engine.leases.release(hold_id)
-            return pages
-
-        return self._call_on_loop(offer)
-
-    def end_lease(self, lease_id: str, drop: SessionTurn | None) -> bool:
-        def release() -> bool:
-            lease_held = self.engine.leases.release(lease_id)
-            if drop and lease_held:
-                self.engine.sessions.drop(drop)
-            return lease_held
-
-        return self._call_on_loop(release)
-
-    def _call_on_loop(self, call: Callable[[], Result]) -> Result:
-        async def call_and_poke() -> Result:
-            result = call()
-            self.poke()
-            return result
-
-        return asyncio.run_coroutine_threadsafe(call_and_poke(), self._loop).result()
 
     def _announce_holder(self, job: Job) -> None:
         if job.hold_id:
@@ -149,7 +109,7 @@ class Worker:
             self._holders_changed = asyncio.Event()
 
     async def _sleep_until_poked(self) -> None:
-        deadline_s = self.engine.leases.next_deadline_s
+        deadline_s = self.engine.holds.next_deadline_s
         with suppress(TimeoutError):
             async with asyncio.timeout(None if deadline_s is None else deadline_s - time.monotonic()):
                 await self._may_have_work.wait()
@@ -168,29 +128,20 @@ class Worker:
             if generation.matched_stop is not None:
                 self.engine.stop(request, now_s)
             if request.phase is Phase.FINISHED:
-                leg = request.report(now_s, self.model.storage.layout.bytes_per_token)
+                leg = request.report(now_s, self.model.layout.bytes_per_token)
                 generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
 
     async def _pull(self, pull: Pull, generation: Generation) -> None:
         assert generation.job.pull is not None
         block_count = 0
         try:
-            pulled = await self._loop.run_in_executor(
-                self._pull_threads,
-                self._reader.pull,
-                generation.job.pull,
-                pull.keys,
-                pull.first_block,
-                pull.pages,
-            )
+            pulled = await self.exchange.pull(generation.job.pull, pull)
         except Exception as error:
             # Whatever went wrong, the request must go on and its pages must come back.
             log.warning("a pull failed, so its tokens will be computed: %s", error)
             generation.pull_error = str(error)
-            self.failed_pulls += 1
         else:
-            block_count, generation.transport = pulled.block_count, pulled.transport
-            if pulled.transport:
-                self.pulled_bytes[pulled.transport] += block_count * self.model.storage.layout.page_bytes
+            block_count = pulled.end_token // self.model.limits.block_tokens - pull.first_block
+            generation.transport = pulled.transport
         self.engine.finish_pull(pull, block_count, time.monotonic())
         self.poke()

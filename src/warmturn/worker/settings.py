@@ -11,6 +11,9 @@ from warmturn.common.units import parse_bytes
 BLOCK_TOKENS = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Of the engines that lack some.
+_BACKENDS = {"vllm": ("auto", "tcp", "cuda-ipc", "nixl", "mooncake"), "sglang": ("auto", "nixl", "mooncake")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
@@ -32,8 +35,8 @@ class ModelSettings:
     """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
     host_cache_bytes: str | None = None
     """A second tier of KV cache per worker, in host memory."""
-    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] = "auto"
-    """`auto` is shared memory or CUDA IPC within a machine and TCP beyond it, or on vLLM and SGLang NIXL."""
+    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] | None = None
+    """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
 
     def __post_init__(self) -> None:
         require(bool(self.model_path.strip()), "--model-path is empty")
@@ -47,17 +50,17 @@ class ModelSettings:
         require(
             not self.is_ours or self.host_cache_bytes is None, "--host-cache-bytes: built-in workers have no host tier"
         )
-        backends = ("auto", "tcp", "shm", "cuda-ipc") if self.is_ours else ("auto", "nixl", "mooncake")
-        require(
-            self.transfer_backend in backends,
-            f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: {', '.join(backends)}",
-        )
+        if backends := _BACKENDS.get(self.engine):
+            require(
+                self.transfer_backend in (None, *backends),
+                f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: {', '.join(backends)}",
+            )
         require(self.is_ours or ":" not in self.device, f"choose {self.engine}'s cards with the --*-gpu-ids flags")
         if self.engine == "timed":
             require(self.device == "auto", "--device does not apply to timed workers, which compute nothing")
             require(not self.random_weights, "--random-weights does not apply to timed workers, which have none")
             require(
-                self.transfer_backend == "auto",
+                self.transfer_backend in (None, "auto"),
                 "--transfer-backend does not apply to timed workers, which move no bytes",
             )
 

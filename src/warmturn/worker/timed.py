@@ -10,7 +10,7 @@ from warmturn.common.errors import UsageError
 from warmturn.cost.hardware import H100, H100_MEMORY_BYTES, LINK_BYTES_PER_S
 from warmturn.cost.shapes import bundled_configs, find_config, shape_of
 from warmturn.cost.steps import estimate_step_times, step_seconds
-from warmturn.transfer.modelled import ModelledStorage
+from warmturn.transfer.transports.modelled import ModelledMemory
 from warmturn.wire.info import StepTimes
 from warmturn.worker.runner import GPU_STEP_TOKENS, LoadedModel, Sampled, Work, engine_limits, page_layout
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -46,14 +46,15 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         )
     shape = shape_of(config, model.model_path)
     dtype = "bfloat16" if model.dtype == "auto" else model.dtype
-    layout = page_layout(shape, 4 if dtype == "float32" else 2)
+    layout = page_layout(shape, dtype)
     weight_bytes = (shape.layer_parameters + 2 * shape.embedding_parameters) * layout.element_bytes
     spare_bytes = int(H100_MEMORY_BYTES * _USABLE_MEMORY_SHARE) - weight_bytes
     limits = engine_limits(layout, model.cache_bytes(spare_bytes), settings, GPU_STEP_TOKENS)
     return LoadedModel(
         engine_id=engine_id,
         runner=TimedRunner(estimate_step_times(shape, H100, layout.element_bytes)),
-        storage=ModelledStorage(layout, limits.page_count, LINK_BYTES_PER_S),
+        layout=layout,
+        memory=ModelledMemory(layout.of_pool(limits.page_count), LINK_BYTES_PER_S),
         tokenizer=ByteTokenizer(),
         shape=shape,
         limits=limits,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,24 +14,33 @@ from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.topology import Seat
 from warmturn.routing.model import Role
+from warmturn.transfer.vllm import settings as plugin_settings
 
 Json = dict[str, Any]
 
 # This form takes a free port on the worker's own address. Any other listens on all of them.
 _OWN_ADDRESS = "tcp://*:0"
+# A pull that fails is then slow, and no error.
+_RECOMPUTE = {"kv_load_failure_policy": "recompute"}
 _EVENTS = {
     "enable_kv_cache_events": True,
     "publisher": "zmq",
     "endpoint": _OWN_ADDRESS,
     "replay_endpoint": _OWN_ADDRESS,
 }
+_PLUGIN_FOLDER = Path(plugin_settings.__file__).with_name("path")
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.DIRECT: "kv_both"}
 
 
-def vllm_command(fleet: Fleet, seat: Seat) -> Command:
+def vllm_command(fleet: Fleet, seat: Seat, is_here: bool) -> Command:
+    """On another machine, the plug-in is found only if warmturn is installed beside vLLM."""
     model, engine, (tool_call_parser, reasoning_parser) = fleet.model, fleet.engine, parsers_of(fleet)
     require(not model.model_path.startswith("-"), "--model-path may not start with a dash")
-    connector = _connector(fleet, seat)
+    has_plugin = fleet.has_plugin and seat.bootstrap_port is not None
+    connector = _plugin(fleet, seat, is_here) if has_plugin else _connector(fleet, seat)
+    environment = _environment(fleet, seat)
+    if has_plugin and is_here:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_PLUGIN_FOLDER), os.environ.get("PYTHONPATH"))))
     flags = options(
         host=seat.host.host,
         port=seat.port,
@@ -51,7 +61,7 @@ def vllm_command(fleet: Fleet, seat: Seat) -> Command:
         kv_events_config=_compact(_EVENTS) if engine.kv_events else None,
     )
     arguments = [*_program(fleet), model.model_path, *flags, *seat.host.extra_arguments(seat.role)]
-    return Command(seat.name, arguments, seat.url, _environment(fleet, seat))
+    return Command(seat.name, arguments, seat.url, environment)
 
 
 def _program(fleet: Fleet) -> list[str]:
@@ -71,8 +81,20 @@ def _connector(fleet: Fleet, seat: Seat) -> Json | None:
     if not parts:
         return None
     whole = parts[0] if len(parts) == 1 else _config("MultiConnector", _KV_ROLES[seat.role], connectors=parts)
-    # A pull that fails is then slow, and no error.
-    return whole | {"kv_load_failure_policy": "recompute"}
+    return whole | _RECOMPUTE
+
+
+def _plugin(fleet: Fleet, seat: Seat, is_here: bool) -> Json:
+    require(fleet.model.host_cache_bytes is None, "--host-cache-bytes: our vLLM plug-in has no host tier")
+    given = {
+        "host": seat.host.host,
+        "port": seat.bootstrap_port,
+        "backend": fleet.transfer_backend,
+        "rdma_devices": fleet.engine.ib_device,
+    }
+    module = "warmturn_vllm" if is_here else "warmturn.vllm"
+    config = _config("WarmturnConnector", "kv_both", **{name: value for name, value in given.items() if value})
+    return config | {"kv_connector_module_path": module} | _RECOMPUTE
 
 
 def _handoff(fleet: Fleet, seat: Seat) -> Json | None:
@@ -107,13 +129,15 @@ def _environment(fleet: Fleet, seat: Seat) -> Environment:
         environment["VLLM_TARGET_DEVICE"] = "cpu"
     if is_ip_address(seat.address):
         environment["VLLM_HOST_IP"] = seat.address
+    if fleet.engine.force_rdma:
+        environment["MC_FORCE_TCP"] = None
+    if fleet.has_plugin:
+        return environment
     if seat.role is not Role.DIRECT and fleet.transfer_backend == "nixl":
         environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = seat.address
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(seat.bootstrap_port)
     elif seat.role is Role.PREFILL:
         environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(seat.bootstrap_port)
-    if fleet.engine.force_rdma:
-        environment["MC_FORCE_TCP"] = None
     return environment
 
 

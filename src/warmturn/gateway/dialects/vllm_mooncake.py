@@ -7,7 +7,7 @@ from yarl import URL
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.dialects.base import Address, Fetch, Legs, Upstream
-from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
+from warmturn.gateway.dialects.vllm_relayed import HOLD, VllmRelayed
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard
 
@@ -30,8 +30,8 @@ class VllmMooncake(VllmRelayed):
         except (msgspec.DecodeError, KeyError) as error:
             raise UsageError(f"{bootstrap_url}/query names no engine: check --bootstrap-port") from error
 
-    def _hold(self, legs: Legs) -> dict[str, object]:
-        return super()._hold(legs) | {"transfer_id": legs.transfer_id}
+    def _hold(self, legs: Legs) -> object:
+        return HOLD | {"transfer_id": legs.transfer_id}
 
     def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
         assert legs.prefiller is not None

@@ -28,6 +28,8 @@ from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
 from warmturn.wire.prometheus import MetricsPage
 
+HOLD: dict[str, object] = {"do_remote_decode": True, "do_remote_prefill": False}
+
 _STOP_FIELDS = ("stop", "stop_token_ids", "stop_sequences")
 
 
@@ -103,8 +105,8 @@ class VllmRelayed(Dialect):
         body = one_token(legs) | {PARAMS_FIELD: self._ticket(legs, unused_reply)}
         return Call(other_reader, legs.api.path, msgspec.json.encode(body))
 
-    def _hold(self, legs: Legs) -> dict[str, object]:
-        return {"do_remote_decode": True, "do_remote_prefill": False}
+    def _hold(self, legs: Legs) -> object:
+        return HOLD
 
     def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
         return ticket_in(prefill_reply)

@@ -7,10 +7,16 @@ import ctypes
 import weakref
 from functools import cache
 
-from warmturn.wire.transfer import CudaIpcHandle
+from msgspec import Struct
 
 _HANDLE_BYTES = 64
 _ENABLE_PEER_ACCESS = 1
+
+
+class CudaIpcHandle(Struct, frozen=True):
+    handle: bytes
+    # The handle names a whole allocation, of which a region may be a part.
+    offset_bytes: int
 
 
 class _MemoryHandle(ctypes.Structure):

@@ -47,7 +47,7 @@ class ControlApi:
     async def query(self, request: web.Request) -> web.Response:
         if hold_id := request.query.get("transfer_id"):
             await self._worker.wait_for_hold(hold_id)
-        listener = url_of(own_host(request), self._worker.kv_port, "tcp")
+        listener = url_of(own_host(request), self._worker.exchange.port, "tcp")
         return httpd.json_response({"0": RankAddress(self._worker.model.engine_id, {"0": {"0": listener}})})
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -71,8 +71,8 @@ class ControlApi:
                 engine_id=self._worker.model.engine_id,
                 pages=self._engine.page_counts(),
                 load=self._engine.load(),
-                pulled_bytes=dict(self._worker.pulled_bytes),
-                failed_pulls=self._worker.failed_pulls,
+                pulled_bytes=dict(self._worker.exchange.pulled_bytes),
+                failed_pulls=self._worker.exchange.failed_pulls,
                 kv_events=self._kv_events,
             )
         )
@@ -115,7 +115,7 @@ class ControlApi:
         return httpd.json_response({"freed_tokens": freed_pages * self._engine.limits.block_tokens})
 
     async def _release(self, request: web.Request) -> web.Response:
-        released = self._engine.leases.release(decode_body(await request.read(), HoldName).transfer_id)
+        released = self._engine.holds.release(decode_body(await request.read(), HoldName).transfer_id)
         self._worker.poke()
         return httpd.json_response({"released": released})
 

@@ -7,10 +7,9 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from warmturn.transfer.planner import TransferError
-from warmturn.transfer.reader import PullOrder
+from warmturn.transfer.errors import TransferError
 from warmturn.wire.kv import KvTransferParams, LegReport, RankAddress, RequestReport, SessionTurn
-from warmturn.worker.generation import Generation
+from warmturn.worker.generation import Generation, PullOrder
 from warmturn.worker.service import Worker
 
 # The long limit covers the other leg's queue and prefill.
@@ -66,7 +65,7 @@ def account_for(
             do_remote_prefill=True,
             remote_request_id=job.hold_id,
             remote_host=host,
-            remote_port=worker.kv_port,
+            remote_port=worker.exchange.port,
             remote_engine_id=worker.model.engine_id,
             remote_num_tokens=len(job.prompt_ids),
             remote_leg=leg,

@@ -8,7 +8,7 @@ import aiohttp
 from aiohttp import web
 
 from warmturn.engine.eviction import Retention
-from warmturn.transfer.planner import TransferError
+from warmturn.transfer.errors import TransferError
 from warmturn.wire import headers
 from warmturn.wire.errors import ApiError
 from warmturn.wire.kv import SessionTurn

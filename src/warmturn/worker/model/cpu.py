@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmturn.wire.transfer import PageLayout
 from warmturn.worker.model.decoder import Decoder, Layer, Linear
+from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import Work
 
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.shapes import ModelShape, find_config, shape_of
 from warmturn.engine.core import EngineLimits
-from warmturn.transfer.host import HostStorage
-from warmturn.transfer.storage import PageStorage
-from warmturn.wire.transfer import PageLayout
+from warmturn.transfer.transports.base import Memory
+from warmturn.transfer.transports.host import HostMemory
 from warmturn.worker.model.checkpoint import CheckpointWeights, RandomWeights, Weights, fetch, parse_config
 from warmturn.worker.model.cpu import CpuForward, CpuOperations
 from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.placement import Placement, claim
 from warmturn.worker.model.sampling import sample
 from warmturn.worker.model.tokenizer import CheckpointTokenizer
+from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import (
     CPU_STEP_TOKENS,
     GPU_STEP_TOKENS,
@@ -56,19 +56,19 @@ class TorchRunner:
 def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:
     placement = claim(model.device, settings.worker_index, settings.worker_count)
     on_gpu = placement.device.type == "cuda"
-    usable = ("auto", "tcp", "cuda-ipc" if on_gpu else "shm")
+    usable, unusable = ("cuda-ipc", "shm") if on_gpu else ("shm", "cuda-ipc")
     require(
-        model.transfer_backend in usable,
-        f"--transfer-backend {model.transfer_backend} is not for KV on {placement.device}: use {usable[-1]} or tcp",
+        model.transfer_backend != unusable,
+        f"--transfer-backend {model.transfer_backend} is not for KV on {placement.device}: use {usable} or tcp",
     )
     dtype_name = placement.default_dtype if model.dtype == "auto" else model.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
 
     source = _ModelSource(model, placement.device, dtype)
-    layout = page_layout(source.shape, dtype.itemsize)
+    layout = page_layout(source.shape, dtype_name)
     try:
         build = _build_on_gpu if on_gpu else _build_on_cpu
-        forward, storage, limits = build(source, layout, placement, settings, engine_id)
+        forward, memory, limits = build(source, layout, placement, settings)
     except torch.OutOfMemoryError as error:
         raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
     runner = TorchRunner(forward)
@@ -77,7 +77,8 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     return LoadedModel(
         engine_id=engine_id,
         runner=runner,
-        storage=storage,
+        layout=layout,
+        memory=memory,
         tokenizer=source.tokenizer,
         shape=source.shape,
         limits=limits,
@@ -122,19 +123,19 @@ class _ModelSource:
 
 
 def _build_on_cpu(
-    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings, engine_id: str
-) -> tuple[Forward, PageStorage, EngineLimits]:
+    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings
+) -> tuple[Forward, Memory, EngineLimits]:
     limits = engine_limits(layout, source.settings.cache_bytes(_CPU_CACHE_BYTES), settings, CPU_STEP_TOKENS)
     decoder = Decoder(source.config, source.shape, source.weights, CpuOperations())
-    storage = HostStorage(layout, limits.page_count, engine_id)
-    return CpuForward(decoder, torch.from_numpy(storage.bytes).view(source.dtype), layout), storage, limits
+    memory = HostMemory(layout.of_pool(limits.page_count))
+    return CpuForward(decoder, torch.from_numpy(memory.regions[0]).view(source.dtype), layout), memory, limits
 
 
 def _build_on_gpu(
-    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings, engine_id: str
-) -> tuple[Forward, PageStorage, EngineLimits]:
+    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings
+) -> tuple[Forward, Memory, EngineLimits]:
     # These import Triton, which a CPU build of PyTorch lacks.
-    from warmturn.transfer.device.storage import DeviceStorage
+    from warmturn.transfer.device.memory import DeviceMemory
     from warmturn.worker.model.cuda import CudaForward
     from warmturn.worker.model.kernels import CudaOperations
 
@@ -148,8 +149,9 @@ def _build_on_gpu(
     own_share_bytes = int(total_bytes * _GPU_MEMORY_SHARE / placement.tenants) - torch.cuda.memory_reserved()
     spare_bytes = min(own_share_bytes, int(free_bytes * _GPU_MEMORY_SHARE)) - _GPU_RESERVE_BYTES
     limits = engine_limits(layout, source.settings.cache_bytes(spare_bytes), settings, GPU_STEP_TOKENS)
-    storage = DeviceStorage(layout, limits.page_count, placement.device)
-    pool = storage.bytes.view(source.dtype).view(
-        -1, layout.kv_heads, layout.layers, 2, layout.block_tokens, layout.head_dim
+    pool = torch.zeros(
+        (limits.page_count, layout.kv_heads, layout.layers, 2, layout.block_tokens, layout.head_dim),
+        dtype=source.dtype,
+        device=placement.device,
     )
-    return CudaForward(decoder, pool, limits), storage, limits
+    return CudaForward(decoder, pool, limits), DeviceMemory(layout.of_pool(limits.page_count), [pool]), limits

@@ -1,0 +1,86 @@
+"""Byte ranges and copies, kept as blocks times a template. Written out, a long prompt has millions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from warmturn.transfer.plan.tables import Integers
+from warmturn.wire.transfer import Selection
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """For each base in turn, `lengths` bytes at each of `offsets` from it."""
+
+    region: int
+    bases: Integers
+    offsets: Integers
+    lengths: Integers
+
+    @property
+    def bytes_per_base(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def total_bytes(self) -> int:
+        return len(self.bases) * self.bytes_per_base
+
+    def batches(self, max_bytes: int) -> Iterator["Ranges"]:
+        """Each has at least one base."""
+        step = max(1, max_bytes // self.bytes_per_base)
+        for first in range(0, len(self.bases), step):
+            yield replace(self, bases=self.bases[first : first + step])
+
+    def starts(self) -> Integers:
+        return (self.bases[:, None] + self.offsets).ravel()
+
+    def written_out(self) -> tuple[Integers, Integers]:
+        """Starts and lengths, merged."""
+        lengths, starts = merge_adjacent(np.tile(self.lengths, len(self.bases)), self.starts())
+        return starts, lengths
+
+    def in_units(self, unit_bytes: int) -> "Ranges":
+        """The same bytes in equal ranges. The unit divides every length."""
+        counts = self.lengths // unit_bytes
+        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        offsets = np.repeat(self.offsets, counts) + within * unit_bytes
+        return replace(self, offsets=offsets, lengths=np.full_like(offsets, unit_bytes))
+
+    def packed(self) -> "Ranges":
+        """Where these bytes go in a buffer that holds nothing else."""
+        bases = np.arange(len(self.bases)) * self.bytes_per_base
+        return Ranges(0, bases, self.lengths.cumsum() - self.lengths, self.lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    """From one region of one rank into one of ours. Both sides have the same lengths and as many bases."""
+
+    source: Ranges
+    target: Ranges
+    # The source's ranges by name.
+    selection: Selection
+
+    def descriptors(self, max_count: int, max_bytes: int) -> Iterator[tuple[Integers, Integers, Integers]]:
+        """Batches of source offsets, target offsets and lengths. Copies that touch on both sides are merged."""
+        source, target = self.source, self.target
+        base_step = max(1, min(max_count, len(source.bases), max_bytes // int(source.lengths.max())))
+        row_step = max(1, min(max_count // base_step, max_bytes // (base_step * int(source.lengths.max()))))
+        for first_row in range(0, len(source.lengths), row_step):
+            rows = slice(first_row, first_row + row_step)
+            for first_base in range(0, len(source.bases), base_step):
+                bases = slice(first_base, first_base + base_step)
+                starts = ((side.offsets[rows, None] + side.bases[bases]).ravel() for side in (source, target))
+                lengths, *merged = merge_adjacent(np.repeat(source.lengths[rows], len(source.bases[bases])), *starts)
+                yield merged[0], merged[1], lengths
+
+
+def merge_adjacent(lengths: Integers, *sides: Integers) -> tuple[Integers, ...]:
+    """Join each range to the one before, where it follows that on every side. Returns lengths, then each side."""
+    begins = np.zeros(len(lengths), bool)
+    begins[0] = True
+    for starts in sides:
+        begins[1:] |= np.diff(starts) != lengths[:-1]
+    firsts = np.flatnonzero(begins)
+    return np.add.reduceat(lengths, firsts), *(starts[firsts] for starts in sides)

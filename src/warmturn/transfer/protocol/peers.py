@@ -1,0 +1,80 @@
+"""What a reader keeps about each source, for as long as that start of it lives."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from warmturn.transfer.errors import Silent, TransferError
+from warmturn.transfer.protocol.channel import Channel
+from warmturn.transfer.protocol.greeting import Terms, connect
+from warmturn.transfer.transports.base import Link
+from warmturn.wire.layouts import Layout
+from warmturn.wire.transfer import Address, RankCard, Ranks, Watch
+
+
+class Lane:
+    """Reads from one rank, in order and one at a time. That bounds its bytes in flight, and it holds up no other."""
+
+    def __init__(self, card: RankCard) -> None:
+        self.card = card
+        # With its transport's name. Made by the first read.
+        self.link: tuple[str, Link] | None = None
+        self._thread = ThreadPoolExecutor(1, "kv-reader")
+        self._silent_at_s = float("-inf")
+
+    def submit(self, read: Callable[[], str]) -> Future[str]:
+        return self._thread.submit(self._run, read, time.monotonic())
+
+    def _run(self, read: Callable[[], str], queued_s: float) -> str:
+        # Only those already in the queue share a timeout. The next to come tries the peer afresh.
+        if queued_s <= self._silent_at_s:
+            raise Silent("no answer from the peer: the read before this one timed out")
+        try:
+            return read()
+        except Silent:
+            self._silent_at_s = time.monotonic()
+            raise
+
+
+@dataclass(frozen=True)
+class Peer:
+    layouts: tuple[Layout, ...]
+    lanes: list[Lane]
+    watch: Channel = field(repr=False)
+
+
+class Peers:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._known: dict[tuple[Address, str], Future[Peer]] = {}
+
+    def get(self, source: Address, epoch: str) -> Peer:
+        key, ours = (source, epoch), Future[Peer]()
+        if (meeting := self._known.setdefault(key, ours)) is ours:
+            threading.Thread(target=self._watch, args=(source, epoch, ours), name="kv-watch", daemon=True).start()
+        return meeting.result()
+
+    def close(self) -> None:
+        for meeting in self._known.copy().values():
+            if meeting.exception() is None:
+                meeting.result().watch.hang_up()
+
+    def _watch(self, source: Address, epoch: str, meeting: Future[Peer]) -> None:
+        """A mapping would keep a dead peer's whole pool alive, so the peer is forgotten when this connection ends."""
+        try:
+            with connect(source, self._terms) as channel:
+                ranks = channel.ask(Watch(), Ranks)
+                if ranks.epoch != epoch:
+                    raise TransferError("the source has restarted since its offer")
+                cards = [replace(card, host=card.host or source[0]) for card in ranks.cards]
+                meeting.set_result(Peer(tuple(card.layout for card in cards), list(map(Lane, cards)), channel))
+                channel.wait_for_close()
+        except Exception as error:
+            del self._known[source, epoch]
+            meeting.set_exception(error)
+        else:
+            del self._known[source, epoch]

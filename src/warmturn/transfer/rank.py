@@ -1,0 +1,56 @@
+"""One process's part of a KV cache, and the transports that reach it."""
+
+from typing import Literal, TypeAlias
+
+from warmturn.common.errors import require
+from warmturn.common.network import LOOPBACK
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.transfer.transports.base import Link, Memory, Transport
+from warmturn.transfer.transports.libraries import LibraryTransport
+from warmturn.transfer.transports.mooncake import MooncakeSession
+from warmturn.transfer.transports.nixl import NixlSession
+from warmturn.transfer.transports.tcp import TcpTransport
+from warmturn.wire.transfer import RankCard
+
+Backend: TypeAlias = Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"]
+
+
+class Rank:
+    """`auto` maps a peer's pool where that is in reach, and otherwise reads over TCP.
+
+    `index` is its place among its worker's ranks. `host` is where peers reach NIXL or Mooncake, and `rdma_devices`
+    limits Mooncake to those.
+    """
+
+    def __init__(
+        self, memory: Memory, backend: Backend = "auto", *, index: int = 0, host: str = LOOPBACK, rdma_devices: str = ""
+    ) -> None:
+        self.memory = memory
+        self.index = index
+        self._backend = backend
+        mapping = memory.mapping()
+        self._transports: list[Transport] = [mapping, TcpTransport(memory)]
+        if backend == "nixl":
+            self._transports.append(LibraryTransport(backend, memory, NixlSession.opener(memory, host)))
+        elif backend == "mooncake":
+            self._transports.append(
+                LibraryTransport(backend, memory, MooncakeSession.opener(memory, host, rdma_devices))
+            )
+        require(
+            backend == "auto" or any(each.name == backend for each in self._transports),
+            f"the transfer backend {backend} is not for KV on this device: use {mapping.name} or tcp",
+        )
+
+    def handles(self) -> dict[str, bytes]:
+        return {each.name: handle for each in self._transports if (handle := each.handle()) is not None}
+
+    def attach(self, peer: RankCard, terms: Terms) -> tuple[str, Link]:
+        for each in self._transports:
+            if (
+                self._backend in ("auto", each.name)
+                and each.name in peer.handles
+                and (link := each.attach(peer, terms))
+            ):
+                return each.name, link
+        raise TransferError(f"the source's pool is out of reach for {self._backend}; use tcp or auto")

@@ -1,0 +1,1 @@
+"""The ways in which planned copies are carried out."""

@@ -1,0 +1,54 @@
+"""What transfer needs from a rank's memory, and from a transport."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.ranges import Copies, Ranges
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.wire.layouts import Layout
+from warmturn.wire.transfer import RankCard
+
+# Carries out copies from one rank, under the named lease. Once it has returned or raised, it writes nothing more.
+Link: TypeAlias = Callable[[Sequence[Copies], str], None]
+Batches: TypeAlias = Generator[list[memoryview], None, None]
+Handle = TypeVar("Handle")
+
+
+class Transport(Protocol):
+    name: str
+
+    def handle(self) -> bytes | None:
+        """What a peer needs to read our memory this way, if it can."""
+
+    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
+        """None where the peer is out of reach. What it takes is let go with the link."""
+
+
+class Memory(Protocol):
+    layout: Layout
+    # Of each region.
+    addresses: Sequence[int]
+    # As this process numbers its GPUs. None for host memory.
+    device_index: int | None
+
+    def select_device(self) -> None:
+        """For the calling thread."""
+
+    def mapping(self) -> Transport:
+        """The transport for peers on this machine."""
+
+    def outgoing(self, ranges: Ranges) -> Batches:
+        """The bytes of these ranges, in order, as batches of buffers to send."""
+
+    def incoming(self, ranges: Ranges) -> Batches:
+        """Batches of buffers to fill. Once the iterator has ended or been closed, nothing writes to the ranges."""
+
+
+def handle_in(peer: RankCard, transport: str, kind: type[Handle]) -> Handle:
+    try:
+        return msgspec.msgpack.decode(peer.handles[transport], type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise TransferError(f"a malformed handle for {transport}: {error}") from error

@@ -1,0 +1,38 @@
+"""A timed worker's pool. It has pages but no bytes, and a copy takes the time that a link would."""
+
+import time
+from collections.abc import Sequence
+
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.ranges import Ranges
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.transfer.transports.base import Batches, Link
+from warmturn.wire.layouts import Layout
+from warmturn.wire.transfer import RankCard
+
+
+class ModelledMemory:
+    name = "modelled"
+    addresses: Sequence[int] = ()
+    device_index: int | None = None
+
+    def __init__(self, layout: Layout, link_bytes_per_s: float) -> None:
+        self.layout = layout
+        self._link_bytes_per_s = link_bytes_per_s
+
+    def select_device(self) -> None:
+        pass
+
+    def mapping(self) -> "ModelledMemory":
+        return self
+
+    def handle(self) -> bytes:
+        return b""
+
+    def attach(self, peer: RankCard, terms: Terms) -> Link:
+        return lambda plan, _: time.sleep(sum(copies.target.total_bytes for copies in plan) / self._link_bytes_per_s)
+
+    def outgoing(self, ranges: Ranges) -> Batches:
+        raise TransferError("a timed worker has no bytes to send or receive")
+
+    incoming = outgoing

@@ -1,0 +1,135 @@
+"""The scheduler's side of a pull. It takes the lease, has the ranks read under it, and releases it when all have."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.tables import BlockTable
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.transfer.protocol.lease import Lease, Ticket
+from warmturn.transfer.vllm.steps import Load
+from warmturn.wire.kv import SessionTurn
+from warmturn.wire.transfer import Address
+
+log = logging.getLogger(__name__)
+
+# Each takes two threads. Later requests ask once they are about to be scheduled, and one of these has ended.
+MAX_BORROWINGS = 256
+
+
+@dataclass(frozen=True)
+class Wish:
+    source: Address
+    keys: bytes
+    # What the keys stand for.
+    tokens: int
+    hold_id: str | None
+    drop: SessionTurn | None
+    # Two full workers that wait for blocks which each has lent to the other would wait for ever. So a lease that
+    # finds no blocks in time is given up, and taken only so often.
+    attempts: int = 2
+
+
+class _Borrowing:
+    def __init__(self, terms: Terms, wish: Wish) -> None:
+        self.wish = wish
+        self.ticket: Ticket | None = None
+        self.first_token = 0
+        self.is_asking = True
+        self.is_loading = self.has_lapsed = False
+        self._has_succeeded = False
+        self._ended = threading.Event()
+        threading.Thread(target=self._keep_lease, args=(terms,), name="kv-borrower", daemon=True).start()
+
+    def end(self, has_succeeded: bool) -> None:
+        self._has_succeeded = has_succeeded
+        self._ended.set()
+
+    def _keep_lease(self, terms: Terms) -> None:
+        try:
+            with Lease(terms, self.wish.source, self.wish.keys, self.wish.hold_id) as lease:
+                self.ticket, self.is_asking = lease.ticket, False
+                while not self._ended.wait(terms.lease_s):
+                    # If a load begins just now, it finds the lease gone and fails.
+                    if not self.is_loading:
+                        self.has_lapsed = True
+                        return
+                lease.release(self.wish.drop if self._has_succeeded else None)
+        except TransferError as error:
+            log.warning("a lease on a peer's KV failed: %s", error)
+        finally:
+            self.is_asking = False
+
+
+class Borrower:
+    """Only the scheduler's thread calls it."""
+
+    def __init__(self, terms: Terms, block_tokens: int) -> None:
+        self.failed_pulls = 0
+        self._terms = terms
+        self._block_tokens = block_tokens
+        self._unasked: dict[str, Wish] = {}
+        self._borrowings: dict[str, _Borrowing] = {}
+        self._loads: list[Load] = []
+        self._failed_requests: set[str] = set()
+
+    def wish(self, request_id: str, wish: Wish) -> None:
+        # Half of the places stay free for requests at the head of the queue.
+        if len(self._borrowings) < MAX_BORROWINGS // 2:
+            self._borrowings[request_id] = _Borrowing(self._terms, wish)
+        else:
+            self._unasked[request_id] = wish
+
+    def offered_tokens(self, request_id: str, cached_tokens: int) -> int | None:
+        """How many more than are cached here. None until the source has answered."""
+        borrowing = self._borrowings.get(request_id)
+        if borrowing and borrowing.has_lapsed and borrowing.wish.attempts > 1:
+            del self._borrowings[request_id]
+            self._unasked[request_id] = replace(borrowing.wish, hold_id=None, attempts=borrowing.wish.attempts - 1)
+        if request_id in self._unasked:
+            if len(self._borrowings) < MAX_BORROWINGS:
+                self._borrowings[request_id] = _Borrowing(self._terms, self._unasked.pop(request_id))
+            return None
+        if borrowing is None or borrowing.is_asking:
+            return None if borrowing else 0
+        borrowing.first_token, ticket = cached_tokens, borrowing.ticket
+        is_sound = ticket and ticket.end_token <= borrowing.wish.tokens and ticket.end_token % self._block_tokens == 0
+        if ticket is None or not is_sound or borrowing.has_lapsed:
+            self._end(request_id, has_succeeded=False)
+            return 0
+        return max(0, ticket.end_token - cached_tokens)
+
+    def allocated(self, request_id: str, block_ids: Sequence[int], offered_tokens: int) -> None:
+        borrowing = self._borrowings.get(request_id)
+        if borrowing is None or borrowing.is_loading:
+            return
+        if not offered_tokens:
+            self._end(request_id, has_succeeded=True)
+            return
+        assert borrowing.ticket is not None
+        borrowing.is_loading = True
+        first, end = (tokens // self._block_tokens for tokens in (borrowing.first_token, borrowing.ticket.end_token))
+        table = BlockTable(block_ids[first:end], first)
+        self._loads.append(Load(request_id, borrowing.ticket, table, borrowing.first_token))
+
+    def new_loads(self) -> list[Load]:
+        loads, self._loads = self._loads, []
+        return loads
+
+    def note_loads(self, failed_on_a_rank: set[str], ended_on_all: set[str]) -> None:
+        self._failed_requests |= failed_on_a_rank
+        for request_id in ended_on_all & self._borrowings.keys():
+            self._end(request_id, has_succeeded=request_id not in self._failed_requests)
+        self._failed_requests -= ended_on_all
+
+    def forget(self, request_id: str) -> None:
+        """A load that has begun goes on to its end, and vLLM keeps the blocks until then."""
+        self._unasked.pop(request_id, None)
+        if request_id in self._borrowings and not self._borrowings[request_id].is_loading:
+            self._borrowings.pop(request_id).end(has_succeeded=False)
+
+    def _end(self, request_id: str, has_succeeded: bool) -> None:
+        self._borrowings.pop(request_id).end(has_succeeded)
+        self.failed_pulls += not has_succeeded

@@ -1,0 +1,197 @@
+"""The class that vLLM loads. It only passes vLLM's hooks on, to the scheduler's side or to a rank's."""
+
+import logging
+from typing import Any
+
+import msgspec
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.utils.network_utils import get_ip
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
+
+from warmturn.common.errors import require
+from warmturn.common.network import ALL_ADDRESSES, is_this_machine, listen, reachable_host
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.transfer.rank import Rank
+from warmturn.transfer.vllm.layouts import LayerCache, memory_of
+from warmturn.transfer.vllm.metrics import Figures, PrometheusFigures
+from warmturn.transfer.vllm.rank_side import RankSide
+from warmturn.transfer.vllm.scheduler_side import SchedulerSide
+from warmturn.transfer.vllm.settings import PluginSettings
+from warmturn.transfer.vllm.steps import Orders, Progress
+from warmturn.transfer.vllm.waking import waker
+from warmturn.wire.transfer import RankCard
+
+
+class WarmturnConnector(KVConnectorBase_V1):
+    _cache_hit_source = CacheHitSource.P2P
+    _scheduler: SchedulerSide
+    _rank: RankSide
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _require_supported(vllm_config, kv_cache_config)
+        logging.getLogger("warmturn").handlers = logging.getLogger("vllm").handlers
+        self._settings = _settings_of(vllm_config)
+        self._port = self._settings.port + vllm_config.parallel_config.data_parallel_index
+        self._block_tokens = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        self._terms = Terms(_fingerprint(vllm_config, self._block_tokens), timeout_s=self._settings.timeout_s)
+        self._orders = Orders()
+        self._figures: dict[str, int] = {}
+        if role == KVConnectorRole.SCHEDULER:
+            self._wake = waker()
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Head before token, so that a rank's heads are few and long copies."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Figures:
+        return Figures(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: Any, *arguments: Any) -> PrometheusFigures:
+        return PrometheusFigures(_settings_of(vllm_config).port, vllm_config, *arguments)
+
+    def shutdown(self) -> None:
+        if side := vars(self).get("_scheduler") or vars(self).get("_rank"):
+            side.close()
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankCard]) -> None:
+        listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
+        self._scheduler = SchedulerSide(self._terms, listening, cards, self._pool, self._block_tokens, self._wake)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.note_arrival(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.borrower.offered_tokens(request.request_id, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        block_ids = blocks.get_block_ids()[0] if num_external_tokens else []
+        self._scheduler.borrower.allocated(request.request_id, block_ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.orders()
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        progress = connector_output.kv_connector_worker_meta or Progress()
+        self._scheduler.note_step(progress, connector_output.finished_recving or set())
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        has_answered = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+        return False, self._scheduler.note_end(request, block_ids, has_answered)
+
+    def has_pending_push_work(self) -> bool:
+        # One more step carries the last figures out.
+        return self._scheduler.lender.has_work or self._figures != self._scheduler.figures()
+
+    def get_kv_connector_stats(self) -> Figures | None:
+        if self.role != KVConnectorRole.SCHEDULER or self._figures == self._scheduler.figures():
+            return None
+        self._figures = self._scheduler.figures()
+        return Figures(self._figures)
+
+    # In each rank.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        config, settings, tp_rank = self._vllm_config, self._settings, get_tensor_model_parallel_rank()
+        layers = _layers_of(config, self._kv_cache_config.kv_cache_groups[0], kv_caches)
+        tp_size = config.parallel_config.tensor_parallel_size
+        memory = memory_of(layers, self._kv_cache_config.num_blocks, tp_size, tp_rank)
+        # A worker's ranks may be on other machines than its scheduler.
+        host = settings.host if is_this_machine(settings.host) else get_ip()
+        named_host = get_ip() if host in ALL_ADDRESSES else host
+        rank = Rank(memory, settings.backend, index=tp_rank, host=named_host, rdma_devices=settings.rdma_devices)
+        self._rank = RankSide(self._terms, rank, listen(host, 0), (reachable_host(settings.host), self._port))
+
+    def get_handshake_metadata(self) -> RankCard:
+        return self._rank.source.card
+
+    def start_load_kv(self, forward_context: Any, **options: Any) -> None:
+        self._orders = self._get_connector_metadata()
+        self._rank.start(self._orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended, failed = self._rank.ended_loads()
+        return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> Progress | None:
+        orders, self._orders = self._orders, Orders()
+        return self._rank.progress(orders)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads run beside the steps, and their requests wait outside."""
+
+    def save_kv_layer(self, *arguments: Any, **options: Any) -> None:
+        """Peers read from the pool itself."""
+
+    def wait_for_save(self) -> None:
+        """Nothing is saved."""
+
+
+def _settings_of(config: Any) -> PluginSettings:
+    return msgspec.convert(config.kv_transfer_config.kv_connector_extra_config, PluginSettings)
+
+
+def _layers_of(config: Any, group: Any, tensors: dict[str, Any]) -> list[LayerCache]:
+    modules, specs = (
+        config.compilation_config.static_forward_context,
+        getattr(group.kv_cache_spec, "kv_cache_specs", {}),
+    )
+    # A draft model's layers, or layers of several shapes, have head counts that vLLM does not show.
+    model_heads = None if specs or config.speculative_config else config.model_config.get_total_num_kv_heads()
+    return [
+        LayerCache(
+            name,
+            tensors[name],
+            specs.get(name, group.kv_cache_spec),
+            modules[name].get_attn_backend().get_name(),
+            model_heads,
+        )
+        for name in group.layer_names
+        if name in tensors
+    ]
+
+
+def _require_supported(config: Any, kv_cache_config: Any) -> None:
+    parallel = config.parallel_config
+    require(config.cache_config.enable_prefix_caching, "our plug-in works on the prefix cache, which is turned off")
+    require(len(kv_cache_config.kv_cache_groups) == 1, "our plug-in does not move the KV of hybrid models")
+    require(
+        parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
+        "our plug-in does not move KV under context parallelism",
+    )
+
+
+def _fingerprint(config: Any, block_tokens: int) -> str:
+    """vLLM does not show a connector the weights, and a model's path differs between hosts. So its name stands in."""
+    model, cache = config.model_config, config.cache_config
+    traits = {
+        "model": model.served_model_name,
+        "revision": model.revision,
+        "dummy": config.load_config.load_format == "dummy",
+        "dtype": model.dtype,
+        "quantization": model.quantization,
+        "kv": cache.cache_dtype,
+        "rope": getattr(model.hf_text_config, "rope_parameters", None),
+        "block": block_tokens,
+        "hash": cache.prefix_caching_hash_algo,
+    }
+    return " ".join(f"{name}={value}" for name, value in traits.items() if value)

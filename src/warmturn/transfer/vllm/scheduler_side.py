@@ -1,0 +1,117 @@
+"""The plug-in in vLLM's scheduler: what each request asks of it, and what it tells the ranks."""
+
+import logging
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from warmturn.transfer.protocol.greeting import Terms
+from warmturn.transfer.source import Source
+from warmturn.transfer.vllm.block_lender import BlockLender, keys_of
+from warmturn.transfer.vllm.borrower import Borrower, Wish
+from warmturn.transfer.vllm.steps import Orders, Progress
+from warmturn.wire.kv import KvTransferParams, SessionTurn
+from warmturn.wire.transfer import RankCard
+
+log = logging.getLogger(__name__)
+
+_EXPIRY_INTERVAL_S = 1.0
+
+
+class SchedulerSide:
+    def __init__(
+        self,
+        terms: Terms,
+        listening: socket.socket,
+        cards: Sequence[RankCard],
+        pool: Any,
+        block_tokens: int,
+        wake: Callable[[], None],
+    ) -> None:
+        self.borrower = Borrower(terms, block_tokens)
+        self.lender = BlockLender(pool, block_tokens, len(cards), wake, terms.lease_s)
+        self._block_tokens = block_tokens
+        self._pulled_bytes = 0
+        self._source = Source(terms, listening, lend=self.lender.lend, cards=cards)
+        self._closed = threading.Event()
+        threading.Thread(target=self._expire_holds, name="kv-holds", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._source.close()
+
+    def figures(self) -> dict[str, int]:
+        return {
+            "pulled_bytes": self._pulled_bytes,
+            "failed_pulls": self.borrower.failed_pulls,
+            "dropped_blocks": self.lender.dropped_blocks,
+            "pinned_blocks": self.lender.pinned_blocks,
+        }
+
+    def note_arrival(self, request: Any) -> None:
+        params = _params_of(request)
+        self.lender.note_hashes(request.block_hashes)
+        if session := _session_of(request, params):
+            self.lender.sessions.note_arrival(session)
+        if params.remote_host and params.remote_port:
+            # The last token is always computed, for its logits.
+            block_count = 0 if request.skip_reading_prefix_cache else (request.num_tokens - 1) // self._block_tokens
+            keys = keys_of(request.block_hashes[:block_count])
+            wish = Wish(
+                source=(params.remote_host, params.remote_port),
+                keys=keys.tobytes(),
+                tokens=len(keys) * self._block_tokens,
+                hold_id=params.remote_request_id if params.do_remote_prefill else None,
+                drop=session if params.drop_source else None,
+            )
+            self.borrower.wish(request.request_id, wish)
+
+    def note_end(self, request: Any, block_ids: Sequence[int], has_answered: bool) -> dict[str, Any] | None:
+        """Returns the ticket, if the request's blocks are now held for a reader."""
+        params = _params_of(request)
+        self.borrower.forget(request.request_id)
+        self.lender.note_hashes(request.block_hashes)
+        computed_tokens = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
+        keys = keys_of(request.block_hashes[: computed_tokens // self._block_tokens])
+        self.lender.sessions.note_end(_session_of(request, params), keys)
+        if not (params.do_remote_decode and has_answered):
+            return None
+        hold_id, (host, port) = params.transfer_id or uuid.uuid4().hex, self._source.address
+        self.lender.hold(hold_id, keys, block_ids)
+        ticket = KvTransferParams(
+            do_remote_prefill=True,
+            remote_request_id=hold_id,
+            remote_host=host,
+            remote_port=port,
+            remote_num_tokens=request.num_prompt_tokens,
+        )
+        return dict(msgspec.to_builtins(ticket))
+
+    def orders(self) -> Orders:
+        return Orders(self.borrower.new_loads(), self.lender.answer_calls())
+
+    def note_step(self, progress: Progress, loaded_requests: set[str]) -> None:
+        self._pulled_bytes += progress.pulled_bytes
+        self.lender.note_barriers(progress.passed)
+        self.borrower.note_loads(progress.failed_requests, loaded_requests)
+
+    def _expire_holds(self) -> None:
+        while not self._closed.wait(_EXPIRY_INTERVAL_S):
+            self.lender.expire_holds()
+
+
+def _params_of(request: Any) -> KvTransferParams:
+    try:
+        return msgspec.convert(request.kv_transfer_params or {}, KvTransferParams)
+    except msgspec.ValidationError as error:
+        # An exception here would end the engine.
+        log.warning("a request's kv_transfer_params are ignored: %s", error)
+        return KvTransferParams()
+
+
+def _session_of(request: Any, params: KvTransferParams) -> SessionTurn | None:
+    return params.session or (SessionTurn(request.session_id, 0) if request.session_id else None)

@@ -1,0 +1,40 @@
+"""Which of vLLM's blocks belong to one session alone. Its own cache is a flat table, so our tree keeps that record."""
+
+from warmturn.common.chains import KeyChain
+from warmturn.engine.pages import PagePool
+from warmturn.engine.prefix_cache import PrefixCache, Removed, Stored
+from warmturn.engine.sessions import SessionTips
+from warmturn.wire.kv import SessionTurn
+
+
+class SessionPrefixes:
+    def __init__(self, block_count: int) -> None:
+        # Pages that hold nothing. They bound the tree, and it forgets later than vLLM evicts.
+        self._pool = PagePool(2 * block_count)
+        self._tree = PrefixCache(self._pool, self._note_change)
+        self._tips = SessionTips(self._tree)
+        self._removed: list[KeyChain] = []
+
+    def note_arrival(self, session: SessionTurn) -> None:
+        self._tips.move_tip(session, None)
+
+    def note_end(self, session: SessionTurn | None, keys: KeyChain) -> None:
+        """Requests with no session count too, since they make a prefix shared."""
+        tip = self._tree.pin_match(keys)
+        if missing := len(keys) - tip.end_block:
+            self._tree.evict(missing - self._pool.free_count)
+            tip = self._tree.extend(tip, keys[tip.end_block :], self._pool.allocate(missing), None)
+        if session:
+            self._tips.move_tip(session, tip)
+        self._tree.unpin(tip)
+        self._removed.clear()
+
+    def drop(self, session: SessionTurn) -> list[bytes]:
+        """The keys that were this session's alone, from its tail up."""
+        self._tips.drop(session)
+        removed, self._removed = self._removed, []
+        return [key for keys in removed for key in keys[::-1].tolist()]
+
+    def _note_change(self, change: Stored | Removed) -> None:
+        if isinstance(change, Removed):
+            self._removed.append(change.keys)
