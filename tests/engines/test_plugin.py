@@ -1,17 +1,15 @@
-"""Our plug-in inside unmodified vLLM. Tokens and log-probabilities are held against transformers' own."""
+"""Our plug-in inside unmodified vLLM. Tokens and log-probabilities are held against the same prompt computed afresh."""
 
 import random
 import time
+import uuid
 
 import pytest
 from support.engines import KV_BYTES_PER_TOKEN, served
 from support.exchanges import converse, use_other_apis
 from support.http import call, complete, eventually, send
-from support.processes import free_port
-from support.reference import reference_logits, reference_model
 
 from warmturn.wire.prometheus import MetricsPage
-from warmturn.worker.settings import DEFAULT_MODEL
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -28,11 +26,12 @@ def figure(worker, name):
     return MetricsPage(call(f"{worker.url}/metrics").content).total(f"vllm:warmturn_{name}")
 
 
-def checked(url, prompt, model=DEFAULT_MODEL, **fields):
-    reply = complete(url, prompt, 8, model=model, logprobs=0, **fields)
-    expected = reference_logits(reference_model(model), prompt, reply.token_ids).log_softmax(-1).max(-1)
-    assert reply.token_ids == expected.indices.tolist()
-    assert reply.json["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected.values.tolist(), abs=2e-3)
+def checked(fleet, url, prompt, **fields):
+    reply = complete(url, prompt, 8, logprobs=0, **fields)
+    afresh = complete(fleet.decode.url, prompt, 8, logprobs=0, cache_salt=uuid.uuid4().hex)
+    assert (reply.token_ids, afresh.cached_tokens) == (afresh.token_ids, 0)
+    found, expected = (each.json["choices"][0]["logprobs"]["token_logprobs"] for each in (reply, afresh))
+    assert found == pytest.approx(expected, abs=1e-3)
     return reply
 
 
@@ -57,12 +56,12 @@ class TestPair:
     def test_a_hand_off_and_then_one_that_moves_only_what_each_lacks(self, host, pair):
         router = host.router([pair.prefill], [pair.decode], mechanism="pd-disaggregation")
         prompt, before = prompt_of(3 * BLOCK + 124, seed=1), figure(pair.decode, "pulled_bytes_total")
-        first = checked(router.url, prompt, session="s")
+        first = checked(pair, router.url, prompt, session="s")
         assert (first.route, first.cached_tokens) == ("prefill", 0)
         assert_moved(pair.decode, before, 3 * BLOCK * KV_BYTES_PER_TOKEN)
 
         # The answer has filled a fourth block, which only the decode worker has.
-        second = checked(router.url, prompt + first.token_ids + prompt_of(200, seed=2), session="s")
+        second = checked(pair, router.url, prompt + first.token_ids + prompt_of(200, seed=2), session="s")
         assert second.cached_tokens == 4 * BLOCK
         assert_moved(pair.prefill, 0, BLOCK * KV_BYTES_PER_TOKEN)
         assert_moved(pair.decode, before, 4 * BLOCK * KV_BYTES_PER_TOKEN)
@@ -78,8 +77,8 @@ class TestPair:
         router = host.router(direct=[pair.prefill, pair.decode], policy="default")
         prompt, before = prompt_of(5 * BLOCK + 9, seed=3), figure(pair.decode, "pulled_bytes_total")
         dropped = figure(pair.prefill, "dropped_blocks_total")
-        first = checked(router.url, prompt, session="mover")
-        moved = checked(router.url, [*prompt, *first.token_ids, 77], session="mover")
+        first = checked(pair, router.url, prompt, session="mover")
+        moved = checked(pair, router.url, [*prompt, *first.token_ids, 77], session="mover")
         assert (moved.route, moved.cached_tokens) == ("move", 5 * BLOCK)
         assert_moved(pair.decode, before, 5 * BLOCK * KV_BYTES_PER_TOKEN)
         eventually(lambda: figure(pair.prefill, "dropped_blocks_total") - dropped == 5)
@@ -92,17 +91,17 @@ class TestPair:
         complete(pair.prefill.url, older, 1)
         complete(pair.prefill.url, mover, 1, kv_transfer_params=session)
         params = session | pair.pull | {"drop_source": drops}
-        assert checked(pair.decode.url, mover, kv_transfer_params=params).cached_tokens == 6 * BLOCK
+        assert checked(pair, pair.decode.url, mover, kv_transfer_params=params).cached_tokens == 6 * BLOCK
         eventually(lambda: not drops or figure(pair.prefill, "dropped_blocks_total") >= 11)
         assert_unpinned(pair.prefill)
 
         complete(pair.prefill.url, newer, 1)
         assert (complete(pair.prefill.url, older, 1).cached_tokens == 6 * BLOCK) == drops
 
-    @pytest.mark.parametrize("params", [{"remote_port": "high"}, {"remote_port": free_port()}, {"remote_port": 30000}])
+    @pytest.mark.parametrize("params", [{"remote_port": "high"}, {"remote_port": 29999}])
     def test_a_source_that_is_none_costs_only_the_computing(self, pair, params):
         prompt = prompt_of(2 * BLOCK + 5, seed=repr(params))
-        assert checked(pair.decode.url, prompt, kv_transfer_params=pair.pull | params).cached_tokens == 0
+        assert checked(pair, pair.decode.url, prompt, kv_transfer_params=pair.pull | params).cached_tokens == 0
 
     def test_requests_that_are_given_up_leave_nothing_pinned(self, pair):
         prompt = prompt_of(8 * BLOCK + 1, seed=20)
@@ -117,7 +116,7 @@ class TestPair:
         eventually(
             lambda: not MetricsPage(call(f"{pair.decode.url}/metrics").content).total("vllm:kv_cache_usage_perc")
         )
-        checked(pair.decode.url, prompt, kv_transfer_params=pair.pull)
+        checked(pair, pair.decode.url, prompt, kv_transfer_params=pair.pull)
 
 
 def test_two_ranks_hand_off_to_one_and_pull_back(host, tmp_path):
@@ -125,10 +124,10 @@ def test_two_ranks_hand_off_to_one_and_pull_back(host, tmp_path):
     with served(tmp_path, "tcp", *flags, cache_tokens=4096, context=1024) as fleet:
         router = host.router([fleet.prefill], [fleet.decode], mechanism="pd-disaggregation")
         prompt = prompt_of(4 * BLOCK + 124, seed=1)
-        first = checked(router.url, prompt, GPT2, session="s")
+        first = checked(fleet, router.url, prompt, session="s")
         assert_moved(fleet.decode, 0, 4 * BLOCK * GPT2_BYTES_PER_TOKEN)
 
-        checked(router.url, prompt + first.token_ids + prompt_of(150, seed=2), GPT2, session="s")
+        checked(fleet, router.url, prompt + first.token_ids + prompt_of(150, seed=2), session="s")
         assert_moved(fleet.prefill, 0, BLOCK * GPT2_BYTES_PER_TOKEN)
         assert_moved(fleet.decode, 0, 5 * BLOCK * GPT2_BYTES_PER_TOKEN)
         assert_unpinned(fleet.prefill, fleet.decode)

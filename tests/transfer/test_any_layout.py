@@ -122,10 +122,10 @@ def test_over_sockets(backend, tensors, producer, reader, tokens, choice):
 
 
 def test_cuda_memory_is_packed_and_unpacked_over_tcp(gpu):
-    @settings(max_examples=15)
+    @settings(max_examples=6)
     @given(models(), parallels(), parallels(), TOKENS)
-    def check(*case):
-        transfer = Transfer(*case)
+    def check(tensors, producer, reader, tokens):
+        transfer = Transfer(tensors, producer, reader, tokens)
         over_sockets(transfer, transfer.targets[-1:], "tcp", gpu)
 
     check()

@@ -6,7 +6,7 @@ from warmturn.common.errors import require
 from warmturn.common.network import LOOPBACK
 from warmturn.transfer.errors import TransferError
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Link, Memory, Transport
+from warmturn.transfer.transports.base import Link, Mapped, Memory, Transport
 from warmturn.transfer.transports.libraries import LibraryTransport
 from warmturn.transfer.transports.mooncake import MooncakeSession
 from warmturn.transfer.transports.nixl import NixlSession
@@ -45,7 +45,7 @@ class Rank:
     def handles(self) -> dict[str, bytes]:
         return {each.name: handle for each in self._transports if (handle := each.handle()) is not None}
 
-    def attach(self, peer: RankCard, terms: Terms) -> tuple[str, Link]:
+    def attach(self, peer: RankCard, terms: Terms) -> tuple[str, Link | Mapped]:
         for each in self._transports:
             if (
                 self._backend in ("auto", each.name)

@@ -16,6 +16,7 @@ from warmturn.transfer.protocol.greeting import Terms, connect
 from warmturn.transfer.protocol.lease import Lease, Ticket
 from warmturn.transfer.protocol.peers import Lane, Peers
 from warmturn.transfer.rank import Rank
+from warmturn.transfer.transports.base import Link, Mapped
 from warmturn.wire.kv import SessionTurn
 from warmturn.wire.transfer import Address, Check, Receipt
 
@@ -82,29 +83,43 @@ class Reader:
         plan = plan_copies(
             peer.layouts, offered, rank.memory.layout, tables, range(first_token, offer.end_token), replica
         )
-        has_failed = threading.Event()
-        reads = [
-            peer.lanes[index].submit(partial(self._carry_out, peer.lanes[index], copies, offer.lease_id, has_failed))
-            for index, copies in plan.items()
-        ]
-        # Even after a failure, since the others may still be writing.
-        wait(reads)
-        transports = [read.result() for read in reads]
-        return Pulled(offer.end_token, planned_bytes(plan), transports[0] if transports else None)
+        try:
+            transport = self._carry_out({peer.lanes[index]: copies for index, copies in plan.items()}, offer.lease_id)
+        except TransferError:
+            raise
+        except Exception as error:
+            raise TransferError(f"a read failed: {error!r}") from error
+        return Pulled(offer.end_token, planned_bytes(plan), transport)
 
-    def _carry_out(self, lane: Lane, copies: Sequence[Copies], lease_id: str, has_failed: threading.Event) -> str:
+    def _carry_out(self, plan: dict[Lane, list[Copies]], lease_id: str) -> str | None:
+        """Returns a transport's name."""
+        name, has_failed = None, threading.Event()
+        mapped, reads = [], []
+        try:
+            for lane, copies in plan.items():
+                name, link = lane.link = lane.link or self._rank.attach(lane.card, self._terms)
+                if isinstance(link, Mapped):
+                    mapped.append((link, copies))
+                else:
+                    reads.append(lane.submit(partial(self._read, link, copies, lease_id, has_failed)))
+            if mapped:
+                self._rank.memory.copy_from(mapped)
+        finally:
+            # Even after a failure, since the others may still be writing.
+            wait(reads)
+        for read in reads:
+            read.result()
+        return name
+
+    def _read(self, link: Link, copies: Sequence[Copies], lease_id: str, has_failed: threading.Event) -> None:
         if has_failed.is_set():
-            return ""
+            return
         try:
             self._rank.memory.select_device()
-            name, link = lane.link = lane.link or self._rank.attach(lane.card, self._terms)
             link(copies, lease_id)
-        except Exception as error:
+        except Exception:
             has_failed.set()
-            if isinstance(error, TransferError):
-                raise
-            raise TransferError(f"a read failed: {error!r}") from error
-        return name
+            raise
 
 
 def _require_room(rank: Rank, tables: Tables, end_token: int) -> None:

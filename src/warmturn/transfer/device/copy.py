@@ -1,6 +1,8 @@
 """Blocks times a template of copies, in one kernel launch."""
 
 import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,27 +16,36 @@ _TILE_BYTES = 16 * 2**10
 _WIDEST_ACCESS_BYTES = 16
 
 
-class ScatteredCopy:
-    """Ranges from two base addresses, uploaded and ready to launch on the current stream."""
+# Ranges and the address that they count from: the source's, then the target's.
+Part: TypeAlias = tuple[Ranges, int, Ranges, int]
 
-    def __init__(
-        self, source: Ranges, source_address: int, target: Ranges, target_address: int, device: torch.device
-    ) -> None:
-        self._unit_bytes = math.gcd(_TILE_BYTES, int(np.bitwise_or.reduce(source.lengths)))
-        source, target = source.in_units(self._unit_bytes), target.in_units(self._unit_bytes)
-        columns = np.concatenate(
-            [source.bases + source_address, target.bases + target_address, source.offsets, target.offsets]
-        )
-        self._alignment_bytes = math.gcd(_WIDEST_ACCESS_BYTES, self._unit_bytes, int(np.bitwise_or.reduce(columns)))
-        self._counts = len(source.bases), len(source.offsets)
-        self._columns = torch.from_numpy(columns).pin_memory().to(device, non_blocking=True)
 
-    def launch(self) -> None:
-        units_per_tile = min(_TILE_BYTES // self._unit_bytes, 1024)
-        grid = (triton.cdiv(math.prod(self._counts), units_per_tile),)
-        _copy_units[grid](
-            self._columns, *self._counts, units_per_tile, self._unit_bytes, self._alignment_bytes, num_warps=8
-        )
+def copy_together(parts: Sequence[Part]) -> None:
+    """On the current stream. Parts that share their blocks, as layers and ranks mostly do, take one launch."""
+    by_blocks: dict[tuple[int, int], list[Part]] = {}
+    for part in parts:
+        by_blocks.setdefault((id(part[0].bases), id(part[2].bases)), []).append(part)
+    for sharing in by_blocks.values():
+        sources, source_addresses, targets, target_addresses = zip(*sharing, strict=True)
+        _launch(_joined(sources, source_addresses), _joined(targets, target_addresses))
+
+
+def _joined(ranges: Sequence[Ranges], addresses: Sequence[int]) -> Ranges:
+    offsets = np.concatenate([each.offsets for each in ranges]) + np.repeat(addresses, [len(e.offsets) for e in ranges])
+    return Ranges(0, ranges[0].bases, offsets, np.concatenate([each.lengths for each in ranges]))
+
+
+def _launch(source: Ranges, target: Ranges) -> None:
+    unit_bytes = math.gcd(_TILE_BYTES, int(np.bitwise_or.reduce(source.lengths)))
+    source, target = source.in_units(unit_bytes), target.in_units(unit_bytes)
+    # In the target's order, so that short pieces from several ranks are written as long ones.
+    order = target.offsets.argsort(kind="stable")
+    columns = np.concatenate([source.bases, target.bases, source.offsets[order], target.offsets[order]])
+    alignment_bytes = math.gcd(_WIDEST_ACCESS_BYTES, unit_bytes, int(np.bitwise_or.reduce(columns)))
+    counts, units_per_tile = (len(source.bases), len(order)), min(_TILE_BYTES // unit_bytes, 1024)
+    uploaded = torch.from_numpy(columns).pin_memory().cuda(non_blocking=True)
+    grid = (triton.cdiv(math.prod(counts), units_per_tile),)
+    _copy_units[grid](uploaded, *counts, units_per_tile, unit_bytes, alignment_bytes, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["base_count", "offset_count"])

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import cycle
 
 import msgspec
 import numpy as np
 import torch
 
-from warmturn.transfer.device.copy import ScatteredCopy
-from warmturn.transfer.device.ipc import CudaIpcHandle, MappedAllocation, export_allocation, map_allocation
+from warmturn.transfer.device.copy import copy_together
+from warmturn.transfer.device.ipc import CudaIpcHandle, export_allocation, map_allocation
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Link, handle_in
+from warmturn.transfer.transports.base import Batches, Mapped, handle_in
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
@@ -42,6 +41,21 @@ class DeviceMemory:
 
     def mapping(self) -> "_CudaIpc":
         return _CudaIpc(self)
+
+    def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
+        with self.own_stream():
+            copy_together(
+                [
+                    (
+                        each.source,
+                        peer.regions[each.source.region].address,
+                        each.target,
+                        self.addresses[each.target.region],
+                    )
+                    for peer, plan in parts
+                    for each in plan
+                ]
+            )
 
     @contextmanager
     def own_stream(self) -> Iterator[torch.cuda.Stream]:
@@ -81,7 +95,7 @@ class DeviceMemory:
             yield batch, stage
 
     def _copy(self, source: Ranges, source_address: int, target: Ranges, target_address: int) -> None:
-        ScatteredCopy(source, source_address, target, target_address, self.device).launch()
+        copy_together([(source, source_address, target, target_address)])
 
     def _warm_up(self) -> None:
         """Compile the kernel for whole blocks now, and not during the first pull."""
@@ -118,16 +132,9 @@ class _CudaIpc:
             handles = list(map(export_allocation, self._memory.addresses))
         return msgspec.msgpack.encode(handles) if all(handles) else None
 
-    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
+    def attach(self, peer: RankCard, terms: Terms) -> Mapped | None:
         regions = zip(handle_in(peer, self.name, list[CudaIpcHandle]), peer.layout.region_bytes, strict=True)
         with self._memory.own_stream() as stream:
             stream.synchronize()
             mapped = [each for handle, size in regions if (each := map_allocation(handle, size))]
-        return partial(self._copy, mapped) if len(mapped) == len(peer.layout.region_bytes) else None
-
-    def _copy(self, mapped: list[MappedAllocation], plan: Sequence[Copies], lease_id: str) -> None:
-        memory = self._memory
-        with memory.own_stream():
-            for copies in plan:
-                there, here = mapped[copies.source.region].address, memory.addresses[copies.target.region]
-                ScatteredCopy(copies.source, there, copies.target, here, memory.device).launch()
+        return Mapped(mapped) if len(mapped) == len(peer.layout.region_bytes) else None

@@ -12,6 +12,8 @@ from warmturn.transfer.plan.tables import Integers, Tables, pages_of, unpack_arr
 from warmturn.wire.layouts import Blocks, Layout, Shard, Strides
 from warmturn.wire.transfer import Selection
 
+OUTSIDE_POOL = "a page lies outside its pool"
+
 _MAX_ADDRESS = 2**62
 
 
@@ -19,7 +21,7 @@ def block_bases(blocks: Blocks, strides: Strides, tables: Tables, slots: Integer
     """Where each slot is, counted from its shard's first head."""
     pages, kernels_per_block = pages_of(blocks, tables, slots), blocks.slot_count // strides.kernel_slots
     if (int(pages.max()) + 1) * kernels_per_block * strides.kernel_bytes > _MAX_ADDRESS:
-        raise TransferError("a page lies outside its pool")
+        raise TransferError(OUTSIDE_POOL)
     kernels, within = np.divmod(slots % blocks.slot_count, strides.kernel_slots)
     bases: Integers = (pages * kernels_per_block + kernels) * strides.kernel_bytes + within * strides.slot_bytes
     return bases
@@ -33,12 +35,6 @@ def cells_of(heads: Sequence[tuple[Shard, int]], slot_count: int) -> tuple[Integ
     return (offsets[:, None] + np.arange(slot_count) * strides.slot_bytes).ravel(), lengths.repeat(slot_count)
 
 
-def within_bounds(layout: Layout, ranges: Ranges) -> Ranges:
-    if int(ranges.bases.max()) + int((ranges.offsets + ranges.lengths).max()) > layout.region_bytes[ranges.region]:
-        raise TransferError("a page lies outside its pool")
-    return ranges
-
-
 def selected_ranges(layout: Layout, tables: Tables, selection: Selection) -> Ranges:
     """What a peer has asked for. Whatever it says, these lie in the tables' pages."""
     shard, offsets, lengths = _selected_template(layout, selection.heads, selection.slot_count)
@@ -48,7 +44,9 @@ def selected_ranges(layout: Layout, tables: Tables, selection: Selection) -> Ran
     if np.any(slots % kernel_slots + selection.slot_count > kernel_slots):
         raise TransferError("a read runs past the end of a block")
     bases = block_bases(shard.blocks, shard.strides, tables, slots)
-    return within_bounds(layout, Ranges(shard.region, bases, offsets, lengths))
+    if int(bases.max()) + int((offsets + lengths).max()) > layout.region_bytes[shard.region]:
+        raise TransferError(OUTSIDE_POOL)
+    return Ranges(shard.region, bases, offsets, lengths)
 
 
 @lru_cache(256)

@@ -26,6 +26,9 @@ class Template:
     lengths: Integers
     source_offsets: Integers
     target_offsets: Integers
+    # The last base on each side from which they stay within their region.
+    source_limit: int
+    target_limit: int
 
 
 @dataclass(eq=False)
@@ -37,6 +40,9 @@ class Supply:
     # One of each side's shards. The others have its region, blocks and strides.
     source: Shard
     target: Shard
+    region_bytes: tuple[int, int]
+    # Equal where the block pairs are.
+    geometry: int
     # Each is the source shard's index, a head, and the two shards.
     heads: list[tuple[int, int, Shard, Shard]] = field(default_factory=list)
     _templates: dict[int, Template] = field(default_factory=dict)
@@ -49,7 +55,11 @@ class Supply:
             order = sources.argsort(kind="stable")
             named = np.array([each[:2] for each in heads], "<i4").tobytes()
             merged = merge_adjacent(lengths[order], sources[order], targets[order])
-            self._templates[slot_count] = Template(named, *merged)
+            there, here = (
+                size - int((side + lengths).max())
+                for size, side in zip(self.region_bytes, (sources, targets), strict=True)
+            )
+            self._templates[slot_count] = Template(named, merged[0], merged[1], merged[2], there, here)
         return self._templates[slot_count]
 
 
@@ -61,12 +71,18 @@ def cover(sources: tuple[Layout, ...], target: Layout, replica: int) -> list[Sup
         for index, shard in enumerate(layout.shards):
             holders[shard.name].append((holder, index, shard))
     supplies: dict[Hashable, Supply] = {}
+    geometries: dict[Hashable, int] = {}
     for wanted in target.shards:
         _require_same_cells(wanted, [shard for _, _, shard in holders[wanted.name]])
         for rank, index, shard, head in _choose(wanted, holders[wanted.name], replica):
             key = rank, shard.region, shard.blocks, shard.strides, wanted.region, wanted.blocks, wanted.strides
             if key not in supplies:
-                supplies[key] = Supply(rank, shard, wanted)
+                sizes = (
+                    0 if rank is None else sources[rank].region_bytes[shard.region],
+                    target.region_bytes[wanted.region],
+                )
+                geometry = geometries.setdefault((*key[2:4], *key[5:]), len(geometries))
+                supplies[key] = Supply(rank, shard, wanted, sizes, geometry)
             supplies[key].heads.append((index, head, shard, wanted))
     return list(supplies.values())
 

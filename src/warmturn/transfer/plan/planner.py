@@ -1,14 +1,14 @@
 """The plan of one reading rank."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from warmturn.transfer.errors import TransferError
-from warmturn.transfer.plan.addresses import block_bases, within_bounds
+from warmturn.transfer.plan.addresses import OUTSIDE_POOL, block_bases
 from warmturn.transfer.plan.cover import cover
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.plan.tables import Integers, Tables, needed_slots, owns
@@ -27,6 +27,8 @@ class _Pairs:
     first_slots: bytes
     source_bases: Integers
     target_bases: Integers
+    last_source_base: int
+    last_target_base: int
 
 
 def plan_copies(
@@ -40,26 +42,27 @@ def plan_copies(
     """Copies that write, exactly once, each byte that the target owns of these tokens. Anything less is an error."""
     _require_distinct_pages(target_tables)
     plan: Plan = {}
-    pairs_by_geometry: dict[Hashable, list[_Pairs]] = {}
+    pairs_by_geometry: dict[int, list[_Pairs]] = {}
     for supply in cover(tuple(sources), target, replica % max(1, len(sources))):
         given, wanted = supply.source, supply.target
-        geometry = given.blocks, given.strides, wanted.blocks, wanted.strides
-        if geometry not in pairs_by_geometry:
-            pairs_by_geometry[geometry] = _block_pairs(given, source_tables, wanted, target_tables, tokens)
-        for pairs in pairs_by_geometry[geometry]:
+        if supply.geometry not in pairs_by_geometry:
+            pairs_by_geometry[supply.geometry] = _block_pairs(given, source_tables, wanted, target_tables, tokens)
+        for pairs in pairs_by_geometry[supply.geometry]:
             if supply.rank is None:
                 raise TransferError(f"no rank of the source has all that is needed of {wanted.name}")
             template = supply.template(pairs.slot_count)
+            if pairs.last_source_base > template.source_limit or pairs.last_target_base > template.target_limit:
+                raise TransferError(OUTSIDE_POOL)
             read = Ranges(given.region, pairs.source_bases, template.source_offsets, template.lengths)
             written = Ranges(wanted.region, pairs.target_bases, template.target_offsets, template.lengths)
             selection = Selection(template.heads, pairs.first_slots, pairs.slot_count)
-            copies = Copies(within_bounds(sources[supply.rank], read), within_bounds(target, written), selection)
-            plan.setdefault(supply.rank, []).append(copies)
+            plan.setdefault(supply.rank, []).append(Copies(read, written, selection))
     return plan
 
 
 def planned_bytes(plan: Plan) -> int:
-    return sum(copies.target.total_bytes for each in plan.values() for copies in each)
+    targets = [copies.target for each in plan.values() for copies in each]
+    return sum(len(target.bases) * sum(target.lengths.tolist()) for target in targets)
 
 
 def _block_pairs(
@@ -82,7 +85,8 @@ def _block_pairs(
         slots = firsts[counts == count]
         source_bases = block_bases(source.blocks, source.strides, source_tables, slots)
         target_bases = block_bases(target.blocks, target.strides, target_tables, slots)
-        pairs.append(_Pairs(count, slots.astype("<i8").tobytes(), source_bases, target_bases))
+        lasts = int(source_bases.max()), int(target_bases.max())
+        pairs.append(_Pairs(count, slots.astype("<i8").tobytes(), source_bases, target_bases, *lasts))
     return pairs
 
 

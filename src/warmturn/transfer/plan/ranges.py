@@ -1,16 +1,16 @@
 """Byte ranges and copies, kept as blocks times a template. Written out, a long prompt has millions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from warmturn.transfer.plan.tables import Integers
 from warmturn.wire.transfer import Selection
 
 
-@dataclass(frozen=True, eq=False)
-class Ranges:
+class Ranges(Struct, frozen=True, eq=False):
     """For each base in turn, `lengths` bytes at each of `offsets` from it."""
 
     region: int
@@ -53,8 +53,7 @@ class Ranges:
         return Ranges(0, bases, self.lengths.cumsum() - self.lengths, self.lengths)
 
 
-@dataclass(frozen=True, eq=False)
-class Copies:
+class Copies(Struct, frozen=True, eq=False):
     """From one region of one rank into one of ours. Both sides have the same lengths and as many bases."""
 
     source: Ranges

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmturn.transfer.errors import Silent, TransferError
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import Terms, connect
-from warmturn.transfer.transports.base import Link
+from warmturn.transfer.transports.base import Link, Mapped
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import Address, RankCard, Ranks, Watch
 
@@ -22,19 +22,19 @@ class Lane:
     def __init__(self, card: RankCard) -> None:
         self.card = card
         # With its transport's name. Made by the first read.
-        self.link: tuple[str, Link] | None = None
+        self.link: tuple[str, Link | Mapped] | None = None
         self._thread = ThreadPoolExecutor(1, "kv-reader")
         self._silent_at_s = float("-inf")
 
-    def submit(self, read: Callable[[], str]) -> Future[str]:
+    def submit(self, read: Callable[[], None]) -> Future[None]:
         return self._thread.submit(self._run, read, time.monotonic())
 
-    def _run(self, read: Callable[[], str], queued_s: float) -> str:
+    def _run(self, read: Callable[[], None], queued_s: float) -> None:
         # Only those already in the queue share a timeout. The next to come tries the peer afresh.
         if queued_s <= self._silent_at_s:
             raise Silent("no answer from the peer: the read before this one timed out")
         try:
-            return read()
+            read()
         except Silent:
             self._silent_at_s = time.monotonic()
             raise

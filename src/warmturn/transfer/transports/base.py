@@ -1,7 +1,8 @@
 """What transfer needs from a rank's memory, and from a transport."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
@@ -17,13 +18,20 @@ Batches: TypeAlias = Generator[list[memoryview], None, None]
 Handle = TypeVar("Handle")
 
 
+@dataclass(frozen=True)
+class Mapped:
+    """A rank's regions in our address space, in the form that our `Memory` takes. Reading them needs no peer."""
+
+    regions: Sequence[Any]
+
+
 class Transport(Protocol):
     name: str
 
     def handle(self) -> bytes | None:
         """What a peer needs to read our memory this way, if it can."""
 
-    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
+    def attach(self, peer: RankCard, terms: Terms) -> Link | Mapped | None:
         """None where the peer is out of reach. What it takes is let go with the link."""
 
 
@@ -39,6 +47,9 @@ class Memory(Protocol):
 
     def mapping(self) -> Transport:
         """The transport for peers on this machine."""
+
+    def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
+        """Once it has returned or raised, it writes nothing more."""
 
     def outgoing(self, ranges: Ranges) -> Batches:
         """The bytes of these ranges, in order, as batches of buffers to send."""

@@ -10,7 +10,6 @@ import secrets
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Link, handle_in
+from warmturn.transfer.transports.base import Batches, Mapped, handle_in
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
@@ -62,7 +61,12 @@ class HostMemory:
         pass
 
     def mapping(self) -> "_SharedMemory":
-        return _SharedMemory(self.regions, self._files)
+        return _SharedMemory(self._files)
+
+    def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
+        for peer, plan in parts:
+            for copies in plan:
+                copy_between(peer.regions[copies.source.region], self.regions[copies.target.region], copies)
 
     def outgoing(self, ranges: Ranges) -> Batches:
         region = self.regions[ranges.region]
@@ -93,14 +97,13 @@ class HostMemory:
 class _SharedMemory:
     name = "shm"
 
-    def __init__(self, regions: list[Bytes], files: _Files | None) -> None:
-        self._regions = regions
+    def __init__(self, files: _Files | None) -> None:
         self._files = files
 
     def handle(self) -> bytes | None:
         return msgspec.msgpack.encode(self._files) if self._files else None
 
-    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
+    def attach(self, peer: RankCard, terms: Terms) -> Mapped | None:
         files, regions = handle_in(peer, self.name, _Files), []
         try:
             for descriptor, size in zip(files.descriptors, peer.layout.region_bytes, strict=True):
@@ -112,20 +115,21 @@ class _SharedMemory:
                     regions.append(np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8))
         except (OSError, ValueError):
             return None
-        return partial(self._copy, regions)
+        return Mapped(regions)
 
-    def _copy(self, peer_regions: list[Bytes], plan: Sequence[Copies], lease_id: str) -> None:
-        for copies in plan:
-            source, target = peer_regions[copies.source.region], self._regions[copies.target.region]
-            if _is_fine_grained(copies.source):
-                unit_bytes = _unit_bytes(copies.source)
-                sides = _gathers(source, copies.source, unit_bytes), _gathers(target, copies.target, unit_bytes)
-                for (source_units, reads), (target_units, writes) in zip(*sides, strict=True):
-                    target_units[writes] = source_units[reads]
-                continue
-            for batch in copies.descriptors(1024, 16 * _BATCH_BYTES):
-                for read, write, length in zip(*(column.tolist() for column in batch), strict=True):
-                    target[write : write + length] = source[read : read + length]
+
+def copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
+    if _is_fine_grained(copies.source):
+        unit_bytes = _unit_bytes(copies.source)
+        sides = _gathers(source, copies.source, unit_bytes), _gathers(target, copies.target, unit_bytes)
+        for (source_units, reads), (target_units, writes) in zip(*sides, strict=True):
+            target_units[writes] = source_units[reads]
+        return
+    for batch in copies.descriptors(2**14, 2**32):
+        # Ascending writes are a tenth faster.
+        order = batch[1].argsort()
+        for read, write, length in zip(*(column[order].tolist() for column in batch), strict=True):
+            target[write : write + length] = source[read : read + length]
 
 
 def _is_fine_grained(ranges: Ranges) -> bool:

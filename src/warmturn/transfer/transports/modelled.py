@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 from warmturn.transfer.errors import TransferError
-from warmturn.transfer.plan.ranges import Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Link
+from warmturn.transfer.transports.base import Link
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
@@ -32,7 +32,7 @@ class ModelledMemory:
     def attach(self, peer: RankCard, terms: Terms) -> Link:
         return lambda plan, _: time.sleep(sum(copies.target.total_bytes for copies in plan) / self._link_bytes_per_s)
 
-    def outgoing(self, ranges: Ranges) -> Batches:
+    def outgoing(self, *arguments: object, **options: object) -> NoReturn:
         raise TransferError("a timed worker has no bytes to send or receive")
 
-    incoming = outgoing
+    incoming = copy_from = outgoing
