@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -125,23 +126,33 @@ def pull_seconds(cache, device, backend, environment, repeats):
         source.join()
 
 
-def report(name, cache, device, backend, flat_s, repeats=9, **environment):
+def measure(cache, device, backend, repeats=9, **environment):
     with ProcessPoolExecutor(1, PROCESSES) as process:
-        seconds = process.submit(pull_seconds, cache, device, backend, environment, repeats).result()
+        return process.submit(pull_seconds, cache, device, backend, environment, repeats).result()
+
+
+def report(name, cache, seconds, flat_s):
     byte_count = cache.tokens * cache.layers * 2 * cache.heads * CELL_BYTES
-    print(f"{name:52} {seconds * 1e3:8.1f} ms {byte_count / seconds / 1e9:8.2f} GB/s {flat_s / seconds:5.0%} of flat")
+    print(f"{name:44} {seconds * 1e3:8.1f} ms {byte_count / seconds / 1e9:8.2f} GB/s {flat_s / seconds:5.0%} of flat")
 
 
 def on_cpu():
     cache, (source, target) = Cache(tokens=2**17, layers=2, heads=2), np.ones((2, 2**28), np.uint8)
-    flat_s = median_seconds(lambda: np.copyto(target, source))
-    print(f"256 MiB in blocks of 32 KiB. A flat copy: {flat_s * 1e3:.1f} ms, {len(source) / flat_s / 1e9:.1f} GB/s")
-    report("shm (target: 60% of flat)", cache, "cpu", "shm", flat_s)
-    report("tcp (target: twice each below)", cache, "cpu", "tcp", flat_s)
-    report("mooncake over TCP", cache, "cpu", "mooncake", flat_s, MC_FORCE_TCP="1", GLOG_minloglevel="2")
-    report("nixl over TCP", cache, "cpu", "nixl", flat_s, UCX_TLS="tcp")
+    pull = partial(measure, cache, "cpu")
     segments = {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
-    report("nixl over TCP, with segments of 1 MiB", cache, "cpu", "nixl", flat_s, UCX_TLS="tcp", **segments)
+    cases = {
+        "a flat copy, on one core": lambda: median_seconds(lambda: np.copyto(target, source)),
+        "shm (target: 60% of flat)": partial(pull, "shm"),
+        "tcp (target: twice each below)": partial(pull, "tcp"),
+        "mooncake over TCP": partial(pull, "mooncake", MC_FORCE_TCP="1", GLOG_minloglevel="2"),
+        "nixl over TCP": partial(pull, "nixl", UCX_TLS="tcp"),
+        "nixl over TCP, with segments of 1 MiB": partial(pull, "nixl", UCX_TLS="tcp", **segments),
+    }
+    # In rounds, so that a machine whose speed drifts favours none.
+    medians_s = np.median([[case() for case in cases.values()] for _ in range(3)], axis=0)
+    print("256 MiB in blocks of 32 KiB")
+    for name, seconds in zip(cases, medians_s, strict=True):
+        report(name, cache, seconds, medians_s[0])
 
     print("Planning 131,072 tokens of 48 layers, from TP8 to one rank of TP2 (target: 10 ms)")
     for order in ("page", "head-major", "token-major"):
@@ -164,8 +175,8 @@ def on_gpu():
     for order, tp_sizes in {"page": (1, 2, 8), "head-major": (1, 2, 8), "token-major": (1, 8)}.items():
         for tp_size in tp_sizes:
             case = replace(cache, tp_size=tp_size, order=order)
-            report(f"cuda-ipc, {order}, TP{tp_size} to TP1", case, "cuda", "cuda-ipc", flat_s, 21)
-    report("tcp, page, TP1 to TP1", cache, "cuda", "tcp", flat_s, 3)
+            report(f"cuda-ipc, {order}, TP{tp_size} to TP1", case, measure(case, "cuda", "cuda-ipc", 21), flat_s)
+    report("tcp, page, TP1 to TP1", cache, measure(cache, "cuda", "tcp", 3), flat_s)
 
 
 if __name__ == "__main__":

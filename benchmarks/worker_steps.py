@@ -15,11 +15,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from warmturn.cost.shapes import find_config
-from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.commands import launchable
+from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import lay_out
+from warmturn.fleet.topology import number
 from warmturn.measure.client import COMPLETIONS_PATH, Client
+from warmturn.routing.settings import Mechanism
 from warmturn.worker.settings import ModelSettings
 
 MODEL = "Qwen/Qwen3-8B"
@@ -57,11 +59,9 @@ async def prefill_s(client, url, tokens):
 
 
 async def measure_worker():
-    fleet, model = (
-        FleetSettings(direct_workers=1),
-        ModelSettings(model_path=MODEL, random_weights=True, device="cuda"),
-    )
-    (command,) = worker_commands(lay_out(fleet, pick_free_ports=True), fleet, model)
+    model = ModelSettings(model_path=MODEL, random_weights=True, device="cuda")
+    topology = number(Fleet(hosts=(FleetSettings(direct_workers=1),), model=model), Mechanism.PD_COLO)
+    (command,) = launchable(topology, topology.seats)
     with tempfile.TemporaryDirectory() as logs, Supervisor(Path(logs)) as supervisor:
         await supervisor.start([command], timeout_s=600)
         async with Client() as client:

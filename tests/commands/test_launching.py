@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +23,7 @@ from warmturn.fleet.commands import launchable
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import EngineSettings, FleetSettings
-from warmturn.fleet.topology import reserve
+from warmturn.fleet.topology import number, reserve
 from warmturn.gateway.settings import Keys
 from warmturn.routing.settings import Mechanism
 from warmturn.worker.settings import ModelSettings
@@ -107,6 +108,29 @@ def test_vllms_host_tier_comes_after_the_hand_off_and_replicas_share_theirs(prin
     assert (first["kv_connector"], second["kv_connector_extra_config"]["cpu_bytes_to_use"]) == ("NixlConnector", 2**30)
     (peers,) = fleet["direct-0"].connector["kv_connector_extra_config"]["secondary_tiers"]
     assert str(peers["port"]) == fleet["router"]["--host-tier-port"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend"),
+    [("--kv-plugin", "auto"), ("--transfer-backend tcp", "tcp"), ("--kv-plugin --ib-device mlx5_0", "mooncake")],
+)
+def test_our_plugin_is_in_every_vllm_worker(printed, flags, backend):
+    fleet = printed(VLLM, flags, "--prefill-workers 1 --decode-workers 1 --direct-workers 1")
+    assert fleet.pop("router")["--bootstrap-port"] is None
+    for port, worker in enumerate(fleet.values(), 8998):
+        config = worker.connector["kv_connector_extra_config"]
+        assert (config["port"], config["backend"]) == (port, backend)
+        folder = Path(worker["PYTHONPATH"].split(":")[0])
+        assert (folder / f"{worker.connector['kv_connector_module_path']}.py").is_file()
+
+
+def test_workers_beyond_loopback_get_a_secret_that_is_never_printed(capsys):
+    fleet = Fleet(hosts=(FleetSettings(host="0.0.0.0", direct_workers=2),), model=ModelSettings(engine="timed"))
+    topology = number(fleet, Mechanism.KVCACHE_CENTRIC)
+    (secret,) = {each.environment["WARMTURN_KV_SECRET"] for each in launchable(topology, topology.seats)}
+    succeed("print-launch", "--host", "0.0.0.0")
+    script = capsys.readouterr().out
+    assert len(secret) > 32 and "export the same secret" in script and "SECRET=" not in script
 
 
 def test_sglangs_roles(printed):

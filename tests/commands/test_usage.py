@@ -89,6 +89,8 @@ del COMMANDS["probe"]
         ("serve --mechanism pd-colo --kvcache-direct-max-uncached-tokens 5", "applies only to kvcache-centric"),
         ("serve --direct-workers 1 --decode-port-base 5000", "workers that this fleet lacks"),
         ("worker --engine timed --host " + "é" * 80, "cannot listen"),
+        ("worker --engine timed --host 0.0.0.0", "set WARMTURN_KV_SECRET"),
+        ("print-launch --engine sglang --kv-plugin", "--kv-plugin is for vllm"),
         ("profile", "give --trace"),
         ("profile --baseline-metrics a", "or neither"),
         ("profile --trace a --output a", "would overwrite"),

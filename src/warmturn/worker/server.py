@@ -37,9 +37,10 @@ class Listeners:
 
     @classmethod
     def bind(cls, settings: WorkerSettings) -> "Listeners":
-        require_secret_off_loopback(settings.host, secret_in_environment())
+        kv = listen(settings.host, settings.kv_port)
+        require_secret_off_loopback(kv.getsockname()[0], secret_in_environment())
         bootstrap = None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
-        return cls(listen(settings.host, settings.port), listen(settings.host, settings.kv_port), bootstrap)
+        return cls(listen(settings.host, settings.port), kv, bootstrap)
 
 
 def run_worker(model_settings: ModelSettings, settings: WorkerSettings) -> None:

@@ -62,7 +62,8 @@ def _copy_units(
     inside = bases < base_count
     source = tl.load(columns + bases, mask=inside) + tl.load(columns + offsets)
     target = tl.load(columns + base_count + bases, mask=inside) + tl.load(columns + offset_count + offsets)
-    within = tl.arange(0, unit_bytes)[None, :]
-    reads = tl.multiple_of(source, alignment_bytes).to(tl.pointer_type(tl.int8))[:, None] + within
-    writes = tl.multiple_of(target, alignment_bytes).to(tl.pointer_type(tl.int8))[:, None] + within
+    element: tl.constexpr = tl.int32 if alignment_bytes >= 4 else tl.int8
+    within = tl.arange(0, unit_bytes * 8 // element.primitive_bitwidth)[None, :]
+    reads = tl.multiple_of(source.to(tl.pointer_type(element))[:, None] + within, (alignment_bytes, alignment_bytes))
+    writes = tl.multiple_of(target.to(tl.pointer_type(element))[:, None] + within, (alignment_bytes, alignment_bytes))
     tl.store(writes, tl.load(reads, mask=inside[:, None]), mask=inside[:, None])

@@ -1,6 +1,6 @@
 """Which source rank gives each of a reader's cells. It depends on the layouts alone, so it is worked out once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -63,9 +63,19 @@ class Supply:
         return self._templates[slot_count]
 
 
-@lru_cache(256)
 def cover(sources: tuple[Layout, ...], target: Layout, replica: int) -> list[Supply]:
     """Each cell is in exactly one supply. Of the ranks that have it, `replica` chooses."""
+    return _cover(sources, target, replica % _most_replicas(sources))
+
+
+@lru_cache(256)
+def _most_replicas(sources: tuple[Layout, ...]) -> int:
+    holders = Counter((each.name, each.heads, each.blocks.cp_rank) for layout in sources for each in layout.shards)
+    return max(holders.values(), default=1)
+
+
+@lru_cache(256)
+def _cover(sources: tuple[Layout, ...], target: Layout, replica: int) -> list[Supply]:
     holders: dict[str, list[_Holder]] = defaultdict(list)
     for holder, layout in enumerate(sources):
         for index, shard in enumerate(layout.shards):

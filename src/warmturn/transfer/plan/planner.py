@@ -43,7 +43,7 @@ def plan_copies(
     _require_distinct_pages(target_tables)
     plan: Plan = {}
     pairs_by_geometry: dict[int, list[_Pairs]] = {}
-    for supply in cover(tuple(sources), target, replica % max(1, len(sources))):
+    for supply in cover(tuple(sources), target, replica):
         given, wanted = supply.source, supply.target
         if supply.geometry not in pairs_by_geometry:
             pairs_by_geometry[supply.geometry] = _block_pairs(given, source_tables, wanted, target_tables, tokens)

@@ -61,6 +61,13 @@ class Copies(Struct, frozen=True, eq=False):
     # The source's ranges by name.
     selection: Selection
 
+    def shares(self, count: int) -> Iterator["Copies"]:
+        """For mapped memory, where the selection has no use."""
+        for reads, writes in zip(
+            *(np.array_split(side.bases, count) for side in (self.source, self.target)), strict=True
+        ):
+            yield replace(self, source=replace(self.source, bases=reads), target=replace(self.target, bases=writes))
+
     def descriptors(self, max_count: int, max_bytes: int) -> Iterator[tuple[Integers, Integers, Integers]]:
         """Batches of source offsets, target offsets and lengths. Copies that touch on both sides are merged."""
         source, target = self.source, self.target

@@ -1,5 +1,6 @@
 """A blocking connection between two workers: framed messages, and raw bytes by vectored calls."""
 
+import math
 import socket
 import struct
 import time
@@ -31,6 +32,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel keeps the time. Python's own timeout would cut a batch into many small calls.
+        connection.settimeout(None)
         self.timeout_s = timeout_s
         # Until the peer has proved itself.
         self.max_message_bytes = _GREETING_BYTES
@@ -78,7 +81,7 @@ class Channel:
 
     def wait_for_close(self) -> None:
         with suppress(OSError):
-            self._connection.settimeout(None)
+            self._limit_calls(0)
             while self._connection.recv(_GREETING_BYTES):
                 pass
 
@@ -115,7 +118,7 @@ class Channel:
         return content
 
     def _receive_some(self, buffers: list[memoryview]) -> int:
-        return self._connection.recvmsg_into(buffers)[0]
+        return self._connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
 
     def _move_all(self, move: Callable[[list[memoryview]], int], buffers: list[memoryview], deadline_s: float) -> None:
         while buffers:
@@ -133,13 +136,19 @@ class Channel:
     def _call(self, call: Callable[[], int], deadline_s: float) -> int:
         try:
             if (left_s := deadline_s - time.monotonic()) <= 0:
-                raise TimeoutError("timed out")
-            self._connection.settimeout(left_s)
+                raise TimeoutError
+            self._limit_calls(math.ceil(left_s * 10**6))
             return call()
         except OSError as error:
             raise failure_of(error) from error
 
+    def _limit_calls(self, microseconds: int) -> None:
+        """0 is no limit."""
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6)))
+
 
 def failure_of(error: Exception) -> TransferError:
-    kind = Silent if isinstance(error, TimeoutError) else Disconnected
-    return kind(f"no answer from the peer: {error}")
+    if isinstance(error, TimeoutError | BlockingIOError):
+        return Silent("no answer from the peer: timed out")
+    return Disconnected(f"no answer from the peer: {error}")
