@@ -10,7 +10,7 @@ import socket
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ import numpy as np
 from warmturn import connector
 from warmturn.connector import Blocks, BlockTable, Heads, Layout, Loan, Rank, Reader, Shard, Source, Strides, Terms
 from warmturn.transfer.plan.planner import plan_copies
+from warmturn.transfer.transports.host import COPY_THREADS
 
 TERMS = Terms("benchmark", timeout_s=120)
 BLOCK_TOKENS, CELL_BYTES = 16, 256
@@ -69,17 +70,31 @@ class Cache:
         blocks = self.tokens // BLOCK_TOKENS
         return {"attention": BlockTable(np.random.default_rng(seed).permutation(2 * blocks)[:blocks])}
 
-    def memory(self, device, value, tp_rank=0):
+    def memory(self, device, tp_rank=0):
         layout = self.layout(tp_rank)
         if device == "cuda":
             import torch
 
-            regions = [torch.full((size,), value, dtype=torch.uint8, device=device) for size in layout.region_bytes]
-            torch.cuda.synchronize()
+            regions = [torch.zeros(size, dtype=torch.uint8, device=device) for size in layout.region_bytes]
             return connector.DeviceMemory(layout, regions)
-        memory = connector.HostMemory(layout)
+        return connector.HostMemory(layout)
+
+    def marks(self, memory, seed):
+        """For each head of the prompt's blocks: its bytes, and a mark for each block that tells both apart."""
+        pages, heads = self.tables(seed)["attention"].pages, memory.layout.shards[0].heads
+        outer = {"page": 1, "head-major": 2, "token-major": 2 * BLOCK_TOKENS}[self.order]
         for region in memory.regions:
-            region.fill(value)
+            blocks = region.reshape(2 * len(pages), outer, heads.count, -1)
+            for head in heads.owned:
+                marks = ((np.arange(len(pages)) + 31 * head) % 255 + 1).astype(np.uint8)[:, None, None]
+                is_array = isinstance(region, np.ndarray)
+                yield blocks[:, :, head - heads.first], pages, marks if is_array else region.new_tensor(marks)
+
+    def filled(self, device, tp_rank):
+        memory = self.memory(device, tp_rank)
+        for blocks, pages, marks in self.marks(memory, seed=0):
+            blocks[pages] = marks
+            assert blocks[pages[-1]].all(), "which also waits for a GPU"
         return memory
 
 
@@ -96,7 +111,7 @@ def median_seconds(work, repeats=9):
 def serve(pipe, cache, device, backend):
     listening, loan = socket.create_server(("127.0.0.1", 0)), Loan(cache.tokens, cache.tables(0), lambda drop: None)
     with ExitStack() as stack:
-        ranks = (Rank(cache.memory(device, 1, tp_rank), backend) for tp_rank in range(cache.tp_size))
+        ranks = (Rank(cache.filled(device, tp_rank), backend) for tp_rank in range(cache.tp_size))
         sources = (
             Source(TERMS, socket.create_server(("127.0.0.1", 0)), rank=rank, lender=listening.getsockname())
             for rank in ranks
@@ -114,12 +129,11 @@ def pull_seconds(cache, device, backend, environment, repeats):
     source.start()
     theirs.close()
     try:
-        address, memory, tables = ours.recv(), replace(cache, tp_size=1).memory(device, 0), cache.tables(1)
+        address, memory, tables = ours.recv(), replace(cache, tp_size=1).memory(device), cache.tables(1)
         with Reader(TERMS, Rank(memory, backend)) as reader:
             seconds = median_seconds(lambda: reader.pull(address, b"", tables), repeats)
-        for region in memory.regions:
-            blocks = region.reshape(2 * cache.tokens // BLOCK_TOKENS, -1)
-            assert (blocks[tables["attention"].pages] == 1).all() and int(blocks.any(1).sum()) == len(blocks) // 2
+        for blocks, pages, marks in cache.marks(memory, seed=1):
+            assert (blocks[pages] == marks).all() and int(blocks.any(2).any(1).sum()) == len(pages)
         return seconds
     finally:
         source.kill()
@@ -140,8 +154,15 @@ def on_cpu():
     cache, (source, target) = Cache(tokens=2**17, layers=2, heads=2), np.ones((2, 2**28), np.uint8)
     pull = partial(measure, cache, "cpu")
     segments = {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+    threads, shares = (
+        ThreadPoolExecutor(COPY_THREADS),
+        [np.array_split(side, COPY_THREADS) for side in (target, source)],
+    )
     cases = {
-        "a flat copy, on one core": lambda: median_seconds(lambda: np.copyto(target, source)),
+        f"a flat copy, on {COPY_THREADS} threads as for shm": partial(
+            median_seconds, lambda: [*threads.map(np.copyto, *shares)]
+        ),
+        "a flat copy, on one thread": partial(median_seconds, lambda: np.copyto(target, source)),
         "shm (target: 60% of flat)": partial(pull, "shm"),
         "tcp (target: twice each below)": partial(pull, "tcp"),
         "mooncake over TCP": partial(pull, "mooncake", MC_FORCE_TCP="1", GLOG_minloglevel="2"),

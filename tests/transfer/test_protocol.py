@@ -335,3 +335,8 @@ def test_random_bytes_leave_the_listener_serving_and_take_little_memory(shelf):
     assert peak_bytes < 8 * 2**20
     assert pull(shelf).byte_count == LENT * PAGE.page_bytes
     eventually(lambda: shelf.pins == 0)
+
+
+def test_a_source_on_tcp_shows_nobody_its_whole_pool():
+    memory = HostMemory(LAYOUT)
+    assert (list(Rank(memory, "tcp").handles()), list(Rank(memory).handles())) == (["tcp"], ["shm", "tcp"])

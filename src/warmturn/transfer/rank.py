@@ -43,7 +43,9 @@ class Rank:
         )
 
     def handles(self) -> dict[str, bytes]:
-        return {each.name: handle for each in self._transports if (handle := each.handle()) is not None}
+        """TCP shows a peer only what was offered to it. The others show all, so they are named only if wanted."""
+        wanted = [each for each in self._transports if self._backend in ("auto", each.name) or each.name == "tcp"]
+        return {each.name: handle for each in wanted if (handle := each.handle()) is not None}
 
     def attach(self, peer: RankCard, terms: Terms) -> tuple[str, Link | Mapped]:
         for each in self._transports:

@@ -28,7 +28,7 @@ from warmturn.wire.transfer import RankCard
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _BATCH_BYTES = 4 * 2**20
-_COPY_THREADS = min(4, os.cpu_count() or 1)
+COPY_THREADS = min(4, os.cpu_count() or 1)
 # Within every system's limit on the buffers of one vectored call.
 _BUFFERS_PER_CALL = 128
 # Shorter ranges cost more to name one by one than to gather through a buffer.
@@ -123,7 +123,7 @@ class _SharedMemory:
 
 def copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
     """One core cannot keep enough scattered reads in flight, so a large copy is shared among a few."""
-    count = min(_COPY_THREADS, len(copies.source.bases), copies.source.total_bytes // _BATCH_BYTES)
+    count = min(COPY_THREADS, len(copies.source.bases), copies.source.total_bytes // _BATCH_BYTES)
     if count < 2:
         _copy(source, target, copies)
         return

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from warmturn.common.network import url_of
+from warmturn.transfer.errors import Silent
 from warmturn.transfer.plan.tables import Integers
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.libraries import Remote, import_library, require_success
@@ -35,9 +37,11 @@ class MooncakeSession:
 
     def read(self, peer: Remote, sources: Integers, targets: Integers, lengths: Integers, timeout_s: float) -> None:
         columns = targets.tolist(), sources.tolist(), lengths.tolist()
-        require_success(
-            self._engine.batch_transfer_sync_read(peer.identity.decode(), *columns), "a read through Mooncake"
-        )
+        started_s = time.monotonic()
+        status = self._engine.batch_transfer_sync_read(peer.identity.decode(), *columns)
+        if status and time.monotonic() - started_s >= _TIMEOUT_S:
+            raise Silent("no answer from the peer through Mooncake")
+        require_success(status, "a read through Mooncake")
 
     def close(self) -> None:
         self._engine = None

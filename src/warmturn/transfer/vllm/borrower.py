@@ -2,15 +2,18 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.cover import cover
 from warmturn.transfer.plan.tables import BlockTable
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lease import Lease, Ticket
+from warmturn.transfer.protocol.peers import Peers
 from warmturn.transfer.vllm.steps import Load
 from warmturn.wire.kv import SessionTurn
+from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import Address
 
 log = logging.getLogger(__name__)
@@ -33,8 +36,9 @@ class Wish:
 
 
 class _Borrowing:
-    def __init__(self, terms: Terms, wish: Wish) -> None:
+    def __init__(self, terms: Terms, wish: Wish, check: Callable[[Ticket], None]) -> None:
         self.wish = wish
+        self._check = check
         self.ticket: Ticket | None = None
         self.first_token = 0
         self.is_asking = True
@@ -50,6 +54,7 @@ class _Borrowing:
     def _keep_lease(self, terms: Terms) -> None:
         try:
             with Lease(terms, self.wish.source, self.wish.keys, self.wish.hold_id) as lease:
+                self._check(lease.ticket)
                 self.ticket, self.is_asking = lease.ticket, False
                 while not self._ended.wait(terms.lease_s):
                     # If a load begins just now, it finds the lease gone and fails.
@@ -66,19 +71,24 @@ class _Borrowing:
 class Borrower:
     """Only the scheduler's thread calls it."""
 
-    def __init__(self, terms: Terms, block_tokens: int) -> None:
+    def __init__(self, terms: Terms, block_tokens: int, layouts: Sequence[Layout]) -> None:
         self.failed_pulls = 0
         self._terms = terms
+        self._layouts = layouts
+        self._peers = Peers(terms)
         self._block_tokens = block_tokens
         self._unasked: dict[str, Wish] = {}
         self._borrowings: dict[str, _Borrowing] = {}
         self._loads: list[Load] = []
         self._failed_requests: set[str] = set()
 
+    def close(self) -> None:
+        self._peers.close()
+
     def wish(self, request_id: str, wish: Wish) -> None:
         # Half of the places stay free for requests at the head of the queue.
         if len(self._borrowings) < MAX_BORROWINGS // 2:
-            self._borrowings[request_id] = _Borrowing(self._terms, wish)
+            self._borrowings[request_id] = self._borrow(wish)
         else:
             self._unasked[request_id] = wish
 
@@ -90,7 +100,7 @@ class Borrower:
             self._unasked[request_id] = replace(borrowing.wish, hold_id=None, attempts=borrowing.wish.attempts - 1)
         if request_id in self._unasked:
             if len(self._borrowings) < MAX_BORROWINGS:
-                self._borrowings[request_id] = _Borrowing(self._terms, self._unasked.pop(request_id))
+                self._borrowings[request_id] = self._borrow(self._unasked.pop(request_id))
             return None
         if borrowing is None or borrowing.is_asking:
             return None if borrowing else 0
@@ -126,9 +136,23 @@ class Borrower:
 
     def forget(self, request_id: str) -> None:
         """A load that has begun goes on to its end, and vLLM keeps the blocks until then."""
-        self._unasked.pop(request_id, None)
-        if request_id in self._borrowings and not self._borrowings[request_id].is_loading:
+        if (wish := self._unasked.pop(request_id, None)) and wish.hold_id:
+            # Only an ask ends the source's hold.
+            self._borrow(replace(wish, keys=b"")).end(has_succeeded=False)
+        if (borrowing := self._borrowings.get(request_id)) and borrowing.is_loading:
+            # vLLM will not cache what arrives, so the source keeps its copy.
+            borrowing.wish = replace(borrowing.wish, drop=None)
+        elif borrowing:
             self._borrowings.pop(request_id).end(has_succeeded=False)
+
+    def _borrow(self, wish: Wish) -> _Borrowing:
+        return _Borrowing(self._terms, wish, self._require_sliceable)
+
+    def _require_sliceable(self, ticket: Ticket) -> None:
+        """Before any block is set aside. Each start of a source is asked for its layouts once."""
+        theirs = self._peers.get(ticket.source, ticket.offer.epoch).layouts
+        for layout in self._layouts:
+            cover(theirs, layout, replica=0)
 
     def _end(self, request_id: str, has_succeeded: bool) -> None:
         self._borrowings.pop(request_id).end(has_succeeded)

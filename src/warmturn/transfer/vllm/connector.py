@@ -1,6 +1,8 @@
 """The class that vLLM loads. It only passes vLLM's hooks on, to the scheduler's side or to a rank's."""
 
 import logging
+import os
+import zlib
 from typing import Any
 
 import msgspec
@@ -11,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
 )
 from vllm.utils.network_utils import get_ip
+from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
@@ -173,7 +176,16 @@ def _layers_of(config: Any, group: Any, tensors: dict[str, Any]) -> list[LayerCa
 def _require_supported(config: Any, kv_cache_config: Any) -> None:
     parallel = config.parallel_config
     require(config.cache_config.enable_prefix_caching, "our plug-in works on the prefix cache, which is turned off")
-    require(len(kv_cache_config.kv_cache_groups) == 1, "our plug-in does not move the KV of hybrid models")
+    specs = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
+    layer_specs = getattr(specs[0], "kv_cache_specs", {"": specs[0]}).values()
+    require(
+        len(specs) == 1 and all(isinstance(spec, FullAttentionSpec) for spec in layer_specs),
+        "our plug-in needs every block of a prompt, and this model has recurrent layers or only sliding windows",
+    )
+    require(
+        "xxhash" not in config.cache_config.prefix_caching_hash_algo or "PYTHONHASHSEED" in os.environ,
+        "with xxhash, vLLM's workers name blocks alike only if they share a PYTHONHASHSEED",
+    )
     require(
         parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
         "our plug-in does not move KV under context parallelism",
@@ -193,5 +205,6 @@ def _fingerprint(config: Any, block_tokens: int) -> str:
         "rope": getattr(model.hf_text_config, "rope_parameters", None),
         "block": block_tokens,
         "hash": cache.prefix_caching_hash_algo,
+        "seed": "PYTHONHASHSEED" in os.environ and zlib.crc32(os.environ["PYTHONHASHSEED"].encode()) + 1,
     }
     return " ".join(f"{name}={value}" for name, value in traits.items() if value)

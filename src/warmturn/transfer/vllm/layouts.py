@@ -13,7 +13,7 @@ from warmturn.transfer.vllm.steps import GROUP
 from warmturn.wire.layouts import Blocks, Heads, Layout, Shard, Strides
 
 # Subclasses pack their pages in ways that we do not know.
-_PLAIN_SPECS = ("FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec")
+_PLAIN_SPECS = ("FullAttentionSpec", "MLAAttentionSpec")
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class SchedulerSide:
         block_tokens: int,
         wake: Callable[[], None],
     ) -> None:
-        self.borrower = Borrower(terms, block_tokens)
+        self.borrower = Borrower(terms, block_tokens, [card.layout for card in cards])
         self.lender = BlockLender(pool, block_tokens, len(cards), wake, terms.lease_s)
         self._block_tokens = block_tokens
         self._pulled_bytes = 0
@@ -42,6 +42,7 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._closed.set()
+        self.borrower.close()
         self._source.close()
 
     def figures(self) -> dict[str, int]:

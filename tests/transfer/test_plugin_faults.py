@@ -1,0 +1,79 @@
+"""What the vLLM plug-in does when a request or a peer fails it half way."""
+
+import time
+
+import pytest
+from support.plugin import BLOCK, StandIn, new_request, offered_tokens, step_until
+
+from warmturn.connector import Terms
+from warmturn.transfer.vllm import borrower
+
+SESSION = {"session": {"session_id": "s", "turn": 1}}
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start_one(lease_s=30, **options):
+        started.append(StandIn(Terms("model", timeout_s=2, lease_s=lease_s), **options))
+        return started[-1]
+
+    yield start_one
+    for each in started:
+        each.close()
+
+
+def move(source, reader):
+    source.compute(new_request("first", "abc", **SESSION), [1, 2, 3])
+    request = new_request("moved", "abc", **SESSION, **source.pull, drop_source=True)
+    reader.scheduler.note_arrival(request)
+    return request
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_the_source_drops_a_session_only_if_the_reader_will_keep_it(start, is_aborted):
+    source, reader = start(), start()
+    request = move(source, reader)
+    reader.scheduler.borrower.allocated("moved", [7, 5, 6], offered_tokens(reader, request, source))
+    if is_aborted:
+        reader.scheduler.note_end(request, [7, 5, 6], has_answered=False)
+    step_until(lambda: reader.loaded and not source.figure("pinned_blocks"), source, reader)
+    assert reader.kv[[7, 5, 6]].tolist() == request.content
+    assert source.figure("dropped_blocks") == (0 if is_aborted else 3)
+
+
+def test_a_load_that_fails_is_reported_once_and_drops_nothing(start):
+    source, reader = start(), start()
+    reader.scheduler.borrower.allocated("moved", [1, 2, 3], offered_tokens(reader, move(source, reader), source))
+    source.rank.source.close()
+    step_until(lambda: reader.loaded and not source.figure("pinned_blocks"), source, reader)
+    assert (reader.failed, reader.figure("failed_pulls"), source.figure("dropped_blocks")) == ({"moved"}, 1, 0)
+    assert reader.rank.ended_loads() == (set(), set())
+
+
+def test_a_lease_that_finds_no_blocks_is_given_up_and_taken_once_more(start):
+    source, reader = start(lease_s=0.5), start(lease_s=0.5)
+    request = move(source, reader)
+    for expected_tokens in (3 * BLOCK, 3 * BLOCK, 0):
+        assert offered_tokens(reader, request, source) == expected_tokens
+        step_until(lambda: not source.figure("pinned_blocks"), source)
+
+
+def test_a_layout_that_cannot_be_sliced_is_refused_before_blocks_are_set_aside(start, caplog):
+    source, reader = start(), start(encoding="packed for TP 2")
+    assert offered_tokens(reader, move(source, reader), source) == 0
+    assert "cannot be matched: encoding" in caplog.text
+    step_until(lambda: not source.figure("pinned_blocks"), source)
+
+
+def test_a_hand_off_that_is_given_up_in_a_long_queue_still_ends_its_hold(start, monkeypatch):
+    monkeypatch.setattr(borrower, "MAX_BORROWINGS", 0)
+    source, reader, started_s = start(), start(), time.monotonic()
+    request = new_request(
+        "late", "abc", **source.compute(new_request("early", "abc", do_remote_decode=True), [1, 2, 3])
+    )
+    reader.scheduler.note_arrival(request)
+    reader.scheduler.note_end(request, [], has_answered=False)
+    step_until(lambda: not source.figure("pinned_blocks"), source)
+    assert time.monotonic() - started_s < 30, "it did not just run out"
