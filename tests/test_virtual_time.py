@@ -10,7 +10,8 @@ import pytest
 from warmturn.cost.hardware import H100, LINK_BYTES_PER_S
 from warmturn.cost.shapes import find_config, shape_of
 from warmturn.cost.steps import estimate_step_times, prefill_seconds, step_seconds
-from warmturn.engine.core import Engine, EngineLimits
+from warmturn.engine.core import Engine
+from warmturn.engine.limits import EngineLimits
 from warmturn.engine.request import Request
 from warmturn.routing.loads import WorkerLoad
 from warmturn.routing.model import Prompt, Role, WorkerSpec
@@ -83,8 +84,8 @@ class Simulation:
         engine = self.engines[name]
         for pull in engine.admit(self.now_s):
             source, hold_id, drops = self._sources[pull.request]
-            lent = self.engines[source].lend(pull.keys, hold_id)
-            blocks = len(lent.pages_from(pull.first_block))
+            lent = self.engines[source].tiers.lend(pull.keys, hold_id)
+            blocks = len(lent.tip.pages_from(pull.first_block))
             self._after(blocks * BLOCK_S, self._pulled, engine, self.engines[source], pull, lent, drops)
         if name not in self._busy and (step := engine.schedule(self.now_s, max_repeats=25)):
             self._busy.add(name)
@@ -92,8 +93,8 @@ class Simulation:
             self._after(step_s * step.repeats, self._stepped, name, step)
 
     def _pulled(self, engine, source, pull, lent, drops):
-        engine.finish_pull(pull, len(lent.pages_from(pull.first_block)), self.now_s)
-        source.give_back(lent, pull.request.session if drops else None)
+        engine.finish_fetch(pull, len(lent.tip.pages_from(pull.first_block)), self.now_s)
+        source.tiers.give_back(lent, pull.request.session if drops else None)
 
     def _stepped(self, name, step):
         self._busy.remove(name)

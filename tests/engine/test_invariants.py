@@ -1,28 +1,33 @@
-"""Any order of events conserves pages, and no page is read with another block's content."""
+"""Any order of events conserves pages, and no page is read with another block's content or another position's state."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support.cores import BLOCK, chain, drain, new_engine, new_request
 
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
-from warmturn.wire.kv import SessionTurn
+from warmturn.wire.kv import SessionTurn, Tier
 
 PROMPTS = st.text("ab", max_size=6)
 NAMES = st.sampled_from("xyz")
 SESSIONS = st.builds(SessionTurn, NAMES, st.integers(1, 3))
 
 
+def state_at(keys, position):
+    return "state", keys[position // BLOCK - 1] if position >= BLOCK else None, position
+
+
 class EngineMachine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.engine = new_engine(pages=12, max_step_tokens=9, max_running_requests=4)
-        self.now_s = 0.0
-        self.requests, self.pulls, self.step = [], [], None
+    @initialize(state_pages=st.sampled_from([0, 2]), host_pages=st.sampled_from([0, 9, 40]))
+    def start(self, state_pages, host_pages):
+        self.engine = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, host_page_count=host_pages)
+        self.tiers, self.now_s = self.engine.tiers, 0.0
+        self.requests, self.pulls, self.moves, self.step = [], [], [], None
         self.offers = {}
         # What was last written to each page.
-        self.content = {}
+        self.content = {tier: {} for tier in Tier}
+        self.device = self.content[Tier.DEVICE]
 
     @rule(
         blocks=PROMPTS,
@@ -31,40 +36,68 @@ class EngineMachine(RuleBasedStateMachine):
         wants_pull=st.booleans(),
         hold_id=st.none() | NAMES,
         priority=st.integers(0, 1),
-        retention=st.builds(Retention, st.integers(0, 1), st.booleans()),
+        retention=st.builds(Retention, st.integers(0, 1), st.sampled_from([False, False, True])),
     )
     def submit(self, blocks, **options):
         self.requests.append(new_request(blocks, **options))
         self.engine.submit(self.requests[-1], self.now_s)
         self.admit(0)
 
+    @rule(blocks=PROMPTS, session=st.none() | SESSIONS)
+    def serve(self, blocks, session):
+        self.submit(blocks, output=2, session=session)
+        for _ in range(3):
+            self.advance(3, 1)
+            self.admit(0)
+            while self.moves:
+                self.finish_move(0, has_succeeded=True)
+
     @rule(elapsed_s=st.sampled_from([0, 20]))
     def admit(self, elapsed_s):
         self.now_s += elapsed_s
         for pull in self.engine.admit(self.now_s):
-            self.content |= dict.fromkeys(pull.pages.tolist())
+            self.device |= dict.fromkeys([*pull.pages, *pull.state])
             self.pulls.append(pull)
+        self.moves += self.tiers.new_moves()
 
     @rule(steps=st.integers(1, 6), max_repeats=st.integers(1, 8))
     def advance(self, steps, max_repeats):
         for _ in range(steps):
             if self.step:
                 for chunk in self.step.chunks:
-                    end_token = chunk.first_token + chunk.token_count * self.step.repeats
-                    for block in range(chunk.first_token // BLOCK, -(-end_token // BLOCK)):
-                        is_full = (block + 1) * BLOCK <= end_token
-                        self.content[chunk.request.pages[block]] = chunk.request.keys[block] if is_full else None
+                    self.compute(chunk, chunk.first_token + chunk.token_count * self.step.repeats)
                 self.engine.complete(self.step, self.now_s, self.step.repeats)
             self.step = self.engine.schedule(self.now_s, max_repeats)
+
+    def compute(self, chunk, end_token):
+        keys, state = chunk.request.keys, chunk.state
+        for block in range(chunk.first_token // BLOCK, -(-end_token // BLOCK)):
+            self.device[chunk.request.pages[block]] = keys[block] if (block + 1) * BLOCK <= end_token else None
+        if state:
+            expected = [state_at(keys, chunk.first_token)] * (2 if chunk.first_token else 0)
+            assert [self.device[page] for page in state.before] == expected
+            for position, pages in [*state.checkpoints, (end_token, state.after)]:
+                assert chunk.first_token < position <= end_token
+                self.device |= dict.fromkeys(pages, state_at(keys, position))
 
     @precondition(lambda self: self.pulls)
     @rule(arrived=st.integers(0, 6))
     def finish_pull(self, arrived):
         pull = self.pulls.pop(0)
         arrived = min(arrived, len(pull.pages))
-        self.content |= dict.fromkeys(pull.pages.tolist())
-        self.content |= dict(zip(pull.pages[:arrived], pull.keys[pull.first_block :], strict=False))
-        self.engine.finish_pull(pull, arrived, self.now_s)
+        self.device |= dict.fromkeys(pull.pages)
+        self.device |= dict(zip(pull.pages[:arrived], pull.keys[pull.first_block :], strict=False))
+        self.device |= dict.fromkeys(pull.state, arrived and state_at(pull.keys, (pull.first_block + arrived) * BLOCK))
+        self.engine.finish_fetch(pull, arrived, self.now_s)
+
+    @precondition(lambda self: self.moves)
+    @rule(index=st.integers(0, 3), has_succeeded=st.sampled_from([True, True, False]))
+    def finish_move(self, index, has_succeeded):
+        move = self.moves.pop(index % len(self.moves))
+        sides = [(self.device, move.device_pages), (self.content[Tier.HOST], move.host_pages)]
+        (source, reads), (target, writes) = sides if move.target is Tier.HOST else sides[::-1]
+        target |= {write: has_succeeded and source[read] for read, write in zip(reads, writes, strict=True)}
+        self.engine.finish_move(move, self.now_s, has_succeeded)
 
     @precondition(lambda self: self.requests)
     @rule(index=st.integers(0, 50))
@@ -74,45 +107,60 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(blocks=PROMPTS, name=NAMES)
     def offer(self, blocks, name):
         self.release(name, is_offer=True)
-        self.offers[name] = self.engine.lend(chain(blocks)), chain(blocks)
+        lent = self.tiers.lend(chain(blocks))
+        self.offers[name] = lent, chain(blocks), lent.tip.pages_from(0), lent.tip.state_pages
 
     @rule(name=NAMES, is_offer=st.booleans())
     def release(self, name, is_offer):
         if not is_offer:
-            self.engine.holds.release(name)
+            self.tiers.holds.release(name)
         elif name in self.offers:
-            self.engine.give_back(self.offers.pop(name)[0])
+            self.tiers.give_back(self.offers.pop(name)[0])
 
     @rule(turn=SESSIONS)
     def drop(self, turn):
-        self.engine.sessions.drop(turn)
+        self.tiers.drop(turn)
 
     @invariant()
     def pages_are_conserved(self):
-        pages = self.engine.page_counts()
-        assert pages.free + pages.cached + pages.pinned == pages.total
+        for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
+            assert pages.free + pages.cached + pages.pinned == pages.total
+            assert min(pages.free, pages.cached, pages.pinned) >= 0
 
     @invariant()
     def pages_in_use_hold_their_blocks(self):
-        tables = [(each.pages[: each.computed_tokens // BLOCK], each.keys) for each in self.requests]
-        tables += [(lent.pages_from(0), keys) for lent, keys in self.offers.values()]
-        for pages, keys in tables:
-            assert [self.content[page] for page in pages] == keys[: len(pages)].tolist()
+        for each in self.requests:
+            pages = each.pages[: each.computed_tokens // BLOCK]
+            assert [self.device[page] for page in pages] == each.keys[: len(pages)].tolist()
+
+    @invariant()
+    def what_is_lent_stays(self):
+        for lent, keys, pages, state_pages in self.offers.values():
+            content, state_size = self.content[lent.cache.tier], self.engine.limits.state_pages if len(pages) else 0
+            assert lent.tip.pages_from(0).tolist() == pages.tolist() and lent.tip.state_pages is state_pages
+            assert [content[page] for page in pages] == keys[: len(pages)].tolist()
+            assert [content[page] for page in state_pages] == [state_at(keys, len(pages) * BLOCK)] * state_size
 
     def teardown(self):
+        if not hasattr(self, "engine"):
+            return
         for name in list(self.offers):
             self.release(name, is_offer=True)
         while self.pulls:
             self.finish_pull(0)
+        while self.moves:
+            self.finish_move(0, has_succeeded=True)
         if self.step:
             self.engine.complete(self.step, self.now_s)
+        drain(self.engine)
         while any(request.phase is not Phase.FINISHED for request in self.requests):
-            self.engine.holds.expire(float("inf"))
+            self.tiers.holds.expire(float("inf"))
             assert drain(self.engine), "deadlock"
-        self.engine.holds.expire(float("inf"))
+        self.tiers.holds.expire(float("inf"))
         assert self.engine.clear_cache()
-        assert self.engine.page_counts().free == 12
+        for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
+            assert pages.free == pages.total
 
 
 TestEngine = EngineMachine.TestCase
-TestEngine.settings = settings(max_examples=200, stateful_step_count=40)
+TestEngine.settings = settings(max_examples=400, stateful_step_count=40)

@@ -1,5 +1,5 @@
 import pytest
-from support.cores import BLOCK, chain, drain, new_engine, new_request
+from support.cores import BLOCK, chain, drain, new_engine, new_request, served
 
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
@@ -11,13 +11,6 @@ def step_once(engine, now_s=0.0):
     step = engine.schedule(now_s)
     engine.complete(step, now_s)
     return [(chunk.request, chunk.token_count) for chunk in step.chunks]
-
-
-def served(engine, *arguments, **options):
-    request = new_request(*arguments, **options)
-    engine.submit(request, 0.0)
-    drain(engine)
-    return request
 
 
 def test_decodes_come_first_and_prefill_fills_the_rest_of_the_step():
@@ -45,7 +38,7 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_prefix():
     served(engine, "wxyz")
     served(engine, "abcd")
     served(engine, "mn")
-    assert [engine.lend(chain(blocks)).end_block for blocks in ("abcd", "wxyz")] == [4, 2]
+    assert [engine.tiers.lend(chain(blocks)).tip.end_block for blocks in ("abcd", "wxyz")] == [4, 2]
 
 
 def test_a_request_that_cannot_fit_yet_evicts_nothing():
@@ -58,9 +51,9 @@ def test_a_request_that_cannot_fit_yet_evicts_nothing():
     assert blocked.phase is Phase.WAITING
     assert engine.page_counts() == PageCounts(total=10, free=2, cached=3, pinned=5)
 
-    engine.admit(engine.holds.next_deadline_s)
+    engine.admit(engine.tiers.holds.next_deadline_s)
     assert blocked.phase is Phase.RUNNING
-    assert not engine.holds.release("held")
+    assert not engine.tiers.holds.release("held")
 
 
 def test_a_request_larger_than_the_pool_is_refused():
@@ -88,7 +81,7 @@ def test_pages_outlive_an_abort_until_the_pull_or_the_step_is_reported_back():
     assert engine.page_counts().pinned == 7
 
     assert engine.complete(step, 0.0) == []
-    engine.finish_pull(pull, 2, 0.0)
+    engine.finish_fetch(pull, 2, 0.0)
     assert (engine.page_counts().pinned, engine.page_counts().cached) == (0, 4)
 
 
@@ -96,17 +89,17 @@ def test_drop_stops_at_what_another_session_shares():
     engine = new_engine()
     served(engine, "sysab", session=SessionTurn("leaving", 1))
     served(engine, "sys", session=SessionTurn("staying", 1))
-    assert engine.sessions.drop(SessionTurn("leaving", 2)) == 2
-    assert engine.sessions.resident_blocks("staying") == 3
-    assert engine.sessions.drop(SessionTurn("staying", 1)) == 3
+    assert engine.tiers.drop(SessionTurn("leaving", 2)) == 2
+    assert engine.tiers.resident_blocks("staying") == 3
+    assert engine.tiers.drop(SessionTurn("staying", 1)) == 3
 
 
 def test_drop_spares_a_session_that_has_come_back_and_pages_under_a_lease():
     engine = new_engine()
     served(engine, "abcd", session=SessionTurn("s", 3))
-    assert engine.sessions.drop(SessionTurn("s", 2)) == 0
-    engine.lend(chain("ab"))
-    assert engine.sessions.drop(SessionTurn("s", 3)) == 2
+    assert engine.tiers.drop(SessionTurn("s", 2)) == 0
+    engine.tiers.lend(chain("ab"))
+    assert engine.tiers.drop(SessionTurn("s", 3)) == 2
 
 
 def test_a_long_session_stays_one_run_deep():
@@ -153,5 +146,12 @@ def test_the_latest_request_on_a_prefix_decides_when_it_is_evicted(retentions, o
     for name in "xyz":
         engine.submit(new_request(name * 2, retention=Retention(priority=9)), 0.0)
         drain(engine)
-        evicted += "".join(each for each in "abc" if each not in evicted and not engine.sessions.resident_blocks(each))
+        evicted += "".join(each for each in "abc" if each not in evicted and not engine.tiers.resident_blocks(each))
     assert evicted == order
+
+
+def test_drop_also_frees_the_answers_that_a_session_did_not_go_on_from():
+    engine = new_engine()
+    for turn in range(1, 4):
+        served(engine, "abcdef"[: 2 * turn], output=2 * BLOCK, session=SessionTurn("s", turn))
+    assert engine.page_counts().cached == engine.tiers.drop(SessionTurn("s", 3)) == 6 + 3 * 2

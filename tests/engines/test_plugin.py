@@ -119,8 +119,35 @@ class TestPair:
         checked(pair, pair.decode.url, prompt, kv_transfer_params=pair.pull)
 
 
+def test_the_host_tier_restores_lends_and_drops(host, tmp_path):
+    flags = ["--host-cache-bytes", 100 * BLOCK * KV_BYTES_PER_TOKEN]
+    with served(tmp_path, "auto", *flags, cache_tokens=12 * BLOCK, context=1280) as fleet:
+        old, new = fleet.prefill, fleet.decode
+        router = host.router(direct=[old, new], policy="default")
+        assert router.core.roster.specs["direct-0"].host_capacity_tokens == 100 * BLOCK
+        staying, moving, seeds = prompt_of(3 * BLOCK + 5, seed=1), prompt_of(4 * BLOCK + 5, seed=2), iter(range(10, 20))
+
+        def push_out():
+            for _ in range(2):
+                complete(old.url, prompt_of(9 * BLOCK, seed=next(seeds)), 1)
+            assert_unpinned(old)
+
+        complete(old.url, staying, 1)
+        complete(router.url, moving, 1, session="mover")
+        push_out()
+        assert checked(fleet, old.url, staying).cached_tokens == 3 * BLOCK
+        eventually(lambda: figure(old, "restored_blocks_total") == 3)
+
+        moved = checked(fleet, router.url, [*moving, 77], session="mover")
+        assert (moved.route, moved.cached_tokens) == ("move", 4 * BLOCK)
+        assert_moved(new, 0, 4 * BLOCK * KV_BYTES_PER_TOKEN)
+        eventually(lambda: figure(old, "dropped_host_blocks_total") == 4)
+        assert complete(old.url, moving, 1).cached_tokens == 0
+        assert_unpinned(old, new)
+
+
 def test_two_ranks_hand_off_to_one_and_pull_back(host, tmp_path):
-    flags = ["--model-path", GPT2, "--prefill-tp-size", 2]
+    flags = ["--model-path", GPT2, "--prefill-tp-size", 2, "--host-cache-bytes", "512MiB"]
     with served(tmp_path, "tcp", *flags, cache_tokens=4096, context=1024) as fleet:
         router = host.router([fleet.prefill], [fleet.decode], mechanism="pd-disaggregation")
         prompt = prompt_of(4 * BLOCK + 124, seed=1)

@@ -23,6 +23,16 @@ SMALL = {
     "bos_token_id": None,
     "eos_token_id": 256,
 }
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
 
 
 def random_prompt(length, seed):
@@ -50,6 +60,9 @@ def save_checkpoint(folder, family, seed=0, **config):
     for name, parameter in model.named_parameters():
         if "norm" in name or name.endswith("bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
+        # A state that fades as fast as it does at first would hardly matter.
+        if name.endswith("A_log"):
+            parameter.data.fill_(-5)
     model.save_pretrained(folder, max_shard_size=max(500_000, model.num_parameters()))
     save_tokenizer(folder)
     return folder

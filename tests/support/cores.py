@@ -4,7 +4,8 @@ import zlib
 
 import numpy as np
 
-from warmturn.engine.core import Engine, EngineLimits
+from warmturn.engine.core import Engine
+from warmturn.engine.limits import EngineLimits
 from warmturn.engine.request import Request
 from warmturn.routing.model import Prompt, Role, WorkerSpec
 from warmturn.routing.router import Router
@@ -17,8 +18,8 @@ def chain(blocks):
     return np.array([zlib.crc32(blocks[: end + 1].encode()) for end in range(len(blocks))], np.int64)
 
 
-def new_engine(pages=64, max_step_tokens=64, max_running_requests=8):
-    return Engine(EngineLimits(pages, BLOCK, max_step_tokens, max_running_requests))
+def new_engine(pages=64, max_step_tokens=64, max_running_requests=8, **limits):
+    return Engine(EngineLimits(pages, BLOCK, max_step_tokens, max_running_requests, **limits))
 
 
 def new_request(blocks, output=1, **options):
@@ -31,20 +32,34 @@ def drain(engine):
     finished = []
     while True:
         for pull in engine.admit(0.0):
-            engine.finish_pull(pull, 0, 0.0)
-        if not (step := engine.schedule(0.0)):
+            engine.finish_fetch(pull, 0, 0.0)
+        moves = engine.tiers.new_moves()
+        for move in moves:
+            engine.finish_move(move, 0.0)
+        if step := engine.schedule(0.0):
+            finished += engine.complete(step, 0.0)
+        elif not moves:
             return finished
-        finished += engine.complete(step, 0.0)
+
+
+def served(engine, *arguments, **options):
+    request = new_request(*arguments, **options)
+    engine.submit(request, 0.0)
+    drain(engine)
+    return request
 
 
 def prompt(blocks, **told):
     return Prompt(chain(blocks), 100 * len(blocks), **told)
 
 
-def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6, **flags):
+def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6, host_tokens=0, **flags):
     """Workers are named by their letter in `roles` and their place, such as P0 and D1."""
     kinds = {"P": Role.PREFILL, "D": Role.DECODE, "X": Role.DIRECT}
-    specs = [WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens) for index, letter in enumerate(roles)]
+    specs = [
+        WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens, host_capacity_tokens=host_tokens)
+        for index, letter in enumerate(roles)
+    ]
     settings = RoutingSettings(policy=policy, kvcache_direct_max_uncached_tokens=200, **flags)
     return Router(specs, settings.resolved(Mechanism(mechanism)))
 

@@ -93,3 +93,5 @@ def assert_at_rest(*urls):
         eventually(lambda url=url: info(url)["pages"]["pinned"] == 0 and not any(info(url)["load"].values()), 10)
         pages = info(url)["pages"]
         assert pages["free"] + pages["cached"] == pages["total"]
+        host_pages = info(url)["host_pages"]
+        assert not host_pages or host_pages["free"] + host_pages["cached"] == host_pages["total"]

@@ -53,7 +53,7 @@ class Pool:
 
 
 class StandIn:
-    def __init__(self, terms, encoding="int64"):
+    def __init__(self, terms, encoding="int64", host_blocks=0):
         self.kv, self.pool, self.loaded, self.failed = np.zeros(BLOCKS, np.int64), Pool(), set(), set()
         strides = Strides(kernel_slots=1, kernel_bytes=8, head_bytes=8, slot_bytes=0)
         blocks = Blocks(tokens=BLOCK, slots=1)
@@ -61,8 +61,8 @@ class StandIn:
         rank = Rank(HostMemory(Layout((self.kv.nbytes,), (shard,)), [self.kv.view(np.uint8)]))
         lender, own = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         self.pull = {"remote_host": "127.0.0.1", "remote_port": lender.getsockname()[1]}
-        self.rank = RankSide(terms, rank, own, lender.getsockname())
-        self.scheduler = SchedulerSide(terms, lender, [self.rank.source.card], self.pool, BLOCK, lambda: None)
+        self.rank = RankSide(terms, rank, own, lender.getsockname(), 8 * host_blocks)
+        self.scheduler = SchedulerSide(terms, lender, [self.rank.cards], self.pool, BLOCK, lambda: None)
 
     def close(self):
         self.scheduler.close()
@@ -98,5 +98,5 @@ def step_until(is_done, *engines):
 
 
 def offered_tokens(reader, request, *others):
-    step_until(lambda: reader.scheduler.borrower.offered_tokens(request.request_id, 0) is not None, reader, *others)
-    return reader.scheduler.borrower.offered_tokens(request.request_id, 0)
+    step_until(lambda: reader.scheduler.offered_tokens(request, 0) is not None, reader, *others)
+    return reader.scheduler.offered_tokens(request, 0)

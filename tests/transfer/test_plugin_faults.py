@@ -1,5 +1,6 @@
 """What the vLLM plug-in does when a request or a peer fails it half way."""
 
+import threading
 import time
 
 import pytest
@@ -35,7 +36,7 @@ def move(source, reader):
 def test_the_source_drops_a_session_only_if_the_reader_will_keep_it(start, is_aborted):
     source, reader = start(), start()
     request = move(source, reader)
-    reader.scheduler.borrower.allocated("moved", [7, 5, 6], offered_tokens(reader, request, source))
+    reader.scheduler.allocated("moved", [7, 5, 6], offered_tokens(reader, request, source))
     if is_aborted:
         reader.scheduler.note_end(request, [7, 5, 6], has_answered=False)
     step_until(lambda: reader.loaded and not source.figure("pinned_blocks"), source, reader)
@@ -45,8 +46,8 @@ def test_the_source_drops_a_session_only_if_the_reader_will_keep_it(start, is_ab
 
 def test_a_load_that_fails_is_reported_once_and_drops_nothing(start):
     source, reader = start(), start()
-    reader.scheduler.borrower.allocated("moved", [1, 2, 3], offered_tokens(reader, move(source, reader), source))
-    source.rank.source.close()
+    reader.scheduler.allocated("moved", [1, 2, 3], offered_tokens(reader, move(source, reader), source))
+    source.rank.sources[0].close()
     step_until(lambda: reader.loaded and not source.figure("pinned_blocks"), source, reader)
     assert (reader.failed, reader.figure("failed_pulls"), source.figure("dropped_blocks")) == ({"moved"}, 1, 0)
     assert reader.rank.ended_loads() == (set(), set())
@@ -77,3 +78,24 @@ def test_a_hand_off_that_is_given_up_in_a_long_queue_still_ends_its_hold(start, 
     reader.scheduler.note_end(request, [], has_answered=False)
     step_until(lambda: not source.figure("pinned_blocks"), source)
     assert time.monotonic() - started_s < 30, "it did not just run out"
+
+
+def test_a_drop_during_the_copy_to_the_host_clears_both_tiers_when_that_ends(start):
+    source, reader = start(host_blocks=8), start()
+    gate, carry_out = threading.Event(), source.rank._mover.carry_out
+    source.rank._mover.carry_out = lambda move: (gate.wait(), carry_out(move))
+    reader.scheduler.allocated("moved", [1, 2, 3], offered_tokens(reader, move(source, reader), source))
+    step_until(lambda: source.figure("pinned_blocks") == 3 and reader.loaded, source, reader)
+    gate.set()
+    step_until(lambda: source.figure("dropped_blocks") == 3, source)
+    assert (source.figure("pinned_blocks"), source.scheduler.host.tier.cache.pool.free_count) == (0, 8)
+
+
+def test_after_a_restore_has_failed_the_tokens_are_computed(start):
+    engine, again = start(host_blocks=8), new_request("again", "abc")
+    engine.compute(new_request("first", "abc"), [1, 2, 3])
+    step_until(lambda: not engine.figure("pinned_blocks"), engine)
+    engine.rank._mover.carry_out = lambda move: 1 / 0
+    engine.scheduler.allocated("again", [4, 5, 6], offered_tokens(engine, again))
+    step_until(lambda: engine.loaded, engine)
+    assert (engine.failed, offered_tokens(engine, again)) == ({"again"}, 0)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from support.checkpoints import random_prompt
 from support.reference import Auditor, reference_logits
@@ -17,14 +18,23 @@ WIDE = {
     "max_position_embeddings": 8192,
     "initializer_range": 0.05,
 }
+FAMILIES = {
+    "qwen3": {},
+    # Every expert is chosen, since rounding that chose another would swamp the comparison.
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3_5_text": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 8},
+}
 
 
 def relative_error(logits, expected):
     return float((logits - expected).norm() / expected.norm())
 
 
-def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(gpu, host, checkpoint, monkeypatch):
-    model_path = checkpoint("qwen3", **WIDE)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(
+    gpu, host, checkpoint, monkeypatch, family
+):
+    model_path = checkpoint(family, **WIDE | FAMILIES[family])
     worker = host.worker(model_path=model_path, device=gpu, kv_cache_bytes="1GiB", max_step_tokens=2048)
     auditor = Auditor(model_path, worker)
     exact, rounded = (

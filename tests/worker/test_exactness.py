@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.checkpoints import random_prompt
+from support.checkpoints import EXPERTS, HYBRID, random_prompt
 from support.http import assert_at_rest, info
 from support.reference import Auditor, zero_page
 
@@ -56,6 +56,8 @@ def backend(request, device):
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
         ("qwen2", {"rope_parameters": YARN_ROPE}),
         ("qwen3", {"head_dim": 32}),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("qwen3_5_text", HYBRID | {"attention_bias": True, "tie_word_embeddings": True}),
     ],
 )
 def test_each_family_cold_in_chunks_and_then_from_the_cache(start, checkpoint, family, config):

@@ -19,6 +19,8 @@ H100 = Hardware("H100", 600e12, 330e12, 2.7e12, 2.5e12, 35e-6)
 H100_MEMORY_BYTES = 80 * 10**9
 # Between two workers over RDMA, as timed workers model it.
 LINK_BYTES_PER_S = 25e9
+# Between a GPU and pinned host memory.
+HOST_BYTES_PER_S = 40e9
 
 _CORES_TO_SATURATE_MEMORY = 4
 # An estimate, from a 2 GHz Xeon.

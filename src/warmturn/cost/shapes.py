@@ -7,26 +7,50 @@ import msgspec
 
 from warmturn.common.errors import UsageError, require
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text")
 
 Dimension = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+
+_STATE_ELEMENT_BYTES = 4
 
 
 class ModelShape(msgspec.Struct, frozen=True):
     """Field names are those of `config.json`."""
 
-    num_hidden_layers: Dimension
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=4096)]
     hidden_size: Dimension
     intermediate_size: Dimension
     num_attention_heads: Dimension
     vocab_size: Dimension
     max_position_embeddings: Dimension
+    model_type: str = ""
     num_key_value_heads: Dimension | None = None
     head_dim: Dimension | None = None
+    # Gated delta layers, which keep a state in place of keys and values.
+    layer_types: tuple[str, ...] | None = None
+    full_attention_interval: Dimension = 4
+    linear_num_key_heads: Dimension = 16
+    linear_num_value_heads: Dimension = 32
+    linear_key_head_dim: Dimension = 128
+    linear_value_head_dim: Dimension = 128
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2, le=16)] = 4
+    # Experts. Their count has two spellings.
+    num_experts: Dimension | None = None
+    num_local_experts: Dimension | None = None
+    num_experts_per_tok: Dimension = 8
+    moe_intermediate_size: Dimension = 768
+    decoder_sparse_step: Dimension = 1
+    mlp_only_layers: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads or self.head_width % 2 or not self.head_width:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
+        if len(self.layer_types or ()) not in (0, self.num_hidden_layers) or not self.attention_layers:
+            raise ValueError("layer_types must name every layer, and full_attention at least once")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+        if 0 < self.experts < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is more than there are experts")
 
     @property
     def kv_heads(self) -> int:
@@ -37,10 +61,69 @@ class ModelShape(msgspec.Struct, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def layer_parameters(self) -> int:
+    def is_qwen3_5(self) -> bool:
+        return self.model_type == "qwen3_5_text"
+
+    @property
+    def experts(self) -> int:
+        return self.num_experts or self.num_local_experts or 0
+
+    def is_recurrent(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "linear_attention"
+        return self.is_qwen3_5 and (layer + 1) % self.full_attention_interval > 0
+
+    def has_experts(self, layer: int) -> bool:
+        is_sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
+        return bool(self.experts) and is_sparse
+
+    @property
+    def recurrent_layers(self) -> int:
+        return sum(map(self.is_recurrent, range(self.num_hidden_layers)))
+
+    @property
+    def attention_layers(self) -> int:
+        return self.num_hidden_layers - self.recurrent_layers
+
+    @property
+    def expert_layers(self) -> int:
+        return sum(map(self.has_experts, range(self.num_hidden_layers)))
+
+    @property
+    def delta_key_width(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def delta_value_width(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+    @property
+    def convolved_width(self) -> int:
+        """A gated delta layer's queries, keys and values."""
+        return 2 * self.delta_key_width + self.delta_value_width
+
+    @property
+    def common_parameters(self) -> int:
         """Weights that every token is multiplied by, over all layers."""
-        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_width
-        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+        query_parts = 3 if self.is_qwen3_5 else 2
+        attention = (query_parts * self.num_attention_heads + 2 * self.kv_heads) * self.head_width
+        delta = self.convolved_width + 2 * self.delta_value_width + 2 * self.linear_num_value_heads
+        dense = (self.num_hidden_layers - self.expert_layers) * 3 * self.intermediate_size
+        mixing = self.attention_layers * attention + self.recurrent_layers * delta
+        return self.hidden_size * (mixing + dense + self.expert_layers * self.experts)
+
+    @property
+    def parameters_per_expert(self) -> int:
+        """Over all layers."""
+        return self.expert_layers * 3 * self.hidden_size * self.moe_intermediate_size
+
+    @property
+    def active_parameters(self) -> int:
+        return self.common_parameters + self.num_experts_per_tok * self.parameters_per_expert
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.common_parameters + self.experts * self.parameters_per_expert
 
     @property
     def embedding_parameters(self) -> int:
@@ -48,24 +131,42 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     @property
     def kv_elements_per_token(self) -> int:
-        return 2 * self.num_hidden_layers * self.kv_heads * self.head_width
+        return 2 * self.attention_layers * self.kv_heads * self.head_width
+
+    @property
+    def state_matrix_bytes(self) -> int:
+        """A state is every recurrent layer's matrices in float32, and then every one's last convolved inputs."""
+        return self.recurrent_layers * self.linear_key_head_dim * self.delta_value_width * _STATE_ELEMENT_BYTES
+
+    def state_bytes(self, element_bytes: int) -> int:
+        inputs = self.recurrent_layers * (self.linear_conv_kernel_dim - 1) * self.convolved_width
+        return self.state_matrix_bytes + inputs * element_bytes
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint that also takes images, the language model alone."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    return inner | {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
 
 
 def shape_of(config: dict[str, Any], model_path: str) -> ModelShape:
-    family = config.get("model_type")
+    family = text_config(config).get("model_type")
     require(family in FAMILIES, f"{model_path}: model_type is {family!r}; supported are {', '.join(FAMILIES)}")
     try:
-        return msgspec.convert(config, ModelShape)
+        return msgspec.convert(text_config(config), ModelShape)
     except msgspec.ValidationError as error:
         raise UsageError(f"{model_path}: {error}") from error
 
 
 def kv_elements_per_token(config: dict[str, Any]) -> int | None:
     """For any family whose every layer keeps plain keys and values. None for the others."""
-    config = config.get("text_config") or config
+    config = text_config(config)
     if "kv_lora_rank" in config or set(config.get("layer_types") or ()) - {"full_attention"}:
         return None
-    return msgspec.convert(config, ModelShape).kv_elements_per_token
+    shape = msgspec.convert(config, ModelShape)
+    return None if shape.recurrent_layers else shape.kv_elements_per_token
 
 
 def bundled_configs() -> dict[str, dict[str, Any]]:

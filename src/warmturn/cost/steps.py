@@ -9,11 +9,11 @@ from warmturn.wire.info import StepTimes
 
 def estimate_step_times(shape: ModelShape, hardware: Hardware, element_bytes: int) -> StepTimes:
     slowdown = element_bytes / 2
-    weight_bytes = (shape.layer_parameters + shape.embedding_parameters) * element_bytes
-    pair_flops = 4 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_width
+    weight_bytes = (shape.active_parameters + shape.embedding_parameters) * element_bytes
+    pair_flops = 4 * shape.attention_layers * shape.num_attention_heads * shape.head_width
     return StepTimes(
         fixed_s=weight_bytes / hardware.weight_bytes_per_s + shape.num_hidden_layers * hardware.layer_overhead_s,
-        per_token_s=2 * shape.layer_parameters / hardware.matmul_flops * slowdown,
+        per_token_s=2 * shape.active_parameters / hardware.matmul_flops * slowdown,
         per_attended_pair_s=pair_flops / hardware.attention_flops * slowdown,
         per_context_token_s=shape.kv_elements_per_token * element_bytes / hardware.kv_bytes_per_s,
     )

@@ -26,6 +26,8 @@ class PagePool:
         return pages
 
     def free(self, pages: PageIds) -> None:
+        if not len(pages):
+            return
         assert self._in_use[pages].all(), "a page was freed twice"
         self._in_use[pages] = False
         self._stack[self.free_count : self.free_count + len(pages)] = pages[::-1]

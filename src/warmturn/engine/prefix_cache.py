@@ -1,63 +1,30 @@
-"""Computed blocks, found by content, in a tree of runs.
+"""One tier's computed blocks and state checkpoints, found by content, in a tree of runs.
 
 The rules:
 
-- A pin covers a run and every run above it. Pinned pages are never evicted or dropped.
-- Only leaves are evicted, each from its tail. The latest request on a run decides how long that is kept.
-- A split or a merge keeps the lower run's identity, so a held `Run` always ends at the same block.
+- A pin covers a run, its checkpoint and the blocks of every run above it. What is pinned is never evicted or dropped.
+- Blocks leave from the tails of leaves, and a checkpoint may leave alone. Either frees pages of the one pool.
+- The latest request on a run decides how long that is kept.
+- For a model with a state, a hit ends at a checkpoint. So blocks that lead to none go before all else.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from itertools import count
-
-import numpy as np
 
 from warmturn.common.chains import KeyChain, shared_length
 from warmturn.engine.eviction import EvictionQueue, Retention
-from warmturn.engine.pages import NO_PAGES, PageIds, PagePool
+from warmturn.engine.pages import PageIds, PagePool
+from warmturn.engine.runs import Checkpoint, Run
+from warmturn.wire.kv import Tier
 
-
-@dataclass(eq=False, slots=True)
-class Run:
-    """Consecutive blocks with no branch between them."""
-
-    keys: KeyChain
-    pages: PageIds
-    parent: "Run | None"
-    end_block: int
-    children: dict[Hashable, "Run"] = field(default_factory=dict)
-    pins: int = 0
-    # Sessions whose latest turn ends here. They make the run shared, without pinning it.
-    tips: int = 0
-    retention: Retention = field(default_factory=Retention)
-    used_at: int = 0
-
-    @property
-    def first_block(self) -> int:
-        return self.end_block - len(self.pages)
-
-    @property
-    def first_key(self) -> Hashable:
-        key: Hashable = self.keys[0].item()
-        return key
-
-    def lineage(self) -> Iterator["Run"]:
-        """This run and those above it, without the root and without runs that have left the cache."""
-        run = self
-        while run.parent is not None:
-            if len(run.pages):
-                yield run
-            run = run.parent
-
-    def pages_from(self, first_block: int) -> PageIds:
-        parts = [run.pages for run in self.lineage()]
-        return np.concatenate([NO_PAGES, *reversed(parts)])[first_block:]
+_USELESS = Retention(priority=-(2**64))
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
     keys: KeyChain
+    tier: Tier
     parent_key: Hashable | None
     session_id: str | None
 
@@ -65,121 +32,185 @@ class Stored:
 @dataclass(frozen=True, slots=True)
 class Removed:
     keys: KeyChain
+    tier: Tier
 
 
 CacheListener = Callable[[Stored | Removed], None]
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, listener: CacheListener | None = None) -> None:
-        self.root = Run(np.empty(0), NO_PAGES, parent=None, end_block=0)
+    def __init__(
+        self, page_count: int, listener: CacheListener | None = None, has_state: bool = False, tier: Tier = Tier.DEVICE
+    ) -> None:
+        self.pool = PagePool(page_count)
+        self.root = Run.root()
+        self.tier = tier
+        self.has_state = has_state
         self.pinned_pages = 0
         self.evictable_pages = 0
-        self._pool = pool
         self._listener = listener
-        self._unpinned_leaves: EvictionQueue[Run] = EvictionQueue()
+        # Runs, each for its checkpoint if it has one, and otherwise for its blocks.
+        self._victims: EvictionQueue[Run] = EvictionQueue()
         self._moments = count()
+
+    @property
+    def available_pages(self) -> int:
+        return self.pool.free_count + self.evictable_pages
+
+    def allocate(self, page_count: int) -> PageIds | None:
+        """Evict until the free pages cover the demand, whichever kind freed them. A hopeless demand evicts nothing."""
+        if page_count > self.available_pages:
+            return None
+        while (missing := page_count - self.pool.free_count) > 0:
+            self._evict_from(self._victims.first(), missing)
+        return self.pool.allocate(page_count)
+
+    def clear(self) -> None:
+        while self.evictable_pages:
+            self._evict_from(self._victims.first(), self.evictable_pages)
+
+    def measure(self, keys: KeyChain) -> tuple[int, int]:
+        """How many leading blocks of `keys` are here, and how many of those a request could go on from."""
+        run, matched = self._find(keys)
+        return matched, self._last_checkpoint(run, matched).end_block if self.has_state else matched
 
     def pin_match(self, keys: KeyChain) -> Run:
         """Pin the longest cached prefix of `keys`; the root stands for none."""
-        run = self.root
-        while run.end_block < len(keys) and (child := run.children.get(keys[run.end_block].item())):
-            matched = shared_length(child.keys, keys[run.end_block :])
-            if matched < len(child.keys):
-                run = self._split(run, child, matched)
-                break
-            run = child
+        run, matched = self._find(keys)
+        run = run.ending_at(matched)
         self.pin(run)
         return run
 
+    def pin_usable(self, keys: KeyChain) -> Run:
+        """The same, as far as a request could go on from it."""
+        if not self.has_state:
+            return self.pin_match(keys)
+        tip = self._last_checkpoint(*self._find(keys))
+        self.pin(tip)
+        for run in tip.lineage():
+            if run.checkpoint and run is tip:
+                run.checkpoint.used_at, run.checkpoint.is_spare = next(self._moments), False
+            elif run.checkpoint and not run.checkpoint.is_spare and len(run.children) == 1 and not run.tips:
+                run.checkpoint.is_spare = True
+                self._offer(run)
+        return tip
+
     def extend(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
         """Take over pages whose blocks follow `pinned` and are not cached yet. The pin moves to them."""
-        run = Run(keys.copy(), pages.copy(), pinned, pinned.end_block + len(pages), pins=1)
+        run = Run(keys.copy(), pages.copy(), pinned, pinned.end_block + len(pages), pins=1, tip_pins=1)
         assert run.first_key not in pinned.children, "the caller matches first"
         pinned.children[run.first_key] = run
         self.pinned_pages += len(pages)
+        self._count_tip_pin(pinned, -1)
         if self._listener:
-            self._listener(Stored(run.keys, pinned.keys[-1].item() if pinned.end_block else None, session_id))
+            self._listener(Stored(run.keys, self.tier, pinned.keys.item(-1) if pinned.end_block else None, session_id))
         return run
 
+    def add_checkpoint(self, pinned: Run, block: int, pages: PageIds, is_spare: bool = False) -> None:
+        """Take over the pages of the state after so many blocks of a pinned prefix."""
+        holder = next((run for run in pinned.lineage() if run.first_block < block <= run.end_block), None)
+        if holder is None or (run := holder.ending_at(block)).checkpoint:
+            self.pool.free(pages)
+            return
+        run.checkpoint = Checkpoint(pages, next(self._moments), is_spare)
+        if run.tip_pins:
+            self.pinned_pages += len(pages)
+        else:
+            self.evictable_pages += len(pages)
+        self._offer(run)
+
     def pin(self, tip: Run) -> None:
+        self._count_tip_pin(tip, 1)
         for run in tip.lineage():
-            if run.pins == 0:
-                self._unpinned_leaves.discard(run)
-                self.evictable_pages -= len(run.pages)
-                self.pinned_pages += len(run.pages)
             run.pins += 1
+            if run.pins == 1:
+                self._count_as_pinned(len(run.pages))
+                if not run.checkpoint:
+                    self._victims.discard(run)
 
     def unpin(self, tip: Run, retention: Retention | None = None) -> None:
         below: Run | None = None
         now = next(self._moments)
+        self._count_tip_pin(tip, -1)
         for run in list(tip.lineage()):
+            is_reranked = retention is not None and retention != run.retention
             run.pins -= 1
             run.retention, run.used_at = retention or run.retention, now
             if run.pins == 0:
-                self._offer_for_eviction(run)
-                self.evictable_pages += len(run.pages)
-                self.pinned_pages -= len(run.pages)
-            if below and len(run.children) == 1 and run.pins == below.pins and run.tips == 0:
-                self._merge(run, below)
+                self._count_as_pinned(-len(run.pages))
+            if is_reranked if run.checkpoint else not run.children:
+                self._offer(run)
+            if below and len(run.children) == 1 and run.pins == below.pins and not (run.tips or run.checkpoint):
+                below.absorb_parent()
             else:
                 below = run
 
-    def evict(self, page_count: int) -> None:
-        while page_count > 0:
-            run = self._unpinned_leaves.first()
-            taken = min(page_count, len(run.pages))
-            self._trim(run, taken)
-            page_count -= taken
-
     def drop(self, tip: Run) -> int:
-        """Free a prefix from its tail up to the nearest shared or pinned run. Returns the pages freed."""
+        """Free a prefix from its tail up to the nearest shared or pinned run. Returns the blocks freed."""
         freed = 0
         for run in list(tip.lineage()):
             if run.pins or run.children or run.tips:
                 break
             freed += len(run.pages)
+            if run.checkpoint:
+                self._remove_checkpoint(run)
             self._trim(run, len(run.pages))
         return freed
 
-    def _offer_for_eviction(self, run: Run) -> None:
-        if not (run.pins or run.children) and len(run.pages):
-            self._unpinned_leaves.add(run, run.retention, run.used_at)
+    def _find(self, keys: KeyChain) -> tuple[Run, int]:
+        """The run in which the match ends, and its length."""
+        run, matched = self.root, 0
+        while matched == run.end_block < len(keys) and (child := run.children.get(keys.item(matched))):
+            run = child
+            matched += shared_length(child.keys, keys[matched:])
+        return run, matched
+
+    def _last_checkpoint(self, run: Run, matched: int) -> Run:
+        return next((each for each in run.lineage() if each.checkpoint and each.end_block <= matched), self.root)
+
+    def _count_tip_pin(self, tip: Run, change: int) -> None:
+        tip.tip_pins += change
+        if tip.checkpoint and tip.tip_pins == max(change, 0):
+            self._count_as_pinned(change * len(tip.checkpoint.pages))
+            self._offer(tip)
+
+    def _count_as_pinned(self, page_count: int) -> None:
+        self.pinned_pages += page_count
+        self.evictable_pages -= page_count
+
+    def _offer(self, run: Run) -> None:
+        if run.checkpoint and not run.tip_pins:
+            retention = Retention(run.retention.priority, run.retention.goes_first or run.checkpoint.is_spare)
+            self._victims.add(run, retention, run.checkpoint.used_at)
+        elif len(run.pages) and not (run.checkpoint or run.pins or run.children):
+            self._victims.add(run, _USELESS if self.has_state else run.retention, run.used_at)
+        else:
+            self._victims.discard(run)
+
+    def _evict_from(self, victim: Run, most_blocks: int) -> None:
+        if victim.checkpoint:
+            self._remove_checkpoint(victim)
+        else:
+            self._trim(victim, min(most_blocks, len(victim.pages)))
+
+    def _remove_checkpoint(self, run: Run) -> None:
+        self.pool.free(run.state_pages)
+        self.evictable_pages -= len(run.state_pages)
+        run.checkpoint = None
+        self._offer(run)
 
     def _trim(self, leaf: Run, page_count: int) -> None:
         assert leaf.parent is not None and not leaf.children
         kept = len(leaf.pages) - page_count
-        if kept == 0:
-            del leaf.parent.children[leaf.first_key]
-            self._unpinned_leaves.discard(leaf)
-            self._offer_for_eviction(leaf.parent)
-        self._pool.free(leaf.pages[kept:])
+        self.pool.free(leaf.pages[kept:])
         self.evictable_pages -= page_count
         if self._listener:
-            self._listener(Removed(leaf.keys[kept:]))
+            self._listener(Removed(leaf.keys[kept:], self.tier))
         leaf.end_block -= page_count
         if kept:
             leaf.keys, leaf.pages = leaf.keys[:kept], leaf.pages[:kept]
         else:
-            self._forget(leaf)
-
-    def _split(self, parent: Run, lower: Run, cut: int) -> Run:
-        upper = Run(lower.keys[:cut].copy(), lower.pages[:cut].copy(), parent, parent.end_block + cut)
-        upper.pins, upper.retention = lower.pins, lower.retention
-        lower.keys, lower.pages, lower.parent = lower.keys[cut:].copy(), lower.pages[cut:].copy(), upper
-        parent.children[upper.first_key] = upper
-        upper.children[lower.first_key] = lower
-        return upper
-
-    def _merge(self, upper: Run, lower: Run) -> None:
-        """Join two runs, so that a session's depth in the tree does not grow with its turns."""
-        assert upper.parent is not None
-        upper.parent.children[upper.first_key] = lower
-        lower.keys = np.concatenate([upper.keys, lower.keys])
-        lower.pages = np.concatenate([upper.pages, lower.pages])
-        lower.parent = upper.parent
-        self._forget(upper)
-
-    def _forget(self, run: Run) -> None:
-        # The parent link stays: a session's tip may still lead through here to what is left above.
-        run.keys, run.pages, run.children = self.root.keys, NO_PAGES, {}
+            del leaf.parent.children[leaf.first_key]
+            leaf.empty()
+            self._victims.discard(leaf)
+            self._offer(leaf.parent)

@@ -1,4 +1,4 @@
-"""A request as the engine sees it, and the work that the engine hands out."""
+"""A request as the engine sees it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -6,13 +6,13 @@ from enum import Enum, auto
 from warmturn.common.chains import KeyChain
 from warmturn.engine.eviction import Retention
 from warmturn.engine.pages import NO_PAGES, PageIds
-from warmturn.engine.prefix_cache import Run
+from warmturn.engine.runs import Run
 from warmturn.wire.kv import LegReport, SessionTurn
 
 
 class Phase(Enum):
     WAITING = auto()
-    PULLING = auto()
+    FETCHING = auto()
     RUNNING = auto()
     FINISHED = auto()
 
@@ -26,7 +26,9 @@ class Tally:
     ready_s: float | None = None
     started_s: float | None = None
     first_token_s: float | None = None
+    matched_tokens: int = 0
     cached_tokens: int = 0
+    restored_tokens: int = 0
     pulled_tokens: int = 0
     prefilled_tokens: int = 0
     preemptions: int = 0
@@ -54,6 +56,13 @@ class Request:
     # The block table. Pages up to `pinned.end_block` belong to the cache, the rest to this request.
     pages: PageIds = field(default_factory=lambda: NO_PAGES, init=False)
     pinned: Run | None = field(default=None, init=False)
+    # How far the cache has the same blocks. Without a checkpoint there, that is more than the request can use.
+    matched_blocks: int = field(default=0, init=False)
+    # A hybrid model's running state, and whether that has yet been written since the request took `pinned`'s.
+    state: PageIds = field(default_factory=lambda: NO_PAGES, init=False)
+    is_state_current: bool = field(default=False, init=False)
+    # By block, those that the cache has not been given yet, each with whether it is spare.
+    checkpoints: dict[int, tuple[PageIds, bool]] = field(default_factory=dict, init=False)
     abandoned: bool = field(default=False, init=False)
     tally: Tally = field(default_factory=Tally, init=False)
 
@@ -70,17 +79,26 @@ class Request:
         return self.pinned.end_block if self.pinned else 0
 
     @property
+    def current_state(self) -> PageIds:
+        return self.pinned.state_pages if self.pinned and not self.is_state_current else self.state
+
+    @property
+    def own_page_count(self) -> int:
+        checkpoint_pages = sum(len(pages) for pages, _ in self.checkpoints.values())
+        return len(self.pages) - self.shared_blocks + len(self.state) + checkpoint_pages
+
+    @property
     def rank(self) -> tuple[int, int]:
         return self.priority, self.arrival_index
 
-    def report(self, finished_s: float, page_bytes_per_token: int) -> LegReport:
+    def report(self, finished_s: float, pulled_bytes: int) -> LegReport:
         tally = self.tally
         assert tally.admitted_s is not None and tally.ready_s is not None
         assert tally.started_s is not None and tally.first_token_s is not None
         return LegReport(
             cached_tokens=tally.cached_tokens,
             pulled_tokens=tally.pulled_tokens,
-            pulled_bytes=tally.pulled_tokens * page_bytes_per_token,
+            pulled_bytes=pulled_bytes,
             computed_tokens=tally.prefilled_tokens,
             preemptions=tally.preemptions,
             admission_wait_s=tally.admitted_s - tally.arrived_s,
@@ -88,33 +106,6 @@ class Request:
             compute_wait_s=tally.started_s - tally.ready_s,
             prefill_s=tally.first_token_s - tally.started_s,
             decode_s=finished_s - tally.first_token_s,
+            restored_tokens=tally.restored_tokens,
+            matched_tokens=tally.matched_tokens,
         )
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Consecutive tokens of one request to compute in a step."""
-
-    request: Request
-    first_token: int
-    token_count: int
-    # The chunk reaches the last known token, so its logits give the next one.
-    samples: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One forward pass, decodes first. A step of decodes alone has the pages to run `repeats` times."""
-
-    chunks: list[Chunk]
-    repeats: int = 1
-
-
-@dataclass(frozen=True, slots=True)
-class Pull:
-    """Fetch the blocks of `keys` from `first_block` on into `pages`, which stay pinned until `finish_pull`."""
-
-    request: Request
-    keys: KeyChain
-    first_block: int
-    pages: PageIds

@@ -2,19 +2,24 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from warmturn.engine.prefix_cache import PrefixCache, Run
+from warmturn.engine.prefix_cache import PrefixCache
+from warmturn.engine.runs import Run
 from warmturn.wire.kv import SessionTurn
 
 # Past this the oldest session is forgotten. Its pages stay, and leave by eviction.
 _MAX_SESSIONS = 65_536
+_MAX_SIDE_TIPS = 1024
 
 
 @dataclass(slots=True)
 class _Session:
     turn: int
     tip: Run
+    # Where earlier turns ended that no later one went on from, as after an answer that the client rewrote.
+    # They would otherwise make the session's whole history look shared.
+    side_tips: list[Run] = field(default_factory=list)
 
 
 class SessionTips:
@@ -37,6 +42,9 @@ class SessionTips:
             session.turn = turn.turn
         elif tip is not self._cache.root:
             session.tip.tips -= 1
+            if session.tip is not tip and not any(run is session.tip for run in tip.lineage()):
+                left = [run for run in session.side_tips[-_MAX_SIDE_TIPS:] if len(run.pages)]
+                session.side_tips = [*left, session.tip]
             session.tip = tip
             tip.tips += 1
         if len(self._sessions) > _MAX_SESSIONS:
@@ -44,13 +52,18 @@ class SessionTips:
 
     def resident_blocks(self, session_id: str) -> int:
         session = self._sessions.get(session_id)
-        return next((run.end_block for run in session.tip.lineage()), 0) if session else 0
+        usable = (
+            (run for run in session.tip.lineage() if run.checkpoint or not self._cache.has_state) if session else ()
+        )
+        return next((run.end_block for run in usable), 0)
+
+    def may_drop(self, turn: SessionTurn) -> bool:
+        return turn.session_id in self._sessions and self._sessions[turn.session_id].turn <= turn.turn
 
     def drop(self, turn: SessionTurn) -> int:
-        """Free a session that left at `turn`, unless a newer turn has come since. Returns the pages freed."""
-        session = self._sessions.get(turn.session_id)
-        if session is None or session.turn > turn.turn:
+        """Free a session that left at `turn`, unless a newer turn has come since. Returns the blocks freed."""
+        if not self.may_drop(turn):
             return 0
-        del self._sessions[turn.session_id]
+        session = self._sessions.pop(turn.session_id)
         session.tip.tips -= 1
-        return self._cache.drop(session.tip)
+        return sum(map(self._cache.drop, [*session.side_tips, session.tip]))

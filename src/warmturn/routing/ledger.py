@@ -9,6 +9,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 _STRETCH_TOKENS = 128
 # Against a worker that reports stores and no removals. Real caches have far fewer.
@@ -59,8 +60,10 @@ class Ledger:
             # It goes on from what is left of the stretch after its last mark.
             above = chain.tip
         first_token, stride = above.end_token if above else 0, max(1, _STRETCH_TOKENS // max(block_tokens, 1))
-        for start in range(0, len(hashes), stride):
-            *inner, last = hashes[start : start + stride]
+        # Stretches end at the same tokens each time, so blocks that come back from another tier find their marks.
+        cuts = [0, *range(stride - first_token // max(block_tokens, 1) % stride, len(hashes), stride), len(hashes)]
+        for start, end in pairwise(cuts):
+            *inner, last = hashes[start:end]
             end_token = first_token + (start + len(inner) + 1) * block_tokens
             above = self._marks.setdefault(last, _Mark(above, end_token, (place,), array("q", map(hash, inner))))
         assert above is not None

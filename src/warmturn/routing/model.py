@@ -51,6 +51,8 @@ class WorkerSpec:
     pulls: bool = True
     drops: bool = True
     evicts_on_hint: bool = True
+    # Its host tier holds what the device does, and older prefixes besides.
+    host_capacity_tokens: int = 0
 
 
 class Prompt(Struct, frozen=True, eq=False):

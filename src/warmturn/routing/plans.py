@@ -25,6 +25,8 @@ class Turn(Struct, frozen=True):
     session: Session
     # Tokens of this prompt on each worker, by the router's belief.
     cached: dict[str, int]
+    # Of those, the ones that only its host tier has.
+    on_host: dict[str, int]
 
 
 class Planner:

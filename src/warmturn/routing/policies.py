@@ -22,6 +22,8 @@ class Candidate(Struct, frozen=True, gc=False):
     # The prompts of its requests in flight, which every decode step reads.
     context_tokens: int
     sessions: int
+    # Of the cached tokens, those that it has to bring back from its host tier.
+    host_tokens: int = 0
 
 
 class Policy(Protocol):
@@ -49,6 +51,7 @@ class KvAware:
 
     # A token of context in the running batch weighs this much beside a token to prefill.
     CONTEXT_WEIGHT = 0.05
+    HOST_WEIGHT = 0.05
 
     def pick(self, candidates: Sequence[Candidate], starts_session: bool) -> Candidate:
         if starts_session:
@@ -62,6 +65,7 @@ class KvAware:
             + (0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens)
             + each.queued_prefill_tokens
             + weight * each.context_tokens
+            + self.HOST_WEIGHT * each.host_tokens
             for each in candidates
         ]
         least = min(work_tokens)

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 
 from warmturn.common.chains import KeyChain, shared_length
-from warmturn.routing.model import Prompt
+from warmturn.routing.model import Prompt, WorkerSpec
 
 # Bounds the tree even when prompts are tiny and caches huge.
 _LEAST_TOKENS_PER_SPAN = 16
@@ -161,6 +161,43 @@ class Residency:
         span.holders.remove(worker)
         if not span.holders and span.parent:
             del span.parent.children[span.keys.item(0)]
+
+
+class TieredResidency(Residency):
+    """What workers have in any tier. For those with a host tier, a second tree tells what is on the device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_device = Residency()
+
+    def track_tiers(self, spec: WorkerSpec) -> None:
+        self.track(spec.name, max(spec.capacity_tokens, spec.host_capacity_tokens))
+        if spec.host_capacity_tokens > spec.capacity_tokens:
+            self._on_device.track(spec.name, spec.capacity_tokens)
+
+    def forget(self, worker: str) -> None:
+        super().forget(worker)
+        self._on_device.forget(worker)
+
+    def add(self, worker: str, prompt: Prompt) -> None:
+        super().add(worker, prompt)
+        if worker in self._on_device._holdings:
+            self._on_device.add(worker, prompt)
+
+    def drop(self, worker: str, prompt: Prompt) -> None:
+        super().drop(worker, prompt)
+        if worker in self._on_device._holdings:
+            self._on_device.drop(worker, prompt)
+
+    def host_only_tokens(self, prompt: Prompt, matches: list[tuple[int, set[str]]]) -> dict[str, int]:
+        """Of each worker's match, what it would have to bring back first."""
+        if not (tiered := self._on_device._holdings):
+            return {}
+        anywhere = {worker: count for count, holders in matches for worker in holders if worker in tiered}
+        on_device = {worker: count for count, holders in self._on_device.matches(prompt) for worker in holders}
+        return {
+            worker: prompt.tokens_in(max(0, count - on_device.get(worker, 0))) for worker, count in anywhere.items()
+        }
 
 
 def _attach(span: _Span) -> None:

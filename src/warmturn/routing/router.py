@@ -15,7 +15,7 @@ from warmturn.routing.loads import Charge, Loads, WorkerLoad
 from warmturn.routing.model import NoRoute, Prompt, Route, RouteKind, WorkerSpec
 from warmturn.routing.plans import Planner, Turn
 from warmturn.routing.policies import POLICIES, Candidate, Policy
-from warmturn.routing.residency import Residency
+from warmturn.routing.residency import TieredResidency
 from warmturn.routing.roster import Roster
 from warmturn.routing.sessions import Sessions
 from warmturn.routing.settings import Mechanism, RoutingSettings
@@ -42,7 +42,7 @@ class Router:
         self._threshold_tokens = settings.direct_max_uncached_tokens()
         self._planner = Planner(settings)
         self._prefill_policy, self._answer_policy = POLICIES[settings.policy_name](), POLICIES[settings.policy_name]()
-        self._residency = Residency()
+        self._residency = TieredResidency()
         self._sessions = Sessions()
         self._flights: dict[Route, _Flight] = {}
         for worker in workers:
@@ -52,7 +52,7 @@ class Router:
         """A worker that is added again has restarted or been flushed, so its cache is taken to be empty."""
         self.roster.add(spec)
         self.loads.setdefault(spec.name, WorkerLoad())
-        self._residency.track(spec.name, spec.capacity_tokens)
+        self._residency.track_tiers(spec)
         self._sessions.note_empty(spec.name)
 
     def remove_worker(self, name: str) -> None:
@@ -101,7 +101,7 @@ class Router:
         if session.home and session.home in cached:
             at_home = max((key_count for key_count, holders in matches if session.home in holders), default=0)
             cached[session.home] = session.cached_at_home(prompt, at_home)
-        turn = Turn(prompt, session_id, replace(session), cached)
+        turn = Turn(prompt, session_id, replace(session), cached, self._residency.host_only_tokens(prompt, matches))
         worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
         return self._depart(turn, worker, prefillers, answerers, None)
 
@@ -208,6 +208,7 @@ class Router:
                 load.queued_prefill_tokens,
                 load.context_tokens,
                 sessions.get(name, 0),
+                turn.on_host.get(name, 0),
             )
             for name in [spec.name for spec in specs]
         ]

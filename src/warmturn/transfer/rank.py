@@ -28,8 +28,10 @@ class Rank:
     ) -> None:
         self.memory = memory
         self.index = index
-        self._backend = backend
-        mapping = memory.mapping()
+        self._backend: Backend = backend
+        self._host = host
+        self._rdma_devices = rdma_devices
+        mapping, *self._for_host_tiers = memory.mappings()
         self._transports: list[Transport] = [mapping, TcpTransport(memory)]
         if backend == "nixl":
             self._transports.append(LibraryTransport(backend, memory, NixlSession.opener(memory, host)))
@@ -42,17 +44,23 @@ class Rank:
             f"the transfer backend {backend} is not for KV on this device: use {mapping.name} or tcp",
         )
 
+    @property
+    def _maps_peers(self) -> bool:
+        return self._backend in ("auto", self._transports[0].name)
+
+    def with_memory(self, memory: Memory) -> "Rank":
+        """For this rank's host tier."""
+        backend = "auto" if self._maps_peers else self._backend
+        return Rank(memory, backend, index=self.index, host=self._host, rdma_devices=self._rdma_devices)
+
     def handles(self) -> dict[str, bytes]:
         """TCP shows a peer only what was offered to it. The others show all, so they are named only if wanted."""
         wanted = [each for each in self._transports if self._backend in ("auto", each.name) or each.name == "tcp"]
         return {each.name: handle for each in wanted if (handle := each.handle()) is not None}
 
     def attach(self, peer: RankCard, terms: Terms) -> tuple[str, Link | Mapped]:
-        for each in self._transports:
-            if (
-                self._backend in ("auto", each.name)
-                and each.name in peer.handles
-                and (link := each.attach(peer, terms))
-            ):
+        usable = [each for each in self._transports if self._backend in ("auto", each.name)]
+        for each in [*self._for_host_tiers, *usable] if self._maps_peers else usable:
+            if each.name in peer.handles and (link := each.attach(peer, terms)):
                 return each.name, link
         raise TransferError(f"the source's pool is out of reach for {self._backend}; use tcp or auto")

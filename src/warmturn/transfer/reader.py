@@ -80,11 +80,11 @@ class Reader:
         offered = {group: BlockTable.unpacked(table) for group, table in offer.tables.items()}
         # Leases spread over replicas, and so do the ranks under one lease.
         replica = zlib.crc32(offer.lease_id.encode()) + rank.index
-        plan = plan_copies(
-            peer.layouts, offered, rank.memory.layout, tables, range(first_token, offer.end_token), replica
-        )
+        ranks, tokens = peer.ranks_with(offered), range(first_token, offer.end_token)
+        plan = plan_copies([peer.layouts[each] for each in ranks], offered, rank.memory.layout, tables, tokens, replica)
+        by_lane = {peer.lanes[ranks[index]]: copies for index, copies in plan.items()}
         try:
-            transport = self._carry_out({peer.lanes[index]: copies for index, copies in plan.items()}, offer.lease_id)
+            transport = self._carry_out(by_lane, offer.lease_id)
         except TransferError:
             raise
         except Exception as error:

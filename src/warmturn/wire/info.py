@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from warmturn.wire.kv import Load, PageCounts
+from warmturn.wire.kv import Load, PageCounts, PromptTokens
 
 
 class StepTimes(Struct, frozen=True):
@@ -35,6 +35,9 @@ class WorkerProfile(Struct, frozen=True):
     kv_bytes_per_token: int
     estimated_step_times: StepTimes
     versions: dict[str, str]
+    host_capacity_tokens: int = 0
+    # A hybrid model's recurrent state, in whole pages.
+    state_bytes: int = 0
 
 
 class KvEventSource(Struct, frozen=True):
@@ -52,6 +55,8 @@ class ServerInfo(Struct, frozen=True):
     pulled_bytes: dict[str, int]
     failed_pulls: int
     kv_events: KvEventSource | None
+    prompt_tokens: PromptTokens | None = None
+    host_pages: PageCounts | None = None
 
 
 class ModelCard(Struct, frozen=True):

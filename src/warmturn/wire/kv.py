@@ -1,14 +1,23 @@
 """What routers and workers tell each other about caches, over HTTP."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 # Our vLLM plug-in makes itself known to a router by this gauge.
 PLUGIN_PORT_METRIC = "vllm:warmturn_kv_port"
+PLUGIN_HOST_METRIC = "vllm:warmturn_host_capacity_tokens"
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class Tier(StrEnum):
+    """Spelt as KV events spell their `medium`."""
+
+    DEVICE = "GPU"
+    HOST = "CPU"
 
 
 class SessionTurn(Struct, frozen=True):
@@ -30,6 +39,10 @@ class LegReport(Struct, frozen=True, omit_defaults=True):
     compute_wait_s: float
     prefill_s: float
     decode_s: float
+    # Of the cached tokens, those that came back from the host tier.
+    restored_tokens: int = 0
+    # Tokens whose KV was here. A hybrid model can use them only up to a checkpoint, so fewer may count as cached.
+    matched_tokens: int = 0
     transport: str | None = None
     # Why a pull brought nothing, so that the worker computed those tokens instead.
     pull_error: str | None = None
@@ -92,6 +105,21 @@ class PageCounts(Struct, frozen=True):
     free: int
     cached: int
     pinned: int
+
+
+class PromptTokens(Struct):
+    """Since a worker's start. Each is a part of the one before."""
+
+    total: int = 0
+    matched: int = 0
+    usable: int = 0
+    restored: int = 0
+
+    def add(self, total: int, matched: int, usable: int, restored: int) -> None:
+        self.total += total
+        self.matched += matched
+        self.usable += usable
+        self.restored += restored
 
 
 class Load(Struct, frozen=True):

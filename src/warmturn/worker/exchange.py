@@ -1,4 +1,4 @@
-"""A worker's two ends of the connector: it lends its pages to peers, and pulls theirs."""
+"""All of a worker's copies of KV: it lends its pages to peers, pulls theirs, and moves its own between its tiers."""
 
 import asyncio
 import socket
@@ -8,19 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from warmturn.common.network import ALL_ADDRESSES
+from warmturn.common.network import ALL_ADDRESSES, listen, port_of, reachable_host
 from warmturn.engine.core import Engine
-from warmturn.engine.prefix_cache import Run
-from warmturn.engine.request import Pull
+from warmturn.engine.work import Fetch, Move
 from warmturn.transfer.plan.tables import BlockTable, unpack_array
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lender import Loan
 from warmturn.transfer.rank import Backend, Rank
 from warmturn.transfer.reader import Pulled, Reader
 from warmturn.transfer.source import Source
+from warmturn.transfer.tiers import Mover, on_host, tables_in
+from warmturn.wire.kv import Tier
 from warmturn.worker.block_keys import KEY_DTYPE
 from warmturn.worker.generation import PullOrder
-from warmturn.worker.page_layout import ATTENTION
+from warmturn.worker.page_layout import ATTENTION, STATE
 from warmturn.worker.runner import LoadedModel
 
 Result = TypeVar("Result")
@@ -40,25 +41,38 @@ class Exchange:
         host, terms = listening.getsockname()[0], Terms(model.fingerprint.hex())
         rank = Rank(model.memory, backend, host=socket.gethostname() if host in ALL_ADDRESSES else host)
         self._reader = Reader(terms, rank)
-        self._source = Source(terms, listening, lend=self._lend, rank=rank)
+        self._host_sources = []
+        if model.limits.host_page_count:
+            self.mover = Mover(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
+            host_rank, lender = rank.with_memory(self.mover.host), (reachable_host(host), port_of(listening))
+            self._host_sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
+        cards = [source.card for source in self._host_sources]
+        self._source = Source(terms, listening, lend=self._lend, rank=rank, cards=cards)
         self._pull_threads = ThreadPoolExecutor(model.limits.max_running_requests, "kv-pull")
+        # The bus carries both ways at once. Within one way, the first to come is best served first.
+        self._move_threads = {tier: ThreadPoolExecutor(1, "kv-move") for tier in Tier}
 
     @property
     def port(self) -> int:
         return self._source.address[1]
 
     def close(self) -> None:
-        self._source.close()
+        for source in (self._source, *self._host_sources):
+            source.close()
         self._reader.close()
-        self._pull_threads.shutdown(wait=False)
+        for threads in (self._pull_threads, *self._move_threads.values()):
+            threads.shutdown(wait=False)
 
-    async def pull(self, order: PullOrder, pull: Pull) -> Pulled:
-        tables = {ATTENTION: BlockTable(pull.pages, pull.first_block)}
-        first_token = pull.first_block * self._engine.limits.block_tokens
+    async def move(self, move: Move) -> None:
+        await self._loop.run_in_executor(self._move_threads[move.target], self.mover.carry_out, move)
+
+    async def pull(self, order: PullOrder, fetch: Fetch) -> Pulled:
+        tables = {ATTENTION: BlockTable(fetch.pages, fetch.first_block), STATE: BlockTable(fetch.state)}
+        first_token = fetch.first_block * self._engine.limits.block_tokens
         call = partial(
             self._reader.pull,
             order.source,
-            pull.keys.tobytes(),
+            fetch.keys.tobytes(),
             tables,
             first_token,
             hold_id=order.hold_id,
@@ -75,11 +89,15 @@ class Exchange:
 
     def _lend(self, keys: bytes, hold_id: str | None) -> Loan:
         def lend() -> Loan:
-            lent: Run = self._engine.lend(unpack_array(keys, KEY_DTYPE), hold_id)
+            lent = self._engine.tiers.lend(unpack_array(keys, KEY_DTYPE), hold_id)
+            end_token = lent.tip.end_block * self._engine.limits.block_tokens
+            tables = {ATTENTION: BlockTable(lent.tip.pages_from(0))}
+            if lent.tip.checkpoint:
+                tables[STATE] = BlockTable(lent.tip.state_pages, position=end_token)
             return Loan(
-                lent.end_block * self._engine.limits.block_tokens,
-                {ATTENTION: BlockTable(lent.pages_from(0))},
-                lambda drop: self._call_on_loop(partial(self._engine.give_back, lent, drop)),
+                end_token,
+                tables_in(lent.cache.tier, tables),
+                lambda drop: self._call_on_loop(partial(self._engine.tiers.give_back, lent, drop)),
             )
 
         return self._call_on_loop(lend)

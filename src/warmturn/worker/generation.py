@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from warmturn.engine.eviction import Retention
-from warmturn.engine.request import Chunk, Request
+from warmturn.engine.request import Request
+from warmturn.engine.work import Chunk
 from warmturn.wire.errors import ApiError
 from warmturn.wire.kv import LegReport, SessionTurn
 from warmturn.wire.transfer import Address
@@ -76,6 +77,7 @@ class Generation:
             hold_id=job.hold_id,
             retention=job.retention,
         )
+        self.pulled_bytes = 0
         self.transport: str | None = None
         self.pull_error = job.pull_error
         self.matched_stop: str | int | None = None
@@ -92,7 +94,7 @@ class Generation:
         if self.request.output_tokens < self.job.min_tokens and self.job.stop_ids:
             sampling = replace(sampling, banned_ids=tuple(self.job.stop_ids))
         token_ids = self._token_ids[chunk.first_token : chunk.first_token + chunk.token_count]
-        return Work(token_ids, chunk.first_token, self.request.pages, sampling if chunk.samples else None)
+        return Work(token_ids, chunk.first_token, self.request.pages, sampling if chunk.samples else None, chunk.state)
 
     def accept(self, sampled: Sampled) -> None:
         """Take the next token, before the engine hears of the step that chose it."""

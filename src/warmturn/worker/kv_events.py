@@ -47,7 +47,7 @@ class KvEventPublisher:
         event: dict[str, object] = {
             "type": "BlockRemoved",
             "block_hashes": change.keys.tolist(),
-            "medium": "GPU",
+            "medium": change.tier,
         }
         if isinstance(change, Stored):
             event |= {

@@ -111,4 +111,6 @@ def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
         kv_bytes_per_token=layout.bytes_per_token,
         estimated_step_times=estimate_step_times(model.shape, model.hardware, layout.element_bytes),
         versions={"warmturn": __version__, **model.versions},
+        host_capacity_tokens=model.limits.host_page_count * layout.block_tokens,
+        state_bytes=layout.state_pages * layout.page_bytes,
     )

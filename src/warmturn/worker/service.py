@@ -8,7 +8,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from warmturn.engine.core import Engine
 from warmturn.engine.prefix_cache import CacheListener
-from warmturn.engine.request import Phase, Pull, Request, Step
+from warmturn.engine.request import Phase, Request
+from warmturn.engine.work import Fetch, Move, Step
 from warmturn.transfer.rank import Backend
 from warmturn.wire.errors import ApiError
 from warmturn.worker.block_keys import BlockHasher
@@ -47,6 +48,7 @@ class Worker:
         self.exchange = Exchange(model, self.engine, kv_listener, transfer_backend, self.poke)
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._pulls: set[asyncio.Task[None]] = set()
+        self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
         self._holders_changed = asyncio.Event()
 
@@ -87,21 +89,31 @@ class Worker:
     def poke(self) -> None:
         """Act on a change in requests or in free pages."""
         for pull in self.engine.admit(time.monotonic()):
-            task = self._loop.create_task(self._pull(pull, self._generations[pull.request]))
-            self._pulls.add(task)
-            task.add_done_callback(self._pulls.discard)
+            self._start(self._pull(pull, self._generations[pull.request]), self._pulls)
+        for move in self.engine.tiers.new_moves():
+            self._start(self._move(move), self._moves)
         self._may_have_work.set()
+
+    async def wait_for_moves(self) -> None:
+        """For those that have begun. The last turn's pages may still be on their way to the host."""
+        if self._moves:
+            await asyncio.wait(self._moves)
 
     async def wait_for_hold(self, hold_id: str) -> None:
         """Return once the hold exists, or once its request has failed or is too late in coming."""
         seen, deadline_s = False, time.monotonic() + _HOLDER_ARRIVAL_S
         with suppress(TimeoutError):
-            while hold_id not in self.engine.holds:
+            while hold_id not in self.engine.tiers.holds:
                 in_progress = any(request.hold_id == hold_id for request in self._generations)
                 if seen and not in_progress:
                     return
                 seen = in_progress
                 await asyncio.wait_for(self._holders_changed.wait(), None if seen else deadline_s - time.monotonic())
+
+    def _start(self, copy: Coroutine[None, None, None], running: set[asyncio.Task[None]]) -> None:
+        task = self._loop.create_task(copy)
+        running.add(task)
+        task.add_done_callback(running.discard)
 
     def _announce_holder(self, job: Job) -> None:
         if job.hold_id:
@@ -109,7 +121,7 @@ class Worker:
             self._holders_changed = asyncio.Event()
 
     async def _sleep_until_poked(self) -> None:
-        deadline_s = self.engine.holds.next_deadline_s
+        deadline_s = self.engine.tiers.holds.next_deadline_s
         with suppress(TimeoutError):
             async with asyncio.timeout(None if deadline_s is None else deadline_s - time.monotonic()):
                 await self._may_have_work.wait()
@@ -128,10 +140,20 @@ class Worker:
             if generation.matched_stop is not None:
                 self.engine.stop(request, now_s)
             if request.phase is Phase.FINISHED:
-                leg = request.report(now_s, self.model.layout.bytes_per_token)
+                leg = request.report(now_s, generation.pulled_bytes if request.tally.pulled_tokens else 0)
                 generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
 
-    async def _pull(self, pull: Pull, generation: Generation) -> None:
+    async def _move(self, move: Move) -> None:
+        has_succeeded = False
+        try:
+            await self.exchange.move(move)
+            has_succeeded = True
+        except Exception as error:
+            log.warning("a copy between the tiers failed, so its tokens may be computed again: %s", error)
+        self.engine.finish_move(move, time.monotonic(), has_succeeded)
+        self.poke()
+
+    async def _pull(self, pull: Fetch, generation: Generation) -> None:
         assert generation.job.pull is not None
         block_count = 0
         try:
@@ -142,6 +164,6 @@ class Worker:
             generation.pull_error = str(error)
         else:
             block_count = pulled.end_token // self.model.limits.block_tokens - pull.first_block
-            generation.transport = pulled.transport
-        self.engine.finish_pull(pull, block_count, time.monotonic())
+            generation.transport, generation.pulled_bytes = pulled.transport, pulled.byte_count
+        self.engine.finish_fetch(pull, block_count, time.monotonic())
         self.poke()

@@ -34,7 +34,7 @@ class ModelSettings:
     kv_cache_bytes: str | None = None
     """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
     host_cache_bytes: str | None = None
-    """A second tier of KV cache per worker, in host memory."""
+    """A second tier of KV cache per worker, in host memory. It holds a copy of the first, so make it larger."""
     transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] | None = None
     """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
 
@@ -47,9 +47,6 @@ class ModelSettings:
         for name in ("kv_cache_bytes", "host_cache_bytes"):
             size = getattr(self, name)
             require(size is None or parse_bytes(size) > 0, f"{flag_name(name)} must be above 0")
-        require(
-            not self.is_ours or self.host_cache_bytes is None, "--host-cache-bytes: built-in workers have no host tier"
-        )
         if backends := _BACKENDS.get(self.engine):
             require(
                 self.transfer_backend in (None, *backends),
@@ -78,6 +75,10 @@ class ModelSettings:
             self.engine == "timed" or all(map(importlib.util.find_spec, ("torch", "transformers"))),
             "the built-in worker needs PyTorch: install warmturn with its `worker` extra, or use --engine timed",
         )
+
+    @property
+    def host_bytes(self) -> int:
+        return parse_bytes(self.host_cache_bytes) if self.host_cache_bytes else 0
 
     def cache_bytes(self, default: int) -> int:
         return default if self.kv_cache_bytes is None else parse_bytes(self.kv_cache_bytes)

@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.hardware import H100, H100_MEMORY_BYTES, LINK_BYTES_PER_S
+from warmturn.cost.hardware import H100, H100_MEMORY_BYTES, HOST_BYTES_PER_S, LINK_BYTES_PER_S
 from warmturn.cost.shapes import bundled_configs, find_config, shape_of
 from warmturn.cost.steps import estimate_step_times, step_seconds
 from warmturn.transfer.transports.modelled import ModelledMemory
@@ -49,12 +49,12 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     layout = page_layout(shape, dtype)
     weight_bytes = (shape.layer_parameters + 2 * shape.embedding_parameters) * layout.element_bytes
     spare_bytes = int(H100_MEMORY_BYTES * _USABLE_MEMORY_SHARE) - weight_bytes
-    limits = engine_limits(layout, model.cache_bytes(spare_bytes), settings, GPU_STEP_TOKENS)
+    limits = engine_limits(layout, model, settings, spare_bytes, GPU_STEP_TOKENS)
     return LoadedModel(
         engine_id=engine_id,
         runner=TimedRunner(estimate_step_times(shape, H100, layout.element_bytes)),
         layout=layout,
-        memory=ModelledMemory(layout.of_pool(limits.page_count), LINK_BYTES_PER_S),
+        memory=ModelledMemory(layout.of_pool(limits.page_count), LINK_BYTES_PER_S, HOST_BYTES_PER_S),
         tokenizer=ByteTokenizer(),
         shape=shape,
         limits=limits,

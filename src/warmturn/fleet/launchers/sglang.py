@@ -105,7 +105,7 @@ def _cache_tokens(fleet: Fleet) -> int | None:
 def _host_gigabytes(fleet: Fleet, seat: Seat) -> int | None:
     if fleet.model.host_cache_bytes is None:
         return None
-    gigabytes = parse_bytes(fleet.model.host_cache_bytes) // seat.tp_size // 10**9
+    gigabytes = fleet.model.host_bytes // seat.tp_size // 10**9
     require(gigabytes > 0, "--host-cache-bytes: SGLang takes whole GB for each rank, so give at least 1GB for each")
     return gigabytes
 

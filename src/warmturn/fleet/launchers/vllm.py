@@ -85,12 +85,12 @@ def _connector(fleet: Fleet, seat: Seat) -> Json | None:
 
 
 def _plugin(fleet: Fleet, seat: Seat, is_here: bool) -> Json:
-    require(fleet.model.host_cache_bytes is None, "--host-cache-bytes: our vLLM plug-in has no host tier")
     given = {
         "host": seat.host.host,
         "port": seat.bootstrap_port,
         "backend": fleet.transfer_backend,
         "rdma_devices": fleet.engine.ib_device,
+        "host_cache_bytes": fleet.model.host_bytes,
     }
     module = "warmturn_vllm" if is_here else "warmturn.vllm"
     config = _config("WarmturnConnector", "kv_both", **{name: value for name, value in given.items() if value})
@@ -112,7 +112,7 @@ def _host_tier(fleet: Fleet, seat: Seat) -> Json | None:
     if fleet.model.host_cache_bytes is None:
         return None
     require(fleet.model.device != "cpu", "--host-cache-bytes: vLLM's own host tier does not start on a CPU")
-    tier: Json = {"cpu_bytes_to_use": parse_bytes(fleet.model.host_cache_bytes), "offload_prompt_only": False}
+    tier: Json = {"cpu_bytes_to_use": fleet.model.host_bytes, "offload_prompt_only": False}
     if seat.role is Role.DIRECT and seat.bootstrap_port:
         peers = {"type": "p2p", "host": seat.address, "port": seat.bootstrap_port}
         tier |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [peers]}

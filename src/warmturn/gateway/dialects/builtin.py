@@ -26,8 +26,11 @@ from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList
 
 class Builtin(Dialect):
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
-        assert card.warmturn is not None
-        spec = WorkerSpec(name, address.role, card.warmturn.capacity_tokens)
+        profile = card.warmturn
+        assert profile is not None
+        spec = WorkerSpec(
+            name, address.role, profile.capacity_tokens, host_capacity_tokens=profile.host_capacity_tokens
+        )
         info = decoded(await fetch(f"{address.url}/server_info"), ServerInfo)
         told, events = info and info.kv_events, None
         if told and (port := port_in(told.endpoint)):

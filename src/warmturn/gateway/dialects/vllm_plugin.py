@@ -10,7 +10,7 @@ from warmturn.gateway.dialects.base import PARAMS_FIELD, Address, Fetch, Legs, U
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.wire.bodies import split_fields
 from warmturn.wire.info import ModelCard
-from warmturn.wire.kv import PLUGIN_PORT_METRIC, KvTransferParams, SessionTurn
+from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferParams, SessionTurn
 from warmturn.wire.prometheus import MetricsPage
 
 
@@ -25,11 +25,14 @@ class VllmPlugin(VllmRelayed):
         self._ports = ports
 
     async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
-        host = URL(address.url).host or ""
+        host, page = URL(address.url).host or "", MetricsPage(await fetch(f"{address.url}/metrics") or b"")
+        host_tokens = int(
+            max((each.value for each in page.samples(PLUGIN_HOST_METRIC) if each.value < 2**53), default=0)
+        )
         return [
             replace(
                 worker,
-                spec=replace(worker.spec, takes_handoff=True, pulls=True, drops=True),
+                spec=replace(worker.spec, takes_handoff=True, pulls=True, drops=True, host_capacity_tokens=host_tokens),
                 bootstrap_url=url_of(host, self._ports[str(worker.rank or 0)], "tcp"),
             )
             for worker in await super().describe(name, address, card, fetch)

@@ -5,9 +5,10 @@ PyTorch's own sharing counts references in a file under /dev/shm, which a killed
 
 import ctypes
 import weakref
-from functools import cache
 
 from msgspec import Struct
+
+from warmturn.transfer.device.driver import driver
 
 _HANDLE_BYTES = 64
 _ENABLE_PEER_ACCESS = 1
@@ -29,16 +30,16 @@ class MappedAllocation:
     def __init__(self, base_address: int, offset_bytes: int) -> None:
         self.address = base_address + offset_bytes
         context = ctypes.c_void_p()
-        _driver().cuCtxGetCurrent(ctypes.byref(context))
+        driver().cuCtxGetCurrent(ctypes.byref(context))
         weakref.finalize(self, _unmap, context, base_address).atexit = False
 
 
 def export_allocation(address: int) -> CudaIpcHandle | None:
     """None for memory that cannot be shared, such as PyTorch's expandable segments."""
     base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _MemoryHandle()
-    if _driver().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)):
+    if driver().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)):
         return None
-    if _driver().cuIpcGetMemHandle(ctypes.byref(handle), base):
+    if driver().cuIpcGetMemHandle(ctypes.byref(handle), base):
         return None
     return CudaIpcHandle(bytes(handle), address - base.value)
 
@@ -48,20 +49,15 @@ def map_allocation(exported: CudaIpcHandle, size_bytes: int) -> MappedAllocation
     if len(exported.handle) != _HANDLE_BYTES:
         return None
     base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _MemoryHandle.from_buffer_copy(exported.handle)
-    if _driver().cuIpcOpenMemHandle_v2(ctypes.byref(base), handle, _ENABLE_PEER_ACCESS):
+    if driver().cuIpcOpenMemHandle_v2(ctypes.byref(base), handle, _ENABLE_PEER_ACCESS):
         return None
     mapped = MappedAllocation(base.value, exported.offset_bytes)
-    _driver().cuMemGetAddressRange_v2(None, ctypes.byref(size), base)
+    driver().cuMemGetAddressRange_v2(None, ctypes.byref(size), base)
     return mapped if 0 <= exported.offset_bytes <= size.value - size_bytes else None
 
 
 def _unmap(context: ctypes.c_void_p, base_address: int) -> None:
     # Any thread may drop the last reference, and a thread starts without a context.
-    _driver().cuCtxPushCurrent_v2(context)
-    _driver().cuIpcCloseMemHandle(ctypes.c_uint64(base_address))
-    _driver().cuCtxPopCurrent_v2(None)
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    driver().cuCtxPushCurrent_v2(context)
+    driver().cuIpcCloseMemHandle(ctypes.c_uint64(base_address))
+    driver().cuCtxPopCurrent_v2(None)

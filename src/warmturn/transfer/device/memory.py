@@ -1,22 +1,28 @@
 """KV on a GPU. Its copies run on streams of their own, beside the forward passes."""
 
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import cycle
 
 import msgspec
 import numpy as np
 import torch
 
+from warmturn.transfer.device import driver
 from warmturn.transfer.device.copy import copy_together
 from warmturn.transfer.device.ipc import CudaIpcHandle, export_allocation, map_allocation
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Mapped, handle_in
+from warmturn.transfer.transports.base import Batches, Link, Mapped, Memory, Transport, handle_in
+from warmturn.transfer.transports.host import HostMemory, SharedMemory, copy_between
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
 _STAGE_BYTES = 8 * 2**20
+# A step's own small copies wait behind one batch at most.
+_BATCH_COPIES, _BATCH_BYTES = 1024, 128 * 2**20
 
 
 class DeviceMemory:
@@ -39,8 +45,29 @@ class DeviceMemory:
     def select_device(self) -> None:
         torch.cuda.set_device(self.device)
 
-    def mapping(self) -> "_CudaIpc":
-        return _CudaIpc(self)
+    def mappings(self) -> list[Transport]:
+        return [_CudaIpc(self), _PeerHostTier(self)]
+
+    def host_tier(self, layout: Layout) -> HostMemory:
+        host = HostMemory(layout)
+        with self.own_stream() as stream:
+            stream.synchronize()
+            for address, region in zip(host.addresses, host.regions, strict=True):
+                driver.pin(address, len(region))
+                weakref.finalize(host, driver.unpin, address).atexit = False
+        return host
+
+    def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
+        with self.own_stream() as stream:
+            for copies in plan:
+                for on_host, on_device, lengths in copies.descriptors(_BATCH_COPIES, _BATCH_BYTES):
+                    sides = [
+                        on_host + host.addresses[copies.source.region],
+                        on_device + self.addresses[copies.target.region],
+                    ]
+                    sources, targets = sides[::-1] if is_outgoing else sides
+                    stream.synchronize()
+                    driver.copy_batch(sources, targets, lengths, stream.cuda_stream)
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
         with self.own_stream():
@@ -71,7 +98,7 @@ class DeviceMemory:
         """While one batch is being sent, the next is packed and brought to the host."""
         with self.own_stream():
             ready: list[_Stage] = []
-            for batch, stage in self._staged(ranges):
+            for batch, stage in self._staged(ranges, _STAGE_BYTES):
                 self._copy(batch, self.addresses[ranges.region], batch.packed(), stage.packed.data_ptr())
                 stage.pinned.copy_(stage.packed, non_blocking=True)
                 stage.idle.record()
@@ -79,16 +106,16 @@ class DeviceMemory:
                 ready = [stage]
             yield from ([each.wait_for_host()] for each in ready)
 
-    def incoming(self, ranges: Ranges) -> Batches:
+    def incoming(self, ranges: Ranges, stage_bytes: int = _STAGE_BYTES) -> Batches:
         with self.own_stream():
-            for batch, stage in self._staged(ranges):
+            for batch, stage in self._staged(ranges, stage_bytes):
                 yield [stage.wait_for_host()]
                 stage.packed.copy_(stage.pinned, non_blocking=True)
                 self._copy(batch.packed(), stage.packed.data_ptr(), batch, self.addresses[ranges.region])
                 stage.idle.record()
 
-    def _staged(self, ranges: Ranges) -> Iterator[tuple[Ranges, "_Stage"]]:
-        size = min(ranges.total_bytes, max(_STAGE_BYTES, ranges.bytes_per_base))
+    def _staged(self, ranges: Ranges, stage_bytes: int) -> Iterator[tuple[Ranges, "_Stage"]]:
+        size = min(ranges.total_bytes, max(stage_bytes, ranges.bytes_per_base))
         stages = [_Stage(size, self.device) for _ in range(2)]
         for batch, stage in zip(ranges.batches(size), cycle(stages)):
             stage.packed, stage.pinned = stage.packed[: batch.total_bytes], stage.pinned[: batch.total_bytes]
@@ -138,3 +165,26 @@ class _CudaIpc:
             stream.synchronize()
             mapped = [each for handle, size in regions if (each := map_allocation(handle, size))]
         return Mapped(mapped) if len(mapped) == len(peer.layout.region_bytes) else None
+
+
+class _PeerHostTier:
+    """Shared memory of another process. It is not pinned for us, so it passes through buffers that are."""
+
+    name = SharedMemory.name
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self._memory = memory
+
+    def handle(self) -> None:
+        return None
+
+    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
+        mapped = SharedMemory(None).attach(peer, terms)
+        return partial(self._read, mapped) if mapped else None
+
+    def _read(self, peer: Mapped, plan: Sequence[Copies], lease_id: str) -> None:
+        for copies in plan:
+            with closing(self._memory.incoming(copies.target, _BATCH_BYTES)) as stages:
+                for (stage,), batch in zip(stages, copies.source.batches(_BATCH_BYTES), strict=True):
+                    packing = Copies(batch, batch.packed(), copies.selection)
+                    copy_between(peer.regions[batch.region], np.frombuffer(stage, np.uint8), packing)

@@ -61,6 +61,9 @@ class Copies(Struct, frozen=True, eq=False):
     # The source's ranges by name.
     selection: Selection
 
+    def backwards(self) -> "Copies":
+        return replace(self, source=self.target, target=self.source)
+
     def shares(self, count: int) -> Iterator["Copies"]:
         """For mapped memory, where the selection has no use."""
         for reads, writes in zip(

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -45,6 +45,18 @@ class Peer:
     layouts: tuple[Layout, ...]
     lanes: list[Lane]
     watch: Channel = field(repr=False)
+    _ranks_by_groups: dict[frozenset[str], list[int]] = field(default_factory=dict)
+
+    def ranks_with(self, groups: Collection[str]) -> list[int]:
+        """Those whose memory some of these block tables point into. The others are another tier."""
+        named = frozenset(groups)
+        if (ranks := self._ranks_by_groups.get(named)) is None:
+            layouts = enumerate(self.layouts)
+            ranks = [rank for rank, layout in layouts if any(each.blocks.group in named for each in layout.shards)]
+            if not ranks:
+                raise TransferError("there is no block table for any of the source's ranks")
+            self._ranks_by_groups[named] = ranks
+        return ranks
 
 
 class Peers:

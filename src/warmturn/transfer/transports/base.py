@@ -45,11 +45,17 @@ class Memory(Protocol):
     def select_device(self) -> None:
         """For the calling thread."""
 
-    def mapping(self) -> Transport:
-        """The transport for peers on this machine."""
+    def mappings(self) -> Sequence[Transport]:
+        """The transports for peers on this machine. The first is for their device, and any other for a host tier."""
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
         """Once it has returned or raised, it writes nothing more."""
+
+    def host_tier(self, layout: Layout) -> "Memory":
+        """New host memory, ready for `exchange_with`."""
+
+    def exchange_with(self, host: "Memory", plan: Sequence[Copies], is_outgoing: bool) -> None:
+        """The plan reads the host tier and writes this memory. An outgoing one is carried out backwards."""
 
     def outgoing(self, ranges: Ranges) -> Batches:
         """The bytes of these ranges, in order, as batches of buffers to send."""

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Mapped, handle_in
+from warmturn.transfer.transports.base import Batches, Mapped, Memory, handle_in
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
@@ -63,8 +63,18 @@ class HostMemory:
     def select_device(self) -> None:
         pass
 
-    def mapping(self) -> "_SharedMemory":
-        return _SharedMemory(self._files)
+    def mappings(self) -> list["SharedMemory"]:
+        return [SharedMemory(self._files)]
+
+    def host_tier(self, layout: Layout) -> "HostMemory":
+        return HostMemory(layout)
+
+    def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
+        assert isinstance(host, HostMemory)
+        if is_outgoing:
+            host.copy_from([(Mapped(self.regions), [copies.backwards() for copies in plan])])
+        else:
+            self.copy_from([(Mapped(host.regions), plan)])
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
         for peer, plan in parts:
@@ -97,7 +107,7 @@ class HostMemory:
         return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
 
 
-class _SharedMemory:
+class SharedMemory:
     name = "shm"
 
     def __init__(self, files: _Files | None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.ranges import Copies
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.transports.base import Link
 from warmturn.wire.layouts import Layout
@@ -16,23 +17,34 @@ class ModelledMemory:
     addresses: Sequence[int] = ()
     device_index: int | None = None
 
-    def __init__(self, layout: Layout, link_bytes_per_s: float) -> None:
+    def __init__(self, layout: Layout, link_bytes_per_s: float, host_bytes_per_s: float) -> None:
         self.layout = layout
         self._link_bytes_per_s = link_bytes_per_s
+        self._host_bytes_per_s = host_bytes_per_s
 
     def select_device(self) -> None:
         pass
 
-    def mapping(self) -> "ModelledMemory":
-        return self
+    def mappings(self) -> list["ModelledMemory"]:
+        return [self]
+
+    def host_tier(self, layout: Layout) -> "ModelledMemory":
+        return ModelledMemory(layout, self._link_bytes_per_s, self._host_bytes_per_s)
+
+    def exchange_with(self, host: object, plan: Sequence[Copies], is_outgoing: bool) -> None:
+        _take_time(plan, self._host_bytes_per_s)
 
     def handle(self) -> bytes:
         return b""
 
     def attach(self, peer: RankCard, terms: Terms) -> Link:
-        return lambda plan, _: time.sleep(sum(copies.target.total_bytes for copies in plan) / self._link_bytes_per_s)
+        return lambda plan, _: _take_time(plan, self._link_bytes_per_s)
 
     def outgoing(self, *arguments: object, **options: object) -> NoReturn:
         raise TransferError("a timed worker has no bytes to send or receive")
 
     incoming = copy_from = outgoing
+
+
+def _take_time(plan: Sequence[Copies], bytes_per_s: float) -> None:
+    time.sleep(sum(copies.target.total_bytes for copies in plan) / bytes_per_s)

@@ -1,4 +1,4 @@
-"""Hold, lend and drop on vLLM's own prefix cache.
+"""Hold, lend and drop on vLLM's own prefix cache, and on our host tier behind it.
 
 Its block pool has no lock, so peers' calls wait in a queue for the scheduler's thread.
 """
@@ -17,11 +17,14 @@ import numpy as np
 
 from warmturn.common.chains import KeyChain, shared_length
 from warmturn.engine.holds import HOLD_S, Holds
+from warmturn.engine.runs import Run
 from warmturn.transfer.plan.tables import BlockTable, unpack_array
 from warmturn.transfer.protocol.lender import Loan
+from warmturn.transfer.tiers import tables_in
+from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.sessions import SessionPrefixes
 from warmturn.transfer.vllm.steps import GROUP
-from warmturn.wire.kv import SessionTurn
+from warmturn.wire.kv import SessionTurn, Tier
 
 # vLLM's hashes are SHA-256 or shorter, and a key is one padded to this.
 _KEY_BYTES = 32
@@ -36,21 +39,31 @@ def keys_of(block_hashes: Sequence[bytes]) -> KeyChain:
 class _Pinned:
     keys: KeyChain
     blocks: list[Any]
+    pages: Sequence[int]
+    # In place of blocks.
+    on_host: Run | None = None
 
 
 class BlockLender:
     """`lend` is for the listener's threads, and the rest for the scheduler's. `wake` makes an idle engine step."""
 
     def __init__(
-        self, pool: Any, block_tokens: int, rank_count: int, wake: Callable[[], None], hold_s: float = HOLD_S
+        self,
+        pool: Any,
+        host: HostBlocks,
+        block_tokens: int,
+        rank_count: int,
+        wake: Callable[[], None],
+        hold_s: float = HOLD_S,
     ) -> None:
-        self.pinned_blocks = self.dropped_blocks = 0
+        self.pinned_blocks = self.dropped_blocks = self.dropped_host_blocks = 0
         self.sessions = SessionPrefixes(pool.num_gpu_blocks)
+        self.hash_bytes = _KEY_BYTES
         self._pool = pool
+        self._host = host
         self._block_tokens = block_tokens
         self._rank_count = rank_count
         self._wake = wake
-        self._hash_bytes = _KEY_BYTES
         self._calls: deque[Callable[[], None]] = deque()
         self._holds: Holds[_Pinned] = Holds(hold_s, lambda pinned: self._post(partial(self._unpin, pinned, None)))
         self._holds_lock = threading.Lock()
@@ -72,20 +85,26 @@ class BlockLender:
             match = Future[_Pinned]()
             self._post(lambda: self._matches.append((match, self._pin_match(keys))))
             pinned = match.result()
-        blocks = pinned.blocks[: shared_length(pinned.keys, keys)]
+        block_count = shared_length(pinned.keys, keys)
         return Loan(
-            len(blocks) * self._block_tokens,
-            {GROUP: BlockTable([block.block_id for block in blocks])},
+            block_count * self._block_tokens,
+            tables_in(Tier.HOST if pinned.on_host else Tier.DEVICE, {GROUP: BlockTable(pinned.pages[:block_count])}),
             lambda drop: self._post(partial(self._unpin, pinned, drop)),
         )
 
     def note_hashes(self, block_hashes: Sequence[bytes]) -> None:
-        self._hash_bytes = len(block_hashes[0]) if block_hashes else self._hash_bytes
+        self.hash_bytes = len(block_hashes[0]) if block_hashes else self.hash_bytes
 
     def hold(self, hold_id: str, keys: KeyChain, block_ids: Sequence[int]) -> None:
         pinned = self._pin(keys, [self._pool.blocks[block_id] for block_id in block_ids[: len(keys)]])
         with self._holds_lock:
             self._holds.grant(hold_id, pinned, time.monotonic())
+
+    def save(self, keys: KeyChain, block_ids: Sequence[int], session: SessionTurn | None) -> None:
+        pinned = self._pin(keys, [self._pool.blocks[block_id] for block_id in block_ids[: len(keys)]])
+        self._host.save(
+            keys, block_ids, session, lambda is_dropped: self._unpin(pinned, session if is_dropped else None)
+        )
 
     def expire_holds(self) -> None:
         """From any thread."""
@@ -114,25 +133,36 @@ class BlockLender:
         self._wake()
 
     def _block(self, key: bytes) -> Any:
-        found = self._pool.get_cached_block(key[: self._hash_bytes], [0])
+        found = self._pool.get_cached_block(key[: self.hash_bytes], [0])
         return found[0] if found else None
 
     def _pin_match(self, keys: KeyChain) -> _Pinned:
-        return self._pin(keys, list(takewhile(bool, map(self._block, keys[: self._pool.num_gpu_blocks].tolist()))))
+        blocks = list(takewhile(bool, map(self._block, keys[: self._pool.num_gpu_blocks].tolist())))
+        if self._host.tier.cache.measure(keys)[1] <= len(blocks):
+            return self._pin(keys, blocks)
+        tip = self._host.tier.cache.pin_match(keys)
+        self.pinned_blocks += tip.end_block
+        return _Pinned(keys[: tip.end_block], [], tip.pages_from(0).tolist(), tip)
 
     def _pin(self, keys: KeyChain, blocks: list[Any]) -> _Pinned:
         self._pool.touch(blocks)
         self.pinned_blocks += len(blocks)
-        return _Pinned(keys[: len(blocks)], blocks)
+        return _Pinned(keys[: len(blocks)], blocks, [block.block_id for block in blocks])
 
     def _unpin(self, pinned: _Pinned, drop: SessionTurn | None) -> None:
         # The tail first, as vLLM frees them, so that it is evicted first.
         self._pool.free_blocks(reversed(pinned.blocks))
-        self.pinned_blocks -= len(pinned.blocks)
+        self.pinned_blocks -= len(pinned.keys)
+        if pinned.on_host:
+            self._host.tier.cache.unpin(pinned.on_host)
         if drop:
             self._drop(drop)
 
     def _drop(self, session: SessionTurn) -> None:
+        self.dropped_host_blocks += self._host.tier.drop(session)
+        if self._host.tier.is_saving(session.session_id):
+            # The end of that save comes back here.
+            return
         cached = filter(None, map(self._block, self.sessions.drop(session)))
         unused = list(takewhile(lambda block: block.ref_cnt == 0, cached))
         # Evicting alone would leave them their places in the free queue, behind live sessions.

@@ -150,7 +150,8 @@ class Borrower:
 
     def _require_sliceable(self, ticket: Ticket) -> None:
         """Before any block is set aside. Each start of a source is asked for its layouts once."""
-        theirs = self._peers.get(ticket.source, ticket.offer.epoch).layouts
+        peer = self._peers.get(ticket.source, ticket.offer.epoch)
+        theirs = tuple(peer.layouts[rank] for rank in peer.ranks_with(ticket.offer.tables))
         for layout in self._layouts:
             cover(theirs, layout, replica=0)
 

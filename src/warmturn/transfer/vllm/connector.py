@@ -7,18 +7,21 @@ from typing import Any
 
 import msgspec
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
 )
 from vllm.utils.network_utils import get_ip
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from warmturn.common.errors import require
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine, listen, reachable_host
+from warmturn.engine.prefix_cache import Removed, Stored
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.vllm.layouts import LayerCache, memory_of
@@ -75,7 +78,7 @@ class WarmturnConnector(KVConnectorBase_V1):
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._pool = gpu_block_pool
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankCard]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], list[RankCard]]) -> None:
         listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
         self._scheduler = SchedulerSide(self._terms, listening, cards, self._pool, self._block_tokens, self._wake)
 
@@ -83,12 +86,12 @@ class WarmturnConnector(KVConnectorBase_V1):
         self._scheduler.note_arrival(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._scheduler.borrower.offered_tokens(request.request_id, num_computed_tokens)
+        tokens = self._scheduler.offered_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         block_ids = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.borrower.allocated(request.request_id, block_ids, num_external_tokens)
+        self._scheduler.allocated(request.request_id, block_ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.orders()
@@ -102,8 +105,18 @@ class WarmturnConnector(KVConnectorBase_V1):
         return False, self._scheduler.note_end(request, block_ids, has_answered)
 
     def has_pending_push_work(self) -> bool:
+        scheduler = self._scheduler
         # One more step carries the last figures out.
-        return self._scheduler.lender.has_work or self._figures != self._scheduler.figures()
+        return scheduler.lender.has_work or scheduler.host.has_work or self._figures != scheduler.figures()
+
+    def take_events(self) -> list[Any]:
+        changes = self._scheduler.host.changes
+        events = [_event_of(change, self._scheduler.lender.hash_bytes, self._block_tokens) for change in changes]
+        changes.clear()
+        return events
+
+    def reset_cache(self) -> bool:
+        return self._scheduler.host.clear()
 
     def get_kv_connector_stats(self) -> Figures | None:
         if self.role != KVConnectorRole.SCHEDULER or self._figures == self._scheduler.figures():
@@ -122,10 +135,12 @@ class WarmturnConnector(KVConnectorBase_V1):
         host = settings.host if is_this_machine(settings.host) else get_ip()
         named_host = get_ip() if host in ALL_ADDRESSES else host
         rank = Rank(memory, settings.backend, index=tp_rank, host=named_host, rdma_devices=settings.rdma_devices)
-        self._rank = RankSide(self._terms, rank, listen(host, 0), (reachable_host(settings.host), self._port))
+        lender = reachable_host(settings.host), self._port
+        host_bytes = -(-settings.host_cache_bytes // config.parallel_config.world_size)
+        self._rank = RankSide(self._terms, rank, listen(host, 0), lender, host_bytes)
 
-    def get_handshake_metadata(self) -> RankCard:
-        return self._rank.source.card
+    def get_handshake_metadata(self) -> list[RankCard]:
+        return self._rank.cards
 
     def start_load_kv(self, forward_context: Any, **options: Any) -> None:
         self._orders = self._get_connector_metadata()
@@ -151,6 +166,17 @@ class WarmturnConnector(KVConnectorBase_V1):
 
 def _settings_of(config: Any) -> PluginSettings:
     return msgspec.convert(config.kv_transfer_config.kv_connector_extra_config, PluginSettings)
+
+
+def _event_of(change: Stored | Removed, hash_bytes: int, block_tokens: int) -> Any:
+    def named(key: Any) -> Any:
+        return key and maybe_convert_block_hash(key[:hash_bytes])
+
+    common = {"block_hashes": list(map(named, change.keys.tolist())), "medium": change.tier.value}
+    if isinstance(change, Removed):
+        return BlockRemoved(**common)
+    unknown: dict[str, Any] = {"token_ids": [], "lora_id": None, "lora_name": None}
+    return BlockStored(parent_block_hash=named(change.parent_key), block_size=block_tokens, **common, **unknown)
 
 
 def _layers_of(config: Any, group: Any, tensors: dict[str, Any]) -> list[LayerCache]:

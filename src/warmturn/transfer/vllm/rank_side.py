@@ -1,4 +1,4 @@
-"""The plug-in in each of vLLM's ranks: it serves that rank's bytes, and carries out its loads."""
+"""The plug-in in each of vLLM's ranks: it serves that rank's bytes, and carries out its loads and saves."""
 
 import logging
 import socket
@@ -8,42 +8,65 @@ from typing import Any
 
 import torch
 
+from warmturn.common.errors import require
+from warmturn.common.network import listen
+from warmturn.engine.work import Move
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
-from warmturn.transfer.reader import Pulled, Reader
+from warmturn.transfer.reader import Reader
 from warmturn.transfer.source import Source
+from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host
 from warmturn.transfer.vllm.borrower import MAX_BORROWINGS
 from warmturn.transfer.vllm.steps import GROUP, Load, Orders, Progress
-from warmturn.wire.transfer import Address
+from warmturn.wire.kv import Tier
+from warmturn.wire.transfer import Address, RankCard
 
 log = logging.getLogger(__name__)
 
 
 class RankSide:
-    def __init__(self, terms: Terms, rank: Rank, listening: socket.socket, lender: Address) -> None:
-        self.source = Source(terms, listening, rank=rank, lender=lender)
+    def __init__(
+        self, terms: Terms, rank: Rank, listening: socket.socket, lender: Address, host_bytes: int = 0
+    ) -> None:
+        self.sources = [Source(terms, listening, rank=rank, lender=lender)]
+        if host_bytes:
+            layout = rank.memory.layout
+            require(host_bytes >= block_bytes(layout), "host_cache_bytes cannot hold one block")
+            self._mover = Mover(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
+            host_rank, host = rank.with_memory(self._mover.host), listening.getsockname()[0]
+            self.sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
+        self._move_threads = {tier: ThreadPoolExecutor(1, "kv-move") for tier in Tier}
+        self._saves: dict[int, Future[int]] = {}
         self._reader = Reader(terms, rank)
         self._device_index = rank.memory.device_index
         self._threads = ThreadPoolExecutor(MAX_BORROWINGS, "kv-load")
-        self._loads: dict[str, Future[Pulled]] = {}
+        self._loads: dict[str, Future[int]] = {}
         self._barriers: deque[tuple[int, Any]] = deque()
         self._progress = Progress()
 
+    @property
+    def cards(self) -> list[RankCard]:
+        return [source.card for source in self.sources]
+
     def close(self) -> None:
-        self.source.close()
+        for source in self.sources:
+            source.close()
         self._reader.close()
-        self._threads.shutdown(wait=False)
+        for threads in (self._threads, *self._move_threads.values()):
+            threads.shutdown(wait=False)
 
     def start(self, orders: Orders) -> None:
         for load in orders.loads:
             self._loads[load.request_id] = self._threads.submit(self._load, load, self._mark_work_so_far())
+        self._loads |= {request_id: self._start_move(move) for request_id, move in orders.restores.items()}
+        self._saves |= {number: self._start_move(move) for number, move in orders.saves.items()}
 
     def ended_loads(self) -> tuple[set[str], set[str]]:
         """All that have ended, and those of them that failed. Each is named once, even if its request is gone."""
         ended, failed = {request_id for request_id, load in self._loads.items() if load.done()}, set()
         for request_id in ended:
             try:
-                self._progress.pulled_bytes += self._loads.pop(request_id).result().byte_count
+                self._progress.pulled_bytes += self._loads.pop(request_id).result()
             except Exception as error:
                 log.warning("a pull failed, so its tokens will be computed: %s", error)
                 failed.add(request_id)
@@ -56,14 +79,29 @@ class RankSide:
             self._barriers.append((orders.barrier, self._mark_work_so_far()))
         while self._barriers and ((mark := self._barriers[0][1]) is None or mark.query()):
             self._progress.passed[self._barriers.popleft()[0]] += 1
+        for number in [number for number, save in self._saves.items() if save.done()]:
+            self._progress.saved[number] += 1
+            if error := self._saves.pop(number).exception():
+                log.warning("a copy to the host tier failed: %s", error)
+                self._progress.failed_saves.add(number)
         progress, self._progress = self._progress, Progress()
         return None if progress == self._progress else progress
 
-    def _load(self, load: Load, earlier_work: Any) -> Pulled:
+    def _start_move(self, move: Move) -> Future[int]:
+        return self._move_threads[move.target].submit(self._move, move, self._mark_work_so_far())
+
+    def _move(self, move: Move, earlier_work: Any) -> int:
+        if earlier_work:
+            earlier_work.synchronize()
+        self._mover.carry_out(move)
+        return 0
+
+    def _load(self, load: Load, earlier_work: Any) -> int:
+        """Returns the bytes that came from a peer."""
         # A step that is still running may write to the blocks for their last owner.
         if earlier_work:
             earlier_work.synchronize()
-        return self._reader.read(load.ticket, {GROUP: load.table}, load.first_token)
+        return self._reader.read(load.ticket, {GROUP: load.table}, load.first_token).byte_count
 
     def _mark_work_so_far(self) -> Any:
         return None if self._device_index is None else torch.cuda.current_stream(self._device_index).record_event()

@@ -1,7 +1,6 @@
 """Which of vLLM's blocks belong to one session alone. Its own cache is a flat table, so our tree keeps that record."""
 
 from warmturn.common.chains import KeyChain
-from warmturn.engine.pages import PagePool
 from warmturn.engine.prefix_cache import PrefixCache, Removed, Stored
 from warmturn.engine.sessions import SessionTips
 from warmturn.wire.kv import SessionTurn
@@ -10,8 +9,7 @@ from warmturn.wire.kv import SessionTurn
 class SessionPrefixes:
     def __init__(self, block_count: int) -> None:
         # Pages that hold nothing. They bound the tree, and it forgets later than vLLM evicts.
-        self._pool = PagePool(2 * block_count)
-        self._tree = PrefixCache(self._pool, self._note_change)
+        self._tree = PrefixCache(2 * block_count, self._note_change)
         self._tips = SessionTips(self._tree)
         self._removed: list[KeyChain] = []
 
@@ -21,9 +19,8 @@ class SessionPrefixes:
     def note_end(self, session: SessionTurn | None, keys: KeyChain) -> None:
         """Requests with no session count too, since they make a prefix shared."""
         tip = self._tree.pin_match(keys)
-        if missing := len(keys) - tip.end_block:
-            self._tree.evict(missing - self._pool.free_count)
-            tip = self._tree.extend(tip, keys[tip.end_block :], self._pool.allocate(missing), None)
+        if len(keys) > tip.end_block and (pages := self._tree.allocate(len(keys) - tip.end_block)) is not None:
+            tip = self._tree.extend(tip, keys[tip.end_block :], pages, None)
         if session:
             self._tips.move_tip(session, tip)
         self._tree.unpin(tip)

@@ -15,5 +15,7 @@ class PluginSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     port: Port = 8998
     backend: Backend = "auto"
     rdma_devices: str = ""
+    # Of all its ranks together.
+    host_cache_bytes: Annotated[int, Meta(ge=0)] = 0
     # An offer waits for the source's step, which can be a long prefill.
     timeout_s: Annotated[float, Meta(gt=0)] = 20.0

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
+from warmturn.engine.work import Move
 from warmturn.transfer.plan.tables import BlockTable
 from warmturn.transfer.protocol.lease import Ticket
 
@@ -24,6 +25,9 @@ class Orders:
     loads: list[Load] = field(default_factory=list)
     # Each rank reports this number once it has computed all that was scheduled up to this step.
     barrier: int | None = None
+    # Between the tiers: by request those to the device, and by number those to the host.
+    restores: dict[str, Move] = field(default_factory=dict)
+    saves: dict[int, Move] = field(default_factory=dict)
 
 
 @dataclass
@@ -32,9 +36,14 @@ class Progress:
     passed: Counter[int] = field(default_factory=Counter)
     failed_requests: set[str] = field(default_factory=set)
     pulled_bytes: int = 0
+    # Ranks, by the save that they have ended.
+    saved: Counter[int] = field(default_factory=Counter)
+    failed_saves: set[int] = field(default_factory=set)
 
     def aggregate(self, other: Self) -> Self:
         self.passed += other.passed
         self.failed_requests |= other.failed_requests
         self.pulled_bytes += other.pulled_bytes
+        self.saved += other.saved
+        self.failed_saves |= other.failed_saves
         return self

@@ -74,14 +74,18 @@ class ControlApi:
                 pulled_bytes=dict(self._worker.exchange.pulled_bytes),
                 failed_pulls=self._worker.exchange.failed_pulls,
                 kv_events=self._kv_events,
+                prompt_tokens=self._engine.prompt_tokens,
+                host_pages=self._engine.tiers.host_page_counts(),
             )
         )
 
     async def _reset_prefix_cache(self, request: web.Request) -> web.Response:
+        await self._worker.wait_for_moves()
         return httpd.json_response({"success": self._engine.clear_cache()})
 
     async def _flush_cache(self, request: web.Request) -> web.Response:
         deadline_s = time.monotonic() + _parse_query(request, FlushQuery).timeout
+        await self._worker.wait_for_moves()
         while not self._engine.clear_cache():
             if time.monotonic() >= deadline_s:
                 raise ApiError("The cache was not flushed: requests or transfers are using it")
@@ -99,23 +103,27 @@ class ControlApi:
             Admission(
                 has_room=has_room,
                 available_tokens=available_tokens,
-                resident_tokens=self._engine.sessions.resident_blocks(query.session_id) * limits.block_tokens,
+                resident_tokens=self._engine.tiers.resident_blocks(query.session_id) * limits.block_tokens,
                 transfer_queue_requests=load.transfer_queue_requests,
                 recommended_pause_ms=0 if has_room else round(1000 * max(backlog_s, _LEAST_PAUSE_S)),
             )
         )
 
     async def _sessions(self, request: web.Request) -> web.Response:
-        sessions, block_tokens = self._engine.sessions, self._engine.limits.block_tokens
-        resident = {name: blocks * block_tokens for name in sessions if (blocks := sessions.resident_blocks(name))}
+        tiers, block_tokens = self._engine.tiers, self._engine.limits.block_tokens
+        resident = {
+            name: blocks * block_tokens for name in tiers.session_ids() if (blocks := tiers.resident_blocks(name))
+        }
         return httpd.json_response(SessionList(resident))
 
     async def _drop(self, request: web.Request) -> web.Response:
-        freed_pages = self._engine.sessions.drop(decode_body(await request.read(), SessionTurn))
+        turn = decode_body(await request.read(), SessionTurn)
+        await self._worker.wait_for_moves()
+        freed_pages = self._engine.tiers.drop(turn)
         return httpd.json_response({"freed_tokens": freed_pages * self._engine.limits.block_tokens})
 
     async def _release(self, request: web.Request) -> web.Response:
-        released = self._engine.holds.release(decode_body(await request.read(), HoldName).transfer_id)
+        released = self._engine.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)
         self._worker.poke()
         return httpd.json_response({"released": released})
 

@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from warmturn.common.errors import UsageError, require
+from warmturn.cost.shapes import text_config
 
 _WEIGHT_INDEX = "model.safetensors.index.json"
 # By name, as transformers asks for them, since a mirror of the hub may list no files.
@@ -43,13 +44,15 @@ def fetch(model_path: str, with_weights: bool) -> Path:
 
 def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
     """Fill in the family's defaults, and refuse what our decoder would silently get wrong."""
+    config = text_config(config)
     try:
         parsed: PreTrainedConfig = AutoConfig.for_model(**config)
     except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
         raise UsageError(f"{model_path}: {error}") from error
     unsupported = {
         "quantised weights": "quantization_config" in config,
-        "sliding-window attention": "sliding_attention" in (getattr(parsed, "layer_types", None) or ()),
+        "sliding-window attention": "sliding_attention" in (getattr(parsed, "layer_types", None) or ())
+        or bool(config.get("use_sliding_window") and config["model_type"] == "qwen3_moe"),
         f"the {parsed.hidden_act} activation": parsed.hidden_act != "silu",
         "longrope positions": (parsed.rope_parameters or {}).get("rope_type") == "longrope",
     }
@@ -59,8 +62,8 @@ def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
 
 
 class Weights(Protocol):
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        """The named tensor, on the model's device and in its data type."""
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The named tensor, on the model's device, and in the model's data type unless told."""
 
     def fingerprint(self) -> bytes:
         """Of everything taken so far."""
@@ -72,24 +75,26 @@ class CheckpointWeights:
         self._device = device
         self._dtype = dtype
         self._hash = xxhash.xxh3_128()
-        self._file_of: dict[str, Any] = {}
+        self._file_of: dict[str, tuple[Any, str]] = {}
         for path in sorted(folder.glob("*.safetensors")):
             try:
                 file = safe_open(path, "pt")
             except SafetensorError as error:
                 raise UsageError(f"{path} cannot be read: {error}") from error
-            self._file_of |= dict.fromkeys(file.keys(), file)
+            # A checkpoint that also takes images has its language model one level down.
+            self._file_of |= {name.replace(".language_model.", "."): (file, name) for name in list(file.keys())}
         require(bool(self._file_of), f"{folder} has no .safetensors weights: add them, or use --random-weights")
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         require(name in self._file_of, f"{self._folder} lacks the tensor {name}")
-        tensor: torch.Tensor = self._file_of[name].get_tensor(name)
+        file, saved_name = self._file_of[name]
+        tensor: torch.Tensor = file.get_tensor(saved_name)
         require(
             tensor.shape == shape,
             f"{self._folder}: {name} is {tuple(tensor.shape)}, and config.json says {shape}",
         )
         self._hash.update(tensor.view(torch.uint8).numpy().data)
-        return tensor.to(self._device, self._dtype)
+        return tensor.to(self._device, dtype or self._dtype)
 
     def fingerprint(self) -> bytes:
         return self._hash.digest()
@@ -102,16 +107,20 @@ class RandomWeights:
         self._deviation = deviation
         self._dtype = dtype
         self._generator = torch.Generator(device).manual_seed(0)
-        self._hash = xxhash.xxh3_128(msgspec.json.encode(["random", device.type, str(torch.__version__)]))
+        self._samples: list[torch.Tensor] = []
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._generator.device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
+        if name.endswith("A_log"):
+            # A state that fades slowly, so that a wrong one would show in the output.
+            return tensor.fill_(-5)
         tensor.normal_(std=self._deviation, generator=self._generator)
         # GPUs of different sizes draw different numbers from one seed.
-        self._hash.update(tensor.view(-1)[-16:].cpu().view(torch.uint8).numpy().data)
+        self._samples.append(tensor.view(-1)[-16:].clone())
         return tensor
 
     def fingerprint(self) -> bytes:
-        return self._hash.digest()
+        origin = msgspec.json.encode(["random", self._generator.device.type, str(torch.__version__)])
+        return xxhash.xxh3_128_digest(origin + torch.cat(self._samples).float().cpu().numpy().tobytes())

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmturn.worker.model.decoder import Decoder, Layer, Linear
+from warmturn.worker.model.cpu_states import BatchStates
+from warmturn.worker.model.decoder import Decoder
+from warmturn.worker.model.layers import Attention, Experts, GatedDelta, Linear
 from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import Work
 
@@ -34,6 +36,14 @@ class CpuOperations:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
+    def mix_experts(self, experts: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        mixed = torch.zeros_like(hidden, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == expert)
+            inner = self.gate(functional.linear(hidden[tokens], experts.gate_and_up[expert]))
+            mixed.index_add_(0, tokens, functional.linear(inner, experts.down[expert]) * shares[tokens, places, None])
+        return mixed.to(hidden.dtype)
+
 
 class CpuForward:
     def __init__(self, decoder: Decoder, pool: Tensor, layout: PageLayout) -> None:
@@ -44,9 +54,10 @@ class CpuForward:
     def __call__(self, batch: Sequence[Work]) -> Tensor:
         token_ids = torch.from_numpy(np.concatenate([work.token_ids for work in batch]))
         last_rows = torch.tensor([len(work.token_ids) for work in batch]).cumsum(0) - 1
-        return self._decoder.logits(
-            token_ids, last_rows, _PagedAttention(self._decoder, self._pool, self._layout, batch)
-        )
+        context = _Context(self._decoder, self._pool, self._layout, batch)
+        logits = self._decoder.logits(token_ids, last_rows, context)
+        context.states.put_back()
+        return logits
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,8 @@ class _Sequence:
     mask: Tensor | None
 
 
-class _PagedAttention:
-    """One batch's attention. A slab is the K or the V of one head, layer and page."""
+class _Context:
+    """One batch's attention and states. A slab is the K or the V of one head, layer and page."""
 
     def __init__(self, decoder: Decoder, pool: Tensor, layout: PageLayout, batch: Sequence[Work]) -> None:
         self._decoder = decoder
@@ -78,11 +89,17 @@ class _PagedAttention:
             self._sequences.append(_Sequence(rows, work.end_position, slabs.flatten(), _causal_mask(work, pool.dtype)))
             first_row = rows.stop
         self._slots = torch.cat(slots, dim=2).permute(2, 0, 1).flatten()
-        self._cos = decoder.cos[torch.cat(positions), None]
-        self._sin = decoder.sin[torch.cat(positions), None]
-        self._sin[..., : layout.head_dim // 2].neg_()
+        unturned = (0, layout.head_dim // 2 - decoder.cos.shape[1])
+        cos = functional.pad(decoder.cos[torch.cat(positions), None], unturned, value=1)
+        sin = functional.pad(decoder.sin[torch.cat(positions), None], unturned)
+        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        pages = pool.view(-1, layout.page_bytes // layout.element_bytes)
+        self.states = BatchStates(decoder.shape, decoder.epsilon, pages, batch if layout.state_bytes else ())
 
-    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def recur(self, layer: GatedDelta, projected: Tensor) -> Tensor:
+        return self.states.recur(layer, projected)
+
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         layout, query_heads = self._layout, self._decoder.shape.num_attention_heads
         heads = qkv.view(len(qkv), -1, layout.head_dim)
         self._norm(heads[:, :query_heads], layer.query_norm)

@@ -2,18 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from warmturn.engine.core import EngineLimits
-from warmturn.worker.model.decoder import Decoder, Layer
+from warmturn.engine.limits import EngineLimits
+from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.device_batch import BatchUploader, DeviceBatch
 from warmturn.worker.model.kernels import rotate_and_store
+from warmturn.worker.model.layers import Attention, GatedDelta
 from warmturn.worker.model.paged_attention import attend_tiles, decode_tiling, prefill_tiling
-from warmturn.worker.runner import Work
+from warmturn.worker.model.state_kernels import recur
+from warmturn.worker.runner import Work, blank_work
 
 _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
@@ -51,10 +51,14 @@ class CudaForward:
             return logits[: len(batch)]
 
     def _forward(self, batch: DeviceBatch) -> Tensor:
-        return self._decoder.logits(batch.token_ids, batch.last_rows, partial(self._attend, batch))
+        self._batch = batch
+        return self._decoder.logits(batch.token_ids, batch.last_rows, self)
 
-    def _attend(self, batch: DeviceBatch, layer: Layer, qkv: Tensor) -> Tensor:
-        shape, layer_pool = self._decoder.shape, self._pool[:, :, layer.index]
+    def recur(self, layer: GatedDelta, projected: Tensor) -> Tensor:
+        return recur(self._decoder, layer, projected, self._batch.sequences, self._batch.tables, self._pool)
+
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
+        batch, shape, layer_pool = self._batch, self._decoder.shape, self._pool[:, :, layer.index]
         rotate_and_store(self._decoder, layer, qkv, batch.positions, batch.token_pages, self._pool)
         attended = qkv.new_empty(len(qkv), shape.num_attention_heads, shape.head_width)
         for rows, tiles, tiling in (
@@ -70,19 +74,15 @@ class CudaForward:
         limits = self._limits
         most_tokens = min(limits.max_step_tokens, limits.capacity_tokens, self._decoder.shape.max_position_embeddings)
         for tokens in (min(2, most_tokens), most_tokens):
-            self._forward(self._uploader.upload([self._blank_work(tokens)]))
+            self._forward(self._uploader.upload([blank_work(limits, tokens)]))
             torch.cuda.synchronize()
 
     def _capture_graphs(self) -> None:
         memory = torch.cuda.graph_pool_handle()
         # The largest first, so that the others fit in its memory.
         for size in reversed(self._graph_sizes):
-            batch = self._uploader.upload([self._blank_work(1)], padding_rows=size - 1)
+            batch = self._uploader.upload([blank_work(self._limits, 1)], padding_rows=size - 1)
             self._forward(batch)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=memory):
                 self._graphs[size] = graph, self._forward(batch)
-
-    def _blank_work(self, tokens: int) -> Work:
-        pages = np.arange(-(-tokens // self._limits.block_tokens), dtype=np.int32)
-        return Work(np.zeros(tokens, np.int32), 0, pages, None)

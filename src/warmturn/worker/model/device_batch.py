@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmturn.engine.core import EngineLimits
+from warmturn.engine.limits import EngineLimits
+from warmturn.engine.pages import PageIds
 from warmturn.worker.model.paged_attention import TILE_FIELDS
+from warmturn.worker.model.state_kernels import SEQUENCE_FIELDS
 from warmturn.worker.runner import Work
 
 # Triton compiles a kernel anew for each alignment of its pointers.
@@ -27,6 +29,8 @@ class DeviceBatch:
     decode_tiles: Tensor
     # Their rows count from the first row after the decodes.
     prefill_tiles: Tensor
+    # For recurrent layers, in the order of the batch as it was given.
+    sequences: Tensor
     # Last, since it alone varies in length between replays of one CUDA graph.
     tables: Tensor
 
@@ -41,7 +45,11 @@ class BatchUploader:
         self._tile_tokens = tile_tokens
         rows = limits.max_step_tokens + 2 * limits.max_running_requests
         table_ints = limits.max_running_requests * -(-max_model_len // limits.block_tokens)
-        capacity = (4 + TILE_FIELDS) * rows + table_ints + 8 * _ALIGNMENT_INTS
+        self._has_state = bool(limits.state_pages)
+        if self._has_state:
+            # Each sequence reads a state, and no page is written twice. A stop takes two more for each state.
+            table_ints += limits.max_running_requests * limits.state_pages + 3 * limits.page_count
+        capacity = (4 + TILE_FIELDS + SEQUENCE_FIELDS) * rows + table_ints + 8 * _ALIGNMENT_INTS
         self._host = torch.zeros(capacity, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = torch.zeros(capacity, dtype=torch.int32, device=device)
 
@@ -80,11 +88,18 @@ class BatchUploader:
             first_row += count
             last_rows[index] = len(decode_tiles) + first_row - 1
 
+        sequences = np.zeros((len(last_rows) * self._has_state, SEQUENCE_FIELDS), np.int32)
+        # Padding rows keep a count of no stops, and read no state.
+        sequences[:, 1] = -1
+        if self._has_state:
+            sequences[: len(batch)] = _describe_states(batch, last_rows, tables)
+
         sections = [
             *np.concatenate(token_columns, axis=1),
             last_rows,
             decode_tiles,
             prefill_tiles,
+            sequences,
             np.concatenate(tables),
         ]
         host, views, end = self._host.numpy(), [], 0
@@ -96,3 +111,24 @@ class BatchUploader:
             views.append(self._device[start:end])
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         return DeviceBatch(*views)
+
+
+def _describe_states(batch: Sequence[Work], last_rows: list[int], tables: list[PageIds]) -> list[tuple[int, ...]]:
+    """As the state kernels read them. What the descriptions point to is added to `tables`."""
+    described, end = list[tuple[int, ...]](), sum(map(len, tables))
+
+    def place(integers: PageIds) -> int:
+        nonlocal end
+        tables.append(integers)
+        end += len(integers)
+        return end - len(integers)
+
+    for work, last_row in zip(batch, last_rows, strict=False):
+        assert work.state is not None
+        kept = [*work.state.checkpoints, (work.end_position, work.state.after)]
+        stops = [(position - work.first_position, place(pages)) for position, pages in kept]
+        before = place(work.state.before) if len(work.state.before) else -1
+        described.append(
+            (last_row + 1 - len(work.token_ids), before, place(np.array(stops, np.int32).ravel()), len(stops))
+        )
+    return described

@@ -1,4 +1,4 @@
-"""Triton kernels for everything in a layer but its matrix products and attention. Each makes one pass."""
+"""Triton kernels for the small steps between matrix products. Each makes one pass."""
 
 import torch
 import triton
@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from warmturn.worker.model.decoder import Decoder, Layer, Linear
+from warmturn.worker.model.decoder import Decoder
+from warmturn.worker.model.expert_kernels import mix_experts
+from warmturn.worker.model.layers import Attention, Experts, Linear
 
 _GATE_TILE = 2048
 
@@ -29,16 +31,19 @@ class CudaOperations:
         _gate[rows, triton.cdiv(width, _GATE_TILE)](gate_and_up, gated, width, _GATE_TILE, num_warps=8)
         return gated
 
+    def mix_experts(self, experts: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return mix_experts(experts, hidden, chosen, shares)
+
 
 def rotate_and_store(
-    decoder: Decoder, layer: Layer, qkv: Tensor, positions: Tensor, pages: Tensor, pool: Tensor
+    decoder: Decoder, layer: Attention, qkv: Tensor, positions: Tensor, pages: Tensor, pool: Tensor
 ) -> None:
     """Rotate queries in place, and put each token's rotated key and its value into its page."""
     _, kv_heads, _, _, block_tokens, head_dim = pool.shape
     query_heads = decoder.shape.num_attention_heads
     _rotate_and_store[(len(qkv),)](
         qkv, layer.query_norm, layer.key_norm, decoder.cos, decoder.sin, positions, pages, pool[:, :, layer.index],
-        decoder.epsilon, pool.stride(0), pool.stride(1), block_tokens, head_dim,
+        decoder.epsilon, pool.stride(0), pool.stride(1), block_tokens, head_dim, decoder.cos.shape[1],
         query_heads, triton.next_power_of_2(query_heads), kv_heads, triton.next_power_of_2(kv_heads),
     )  # fmt: skip
 
@@ -73,13 +78,14 @@ def _rotate_and_store(
     qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, cos_table: tl.tensor, sin_table: tl.tensor,
     positions: tl.tensor, pages: tl.tensor, layer_pool: tl.tensor, epsilon: float,
     page_stride: tl.constexpr, head_stride: tl.constexpr, block_tokens: tl.constexpr, head_dim: tl.constexpr,
-    query_heads: tl.constexpr, padded_query_heads: tl.constexpr, kv_heads: tl.constexpr, padded_kv_heads: tl.constexpr,
+    rotated_pairs: tl.constexpr, query_heads: tl.constexpr, padded_query_heads: tl.constexpr, kv_heads: tl.constexpr,
+    padded_kv_heads: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     position, page = tl.load(positions + token), tl.load(pages + token)
     half = tl.arange(0, head_dim // 2)[None, :]
-    cos = tl.load(cos_table + position * head_dim + half).to(tl.float32)
-    sin = tl.load(sin_table + position * head_dim + half).to(tl.float32)
+    cos = tl.load(cos_table + position * rotated_pairs + half, mask=half < rotated_pairs, other=1.0).to(tl.float32)
+    sin = tl.load(sin_table + position * rotated_pairs + half, mask=half < rotated_pairs, other=0.0).to(tl.float32)
     row = qkv + token.to(tl.int64) * ((query_heads + 2 * kv_heads) * head_dim)
 
     heads = tl.arange(0, padded_query_heads)[:, None]

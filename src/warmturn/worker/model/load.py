@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 import transformers
 import xxhash
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.shapes import ModelShape, find_config, shape_of
-from warmturn.engine.core import EngineLimits
+from warmturn.engine.limits import EngineLimits
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.host import HostMemory
 from warmturn.worker.model.checkpoint import CheckpointWeights, RandomWeights, Weights, fetch, parse_config
@@ -29,6 +28,7 @@ from warmturn.worker.runner import (
     Sampled,
     SamplingRule,
     Work,
+    blank_work,
     engine_limits,
     page_layout,
 )
@@ -72,8 +72,8 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     except torch.OutOfMemoryError as error:
         raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
     runner = TorchRunner(forward)
-    # The first pass and the first draw pay for lazy initialisation. The page is still free.
-    runner.run([Work(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), SamplingRule(temperature=1.0))])
+    # The first pass and the first draw pay for lazy initialisation.
+    runner.run([blank_work(limits, 1, SamplingRule(temperature=1.0))])
     return LoadedModel(
         engine_id=engine_id,
         runner=runner,
@@ -119,13 +119,14 @@ class _ModelSource:
     def fingerprint(self) -> bytes:
         config = self.config
         described: list[Any] = [self.shape, config.rope_parameters, config.rms_norm_eps, str(self.dtype)]
+        described.append(getattr(config, "norm_topk_prob", None))
         return xxhash.xxh3_128_digest(self.weights.fingerprint() + msgspec.json.encode(described, order="sorted"))
 
 
 def _build_on_cpu(
     source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings
 ) -> tuple[Forward, Memory, EngineLimits]:
-    limits = engine_limits(layout, source.settings.cache_bytes(_CPU_CACHE_BYTES), settings, CPU_STEP_TOKENS)
+    limits = engine_limits(layout, source.settings, settings, _CPU_CACHE_BYTES, CPU_STEP_TOKENS)
     decoder = Decoder(source.config, source.shape, source.weights, CpuOperations())
     memory = HostMemory(layout.of_pool(limits.page_count))
     return CpuForward(decoder, torch.from_numpy(memory.regions[0]).view(source.dtype), layout), memory, limits
@@ -139,16 +140,17 @@ def _build_on_gpu(
     from warmturn.worker.model.cuda import CudaForward
     from warmturn.worker.model.kernels import CudaOperations
 
-    require(
-        layout.head_dim in (16, 32, 64, 128, 256),
-        f"{source.settings.model_path} has heads of {layout.head_dim}; a GPU needs a power of two from 16 to 256",
-    )
+    for width in (layout.head_dim, source.shape.linear_key_head_dim, source.shape.linear_value_head_dim):
+        require(
+            width in (16, 32, 64, 128, 256),
+            f"{source.settings.model_path} has heads of {width}; a GPU needs a power of two from 16 to 256",
+        )
     decoder = Decoder(source.config, source.shape, source.weights, CudaOperations())
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     own_share_bytes = int(total_bytes * _GPU_MEMORY_SHARE / placement.tenants) - torch.cuda.memory_reserved()
     spare_bytes = min(own_share_bytes, int(free_bytes * _GPU_MEMORY_SHARE)) - _GPU_RESERVE_BYTES
-    limits = engine_limits(layout, source.settings.cache_bytes(spare_bytes), settings, GPU_STEP_TOKENS)
+    limits = engine_limits(layout, source.settings, settings, spare_bytes, GPU_STEP_TOKENS)
     pool = torch.zeros(
         (limits.page_count, layout.kv_heads, layout.layers, 2, layout.block_tokens, layout.head_dim),
         dtype=source.dtype,

@@ -1,0 +1,154 @@
+"""The device's cache and the host's as one: the three verbs on both, and the moves between them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmturn.common.chains import KeyChain
+from warmturn.engine.holds import Holds
+from warmturn.engine.host_tier import DevicePrefix, HostTier
+from warmturn.engine.limits import EngineLimits
+from warmturn.engine.memory import Memory
+from warmturn.engine.prefix_cache import CacheListener, PrefixCache
+from warmturn.engine.request import Request
+from warmturn.engine.runs import Run
+from warmturn.engine.sessions import SessionTips
+from warmturn.engine.work import Fetch, Move
+from warmturn.wire.kv import PageCounts, SessionTurn, Tier
+
+
+@dataclass(frozen=True)
+class Lent:
+    """A pinned prefix, with its checkpoint if the model has a state."""
+
+    tip: Run
+    cache: PrefixCache
+
+
+class Tiers:
+    def __init__(self, memory: Memory, limits: EngineLimits, listener: CacheListener | None) -> None:
+        self.holds: Holds[Run] = Holds(limits.hold_s, memory.cache.unpin)
+        self.loan_count = 0
+        self._memory = memory
+        self._device = memory.cache
+        self._sessions = SessionTips(memory.cache)
+        self._host = (
+            HostTier(limits.host_page_count, listener, bool(limits.state_pages)) if limits.host_page_count else None
+        )
+        self._new_moves: list[Move] = []
+        self._restores: dict[Move, tuple[Fetch, Run]] = {}
+
+    def lend(self, keys: KeyChain, hold_id: str | None = None) -> Lent:
+        """Pin the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
+        cache = self._device
+        if self._host and self._host.cache.measure(keys)[1] > cache.measure(keys)[1]:
+            cache = self._host.cache
+        lent = Lent(cache.pin_usable(keys), cache)
+        self.loan_count += 1
+        if hold_id:
+            self.holds.release(hold_id)
+        return lent
+
+    def give_back(self, lent: Lent, drop: SessionTurn | None = None) -> None:
+        lent.cache.unpin(lent.tip)
+        self.loan_count -= 1
+        if drop:
+            self.drop(drop)
+
+    def drop(self, turn: SessionTurn) -> int:
+        """Returns the blocks freed, in the tier that freed more."""
+        return max(self._sessions.drop(turn), self._host.drop(turn) if self._host else 0)
+
+    def resident_blocks(self, session_id: str) -> int:
+        on_host = self._host.sessions.resident_blocks(session_id) if self._host else 0
+        return max(self._sessions.resident_blocks(session_id), on_host)
+
+    def session_ids(self) -> list[str]:
+        return list(self._sessions)
+
+    def host_page_counts(self) -> PageCounts | None:
+        return page_counts(self._host.cache, self._host.arriving_pages) if self._host else None
+
+    def clear(self) -> bool:
+        """Refused while a peer or a copy is using any of it."""
+        if self.holds or self.loan_count or (self._host and self._host.arriving_pages):
+            return False
+        self._device.clear()
+        if self._host:
+            self._host.cache.clear()
+        return True
+
+    def note_arrival(self, turn: SessionTurn) -> None:
+        self._sessions.move_tip(turn, None)
+        if self._host:
+            self._host.sessions.move_tip(turn, None)
+
+    def note_end(self, request: Request, now_s: float) -> None:
+        """While the request still has its pin."""
+        assert request.pinned is not None
+        if request.hold_id and not request.abandoned:
+            self.holds.grant(request.hold_id, self._pin_for_reader(request), now_s)
+        if request.session:
+            self._sessions.move_tip(request.session, request.pinned)
+        if self._host and not request.retention.goes_first:
+            self._save(self._host, request, request.pinned)
+
+    def restore(self, request: Request, keys: KeyChain) -> Fetch | None:
+        """Bring back what the host has of `keys` beyond the request's hit on the device."""
+        if self._host is None:
+            return None
+        matched, usable = self._host.cache.measure(keys)
+        request.matched_blocks, first = max(request.matched_blocks, matched), request.shared_blocks
+        if usable <= first:
+            return None
+        tip, state = self._host.cache.pin_usable(keys), self._memory.promised_state()
+        fetch = Fetch(request, keys[:usable], first, request.pages[first:usable], state, Tier.HOST)
+        host_pages = np.concatenate([tip.pages_from(first), tip.state_pages])
+        self._new_moves.append(Move(Tier.DEVICE, np.concatenate([fetch.pages, state]), host_pages))
+        self._restores[self._new_moves[-1]] = fetch, tip
+        return fetch
+
+    def new_moves(self) -> list[Move]:
+        moves, self._new_moves = self._new_moves, []
+        return moves
+
+    def finish_move(self, move: Move, has_succeeded: bool) -> Fetch | None:
+        """Returns the fetch that it was for, if it was one to the device."""
+        assert self._host is not None
+        if move.target is Tier.HOST:
+            self._host.finish_save(move, has_succeeded)
+            return None
+        fetch, tip = self._restores.pop(move)
+        self._host.cache.unpin(tip)
+        return fetch
+
+    def _pin_for_reader(self, request: Request) -> Run:
+        # A reader computes the prompt's last token, so it needs a state from before that.
+        tokens = request.prompt_tokens - 1 if self._device.has_state else request.computed_tokens
+        return self._device.pin_usable(request.keys[: tokens // self._memory.block_tokens])
+
+    def _save(self, host: HostTier, request: Request, tip: Run) -> None:
+        cache, pins = self._device, [tip]
+        if cache.has_state:
+            pins = [run for run in tip.lineage() if run.checkpoint and not run.checkpoint.is_spare]
+        if not pins:
+            return
+
+        def unpin(is_dropped: bool) -> None:
+            for run in pins:
+                cache.unpin(run)
+            if is_dropped:
+                cache.drop(pins[0])
+
+        for run in pins:
+            cache.pin(run)
+        end, checkpoints = pins[0].end_block, {run.end_block: run.state_pages for run in pins if run.checkpoint}
+        prefix = DevicePrefix(request.keys[:end], request.pages[:end], checkpoints, request.session, request.retention)
+        if move := host.save(prefix, unpin):
+            self._new_moves.append(move)
+
+
+def page_counts(cache: PrefixCache, lent_out_pages: int) -> PageCounts:
+    """Each figure is counted on its own, so a leak shows as a sum short of the total."""
+    pool = cache.pool
+    return PageCounts(pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + lent_out_pages)

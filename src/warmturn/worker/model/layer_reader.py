@@ -1,0 +1,106 @@
+"""From a checkpoint's tensors to our layers."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from warmturn.cost.shapes import ModelShape
+from warmturn.worker.model.checkpoint import Weights
+from warmturn.worker.model.layers import Attention, Experts, GatedDelta, Layer, Linear, Mlp, Operations
+
+
+class LayerReader:
+    def __init__(
+        self, config: PreTrainedConfig, shape: ModelShape, weights: Weights, operations: Operations, rotated_pairs: int
+    ) -> None:
+        self._config = config
+        self._shape = shape
+        self._take = weights.take
+        self._linear = operations.linear
+        # A head's elements turn in pairs, half a head apart. Where only the first few turn, queries and keys are
+        # put in an order that makes this so. Their products stay the same.
+        first, second, rest = torch.arange(shape.head_width).tensor_split([rotated_pairs, 2 * rotated_pairs])
+        self._head_order = torch.cat([first, rest[: len(rest) // 2], second, rest[len(rest) // 2 :]])
+
+    def layer(self, index: int) -> Layer:
+        shape, prefix = self._shape, f"model.layers.{index}"
+        recurrent_before = sum(map(shape.is_recurrent, range(index)))
+        return Layer(
+            self.norm(f"{prefix}.input_layernorm", shape.hidden_size),
+            self._gated_delta(f"{prefix}.linear_attn", recurrent_before)
+            if shape.is_recurrent(index)
+            else self._attention(f"{prefix}.self_attn", index - recurrent_before),
+            self.norm(f"{prefix}.post_attention_layernorm", shape.hidden_size),
+            self._experts(f"{prefix}.mlp") if shape.has_experts(index) else self._mlp(f"{prefix}.mlp"),
+        )
+
+    def norm(self, name: str, size: int) -> Tensor:
+        """Qwen3.5 saves how far each scale is from one."""
+        weight = self._take(f"{name}.weight", size)
+        return weight + 1 if self._shape.is_qwen3_5 else weight
+
+    def _attention(self, prefix: str, index: int) -> Attention:
+        shape, order, has_bias = self._shape, self._head_order, getattr(self._config, "attention_bias", False)
+        heads, width, is_normed = shape.num_attention_heads, shape.head_width, shape.model_type.startswith("qwen3")
+
+        def rows(kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
+            """Of queries, keys and values, and of the output's gate, which is saved head by head with the queries."""
+            queries, keys, values = (
+                self._take(f"{prefix}.{name}_proj.{kind}", count * width, *inputs).unflatten(0, (count, width))
+                for name, count in (("q", heads * (1 + shape.is_qwen3_5)), ("k", shape.kv_heads), ("v", shape.kv_heads))
+            )
+            queries, gates = (queries[::2], queries[1::2]) if shape.is_qwen3_5 else (queries, queries[:0])
+            return torch.cat([queries[:, order], keys[:, order], values]).flatten(0, 1), gates.flatten(
+                0, 1
+            ).contiguous()
+
+        weight, gate_weight = rows("weight", shape.hidden_size)
+        bias, gate_bias = rows("bias") if has_bias or shape.model_type == "qwen2" else (None, None)
+        return Attention(
+            index=index,
+            qkv=self._linear(weight, bias),
+            query_norm=self.norm(f"{prefix}.q_norm", width)[order] if is_normed else None,
+            key_norm=self.norm(f"{prefix}.k_norm", width)[order] if is_normed else None,
+            output_gate=self._linear(gate_weight, gate_bias) if shape.is_qwen3_5 else None,
+            output=self._fused(prefix, heads * width, has_bias, o_proj=shape.hidden_size),
+        )
+
+    def _gated_delta(self, prefix: str, index: int) -> GatedDelta:
+        shape, heads = self._shape, self._shape.linear_num_value_heads
+        outputs = {"qkv": shape.convolved_width, "z": shape.delta_value_width, "b": heads, "a": heads}
+        taps = self._take(f"{prefix}.conv1d.weight", shape.convolved_width, 1, shape.linear_conv_kernel_dim)
+        return GatedDelta(
+            index=index,
+            project=self._fused(
+                prefix, shape.hidden_size, False, **{f"in_proj_{name}": outputs[name] for name in outputs}
+            ),
+            convolution=taps[:, 0].T.contiguous(),
+            fade_rate=self._take(f"{prefix}.A_log", heads, dtype=torch.float32).exp(),
+            fade_bias=self._take(f"{prefix}.dt_bias", heads, dtype=torch.float32),
+            norm=self._take(f"{prefix}.norm.weight", shape.linear_value_head_dim),
+            output=self._fused(prefix, shape.delta_value_width, False, out_proj=shape.hidden_size),
+        )
+
+    def _mlp(self, prefix: str) -> Mlp:
+        hidden, inner = self._shape.hidden_size, self._shape.intermediate_size
+        has_bias = getattr(self._config, "mlp_bias", False)
+        gate_and_up = self._fused(prefix, hidden, has_bias, gate_proj=inner, up_proj=inner)
+        return Mlp(gate_and_up, self._fused(prefix, inner, has_bias, down_proj=hidden))
+
+    def _experts(self, prefix: str) -> Experts:
+        shape, hidden, inner = self._shape, self._shape.hidden_size, self._shape.moe_intermediate_size
+        names = [f"{prefix}.experts.{expert}" for expert in range(shape.experts)]
+        halves = [self._take(f"{name}.{half}_proj.weight", inner, hidden) for name in names for half in ("gate", "up")]
+        return Experts(
+            router=self._fused(prefix, hidden, False, gate=shape.experts),
+            gate_and_up=torch.stack(halves).view(shape.experts, 2 * inner, hidden),
+            down=torch.stack([self._take(f"{name}.down_proj.weight", hidden, inner) for name in names]),
+            per_token=shape.num_experts_per_tok,
+            is_normalised=self._config.norm_topk_prob,
+        )
+
+    def _fused(self, prefix: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
+        """Projections of one input, as one matrix product."""
+        weight = torch.cat([self._take(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()])
+        biases = [self._take(f"{prefix}.{name}.bias", size) for name, size in outputs.items() if has_bias]
+        return self._linear(weight, torch.cat(biases) if biases else None)
