@@ -11,6 +11,7 @@ import msgspec
 
 from warmturn.common.errors import RunError, require
 from warmturn.common.statistics import distribution, total
+from warmturn.cost.shapes import find_config, shape_of
 from warmturn.measure.exchange import Exchange
 from warmturn.measure.prompts import EXACT_OUTPUT, seed_of
 from warmturn.measure.servers import read_metrics
@@ -23,11 +24,17 @@ USUAL_PRESSURE_TOKENS = 7000
 _USUAL_BURST_REQUESTS = 30
 # A probe leaves its prefix this far from the end, so a checkpoint kept only at a prompt's end cannot serve it.
 _SUFFIX_TOKENS = 16
+# That a built-in worker takes in each prefix of a hybrid model.
+_CHECKPOINTS = 2
 
 
-def tight_cache_tokens(settings: EvictionSettings) -> int:
+def tight_cache_tokens(settings: EvictionSettings, model_path: str) -> int:
     """Room for the long request and about two thirds of the prefixes, or for all the prefixes before it comes."""
-    warm_tokens = settings.warm_prefixes * (settings.prefix_len + settings.output_len)
+    state_tokens = 0
+    if config := find_config(model_path):
+        shape = shape_of(config, model_path)
+        state_tokens = shape.state_bytes(2) // (2 * shape.kv_elements_per_token)
+    warm_tokens = settings.warm_prefixes * (settings.prefix_len + settings.output_len + _CHECKPOINTS * state_tokens)
     longest_answer = max(settings.output_len, settings.probe_output_len or 0)
     pressure_tokens = max(settings.pressure_len or USUAL_PRESSURE_TOKENS, settings.prefix_len) + longest_answer
     return max(pressure_tokens + 2 * warm_tokens // 3, warm_tokens) + 4 * _SUFFIX_TOKENS

@@ -81,7 +81,9 @@ class ProbeRunner:
         require(baseline is None or baseline.label != settings.label, "give this run another --label than --baseline's")
         path = _result_path(settings.output, "eviction.json")
         require_other_files(path, settings.baseline)
-        tight = "" if self.model.kv_cache_bytes else f"--max-cache-tokens={tight_cache_tokens(settings)}"
+        tight = ""
+        if not (self.model.kv_cache_bytes or settings.base_url):
+            tight = f"--max-cache-tokens={tight_cache_tokens(settings, self.model.model_path)}"
         fleet = None if settings.base_url else FleetSettings(direct_workers=1, extra_server_args=tight)
         async with self._fleet(fleet, path) as topology, self._client() as client:
             url = topology.seats[0].url if topology else settings.base_url or ""
