@@ -110,6 +110,12 @@ def test_vllms_host_tier_comes_after_the_hand_off_and_replicas_share_theirs(prin
     assert str(peers["port"]) == fleet["router"]["--host-tier-port"]
 
 
+def test_our_plugin_keeps_a_host_tier_of_its_own(printed):
+    fleet = printed(VLLM, "--kv-plugin --host-cache-bytes 1GiB --direct-workers 2")
+    assert fleet["direct-0"].connector["kv_connector_extra_config"]["host_cache_bytes"] == 2**30
+    assert "--host-tier-port" not in fleet["router"].words
+
+
 @pytest.mark.parametrize(
     ("flags", "backend"),
     [("--kv-plugin", "auto"), ("--transfer-backend tcp", "tcp"), ("--kv-plugin --ib-device mlx5_0", "mooncake")],

@@ -84,3 +84,24 @@ def test_the_ledger_never_claims_more_than_is_there_or_less_than_was_just_stored
         shortfall = 16 * blocks[name] - ledger.resident_tokens().get(name, 0)
         assert 0 <= shortfall <= 16 * blocks[name]
         assert change <= 0 or ledger.resident_tokens()[name] >= 16 * change
+
+
+def test_a_host_tier_lengthens_the_routers_memory_and_a_device_is_preferred():
+    router = new_router("XX", "pd-colo", capacity_tokens=1500, host_tokens=10_000)
+    for worker, blocks in (("X0", "a" * 10), ("X0", "b" * 10), ("X0", "c" * 10), ("X1", "a" * 10)):
+        route = router.route(prompt(blocks), worker + blocks, 0.0, target=worker)
+        router.started(route)
+        router.finished(route, 0)
+    serve(router, "x", "newcomer")
+    assert router.known_keys(prompt("b" * 10)) == 10
+    assert serve(router, "a" * 11, "newcomer").worker == "X1"
+
+
+def test_a_session_that_came_back_from_the_host_is_not_lost_when_the_device_evicts_it_again():
+    ledger, blocks = Ledger(), list(range(100))
+    ledger.store("s", None, blocks, 16, "GPU")
+    ledger.store(None, None, blocks, 16, "CPU")
+    ledger.remove(blocks[13:], "GPU")
+    ledger.store("s", 12, blocks[13:], 16, "GPU")
+    assert ledger.remove(blocks, "GPU") == {}
+    assert ledger.remove(blocks[50:], "CPU") == {"s": 100 * 16 - 48 * 16}

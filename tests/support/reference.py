@@ -61,6 +61,7 @@ class Auditor:
 
 def zero_page(worker, page):
     model = worker.core.model
-    model.memory.regions[0][page * model.layout.page_bytes : (page + 1) * model.layout.page_bytes] = 0
+    pool = torch.as_tensor(model.memory.regions[0]).view(torch.uint8)
+    pool.view(-1, model.layout.page_bytes)[page] = 0
     if torch.cuda.is_available():
         torch.cuda.synchronize()

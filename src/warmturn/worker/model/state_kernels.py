@@ -128,10 +128,10 @@ def _advance(
     has_state = (at >= 0) & (before >= 0)
     matrix = tl.load(_in_pages(pool, tables + before, at, has_state, page_size), mask=has_state, other=0.0)
     fade_rate, fade_bias = tl.load(fade_rates + head), tl.load(fade_biases + head)
-    done = tl.zeros([], tl.int32)
     for stop in range(stop_count):
-        end = tl.load(stops + 2 * stop)
-        for offset in range(done, end):
+        # Read again, since Triton 3.6 does not carry a variable that only bounds an inner loop.
+        start = tl.load(stops + 2 * stop - 2, mask=stop > 0, other=0)
+        for offset in range(start, tl.load(stops + 2 * stop)):
             row = first_row + offset
             operands = convolved + row * (2 * key_heads * key_dim + heads * value_dim)
             query, key = tl.load(operands + key_at), tl.load(operands + key_heads * key_dim + key_at)
@@ -143,7 +143,6 @@ def _advance(
             matrix += key[:, None] * (move * (value - tl.sum(matrix * key[:, None], 0)))[None, :]
             query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * key_dim)
             tl.store(outputs + (row * heads + head) * value_dim + columns, tl.sum(matrix * query[:, None], 0))
-        done = end
         tl.store(_in_pages(pool, tables + tl.load(stops + 2 * stop + 1), at, at >= 0, page_size), matrix)
 
 
