@@ -2,7 +2,7 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
-from support.cores import new_router, serve
+from support.cores import new_router, prompt, serve
 
 from warmturn.routing.ledger import Ledger
 

@@ -34,27 +34,28 @@ def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(check
         "--kv-cache-bytes",
         "8MiB",
     ]
-    ports = {backend: free_port() for backend in ("auto", "tcp")}
+    ports = {name: free_port() for name in ("near", "other", "tcp")}
     with ExitStack() as stack:
         processes = {
-            backend: stack.enter_context(
+            name: stack.enter_context(
                 running(
                     "worker",
                     *options,
                     "--port",
                     port,
                     "--transfer-backend",
-                    backend,
+                    "tcp" if name == "tcp" else "auto",
                     stderr=subprocess.DEVNULL,
                 )
             )
-            for backend, port in ports.items()
+            for name, port in ports.items()
         }
-        near, far = (wait_until_up(processes[backend], port) for backend, port in ports.items())
+        near, other, far = (wait_until_up(processes[name], port) for name, port in ports.items())
         page_bytes = info(near)["profile"]["kv_bytes_per_token"] * 16
 
         prompt = random_prompt(300, seed=1)
-        ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
+        complete(far, prompt, 1)
+        ticket = complete(other, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
         first = checked(near, model_path, prompt, session="s", kv_transfer_params=ticket)
         assert info(near)["pulled_bytes"] == {direct: 18 * page_bytes}
 
@@ -63,7 +64,7 @@ def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(check
         assert checked(far, model_path, prompt, session="s", kv_transfer_params=move).cached_tokens == 304
         assert info(far)["pulled_bytes"] == {"tcp": page_bytes}
         assert info(near)["pages"]["cached"] == 0
-        assert_at_rest(near, far)
+        assert_at_rest(near, other, far)
 
         ticket = complete(far, prompt, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
         processes["tcp"].send_signal(signal.SIGKILL)
