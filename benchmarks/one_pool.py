@@ -33,9 +33,20 @@ SETTINGS = WorkerSettings(port=0, max_running_requests=8)
 
 
 class QuotaMemory(Memory):
-    """A shortfall of KV becomes a quota of KV to evict. The states that go with it are not counted."""
+    """A shortfall of KV becomes a quota of KV to evict. The states that go with it are not counted.
+
+    It is taken for each chunk, as in SGLang, so what one chunk has freed in excess serves the next.
+    """
+
+    def __init__(self, limits, listener):
+        super().__init__(limits, listener)
+        self.chunk_tokens = limits.max_step_tokens
 
     def grow(self, request, tokens):
+        ends = [*range(len(request.pages) * self.block_tokens + self.chunk_tokens, tokens, self.chunk_tokens), tokens]
+        return all(self.grow_by_a_chunk(request, end) for end in ends)
+
+    def grow_by_a_chunk(self, request, tokens):
         cache = self.cache
         quota = self.missing_pages(request, tokens) - cache.pool.free_count
         while quota > 0 and cache.evictable_pages:
@@ -56,10 +67,13 @@ class SplitMemory(Memory):
         }
         self.is_state = np.zeros(limits.page_count, bool)
 
+    def pages_in_use(self, is_state):
+        return (np.delete(self.is_state, self.cache.pool.free_pages()) == is_state).sum()
+
     def make_room(self, page_count, is_state):
         cache = self.cache
         while (
-            excess := (cache.pool._in_use & (self.is_state == is_state)).sum() + page_count - self.room[is_state]
+            excess := self.pages_in_use(is_state) + page_count - self.room[is_state]
         ) > 0:
             if not cache.evictable_pages:
                 return False

@@ -1,10 +1,12 @@
 """Any order of events conserves pages, and no page is read with another block's content or another position's state."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support.cores import BLOCK, chain, drain, new_engine, new_request
 
+from warmturn.engine import checkpoints, prefix_cache, sessions
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
 from warmturn.wire.kv import SessionTurn, Tier
@@ -12,6 +14,16 @@ from warmturn.wire.kv import SessionTurn, Tier
 PROMPTS = st.text("ab", max_size=6)
 NAMES = st.sampled_from("xyz")
 SESSIONS = st.builds(SessionTurn, NAMES, st.integers(1, 3))
+
+
+@pytest.fixture(autouse=True)
+def small_distances(monkeypatch):
+    """So that these short prompts meet every rule."""
+    monkeypatch.setattr(checkpoints, "_NEAR_END_TOKENS", 6)
+    monkeypatch.setattr(checkpoints, "_SPARE_EVERY_TOKENS", 8)
+    monkeypatch.setattr(prefix_cache, "_RECENT_CHECKPOINTS", 1)
+    monkeypatch.setattr(sessions, "_MAX_STUBS", 1)
+    monkeypatch.setattr(sessions, "_STUB_SHARE", 0.6)
 
 
 def state_at(keys, position):
@@ -126,6 +138,12 @@ class EngineMachine(RuleBasedStateMachine):
         for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
             assert pages.free + pages.cached + pages.pinned == pages.total
             assert min(pages.free, pages.cached, pages.pinned) >= 0
+
+    @invariant()
+    def no_page_is_freed_twice_or_while_in_use(self):
+        free = self.engine._memory.cache.pool.free_pages().tolist()
+        in_use = {page for each in self.requests for page in (*each.pages, *each.state)}
+        assert len(set(free) - in_use) == len(free)
 
     @invariant()
     def pages_in_use_hold_their_blocks(self):

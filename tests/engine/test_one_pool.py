@@ -67,6 +67,18 @@ def test_a_checkpoint_that_a_session_has_passed_goes_before_older_ones():
     assert [usable(engine, blocks) for blocks in ("ab", "oo", "ababab")] == [0, 2, 6]
 
 
+@pytest.mark.parametrize("keeps_answers", [True, False])
+def test_a_long_session_neither_evicts_idle_ones_nor_gets_deep(keeps_answers):
+    engine, prompt = hybrid(1000, host_page_count=5000), "s" * 20
+    for letter in "abcd":
+        served(engine, letter * 20, session=SessionTurn(letter, 1))
+    for turn in range(1, 100):
+        prompt += "!!x" if keeps_answers else "yyx"
+        served(engine, prompt, output=2 * BLOCK, session=SessionTurn("s", turn))
+    assert [engine.tiers.lend(chain(letter * 20)).cache.tier for letter in "abcd"] == [Tier.DEVICE] * 4
+    assert len(list(engine.tiers.lend(chain(prompt)).tip.lineage())) < 15
+
+
 def test_one_pin_covers_blocks_and_state_and_a_hopeless_request_evicts_nothing():
     engine = hybrid(60)
     served(engine, "abcde")

@@ -155,3 +155,14 @@ def test_drop_also_frees_the_answers_that_a_session_did_not_go_on_from():
     for turn in range(1, 4):
         served(engine, "abcdef"[: 2 * turn], output=2 * BLOCK, session=SessionTurn("s", turn))
     assert engine.page_counts().cached == engine.tiers.drop(SessionTurn("s", 3)) == 6 + 3 * 2
+
+
+@pytest.mark.parametrize(("order", "first"), [("arrival", "long"), ("shortest", "short")])
+def test_a_short_prompt_can_pass_a_long_one_until_that_has_waited_long_enough(order, first):
+    engine = new_engine(max_step_tokens=5, prefill_order=order)
+    requests = {"long": new_request("a" * 20), "short": new_request("b"), "later": new_request("c")}
+    engine.submit(requests["long"], 0.0)
+    engine.submit(requests["short"], 0.0)
+    assert step_once(engine, 1.0)[0][0] is requests[first]
+    engine.submit(requests["later"], 99.0)
+    assert step_once(engine, 100.0)[0][0] is requests["long"]

@@ -174,6 +174,26 @@ def test_the_check_fails_when_one_state_is_zeroed(host, start, route):
         auditor.check(router.url, [*prompt, 7], session="s")
 
 
+@pytest.mark.parametrize("moment", ["cold", "preempted"])
+def test_the_check_fails_when_a_running_state_is_zeroed(start, moment):
+    auditor, worker = start(pages=44)
+    runner, ends = worker.core.model.runner, {}
+    forward = runner.forward
+
+    def spoiling(batch):
+        for work in batch:
+            is_resumed = work.first_position != ends.get(work.sampling and work.sampling.seed, work.first_position)
+            if len(work.state.before) and (is_resumed or (moment == "cold" and work.first_position == 90)):
+                zero_page(worker, work.state.before[0])
+            if work.sampling:
+                ends[work.sampling.seed] = work.end_position
+        return forward(batch)
+
+    runner.forward, prompts = spoiling, [random_prompt(100, seed) for seed in range(1 if moment == "cold" else 4)]
+    with ThreadPoolExecutor(4) as threads, pytest.raises(AssertionError, match="the logits differ"):
+        list(threads.map(lambda prompt: auditor.check(worker.url, prompt, max_tokens=200), prompts))
+
+
 def test_the_language_model_of_a_checkpoint_that_also_takes_images(host, checkpoint, tmp_path):
     text_only = checkpoint("qwen3_5_text", **HYBRID)
     folder = Path(shutil.copytree(text_only, tmp_path / "whole"))
@@ -188,10 +208,12 @@ def test_the_language_model_of_a_checkpoint_that_also_takes_images(host, checkpo
     Auditor(text_only, worker).check(worker.url, random_prompt(70, seed=1))
 
 
-def test_sizes_that_cannot_work_are_named(host, caplog):
+def test_sizes_that_cannot_work_are_named(host, checkpoint, caplog):
     with pytest.raises(UsageError, match=r"cannot hold one request, which takes 75.* raise --kv-cache-bytes"):
         host.timed_worker(model_path="Qwen/Qwen3.5-0.8B", kv_cache_bytes="64MiB")
     with pytest.raises(UsageError, match="--host-cache-bytes cannot hold one page"):
         host.timed_worker(host_cache_bytes="1KiB")
+    with pytest.raises(UsageError, match=r"--host-cache-bytes is 15\.0 TiB, and this machine has"):
+        host.worker(model_path=checkpoint(), device="cpu", dtype="float32", host_cache_bytes="15TiB")
     host.timed_worker(host_cache_bytes="1GiB")
     assert "gains little until it is larger" in caplog.text

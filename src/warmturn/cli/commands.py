@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 from warmturn import __version__
-from warmturn.cli import fleets, measuring, probes, traces
+from warmturn.cli import fleets, measuring, planning, probes, traces
 
 app = App(
     name="warmturn",
@@ -17,6 +17,7 @@ app.command(measuring.benchmark_live, sort_key=0)
 app.command(measuring.replay, sort_key=1)
 app.command(measuring.report, sort_key=2)
 app.command(traces.profile, sort_key=3)
+app.command(planning.simulate, sort_key=3.1)
 app.command(_probe)
 _probe.command(probes.transfer)
 _probe.command(probes.interference)

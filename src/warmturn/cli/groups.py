@@ -11,7 +11,14 @@ from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, ServingSet
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.settings import LiveSettings, ProbeSettings, ProfileSettings, ReplaySettings, ServeSettings
+from warmturn.runs.settings import (
+    LiveSettings,
+    ProbeSettings,
+    ProfileSettings,
+    ReplaySettings,
+    ServeSettings,
+    SimulateSettings,
+)
 from warmturn.trace.settings import (
     AgentTraceSettings,
     FixedLengthSettings,
@@ -33,6 +40,7 @@ def _panel(title: str) -> Parameter:
 
 Live: TypeAlias = Annotated[LiveSettings, _panel("Run")]
 Replay: TypeAlias = Annotated[ReplaySettings, _panel("Replay")]
+Simulate: TypeAlias = Annotated[SimulateSettings, _panel("Simulate")]
 Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]
 Gateway: TypeAlias = Annotated[GatewaySettings, _panel("Router")]
 Serving: TypeAlias = Annotated[ServingSettings, _panel("Serving")]

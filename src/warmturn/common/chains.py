@@ -1,6 +1,5 @@
 """Key chains: arrays in which each key stands for one block and everything before it."""
 
-from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -22,10 +21,16 @@ _LAST_SHIFT = np.uint64(31)
 
 def shared_length(left: KeyChain, right: KeyChain) -> int:
     """Count the leading keys in common. Chains that differ once differ from there on, so bisection finds it."""
-    limit = min(len(left), len(right))
-    if limit == 0 or left.item(limit - 1) == right.item(limit - 1):
-        return limit
-    return bisect_left(range(limit), True, key=lambda index: bool(left.item(index) != right.item(index)))
+    low, high = 0, min(len(left), len(right)) - 1
+    if high < 0 or left.item(high) == right.item(high):
+        return high + 1
+    while low < high:
+        middle = (low + high) // 2
+        if left.item(middle) == right.item(middle):
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -1,7 +1,7 @@
 """Writing a file whole or not at all, or a whole line at a time."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +32,10 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+
+def write_lines(path: Path, rows: Iterable[object]) -> None:
+    write_whole(path, msgspec.json.Encoder().encode_lines(rows))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The dimensions of a model, read from its Hugging Face configuration with no other library."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,9 @@ import msgspec
 
 from warmturn.common.errors import UsageError, require
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text")
+# Those that the built-in worker runs, and those that the cost model knows.
+RUNNABLE_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text")
+FAMILIES = (*RUNNABLE_FAMILIES, "deepseek_v2", "deepseek_v3", "kimi_k2")
 
 Dimension = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
@@ -34,13 +37,22 @@ class ModelShape(msgspec.Struct, frozen=True):
     linear_key_head_dim: Dimension = 128
     linear_value_head_dim: Dimension = 128
     linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2, le=16)] = 4
-    # Experts. Their count has two spellings.
+    # Experts. Their count has three spellings.
     num_experts: Dimension | None = None
     num_local_experts: Dimension | None = None
+    n_routed_experts: Dimension | None = None
+    n_shared_experts: Annotated[int, msgspec.Meta(ge=0, le=2**24)] | None = None
+    first_k_dense_replace: int = 0
     num_experts_per_tok: Dimension = 8
     moe_intermediate_size: Dimension = 768
     decoder_sparse_step: Dimension = 1
     mlp_only_layers: tuple[int, ...] | None = None
+    # Latent attention, which keeps one short vector for a token.
+    kv_lora_rank: Dimension | None = None
+    q_lora_rank: Dimension | None = None
+    qk_nope_head_dim: Dimension = 128
+    qk_rope_head_dim: Dimension = 64
+    v_head_dim: Dimension = 128
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads or self.head_width % 2 or not self.head_width:
@@ -54,10 +66,13 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     @property
     def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+        return 1 if self.kv_lora_rank else self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_width(self) -> int:
+        """A latent counts as one head's key and value."""
+        if self.kv_lora_rank:
+            return (self.kv_lora_rank + self.qk_rope_head_dim) // 2
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
@@ -66,7 +81,7 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     @property
     def experts(self) -> int:
-        return self.num_experts or self.num_local_experts or 0
+        return self.num_experts or self.num_local_experts or self.n_routed_experts or 0
 
     def is_recurrent(self, layer: int) -> bool:
         if self.layer_types:
@@ -75,7 +90,7 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     def has_experts(self, layer: int) -> bool:
         is_sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
-        return bool(self.experts) and is_sparse
+        return bool(self.experts) and is_sparse and layer >= self.first_k_dense_replace
 
     @property
     def recurrent_layers(self) -> int:
@@ -105,21 +120,39 @@ class ModelShape(msgspec.Struct, frozen=True):
     @property
     def common_parameters(self) -> int:
         """Weights that every token is multiplied by, over all layers."""
-        query_parts = 3 if self.is_qwen3_5 else 2
-        attention = (query_parts * self.num_attention_heads + 2 * self.kv_heads) * self.head_width
         delta = self.convolved_width + 2 * self.delta_value_width + 2 * self.linear_num_value_heads
         dense = (self.num_hidden_layers - self.expert_layers) * 3 * self.intermediate_size
-        mixing = self.attention_layers * attention + self.recurrent_layers * delta
-        return self.hidden_size * (mixing + dense + self.expert_layers * self.experts)
+        shared = self.expert_layers * (self.experts + 3 * (self.n_shared_experts or 0) * self.moe_intermediate_size)
+        others = self.hidden_size * (self.recurrent_layers * delta + dense + shared)
+        return self.attention_layers * self._attention_parameters + others
+
+    @property
+    def _attention_parameters(self) -> int:
+        hidden, heads = self.hidden_size, self.num_attention_heads
+        if not self.kv_lora_rank:
+            return hidden * ((3 if self.is_qwen3_5 else 2) * heads + 2 * self.kv_heads) * self.head_width
+        query_width = heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
+        queries = self.q_lora_rank * (hidden + query_width) if self.q_lora_rank else hidden * query_width
+        expansion = self.kv_lora_rank * heads * (self.qk_nope_head_dim + self.v_head_dim)
+        return queries + hidden * 2 * self.head_width + expansion + heads * self.v_head_dim * hidden
+
+    @property
+    def prefill_pair_flops(self) -> int:
+        """For one token to attend to one other, over all layers."""
+        latent_width = self.qk_nope_head_dim + self.qk_rope_head_dim + self.v_head_dim
+        width = latent_width if self.kv_lora_rank else 2 * self.head_width
+        return 2 * self.attention_layers * self.num_attention_heads * width
+
+    @property
+    def decode_pair_flops(self) -> int:
+        """A decode works on the latent itself."""
+        width = 2 * self.head_width + (self.kv_lora_rank or 0)
+        return 2 * self.attention_layers * self.num_attention_heads * width
 
     @property
     def parameters_per_expert(self) -> int:
         """Over all layers."""
         return self.expert_layers * 3 * self.hidden_size * self.moe_intermediate_size
-
-    @property
-    def active_parameters(self) -> int:
-        return self.common_parameters + self.num_experts_per_tok * self.parameters_per_expert
 
     @property
     def layer_parameters(self) -> int:
@@ -151,9 +184,11 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return inner | {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
 
 
-def shape_of(config: dict[str, Any], model_path: str) -> ModelShape:
+def shape_of(config: dict[str, Any], model_path: str, families: Sequence[str] = FAMILIES) -> ModelShape:
     family = text_config(config).get("model_type")
-    require(family in FAMILIES, f"{model_path}: model_type is {family!r}; supported are {', '.join(FAMILIES)}")
+    require(family in families, f"{model_path}: model_type is {family!r}; supported are {', '.join(families)}")
+    is_windowed = "sliding_attention" in str(text_config(config).get("layer_types"))
+    require(not is_windowed, f"{model_path} uses sliding-window attention, which neither we nor our cost model support")
     try:
         return msgspec.convert(text_config(config), ModelShape)
     except msgspec.ValidationError as error:
@@ -184,3 +219,14 @@ def find_config(model_path: str) -> dict[str, Any] | None:
         return msgspec.json.decode(file.read_text("utf-8-sig"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{file}: {error}") from error
+
+
+def offline_config(model_path: str) -> dict[str, Any]:
+    """For timed workers and simulations, which download nothing."""
+    config = find_config(model_path)
+    if config is None:
+        raise UsageError(
+            f"{model_path} is neither a folder, a config.json nor a bundled shape, and timed workers and simulations "
+            f"download nothing. Bundled are {', '.join(bundled_configs())}"
+        )
+    return config

@@ -1,34 +1,41 @@
-"""An analytic model of a forward pass: operations over rates, plus bytes over bandwidths."""
+"""How long forward passes take, from their coefficients."""
 
+import math
 from collections.abc import Iterable
 
-from warmturn.cost.hardware import Hardware
-from warmturn.cost.shapes import ModelShape
 from warmturn.wire.info import StepTimes
-
-
-def estimate_step_times(shape: ModelShape, hardware: Hardware, element_bytes: int) -> StepTimes:
-    slowdown = element_bytes / 2
-    weight_bytes = (shape.active_parameters + shape.embedding_parameters) * element_bytes
-    pair_flops = 4 * shape.attention_layers * shape.num_attention_heads * shape.head_width
-    return StepTimes(
-        fixed_s=weight_bytes / hardware.weight_bytes_per_s + shape.num_hidden_layers * hardware.layer_overhead_s,
-        per_token_s=2 * shape.active_parameters / hardware.matmul_flops * slowdown,
-        per_attended_pair_s=pair_flops / hardware.attention_flops * slowdown,
-        per_context_token_s=shape.kv_elements_per_token * element_bytes / hardware.kv_bytes_per_s,
-    )
-
-
-def chunk_seconds(times: StepTimes, cached_tokens: int, new_tokens: int) -> float:
-    """What one request's tokens add to a pass. Attention is bound by arithmetic or by memory, not by both."""
-    arithmetic_s = times.per_attended_pair_s * new_tokens * (cached_tokens + new_tokens / 2)
-    return times.per_token_s * new_tokens + max(arithmetic_s, times.per_context_token_s * cached_tokens)
 
 
 def step_seconds(times: StepTimes, chunks: Iterable[tuple[int, int]]) -> float:
     """A pass over pairs of cached and new token counts."""
-    return times.fixed_s + sum(chunk_seconds(times, cached, new) for cached, new in chunks)
+    tokens = sequences = 0
+    attention_s = 0.0
+    for cached, new in chunks:
+        tokens, sequences = tokens + new, sequences + 1
+        # Attention is bound by arithmetic or by memory, not by both.
+        arithmetic_s = times.per_attended_pair_s * new * (cached + new / 2) if new > 1 else 0.0
+        attention_s += max(arithmetic_s, times.per_context_token_s * cached)
+    seconds = _without_attention_s(times, tokens, sequences) + attention_s
+    return max(seconds, times.least_prefill_s) if tokens > sequences else seconds
 
 
-def prefill_seconds(times: StepTimes, cached_tokens: int, new_tokens: int) -> float:
-    return step_seconds(times, [(cached_tokens, new_tokens)])
+def decode_seconds(times: StepTimes, batch: int, context_tokens: int, steps: int = 1) -> float:
+    """Passes of decodes alone, over so many tokens of context in all. Each adds a token to every sequence."""
+    mean_context_tokens = context_tokens + batch * (steps - 1) / 2
+    return steps * (_without_attention_s(times, batch, batch) + times.per_context_token_s * mean_context_tokens)
+
+
+def prefill_seconds(times: StepTimes, cached_tokens: int, new_tokens: int, step_tokens: int | None = None) -> float:
+    """Alone on a worker: in one pass, or in chunks."""
+    end, step = cached_tokens + new_tokens, step_tokens or max(new_tokens, 1)
+    return sum(step_seconds(times, [(start, min(step, end - start))]) for start in range(cached_tokens, end, step))
+
+
+def intake_seconds(times: StepTimes, prompt_tokens: int) -> float:
+    return times.request_s + times.per_prompt_token_s * prompt_tokens
+
+
+def _without_attention_s(times: StepTimes, tokens: int, sequences: int) -> float:
+    reading_s = times.weights_s + times.experts_s * (1 - (1 - times.expert_share) ** tokens)
+    # Reading weights and multiplying by them overlap, though not fully where they take about as long.
+    return times.fixed_s + math.hypot(reading_s, times.per_token_s * tokens) + times.per_sequence_s * sequences

@@ -4,12 +4,14 @@ A driver calls `admit` and carries out the pulls, takes `tiers.new_moves` and ca
 runs the step, and reports each back. The worker does so in real time and a simulation in virtual time. The rules:
 
 - Admission is by priority, then arrival, and reserves pages for the whole prompt.
-- Each step serves every decode first and fills the rest of its budget with prefill chunks.
+- Each step serves every decode first and fills the rest of its budget with prefill chunks. Those go in the same
+  order, or shortest first, with a long prompt gaining as it waits.
 - When a decode finds no page, the last request in that order gives its pages back and waits again.
 - Pages that a step or a fetch may write stay with their request until it is reported back, even after an abort.
 """
 
 from bisect import insort
+from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
@@ -20,8 +22,9 @@ from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.tiers import Tiers, page_counts
 from warmturn.engine.work import Chunk, Fetch, Move, Step
-from warmturn.wire.kv import Load, PageCounts, PromptTokens
+from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens
 
+_LEAST_PAUSE_S = 0.05
 _by_rank = attrgetter("rank")
 
 
@@ -50,8 +53,7 @@ class Engine:
         """Let in the requests that fit, and return the pulls to start. A step may be running meanwhile."""
         self.tiers.holds.expire(now_s)
         pulls = []
-        most_admitted = min(self.limits.max_running_requests, self.limits.max_step_tokens)
-        while self._waiting and len(self._admitted) < most_admitted:
+        while self._waiting and len(self._admitted) < min(self.limits.max_running_requests, self.limits.max_step_tokens):
             request = self._waiting[0]
             if not self._memory.reserve(request, len(self._admitted)):
                 break
@@ -88,6 +90,8 @@ class Engine:
 
     def schedule(self, now_s: float, max_repeats: int = 1) -> Step | None:
         assert not self._stepping, "one step at a time"
+        if not self._admitted:
+            return None
         self._find_pages_for_decodes()
         running = [request for request in self._admitted if request.phase is Phase.RUNNING]
         if not running:
@@ -96,8 +100,8 @@ class Engine:
         repeats = self._reserve_repeats(decodes, max_repeats) if len(decodes) == len(running) else 1
         chunks = [self._decode_chunk(request, repeats) for request in decodes]
         budget = self.limits.max_step_tokens - len(chunks)
-        for request in running:
-            if budget and not request.is_decoding:
+        for request in self._in_prefill_order(running, now_s) if len(decodes) < len(running) else ():
+            if budget:
                 chunks.append(self._prefill_chunk(request, budget, now_s))
                 budget -= chunks[-1].token_count
         self._stepping = {chunk.request for chunk in chunks}
@@ -142,6 +146,27 @@ class Engine:
         fetched_states = sum(len(fetch.state) for fetches in self._fetches.values() for fetch in fetches)
         return page_counts(self._memory.cache, fetched_states + sum(each.own_page_count for each in self._admitted))
 
+    @property
+    def running_count(self) -> int:
+        """Admitted, and waiting for no copy."""
+        return len(self._admitted) - len(self._fetches)
+
+    def admission(self, session_id: str, tokens: int, backlog_s: Callable[[int], float]) -> Admission:
+        """`backlog_s` is how long so many tokens take to prefill."""
+        load, block_tokens = self.load(), self.limits.block_tokens
+        available_tokens = max(0, self._memory.room_in_blocks(len(self._admitted))) * block_tokens
+        has_slot = load.waiting_requests == 0 and load.running_requests < self.limits.max_running_requests
+        has_room = has_slot and tokens <= available_tokens
+        return Admission(
+            has_room=has_room,
+            available_tokens=available_tokens,
+            resident_tokens=self.tiers.resident_blocks(session_id) * block_tokens,
+            transfer_queue_requests=load.transfer_queue_requests,
+            recommended_pause_ms=0
+            if has_room
+            else round(1000 * max(backlog_s(load.queued_prefill_tokens), _LEAST_PAUSE_S)),
+        )
+
     def load(self) -> Load:
         requests = self._admitted + self._waiting
         return Load(
@@ -173,6 +198,14 @@ class Engine:
         request.phase = Phase.WAITING
         request.tally.preemptions += 1
         insort(self._waiting, request, key=_by_rank)
+
+    def _in_prefill_order(self, running: list[Request], now_s: float) -> list[Request]:
+        def by_wait_for_its_size(request: Request) -> tuple[int, float, int]:
+            remaining = request.known_tokens - request.computed_tokens
+            return request.priority, (request.tally.arrived_s - now_s) / remaining, remaining
+
+        prefills = [request for request in running if not request.is_decoding]
+        return sorted(prefills, key=by_wait_for_its_size) if self.limits.prefill_order == "shortest" else prefills
 
     def _decode_chunk(self, request: Request, repeats: int) -> Chunk:
         first_token = request.computed_tokens

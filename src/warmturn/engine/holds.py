@@ -27,7 +27,7 @@ class Holds(Generic[Pinned]):
 
     @property
     def next_deadline_s(self) -> float | None:
-        return next((deadline_s for _, deadline_s in self._holds.values()), None)
+        return next(iter(self._holds.values()))[1] if self._holds else None
 
     def grant(self, hold_id: str, pinned: Pinned, now_s: float) -> None:
         """Takes over a pin."""
@@ -54,5 +54,5 @@ class Holds(Generic[Pinned]):
         return pinned is not None
 
     def expire(self, now_s: float) -> None:
-        while (deadline_s := self.next_deadline_s) is not None and deadline_s <= now_s:
+        while self._holds and next(iter(self._holds.values()))[1] <= now_s:
             self.release(next(iter(self._holds)))

@@ -57,8 +57,10 @@ class HostTier:
             # A hit on the device is one here too, or this tier would keep the wrong checkpoints.
             cache.unpin(cache.pin_usable(prefix.keys))
         base = cache.pin_match(prefix.keys)
-        blocks = sorted(prefix.checkpoints.keys() - {run.end_block for run in base.lineage() if run.checkpoint})
-        missing = np.concatenate([prefix.pages[base.end_block :], *(prefix.checkpoints[block] for block in blocks)])
+        missing, blocks = prefix.pages[base.end_block :], []
+        if prefix.checkpoints:
+            blocks = sorted(prefix.checkpoints.keys() - {run.end_block for run in base.lineage() if run.checkpoint})
+            missing = np.concatenate([missing, *(prefix.checkpoints[block] for block in blocks)])
         if len(missing) and (host_pages := cache.allocate(len(missing))) is not None:
             move = Move(Tier.HOST, missing, host_pages)
             self._saves[move] = _Save(prefix, base, blocks, unpin_device)
@@ -95,17 +97,18 @@ class HostTier:
 
     def _store(self, save: _Save, pages: PageIds) -> Run:
         cache, keys, first = self.cache, save.prefix.keys, save.base.end_block
-        tip = cache.pin_match(keys)
-        cache.unpin(save.base)
+        tip = save.base
+        if first < len(keys) and keys.item(first) in tip.children:
+            tip = cache.pin_match(keys)
+            cache.unpin(save.base)
         # Another turn may have brought some of the same blocks meanwhile.
-        doubled, new, states = np.split(pages, [tip.end_block - first, len(keys) - first])
+        doubled, new = pages[: tip.end_block - first], pages[tip.end_block - first : len(keys) - first]
         cache.pool.free(doubled)
         if len(new):
             tip = cache.extend(tip, keys[tip.end_block :], new, None)
-        for block, state in zip(
-            save.checkpoint_blocks, np.split(states, len(save.checkpoint_blocks) or 1), strict=False
-        ):
-            cache.add_checkpoint(tip, block, state)
+        if blocks := save.checkpoint_blocks:
+            for block, state in zip(blocks, pages[len(keys) - first :].reshape(len(blocks), -1), strict=True):
+                cache.add_checkpoint(tip, block, state)
         return tip
 
     def _settle(self, tip: Run, prefix: DevicePrefix) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmturn.engine.holds import HOLD_S
+from warmturn.wire.kv import PrefillOrder
 
 # The states that one request can have at once: the checkpoint that it starts from, the one that it advances, and
 # one from each place that it fetches from.
@@ -19,6 +20,7 @@ class EngineLimits:
     # Of one recurrent state. Only hybrid models have any.
     state_pages: int = 0
     host_page_count: int = 0
+    prefill_order: PrefillOrder = "arrival"
 
     @property
     def capacity_tokens(self) -> int:

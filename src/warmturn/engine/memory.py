@@ -22,14 +22,16 @@ class Memory:
     def missing_pages(self, request: Request, tokens: int) -> int:
         return max(0, -(-tokens // self.block_tokens) - len(request.pages))
 
+    def room_in_blocks(self, other_requests: int) -> int:
+        """For a newcomer. The others need a page and a checkpoint in hand, or it would be preempted straight away."""
+        states = (STATES_PER_REQUEST - 1 + other_requests) * self.state_pages
+        return self.cache.available_pages - states - other_requests
+
     def reserve(self, request: Request, other_requests: int) -> bool:
         """Give a request its cached prefix and pages for the rest, or leave everything as it was."""
         keys = request.keys[: self.reusable_blocks(request)]
         request.pinned = self.cache.pin_usable(keys)
-        demand = -(-request.known_tokens // self.block_tokens) - request.shared_blocks
-        demand += (STATES_PER_REQUEST - 1) * self.state_pages
-        # The others need a page and a checkpoint in hand, or the newcomer would be preempted straight away.
-        if demand + other_requests * (1 + self.state_pages) > self.cache.available_pages:
+        if -(-request.known_tokens // self.block_tokens) - request.shared_blocks > self.room_in_blocks(other_requests):
             self.cache.unpin(request.pinned)
             request.pinned = None
             return False
@@ -40,8 +42,8 @@ class Memory:
         return self.grow(request, request.known_tokens)
 
     def grow(self, request: Request, tokens: int) -> bool:
-        if count := self.missing_pages(request, tokens):
-            if (added := self.cache.allocate(count)) is None:
+        if tokens > len(request.pages) * self.block_tokens:
+            if (added := self.cache.allocate(self.missing_pages(request, tokens))) is None:
                 return False
             request.pages = np.concatenate([request.pages, added])
         return True

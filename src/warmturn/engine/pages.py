@@ -16,19 +16,16 @@ class PagePool:
         self.free_count = page_count
         # A stack with the lowest id on top: fresh pages come out adjacent, so their copies merge.
         self._stack = np.arange(page_count - 1, -1, -1, dtype=np.int32)
-        self._in_use = np.zeros(page_count, bool)
 
     def allocate(self, count: int) -> PageIds:
         assert count <= self.free_count, "the caller evicts first"
         self.free_count -= count
-        pages = self._stack[self.free_count : self.free_count + count][::-1].copy()
-        self._in_use[pages] = True
-        return pages
+        return self._stack[self.free_count : self.free_count + count][::-1].copy()
 
     def free(self, pages: PageIds) -> None:
-        if not len(pages):
-            return
-        assert self._in_use[pages].all(), "a page was freed twice"
-        self._in_use[pages] = False
-        self._stack[self.free_count : self.free_count + len(pages)] = pages[::-1]
-        self.free_count += len(pages)
+        if count := len(pages):
+            self._stack[self.free_count : self.free_count + count] = pages[::-1]
+            self.free_count += count
+
+    def free_pages(self) -> PageIds:
+        return self._stack[: self.free_count]

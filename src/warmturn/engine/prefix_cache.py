@@ -19,6 +19,7 @@ from warmturn.engine.runs import Checkpoint, Run
 from warmturn.wire.kv import Tier
 
 _USELESS = Retention(priority=-(2**64))
+_RECENT_CHECKPOINTS, _THINNED_BLOCKS = 6, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,12 +88,9 @@ class PrefixCache:
             return self.pin_match(keys)
         tip = self._last_checkpoint(*self._find(keys))
         self.pin(tip)
-        for run in tip.lineage():
-            if run.checkpoint and run is tip:
-                run.checkpoint.used_at, run.checkpoint.is_spare = next(self._moments), False
-            elif run.checkpoint and not run.checkpoint.is_spare and len(run.children) == 1 and not run.tips:
-                run.checkpoint.is_spare = True
-                self._offer(run)
+        if tip.checkpoint:
+            tip.checkpoint.used_at, tip.checkpoint.is_spare = next(self._moments), False
+            self._thin_out_above(tip)
         return tip
 
     def extend(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
@@ -132,8 +130,8 @@ class PrefixCache:
         below: Run | None = None
         now = next(self._moments)
         self._count_tip_pin(tip, -1)
-        for run in list(tip.lineage()):
-            is_reranked = retention is not None and retention != run.retention
+        for run in tip.lineage():
+            is_reranked = run.checkpoint and retention is not None and retention != run.retention
             run.pins -= 1
             run.retention, run.used_at = retention or run.retention, now
             if run.pins == 0:
@@ -148,7 +146,7 @@ class PrefixCache:
     def drop(self, tip: Run) -> int:
         """Free a prefix from its tail up to the nearest shared or pinned run. Returns the blocks freed."""
         freed = 0
-        for run in list(tip.lineage()):
+        for run in tip.lineage():
             if run.pins or run.children or run.tips:
                 break
             freed += len(run.pages)
@@ -157,13 +155,36 @@ class PrefixCache:
             self._trim(run, len(run.pages))
         return freed
 
+    def mark_as_spare(self, run: Run) -> None:
+        if run.checkpoint and not run.checkpoint.is_spare:
+            run.checkpoint.is_spare = True
+            self._offer(run)
+
+    def _thin_out_above(self, tip: Run) -> None:
+        """Those that only this prefix has passed are spare. Few of the older ones stay, or turns would get slower."""
+        kept_at = tip.end_block
+        for age, run in enumerate([run for run in tip.lineage() if run.checkpoint][1:]):
+            is_passed = len(run.children) == 1 and not run.tips
+            if (
+                is_passed
+                and age >= _RECENT_CHECKPOINTS
+                and kept_at - run.end_block < _THINNED_BLOCKS
+                and not run.tip_pins
+            ):
+                self._remove_checkpoint(run)
+                continue
+            kept_at = run.end_block
+            if is_passed:
+                self.mark_as_spare(run)
+
     def _find(self, keys: KeyChain) -> tuple[Run, int]:
         """The run in which the match ends, and its length."""
-        run, matched = self.root, 0
-        while matched == run.end_block < len(keys) and (child := run.children.get(keys.item(matched))):
+        run, key_count = self.root, len(keys)
+        while run.end_block < key_count and (child := run.children.get(keys.item(run.end_block))):
+            if child.end_block > key_count or keys.item(child.end_block - 1) != child.keys.item(-1):
+                return child, run.end_block + shared_length(child.keys, keys[run.end_block :])
             run = child
-            matched += shared_length(child.keys, keys[matched:])
-        return run, matched
+        return run, run.end_block
 
     def _last_checkpoint(self, run: Run, matched: int) -> Run:
         return next((each for each in run.lineage() if each.checkpoint and each.end_block <= matched), self.root)

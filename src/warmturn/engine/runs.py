@@ -1,6 +1,6 @@
 """The nodes of a prefix cache. A split or a merge keeps the lower run's identity, so a held `Run` keeps its end."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -57,13 +57,14 @@ class Run:
     def state_pages(self) -> PageIds:
         return self.checkpoint.pages if self.checkpoint else NO_PAGES
 
-    def lineage(self) -> Iterator["Run"]:
+    def lineage(self) -> list["Run"]:
         """This run and those above it, without the root and without runs that have left the cache."""
-        run = self
+        run, runs = self, []
         while run.parent is not None:
-            if len(run.pages):
-                yield run
+            if run.pages is not NO_PAGES:
+                runs.append(run)
             run = run.parent
+        return runs
 
     def pages_from(self, first_block: int) -> PageIds:
         parts = [run.pages for run in self.lineage()]

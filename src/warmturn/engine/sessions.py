@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from warmturn.engine.prefix_cache import PrefixCache
 from warmturn.engine.runs import Run
@@ -10,16 +11,18 @@ from warmturn.wire.kv import SessionTurn
 
 # Past this the oldest session is forgotten. Its pages stay, and leave by eviction.
 _MAX_SESSIONS = 65_536
-_MAX_SIDE_TIPS = 1024
+_MAX_SIDE_TIPS, _MAX_STUBS = 1024, 2
+_STUB_SHARE = 0.25
 
 
 @dataclass(slots=True)
 class _Session:
     turn: int
     tip: Run
-    # Where earlier turns ended that no later one went on from, as after an answer that the client rewrote.
-    # They would otherwise make the session's whole history look shared.
+    # Where earlier turns ended that no later one went on from. They would make the session's history look shared.
     side_tips: list[Run] = field(default_factory=list)
+    # The same for short branches, such as answers that the client rewrote. Only the last few are kept.
+    stubs: list[Run] = field(default_factory=list)
 
 
 class SessionTips:
@@ -42,13 +45,26 @@ class SessionTips:
             session.turn = turn.turn
         elif tip is not self._cache.root:
             session.tip.tips -= 1
-            if session.tip is not tip and not any(run is session.tip for run in tip.lineage()):
-                left = [run for run in session.side_tips[-_MAX_SIDE_TIPS:] if len(run.pages)]
-                session.side_tips = [*left, session.tip]
-            session.tip = tip
+            left, session.tip = session.tip, tip
             tip.tips += 1
+            if left is not tip and left is not tip.parent:
+                self._leave(session, left)
         if len(self._sessions) > _MAX_SESSIONS:
             self._sessions.popitem(last=False)[1].tip.tips -= 1
+
+    def _leave(self, session: _Session, left: Run) -> None:
+        path = set(session.tip.lineage())
+        branch = list(takewhile(lambda run: run not in path, left.lineage()))
+        if not branch:
+            return
+        if branch[0].end_block - branch[-1].first_block > _STUB_SHARE * branch[0].end_block:
+            session.side_tips = [*(run for run in session.side_tips[-_MAX_SIDE_TIPS:] if len(run.pages)), left]
+            return
+        for run in takewhile(lambda run: not run.tips and len(run.children) <= (run is not branch[0]), branch):
+            self._cache.mark_as_spare(run)
+        session.stubs.append(left)
+        if len(session.stubs) > _MAX_STUBS:
+            self._cache.drop(session.stubs.pop(0))
 
     def resident_blocks(self, session_id: str) -> int:
         session = self._sessions.get(session_id)
@@ -66,4 +82,4 @@ class SessionTips:
             return 0
         session = self._sessions.pop(turn.session_id)
         session.tip.tips -= 1
-        return sum(map(self._cache.drop, [*session.side_tips, session.tip]))
+        return sum(map(self._cache.drop, [*session.side_tips, *session.stubs, session.tip]))

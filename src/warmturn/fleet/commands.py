@@ -21,6 +21,7 @@ from warmturn.transfer.protocol.greeting import SECRET_VARIABLE, secret_in_envir
 def worker_command(
     topology: Topology, seat: Seat, own_program: Sequence[str] = OWN_PROGRAM, is_here: bool = True
 ) -> Command:
+    topology.fleet.model.require_launchable()
     match topology.fleet.model.engine:
         case "vllm":
             return vllm_command(topology.fleet, seat, is_here)

@@ -5,6 +5,7 @@ import shlex
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -35,15 +36,20 @@ def describe_fleet(
     host: FleetSettings,
     routing: RoutingSettings,
     usual_mechanisms: Sequence[Mechanism] = (Mechanism.KVCACHE_CENTRIC,),
+    is_simulated: bool = False,
 ) -> Fleet:
     """From the flags, or from a file in their place. A file may hold more than one mechanism uses."""
     if path is None:
-        fleet = Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
+        fleet = Fleet(hosts=(host,), model=model, engine=engine, routing=routing, is_simulated=is_simulated)
         require_every_flag_used(fleet, routing.mechanisms() or usual_mechanisms)
         return fleet
+    modelled: dict[str, Any] = {
+        name: getattr(model, name) for name in ("hardware", "link_gb_per_s") if getattr(model, name)
+    }
     for flag in (*changed_flags(model), *changed_flags(engine), *changed_flags(host)):
-        raise UsageError(f"--fleet takes the place of {flag}: put that in {path}")
-    return load_fleet(path).routed_by(routing)
+        require(is_simulated and _field(flag) in modelled, f"--fleet takes the place of {flag}: put that in {path}")
+    fleet = load_fleet(path).routed_by(routing)
+    return replace(fleet, model=replace(fleet.model, **modelled), is_simulated=is_simulated)
 
 
 def load_fleet(path: Path) -> Fleet:

@@ -20,11 +20,14 @@ class Fleet:
     model: ModelSettings
     engine: EngineSettings = field(default_factory=EngineSettings)
     routing: RoutingSettings = field(default_factory=RoutingSettings)
+    # Then it may be what our own workers cannot: split among ranks, or with 8-bit KV.
+    is_simulated: bool = False
 
     def __post_init__(self) -> None:
         model = self.model
         for flag in changed_flags(self.engine):
-            require(not model.is_ours or flag in _FOR_ANY_ENGINE, f"{flag} is for vllm and sglang, not {model.engine}")
+            is_for_any = flag in _FOR_ANY_ENGINE or (self.is_simulated and flag == "--kv-cache-dtype")
+            require(not model.is_ours or is_for_any, f"{flag} is for vllm and sglang, not {model.engine}")
         require(
             not self.engine.ib_device or model.transfer_backend in (None, "auto", "mooncake"),
             f"--ib-device selects Mooncake, and --transfer-backend says {model.transfer_backend}",
@@ -40,7 +43,9 @@ class Fleet:
             "with a --router-host, --host must be the address that the router reaches the workers at",
         )
         for host in self.hosts:
-            assign_gpus(host, model)
+            assign_gpus(
+                host, replace(model, engine="vllm", speed_up=None) if self.is_simulated and model.is_ours else model
+            )
         for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
             hands_off = self.has_our_connector or Role.PREFILL in self.roles
             require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")

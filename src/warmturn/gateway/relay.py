@@ -85,9 +85,13 @@ class Relay:
                 legs.worker, route, self._pool.http, self._routing.longest_pause_s
             )
         except BaseException:
-            self._router.finished(route, None)
+            self._router.finished(route, time.monotonic(), None)
             raise
-        if answer and self._routing.asks_for_admission and (taken := self._router.admit(route, answer, avoid)) != route:
+        if (
+            answer
+            and self._routing.asks_for_admission
+            and (taken := self._router.admit(route, answer, time.monotonic(), avoid)) != route
+        ):
             legs = self._legs(taken, legs.api, legs.content, legs.fields)
         return msgspec.structs.replace(legs, pause_s=pause_s)
 
@@ -121,7 +125,7 @@ class Relay:
         usage = answer.usage if attempt.first_byte_s else Usage()
         # Without usage, a chunk is the best guess at a token.
         output_tokens = answer.chunk_count if usage.output_tokens is None else usage.output_tokens
-        self._router.finished(route, output_tokens if outcome == "ok" else None, usage.cached_tokens)
+        self._router.finished(route, time.monotonic(), output_tokens if outcome == "ok" else None, usage.cached_tokens)
         if usage.prompt_tokens:
             self._scale.learn(route.prompt, usage.prompt_tokens)
         first_byte_s = attempt.first_byte_s and attempt.first_byte_s - routed_s

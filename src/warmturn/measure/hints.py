@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
-from functools import partial
 from urllib.parse import quote
 
 from warmturn.gateway.prompts import prompt_of
 from warmturn.routing.model import Role, WorkerSpec
 from warmturn.routing.router import Router
-from warmturn.routing.settings import Mechanism, PolicyName, RoutingSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.wire import headers
 from warmturn.wire.bodies import split_fields
 
@@ -54,12 +53,12 @@ def marking_only_turns(hinter: Hinter, keys: Container[str]) -> Hinter:
 class TargetWorkerHints:
     """Runs the routing core in the replayer, over workers known only by their index."""
 
-    def __init__(self, capacities_tokens: list[int | None], policy: PolicyName) -> None:
+    def __init__(self, capacities_tokens: list[int | None], routing: RoutingSettings) -> None:
         specs = [
             WorkerSpec(str(index), Role.DIRECT, capacity or _UNKNOWN_CAPACITY_TOKENS)
             for index, capacity in enumerate(capacities_tokens)
         ]
-        self._router = Router(specs, RoutingSettings(mechanism=(Mechanism.PD_COLO,), policy=policy))
+        self._router = Router(specs, routing.for_mechanisms([Mechanism.PD_COLO]))
 
     def __call__(self, key: str, body: bytes) -> Hint:
         route = self._router.route(prompt_of(split_fields(body)), key, time.monotonic())
@@ -67,8 +66,8 @@ class TargetWorkerHints:
         def on_end(output_tokens: int | None) -> None:
             if output_tokens is not None:
                 # An answer that is not streamed has no first token to report.
-                self._router.started(route)
-            self._router.finished(route, output_tokens)
+                self._router.started(route, time.monotonic(), is_first_token=False)
+            self._router.finished(route, time.monotonic(), output_tokens)
 
         named = {headers.TARGET_WORKER: route.worker, headers.ROUTING_KEY: key}
-        return Hint(named, partial(self._router.started, route), on_end)
+        return Hint(named, lambda: self._router.started(route, time.monotonic()), on_end)

@@ -96,6 +96,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     turns_without_answer: int
     requests: int
     failed: int
+    # By a simulation, as longer than the context. They are not among the requests.
+    skipped: int = 0
     sessions: int
     # The most sessions that were between their first send and their last answer at one time.
     peak_sessions: int

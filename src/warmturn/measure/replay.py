@@ -62,6 +62,8 @@ class Replay:
                 tasks.create_task(self._play(request, due_s, tasks))
 
     async def _play(self, request: Request, due_s: float, tasks: asyncio.TaskGroup) -> None:
+        if due_s >= self._pacing.end_s:
+            return
         await self._sleep_until(due_s)
         async with self._slots:
             # Unpaced, there is no schedule to fall behind: the limit is the load.
@@ -69,7 +71,8 @@ class Replay:
             exchange = await self._send(request)
         if any(successor.continues for successor in self._successors[request.request_id]):
             self._prompts.note_answer(request.request_id, self._sender.prompt_format.answer_in(exchange))
-        self._on_record(self._record(request, exchange, due_s))
+        if due_s >= self._pacing.recorded_from_s:
+            self._on_record(self._record(request, exchange, due_s))
         for successor in self._successors[request.request_id]:
             due_s = self._pacing.due_s(successor, exchange.ended_s - self._started_s)
             tasks.create_task(self._play(successor, due_s, tasks))
@@ -119,7 +122,7 @@ class Replay:
             ideal_cached_tokens=reusable,
             ideal_cached_prompt_tokens=min(request.shared_tokens, reusable),
             ideal_prefill_s=prefill_seconds(profile.estimated_step_times, reusable, new_tokens) if profile else None,
-            sent_s=sent_s,
+            sent_s=sent_s - self._pacing.recorded_from_s,
             lateness_s=lateness_s,
             slip_s=self._pacing.slip_s(request, due_s),
             ttft_s=exchange.ttft_s,

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from warmturn.common.errors import require, require_not_negative, require_positive
+from warmturn.common.errors import given_or, require, require_not_negative, require_positive
 
 UNPACED_CONCURRENCY = 32
+USUAL_WARM_UP_S = 900.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,10 @@ class LoadSettings:
     """Cut longer pauses to this, before --time-scale."""
     session_rate: float | None = None
     """Start sessions as Poisson arrivals, this many an hour before --time-scale."""
+    steady_s: float | None = None
+    """Keep --session-rate up for this long, drawing sessions again and again, and start with some under way."""
+    warm_up_s: float | None = None
+    """Turns that are due in this time are sent first, and not recorded. Defaults to 900 with --steady-s, else to 0."""
     seed: int = 0
     """For the generated trace, sampling and session arrivals."""
     pace: bool = True
@@ -31,12 +36,19 @@ class LoadSettings:
 
     def __post_init__(self) -> None:
         require_positive(self, "length_scale", "time_scale", "session_rate", "request_limit", "concurrency_limit")
-        require_not_negative(self, "max_think_s")
+        require_positive(self, "steady_s")
+        require_not_negative(self, "max_think_s", "warm_up_s")
+        require(self.steady_s is None or self.session_rate is not None, "--steady-s needs --session-rate")
+        require(self.pace or not self.warm_up_s, "--no-pace excludes --warm-up-s")
         paced_only = (self.time_scale, self.timing, self.session_rate)
         require(
             self.pace or paced_only == (None, None, None),
             "--no-pace excludes --time-scale, --timing and --session-rate",
         )
+
+    @property
+    def unrecorded_s(self) -> float:
+        return given_or(self.warm_up_s, USUAL_WARM_UP_S if self.steady_s else 0.0)
 
     @property
     def most_in_flight(self) -> int | None:

@@ -1,22 +1,15 @@
 """Reading back what runs and probes wrote."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from warmturn.common.errors import UsageError, require
-from warmturn.common.lines import open_lines
+from warmturn.common.lines import load_document, open_lines
 from warmturn.measure.records import FORMAT_VERSION, SUMMARY_SUFFIX, Record, Run, Summary, summary_path
 from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import summarise
-
-Stored = TypeVar("Stored")
-
-
-class _Versioned(Struct):
-    format_version: int
 
 
 class _StatedSettings(Struct):
@@ -32,15 +25,6 @@ class _StatedSettings(Struct):
     slo_ttft_prefill_factor: float
     slo_tpot_ms: float
     max_mean_latency_s: float
-
-
-def load_document(path: Path, kind: type[Stored], version: int) -> Stored:
-    with open_lines(path) as lines:
-        found = lines.document(_Versioned).format_version
-        if found != version:
-            raise ValueError(f"`format_version` is {found}, and this warmturn reads {version}")
-    with open_lines(path) as lines:
-        return lines.document(kind)
 
 
 def records_path_of(path: Path) -> Path:

@@ -12,6 +12,7 @@ from warmturn.measure.records import Record, Summary, TokenTotals
 from warmturn.measure.settings import TargetSettings
 from warmturn.wire.info import WorkerEntry
 
+SIMULATED_ENGINE = "simulated"
 MAX_LATENESS_S = 0.1
 MAX_LENGTH_DRIFT = 0.02
 
@@ -39,7 +40,7 @@ def summarise(
     output_tokens = total(record.output_tokens for record in answered)
     return Summary(
         label=label,
-        simulated=any(profile.engine == "timed" for profile in profiles),
+        simulated=any(profile.engine in ("timed", SIMULATED_ENGINE) for profile in profiles),
         partial=partial,
         client_fell_behind=lateness is not None and lateness.p99 > MAX_LATENESS_S,
         lengths_drifted=_have_drifted((record.input_length, record.prompt_tokens) for record in answered)

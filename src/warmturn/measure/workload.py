@@ -1,17 +1,21 @@
 """A trace made ready to send: its final lengths, and the rule for when each request goes."""
 
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import xxhash
 
 from warmturn.common.errors import require
-from warmturn.measure.settings import LoadSettings
+from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.trace.model import Request, Trace
 from warmturn.trace.reshape import first_requests, scale_lengths, start_families_at
+from warmturn.trace.steady import SessionMix
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Pacing:
     uses_think_time: bool
     max_think_s: float
     most_in_flight: int | None = None
+    # Turns are recorded if they are due from the first time on, and sent only if they are due before the second.
+    recorded_from_s: float = 0.0
+    end_s: float = math.inf
 
     def due_s(self, request: Request, answered_s: float) -> float:
         """From the start of the run. `answered_s` is when the request's predecessor ended."""
@@ -49,9 +56,18 @@ class Workload:
 
 def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
     uses_think_time = trace.prefers_think_time if load.timing is None else load.timing == "think"
-    return Pacing(
-        (load.time_scale or 1.0) if load.pace else None, uses_think_time, load.max_think_s, load.most_in_flight
-    )
+    time_scale, end_s = load.time_scale or 1.0, load.unrecorded_s + (load.steady_s or math.inf)
+    window_s = load.unrecorded_s / time_scale, end_s / time_scale
+    return Pacing(time_scale if load.pace else None, uses_think_time, load.max_think_s, load.most_in_flight, *window_s)
+
+
+def session_mix(trace: Trace, load: LoadSettings) -> SessionMix:
+    return SessionMix(trace, replace(pacing_of(trace, load), time_scale=1.0).due_s)
+
+
+def steady_trace(mix: SessionMix, load: LoadSettings) -> Trace:
+    assert load.session_rate is not None and load.steady_s is not None
+    return mix.steady(load.session_rate, load.unrecorded_s + load.steady_s, load.unrecorded_s / 2, load.seed)
 
 
 def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
@@ -60,14 +76,31 @@ def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
         load.max_think_s == LoadSettings.max_think_s or (load.pace and pacing_of(trace, load).uses_think_time),
         "--max-think-s applies only with --timing think",
     )
+    trace = steady_trace(session_mix(trace, load), load) if load.steady_s else _on_one_clock(trace, load)
+    if load.request_limit is not None:
+        trace = first_requests(trace, load.request_limit)
+    length_scale = load.length_scale or 1.0
+    return Workload(scale_lengths(trace, length_scale), pacing_of(trace, load), length_scale)
+
+
+def _on_one_clock(trace: Trace, load: LoadSettings) -> Trace:
     families = trace.families()
     starts_s = [min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families]
     if load.session_rate is not None:
         generator = random.Random(load.seed)
         starts_s = list(accumulate(generator.expovariate(load.session_rate / 3600) for _ in families))
     first_s = min(starts_s)
-    trace = start_families_at(trace, [start_s - first_s for start_s in starts_s])
-    if load.request_limit is not None:
-        trace = first_requests(trace, load.request_limit)
-    length_scale = load.length_scale or 1.0
-    return Workload(scale_lengths(trace, length_scale), pacing_of(trace, load), length_scale)
+    return start_families_at(trace, [start_s - first_s for start_s in starts_s])
+
+
+def run_settings(
+    workload: Workload, load: LoadSettings, targets: TargetSettings, stated: dict[str, Any]
+) -> dict[str, Any]:
+    resolved = {
+        "length_scale": workload.length_scale,
+        "time_scale": workload.pacing.time_scale,
+        "timing": "think" if workload.pacing.uses_think_time else "recorded",
+        "workload_id": workload.fingerprint,
+    }
+    settings = stated | asdict(load) | asdict(targets) | resolved
+    return {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}

@@ -28,12 +28,12 @@ _SUFFIX_TOKENS = 16
 _CHECKPOINTS = 2
 
 
-def tight_cache_tokens(settings: EvictionSettings, model_path: str) -> int:
+def tight_cache_tokens(settings: EvictionSettings, model_path: str, element_bytes: int) -> int:
     """Room for the long request and about two thirds of the prefixes, or for all the prefixes before it comes."""
     state_tokens = 0
     if config := find_config(model_path):
         shape = shape_of(config, model_path)
-        state_tokens = shape.state_bytes(2) // (2 * shape.kv_elements_per_token)
+        state_tokens = shape.state_bytes(element_bytes) // (element_bytes * shape.kv_elements_per_token)
     warm_tokens = settings.warm_prefixes * (settings.prefix_len + settings.output_len + _CHECKPOINTS * state_tokens)
     longest_answer = max(settings.output_len, settings.probe_output_len or 0)
     pressure_tokens = max(settings.pressure_len or USUAL_PRESSURE_TOKENS, settings.prefix_len) + longest_answer

@@ -11,7 +11,7 @@ from typing import Any
 from warmturn.common.errors import require
 from warmturn.common.files import line_writer, write_json
 from warmturn.common.statistics import distribution
-from warmturn.cost.steps import prefill_seconds
+from warmturn.cost.steps import decode_seconds, prefill_seconds
 from warmturn.probes.results import InterferenceResult, InterferenceRow, Window
 from warmturn.probes.settings import InterferenceSettings, parse_sizes
 from warmturn.probes.target import Target, require_answer, unix_time
@@ -185,10 +185,11 @@ def _recomputed_its_context(injection: InterferenceRow, settings: dict[str, Any]
 def _decode_load(decoder: Target, settings: InterferenceSettings) -> tuple[float, int, int]:
     """Requests a second, prompt tokens and output tokens."""
     qps, prompt_tokens, output_tokens = _USUAL_QPS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS
-    if decoder.profile and (times := decoder.profile.estimated_step_times).fixed_s * output_tokens > _MOST_DECODE_S:
-        output_tokens = max(_LEAST_TOKENS, round(_MOST_DECODE_S / times.fixed_s))
+    times = decoder.profile and decoder.profile.estimated_step_times
+    if times and (step_s := decode_seconds(times, 1, 0)) * output_tokens > _MOST_DECODE_S:
+        output_tokens = max(_LEAST_TOKENS, round(_MOST_DECODE_S / step_s))
         # Two at a time, so that one is always under way when an injection comes.
-        qps = round(min(qps, 2 / (times.fixed_s * output_tokens)), 2)
+        qps = round(min(qps, 2 / (step_s * output_tokens)), 2)
         while prompt_tokens > _LEAST_TOKENS and qps * prefill_seconds(times, 0, prompt_tokens) > _MOST_PREFILL_SHARE:
             prompt_tokens //= 2
     return (

@@ -2,6 +2,7 @@
 
 import random
 import time
+import asyncio
 from collections.abc import Sequence
 
 import msgspec
@@ -17,6 +18,7 @@ from warmturn.probes.results import Probed
 _UNIX_OFFSET_S = time.time() - time.monotonic()
 # A default size that would take a built-in worker longer than this to prefill is left out.
 _MOST_PREFILL_S = 5.0
+_VLLM_FLUSH = "/reset_prefix_cache?reset_external=true"
 _FLUSH_WAIT_S = 5
 
 
@@ -53,12 +55,18 @@ class Target:
     async def flush(self) -> None:
         """vLLM answers 200 even when blocks are in use and nothing was flushed."""
         is_sglang = self.server.engine == "sglang"
-        path = f"/flush_cache?timeout={_FLUSH_WAIT_S}" if is_sglang or self.profile else "/reset_prefix_cache"
-        status, content = await self.client.control("POST", self.url + path)
-        require(status != 404, f"{self.url} has no way to flush its cache (vLLM needs VLLM_SERVER_DEV_MODE=1)")
-        if status != 200 or (content.startswith(b"{") and not msgspec.json.decode(content, type=_Flushed).success):
-            said = self.client.printable(content.decode(errors="replace"))
-            raise RunError(f"{self.url} did not flush its cache, which may be in use (HTTP {status}: {said})")
+        path = f"/flush_cache?timeout={_FLUSH_WAIT_S}" if is_sglang or self.profile else _VLLM_FLUSH
+        # The last turn's blocks may still be on their way to a host tier.
+        for pause_s in (0, 0.1, 0.5):
+            await asyncio.sleep(pause_s)
+            status, content = await self.client.control("POST", self.url + path)
+            require(status != 404, f"{self.url} has no way to flush its cache (vLLM needs VLLM_SERVER_DEV_MODE=1)")
+            if status != 200:
+                break
+            if not content.startswith(b"{") or msgspec.json.decode(content, type=_Flushed).success:
+                return
+        said = self.client.printable(content.decode(errors="replace"))
+        raise RunError(f"{self.url} did not flush its cache, which may be in use (HTTP {status}: {said})")
 
     def fits(self, tokens: int) -> bool:
         return tokens <= (self.server.model.max_model_len or tokens)

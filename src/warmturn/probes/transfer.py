@@ -140,7 +140,8 @@ class TransferProbe:
         rows = [row for row in self._rows if row.input_tokens == size and row.ok]
         times = distribution(row.t_transfer_s for row in rows)
         moved_tokens = statistics.median_low([min(row.pulled_tokens or size, size) for row in rows] or [size])
-        kv_bytes = moved_tokens * self._bytes_per_token if self._bytes_per_token else None
+        state_bytes = self._source.profile.state_bytes if self._source.profile else 0
+        kv_bytes = moved_tokens * self._bytes_per_token + state_bytes if self._bytes_per_token else None
 
         def median(seconds_of: Callable[[TransferRow], float | None]) -> float | None:
             return found.p50 if (found := distribution(map(seconds_of, rows))) else None

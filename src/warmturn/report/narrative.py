@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from warmturn.measure.records import Summary
+from warmturn.measure.summary import SIMULATED_ENGINE
 from warmturn.report.exhibit import format_seconds
 
 # One run cannot tell figures this close apart.
 TIE_RATIO = 1.05
 SIMULATED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
+
+VIRTUAL_CAVEAT = "Simulated: the router and the scheduler are the real ones, and every time comes from a cost model."
 
 _NOTABLE_SLIP_S = 1.0
 _FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
@@ -16,7 +19,12 @@ _FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
 
 def title(summaries: Sequence[Summary]) -> str:
     kind = "Timed workers, simulated speeds" if any(each.simulated for each in summaries) else "Live run"
+    kind = "Simulation" if all(map(_is_virtual, summaries)) else kind
     return f"{kind}: {', '.join(dict.fromkeys(each.settings['model'] for each in summaries))}"
+
+
+def _is_virtual(summary: Summary) -> bool:
+    return any(each.profile and each.profile.engine == SIMULATED_ENGINE for each in summary.workers)
 
 
 def can_rank(summaries: Sequence[Summary]) -> bool:
@@ -60,7 +68,13 @@ def _facts_of(summary: Summary) -> dict[str, str]:
         "Scales": f"length scale {settings['length_scale']:g}, {pace}, seed {settings['seed']}",
     }
     engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
-    if profiles := [worker.profile for worker in summary.workers if worker.profile]:
+    profiles = [worker.profile for worker in summary.workers if worker.profile]
+    if settings.get("session_rate"):
+        stated["Load"] = f"{settings['session_rate']:g} sessions an hour"
+    if _is_virtual(summary):
+        stated["Workers"] = _describe_workers(summary)
+        stated["Costs"] = str(settings.get("cost_origin"))
+    elif profiles:
         places = ", ".join(f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile)
         weights = ", random weights" if profiles[0].random_weights else ""
         stated["Workers"] = f"{places} ({profiles[0].hardware}; {profiles[0].dtype}{weights})"
@@ -81,10 +95,20 @@ def _facts_of(summary: Summary) -> dict[str, str]:
     return stated
 
 
+def _describe_workers(summary: Summary) -> str:
+    kinds = Counter(
+        f"{each.role} on {each.profile.hardware}, with {each.profile.capacity_tokens:,} tokens"
+        + f" and {each.profile.host_capacity_tokens:,} on the host" * bool(each.profile.host_capacity_tokens)
+        for each in summary.workers
+        if each.profile
+    )
+    return "; ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+
 def caveats(summaries: Sequence[Summary]) -> list[str]:
     found = []
     if any(each.simulated for each in summaries):
-        found.append(SIMULATED_CAVEAT)
+        found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else SIMULATED_CAVEAT)
     places = Counter(worker.profile.placement for worker in summaries[0].workers if worker.profile)
     if shared := [place for place, workers in places.items() if workers > 1]:
         found.append(
@@ -99,6 +123,8 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
         found += _doubts_about_the_client(each)
         if each.failed:
             found.append(f"{each.label}: {each.failed} of {each.requests} turns failed. Times cover only the others.")
+        if each.skipped:
+            found.append(f"{each.label}: {each.skipped} turns were longer than the context, and were skipped.")
         if each.failed_pulls:
             found.append(f"{each.label}: {each.failed_pulls} pulls failed, and their tokens were computed again.")
         if each.preemptions:

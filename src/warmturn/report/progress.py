@@ -37,4 +37,11 @@ def progress(label: str, step_count: int, unit: str) -> Iterator[Callable[[bool]
     )
     with Progress(*columns, console=_console, refresh_per_second=_REFRESHES_PER_S) as bar:
         task = bar.add_task(label, total=step_count, failed=0)
-        yield lambda has_failed: bar.update(task, advance=1, failed=bar.tasks[0].fields["failed"] + has_failed)
+        shown = bar.tasks[task]
+
+        def step(has_failed: bool) -> None:
+            # Its own `update` keeps a history, which a simulation's pace would make costly.
+            shown.completed += 1
+            shown.fields["failed"] += has_failed
+
+        yield step

@@ -47,7 +47,9 @@ def why_not_kept(settings: RoutingSettings, prompt: Prompt, turn: int) -> str | 
 
 def why_not_seeded_on(settings: RoutingSettings, room: Room) -> str | None:
     """Reasons that lie in the worker. They do not count against a session that is there already."""
-    if _exceeds(room.requests, given_or(settings.kvcache_seed_max_inflight_decode, 3)):
+    if _exceeds(
+        room.requests, given_or(settings.kvcache_seed_max_inflight_decode, -1 if settings.policy_name == "cost" else 3)
+    ):
         return "unseeded-busy"
     if _exceeds(room.transfer_queue_requests, settings.kvcache_seed_max_decode_transfer_queue_reqs):
         return "unseeded-transfer-queue"

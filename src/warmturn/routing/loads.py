@@ -1,7 +1,7 @@
 """Each worker's load. It is the sum over the turns in flight, so it cannot drift."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -11,6 +11,12 @@ class WorkerLoad:
     requests: int = 0
     queued_prefill_tokens: int = 0
     context_tokens: int = 0
+    # What those prefills were expected to take, and when the first of them got its turn.
+    prefill_s: float = field(default=0.0, compare=False)
+    prefilling_since_s: float = field(default=0.0, compare=False)
+
+    def queued_prefill_s(self, now_s: float) -> float:
+        return max(0.0, self.prefill_s - (now_s - self.prefilling_since_s)) if self.queued_prefill_tokens else 0.0
 
 
 class Charge(Struct, frozen=True):
@@ -19,17 +25,21 @@ class Charge(Struct, frozen=True):
     worker: str
     prefill_tokens: int
     context_tokens: int
+    prefill_s: float = 0.0
 
 
 class Loads(dict[str, WorkerLoad]):
     def __init__(self) -> None:
         self._charges: dict[Hashable, list[Charge]] = {}
 
-    def charge(self, turn: Hashable, charges: list[Charge]) -> None:
+    def charge(self, turn: Hashable, charges: list[Charge], now_s: float) -> None:
         """Replace what a turn adds."""
         for sign, changed in ((-1, self._charges.pop(turn, [])), (1, charges)):
             for charge in changed:
                 load = self[charge.worker]
+                if charge.prefill_tokens and (sign < 0 or not load.queued_prefill_tokens):
+                    load.prefilling_since_s = now_s
+                load.prefill_s = load.prefill_s * bool(load.queued_prefill_tokens) + sign * charge.prefill_s
                 load.requests += sign
                 load.queued_prefill_tokens += sign * charge.prefill_tokens
                 load.context_tokens += sign * charge.context_tokens

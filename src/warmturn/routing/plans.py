@@ -11,6 +11,7 @@ from warmturn.routing.loads import Charge
 from warmturn.routing.model import Prompt, Route, RouteKind, WorkerSpec
 from warmturn.routing.sessions import Session
 from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.routing.speeds import Speeds
 
 # After these the session is expected to go direct.
 _SEEDS = ("seed", "reseed", "large-append")
@@ -30,7 +31,9 @@ class Turn(Struct, frozen=True):
 
 
 class Planner:
-    def __init__(self, settings: RoutingSettings) -> None:
+    def __init__(self, settings: RoutingSettings, speeds: Speeds, drops: bool) -> None:
+        self._speeds = speeds
+        self._drops = drops
         self._settings = settings
         self._mechanism = settings.only_mechanism()
         self._threshold_tokens = settings.direct_max_uncached_tokens()
@@ -42,13 +45,16 @@ class Planner:
         holder: WorkerSpec,
         room: Room,
         pick_prefiller: Callable[[], WorkerSpec] | None,
+        is_cheaper_direct: bool | None,
     ) -> tuple[Route, list[Charge]]:
-        """`holder` is where the most of the prompt can be had from."""
+        """`holder` is where the most of the prompt can be had from. Without a price, the threshold decides."""
         prompt, cached = turn.prompt, turn.cached
         pulls = holder is not worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
         leaves_home, uncached = pulls and holder.name == turn.session.home, prompt.tokens - cached[holder.name]
+        drops = leaves_home and holder.drops and self._drops
+        is_small = uncached <= self._threshold_tokens if is_cheaper_direct is None else is_cheaper_direct
         is_direct, reason = (
-            self._reason(turn, worker, room, uncached) if pick_prefiller else (True, "no-prefill-worker")
+            self._reason(turn, worker, room, uncached, is_small) if pick_prefiller else (True, "no-prefill-worker")
         )
         route = Route(RouteKind.DIRECT, reason, prompt, turn.session_id, turn.session.turn, worker.name)
         if pick_prefiller and not is_direct:
@@ -58,23 +64,29 @@ class Planner:
                 prefiller.pulls and holder.pulls and (leaves_home or cached[holder.name] > cached[prefiller.name])
             )
             if has_source:
-                route = replace(route, source=holder.name, drop_source=leaves_home and holder.drops)
+                route = replace(route, source=holder.name, drop_source=drops)
             to_compute = prompt.tokens - max(cached[holder.name] if has_source else 0, cached[prefiller.name])
-            return route, [Charge(worker.name, 0, prompt.tokens), Charge(prefiller.name, to_compute, prompt.tokens)]
+            return route, [Charge(worker.name, 0, prompt.tokens), self._charge(prefiller, prompt, to_compute)]
         if pulls:
             route = replace(route, kind=RouteKind.MOVE, reason="rebalance" if leaves_home else "shared-prefix")
-            route = replace(route, source=holder.name, drop_source=leaves_home and holder.drops)
-            return route, [Charge(worker.name, uncached, prompt.tokens)]
-        return route, [Charge(worker.name, prompt.tokens - cached[worker.name], prompt.tokens)]
+            route = replace(route, source=holder.name, drop_source=drops)
+            return route, [self._charge(worker, prompt, uncached)]
+        return route, [self._charge(worker, prompt, prompt.tokens - cached[worker.name])]
 
-    def _reason(self, turn: Turn, worker: WorkerSpec, room: Room, uncached_tokens: int) -> tuple[bool, str]:
+    def _charge(self, worker: WorkerSpec, prompt: Prompt, new_tokens: int) -> Charge:
+        prefill_s = self._speeds.prefill_s(prompt.tokens - new_tokens, new_tokens) if new_tokens else 0.0
+        return Charge(worker.name, new_tokens, prompt.tokens, prefill_s)
+
+    def _reason(
+        self, turn: Turn, worker: WorkerSpec, room: Room, uncached_tokens: int, is_small: bool
+    ) -> tuple[bool, str]:
         """Whether a turn skips the prefill workers, and why or why not."""
         settings, prompt, session = self._settings, turn.prompt, turn.session
         if not worker.takes_handoff:
             return True, "direct-worker"
         if self._mechanism is Mechanism.PD_DISAGGREGATION:
             return False, "always-prefill"
-        if uncached_tokens <= self._threshold_tokens:
+        if is_small:
             refusal = why_not_direct(settings, room) if worker.serves_alone else "decode-cannot-prefill"
             return refusal is None, refusal or "small-append"
         if refusal := why_not_kept(settings, prompt, session.turn):

@@ -5,7 +5,7 @@ Being wrong costs time only, since workers find KV by content.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -75,7 +75,7 @@ class Residency:
 
     def drop(self, worker: str, prompt: Prompt) -> None:
         """Forget a worker's copy of this prompt, from its tail up to what other prompts share."""
-        for span, start, end in reversed(list(self._walk(prompt.keys))):
+        for span, start, end in reversed(self._walk(prompt.keys)):
             if end - start < len(span.keys) or any(worker in child.holders for child in span.children.values()):
                 return
             if worker in span.holders:
@@ -106,19 +106,20 @@ class Residency:
         holdings.spans[span] = next(self._moments)
         holdings.spans.move_to_end(span)
 
-    def _walk(self, keys: KeyChain) -> Iterator[tuple[_Span, int, int]]:
+    def _walk(self, keys: KeyChain) -> list[tuple[_Span, int, int]]:
         """The spans along `keys`, with the range of keys that each matches. The last may match in part."""
-        span, end = self._root, 0
-        while end < len(keys) and (child := span.children.get(keys.item(end))):
-            span, start = child, end
-            end += shared_length(span.keys, keys[start:])
-            yield span, start, end
-            if end - start < len(span.keys):
-                return
+        span, end, walked, key_count = self._root, 0, [], len(keys)
+        while end < key_count and (child := span.children.get(keys.item(end))):
+            span, start, end = child, end, end + len(child.keys)
+            if end > key_count or keys.item(end - 1) != span.keys.item(-1):
+                walked.append((span, start, start + shared_length(span.keys, keys[start:])))
+                break
+            walked.append((span, start, end))
+        return walked
 
     def _path(self, prompt: Prompt) -> list[_Span]:
         """Spans that cover the prompt exactly, made where they are missing."""
-        walked = list(self._walk(prompt.keys))
+        walked = self._walk(prompt.keys)
         path, end = [span for span, _, _ in walked], 0
         if walked:
             last, start, end = walked[-1]

@@ -11,14 +11,17 @@ from msgspec.structs import replace
 
 from warmturn.routing.admission import Room
 from warmturn.routing.ledger import Losses
+from warmturn.routing.liveness import Liveness
 from warmturn.routing.loads import Charge, Loads, WorkerLoad
 from warmturn.routing.model import NoRoute, Prompt, Route, RouteKind, WorkerSpec
 from warmturn.routing.plans import Planner, Turn
-from warmturn.routing.policies import POLICIES, Candidate, Policy
+from warmturn.routing.policies.base import Candidate, Situation
+from warmturn.routing.policies.cost import Cost
 from warmturn.routing.residency import TieredResidency
 from warmturn.routing.roster import Roster
 from warmturn.routing.sessions import Sessions
 from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.routing.speeds import Speeds
 from warmturn.wire.kv import Admission
 
 # Estimates of tokens are rough, and engines count whole blocks. Only a gross shortfall says that a prefix is gone.
@@ -31,7 +34,14 @@ class _Flight:
     turn: Turn
     # For a direct turn that should hit: when its worker last used that prefix.
     used_at: int | None
+    # When it left, if its first leg met no queue, and once that is known how long the leg took to its first token.
+    departed_s: float | None
+    ttft_s: float | None = None
     has_started: bool = False
+
+    def note_first_token(self, now_s: float) -> None:
+        if self.departed_s is not None and self.ttft_s is None:
+            self.ttft_s = now_s - self.departed_s
 
 
 class Router:
@@ -40,8 +50,11 @@ class Router:
         self.roster = Roster(self._mechanism)
         self.loads = Loads()
         self._threshold_tokens = settings.direct_max_uncached_tokens()
-        self._planner = Planner(settings)
-        self._prefill_policy, self._answer_policy = POLICIES[settings.policy_name](), POLICIES[settings.policy_name]()
+        self._prefill_policy, self._answer_policy = settings.new_policy(), settings.new_policy()
+        self.speeds = Speeds()
+        self._prices_prefills = settings.prices_prefills and self._mechanism is Mechanism.KVCACHE_CENTRIC
+        self._planner = Planner(settings, self.speeds, self._answer_policy.drops)
+        self._liveness = Liveness()
         self._residency = TieredResidency()
         self._sessions = Sessions()
         self._flights: dict[Route, _Flight] = {}
@@ -101,17 +114,24 @@ class Router:
         if session.home and session.home in cached:
             at_home = max((key_count for key_count, holders in matches if session.home in holders), default=0)
             cached[session.home] = session.cached_at_home(prompt, at_home)
+        if session.answered_s is not None:
+            self._liveness.note_pause(now_s - session.answered_s)
+        self._liveness.remove(session_id)
+        self._liveness.expire(now_s)
+        self.speeds.note_prompt(prompt.tokens)
         turn = Turn(prompt, session_id, replace(session), cached, self._residency.host_only_tokens(prompt, matches))
-        worker = self._pick(self._answer_policy, self._preferred(answerers, turn, bool(prefillers)), turn, session.home)
-        return self._depart(turn, worker, prefillers, answerers, None)
+        situation = self._situation(turn, prefillers, answerers, now_s)
+        candidates = self._candidates(self._preferred(answerers, turn, bool(prefillers)), turn, answerers, now_s)
+        worker = self.roster.specs[self._answer_policy.pick(candidates, situation).name]
+        return self._depart(turn, worker, prefillers, answerers, None, situation, now_s)
 
-    def admit(self, route: Route, answer: Admission, avoid: Collection[str] = ()) -> Route:
+    def admit(self, route: Route, answer: Admission, now_s: float, avoid: Collection[str] = ()) -> Route:
         """The route to take instead, now that its worker has said how it stands."""
         turn, worker = self._flights[route].turn, self.roster.specs[route.worker]
         prefillers, answerers = self.roster.usable(avoid)
         if worker not in answerers:
             return route
-        self.loads.charge(route, [])
+        self.loads.charge(route, [], now_s)
         del self._flights[route]
         # Workers may have joined meanwhile.
         turn.cached.update(dict.fromkeys(self.loads.keys() - turn.cached.keys(), 0))
@@ -120,31 +140,41 @@ class Router:
         if is_expected and (resident or 0) < _LEAST_SHARE_FOUND * session.answered_tokens(turn.prompt):
             turn.cached[worker.name] = min(turn.cached[worker.name], resident or 0)
         chosen = [spec for spec in prefillers if spec.name == route.prefill_worker]
-        return self._depart(turn, worker, chosen or prefillers, answerers, answer)
+        situation = self._situation(turn, chosen or prefillers, answerers, now_s)
+        return self._depart(turn, worker, chosen or prefillers, answerers, answer, situation, now_s)
 
-    def prefilled(self, route: Route) -> None:
+    def prefilled(self, route: Route, now_s: float) -> None:
         assert route.prefill_worker is not None
+        self._flights[route].note_first_token(now_s)
         if not route.prefill_evicts_first:
             self._residency.add(route.prefill_worker, route.prompt)
-        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)])
+        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)], now_s)
 
-    def started(self, route: Route) -> None:
-        self._flights[route].has_started = True
+    def started(self, route: Route, now_s: float, is_first_token: bool = True) -> None:
+        """An answer that comes whole says nothing of when its first token was."""
+        flight = self._flights[route]
+        flight.has_started = True
+        if is_first_token:
+            flight.note_first_token(now_s)
         self._sessions.note_start(route.session_id, route.turn, route.prompt, route.is_kept)
         if route.is_kept:
             self._residency.add(route.worker, route.prompt)
         if route.source and route.drop_source:
             self._residency.drop(route.source, route.prompt)
-        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)])
+        self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)], now_s)
 
-    def finished(self, route: Route, output_tokens: int | None, cached_tokens: int | None = None) -> None:
+    def finished(self, route: Route, now_s: float, output_tokens: int | None, cached_tokens: int | None = None) -> None:
         """`output_tokens` is None for a turn that failed or was abandoned. `cached_tokens` is the worker's count."""
-        self.loads.charge(route, [])
+        self.loads.charge(route, [], now_s)
         flight = self._flights.pop(route)
         if output_tokens is not None:
-            self._sessions.note_answer(route.session_id, route.turn, route.prompt, output_tokens)
+            self._sessions.note_answer(route.session_id, route.turn, route.prompt, output_tokens, now_s)
+            if route.is_kept:
+                self._liveness.place(route.session_id, route.worker, route.prompt.tokens + output_tokens, now_s)
+            self._learn(route, flight, cached_tokens)
         elif not flight.has_started:
             self._sessions.take_back_turn(route.session_id, flight.turn.session)
+            self._liveness.remove(route.session_id)
         if flight.used_at is not None and cached_tokens is not None:
             is_hit = cached_tokens >= _LEAST_SHARE_FOUND * flight.turn.cached[route.worker]
             self._residency.note_hit(route.worker, flight.used_at, is_hit)
@@ -153,6 +183,28 @@ class Router:
         """How many of a prompt's leading keys have been sent to any worker, as far as is remembered."""
         return max((key_count for key_count, _ in self._residency.matches(prompt)), default=0)
 
+    def _learn(self, route: Route, flight: _Flight, counted_tokens: int | None) -> None:
+        if flight.ttft_s is None:
+            return
+        worker, turn, tokens = route.prefill_worker or route.worker, flight.turn, route.prompt.tokens
+        own, believed = turn.cached[worker], max(turn.cached[worker], turn.cached[route.source or worker])
+        cached = min(believed if counted_tokens is None else counted_tokens, tokens)
+        restored = min(turn.on_host.get(worker, 0), cached)
+        self.speeds.observe(
+            cached, tokens - cached, max(0, cached - own) if route.source else 0, restored, flight.ttft_s
+        )
+
+    def _situation(
+        self, turn: Turn, prefillers: list[WorkerSpec], answerers: list[WorkerSpec], now_s: float
+    ) -> Situation:
+        can_pull = self._mechanism is Mechanism.KVCACHE_CENTRIC and all(spec.pulls for spec in answerers)
+        can_drop = can_pull and all(spec.drops for spec in answerers)
+        situation = Situation(turn.prompt.tokens, turn.session.turn == 1, self.speeds, can_pull, can_drop)
+        if prefillers and self._prices_prefills and isinstance(self._answer_policy, Cost):
+            candidates = self._candidates(prefillers, turn, answerers, now_s)
+            return replace(situation, prefiller=self._answer_policy.pick_prefiller(candidates, situation))
+        return situation
+
     def _depart(
         self,
         turn: Turn,
@@ -160,16 +212,26 @@ class Router:
         prefillers: list[WorkerSpec],
         answerers: list[WorkerSpec],
         answer: Admission | None,
+        situation: Situation,
+        now_s: float,
     ) -> Route:
         def pick_prefiller() -> WorkerSpec:
-            return self._pick(self._prefill_policy, prefillers, turn, turn.session.prefill_worker)
+            candidates = self._candidates(prefillers, turn, answerers, now_s)
+            return self.roster.specs[(situation.prefiller or self._prefill_policy.pick(candidates, situation)).name]
 
+        is_cheaper_direct = None
+        if situation.prefiller and isinstance(self._answer_policy, Cost):
+            (candidate,) = self._candidates([worker], turn, answerers, now_s)
+            is_cheaper_direct = self._answer_policy.skips_prefiller(candidate, situation)
         room = Room.on(worker, self.loads[worker.name], turn.prompt, answer)
-        holder = self._holder(turn, worker, answerers)
-        route, charges = self._planner.plan(turn, worker, holder, room, pick_prefiller if prefillers else None)
-        self.loads.charge(route, charges)
+        holder, pick = self._holder(turn, worker, answerers), pick_prefiller if prefillers else None
+        route, charges = self._planner.plan(turn, worker, holder, room, pick, is_cheaper_direct)
+        meets_queue = self.loads[route.prefill_worker or route.worker].queued_prefill_tokens or not room.has_room
+        self.loads.charge(route, charges, now_s)
         should_hit = route.kind is RouteKind.DIRECT and turn.cached[worker.name] >= _LEAST_EXPECTED_TOKENS
-        self._flights[route] = _Flight(turn, self._residency.last_use(worker.name, turn.prompt) if should_hit else None)
+        used_at = self._residency.last_use(worker.name, turn.prompt) if should_hit else None
+        self._flights[route] = _Flight(turn, used_at, None if meets_queue else now_s)
+        self._liveness.place(turn.session_id, worker.name, turn.prompt.tokens, now_s)
         if session := self._sessions.get(turn.session_id):
             self._sessions.assign(session, worker.name, route.prefill_worker or turn.session.prefill_worker)
         return route
@@ -196,20 +258,36 @@ class Router:
         richest = self.roster.specs[max([spec.name for spec in answerers if spec.pulls], key=cached.__getitem__)]
         return richest if cached[richest.name] - cached[nearest.name] > self._threshold_tokens else nearest
 
-    def _pick(self, policy: Policy, specs: list[WorkerSpec], turn: Turn, familiar: str | None) -> WorkerSpec:
-        loads, sessions, tokens, cached = self.loads, self._sessions.per_worker, turn.prompt.tokens, turn.cached
-        candidates = [
+    def _candidates(
+        self, specs: list[WorkerSpec], turn: Turn, answerers: list[WorkerSpec], now_s: float
+    ) -> list[Candidate]:
+        """`specs` all answer, or all only prefill."""
+        are_prefillers, session, tokens, cached = (
+            self.roster.only_prefills(specs[0]),
+            turn.session,
+            turn.prompt.tokens,
+            turn.cached,
+        )
+        familiar, richest = session.prefill_worker if are_prefillers else session.home, 0
+        if self._mechanism is Mechanism.KVCACHE_CENTRIC or are_prefillers:
+            richest = max((cached[spec.name] for spec in answerers if spec.pulls), default=0)
+        loads, sessions, live = self.loads, self._sessions.per_worker, self._liveness.tokens
+        return [
             Candidate(
-                name,
-                cached[name],
-                tokens - cached[name],
+                name := spec.name,
+                own := cached[name],
+                tokens - own,
+                turn.on_host.get(name, 0),
+                richest - own if spec.pulls and richest > own else 0,
                 name == familiar,
                 (load := loads[name]).requests,
                 load.queued_prefill_tokens,
+                load.queued_prefill_s(now_s),
                 load.context_tokens,
                 sessions.get(name, 0),
-                turn.on_host.get(name, 0),
+                live.get(name, 0),
+                spec.capacity_tokens,
+                spec.host_capacity_tokens if spec.host_capacity_tokens > spec.capacity_tokens else spec.capacity_tokens,
             )
-            for name in [spec.name for spec in specs]
+            for spec in specs
         ]
-        return self.roster.specs[policy.pick(candidates, starts_session=turn.session.turn == 1).name]

@@ -22,6 +22,7 @@ _UNNAMED = re.compile(rf"{_UNNAMED_PREFIX}(\d{{1,20}})-(\d{{1,2}})-(\d{{1,10}})-
 class Session(Struct, gc=False):
     turn: int = 0
     last_seen_s: float = 0.0
+    answered_s: float | None = None
     home: str | None = None
     prefill_worker: str | None = None
     # The home was asked to keep its last turn.
@@ -115,8 +116,9 @@ class Sessions:
             key, rest = session.ending = prompt.place_after(len(prompt.keys))
             self._unnamed_by_ending.setdefault(key, {})[rest] = session_id
 
-    def note_answer(self, session_id: str, turn: int, prompt: Prompt, output_tokens: int) -> None:
+    def note_answer(self, session_id: str, turn: int, prompt: Prompt, output_tokens: int, now_s: float) -> None:
         if session := self._at_turn(session_id, turn):
+            session.answered_s = now_s
             session.answered_key_count = len(prompt.keys)
             session.answered_key = prompt.keys.item(-1) if len(prompt.keys) else None
             session.unscaled_prompt_tokens, session.output_tokens = prompt.tokens / prompt.scale, output_tokens

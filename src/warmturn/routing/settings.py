@@ -1,17 +1,20 @@
 """Options of the routing core."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal
 
 from warmturn.common.errors import UsageError, flag_name, given_or, require, require_not_negative, require_positive
+from warmturn.routing.policies.base import Policy
+from warmturn.routing.policies.catalogue import make_policy
 
 DEFAULT_DIRECT_MAX_UNCACHED_TOKENS = 2048
 
 # The flags of one mechanism.
 _KVCACHE = "kvcache_"
 
-PolicyName = Literal["default", "sticky", "kv-aware"]
+PolicyName = Literal["cost", "default", "sticky", "kv-aware", "cache-aware", "lmetric", "dynamo-kv", "least-ttft"]
 
 
 class Mechanism(StrEnum):
@@ -48,9 +51,12 @@ class RoutingSettings:
     """pd-disaggregation, pd-colo or kvcache-centric (the default).
     `benchmark-live` takes several, and runs all three unless told."""
     policy: PolicyName | None = None
-    """How workers are chosen: round robin, a session keeps its workers, or (the default) cached prefix against load."""
+    """How workers are chosen. Unless told it is `cost`, which prices each in seconds. `default` is round robin."""
+    policy_weights: str | None = None
+    """Other values for the policy's constants, such as `load-gap=8,least-match=0.5`."""
     kvcache_direct_max_uncached_tokens: int | None = None
-    """Skip the prefill worker when no more than this is uncached. Defaults to 2048, times --length-scale."""
+    """Skip the prefill worker when no more than this is uncached. Defaults to 2048 times --length-scale,
+    and `cost` prices instead."""
     kvcache_admission_mode: Literal["router", "worker"] | None = None
     """Judge room on a decode worker from the router's own picture (the default), or ask it before each turn."""
     kvcache_seed_max_resident_tokens: int | None = None
@@ -62,7 +68,7 @@ class RoutingSettings:
     kvcache_seed_only_multiturn_sessions: bool | None = None
     """An oracle for ablations, which needs the trace: do not seed a session that has one turn."""
     kvcache_seed_max_inflight_decode: int | None = None
-    """Do not seed onto a worker with more requests in flight. Defaults to 3. Negative is off."""
+    """Do not seed onto a worker with more requests in flight. Negative is off. Defaults to 3, or to off for `cost`."""
     kvcache_seed_max_decode_transfer_queue_reqs: int | None = None
     """With worker admission: do not seed onto a worker whose transfer queue is longer. Negative is off."""
     kvcache_direct_max_decode_transfer_queue_reqs: int | None = None
@@ -89,6 +95,7 @@ class RoutingSettings:
             "backpressure_max_pause_s",
         )
         require_positive(self, "kvcache_seed_min_turn_id")
+        self.new_policy()
         may_seed = Mechanism.KVCACHE_CENTRIC in (self.mechanisms() or list(Mechanism))
         for name, value in self.given().items():
             flag = flag_name(name)
@@ -118,7 +125,20 @@ class RoutingSettings:
 
     @property
     def policy_name(self) -> PolicyName:
-        return self.policy or "kv-aware"
+        return self.policy or "cost"
+
+    @property
+    def prices_prefills(self) -> bool:
+        return self.policy_name == "cost" and self.kvcache_direct_max_uncached_tokens is None
+
+    def new_policy(self) -> Policy:
+        weights = {}
+        for pair in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", self.policy_weights or ""))):
+            found = re.fullmatch(r"([\w-]+)=(\d{1,12}(?:\.\d*)?|\.\d+)", pair)
+            if found is None:
+                raise UsageError(f"--policy-weights takes name=number, with no number below 0, not {pair!r}")
+            weights[found[1].lower().replace("-", "_")] = float(found[2])
+        return make_policy(self.policy_name, weights)
 
     @property
     def asks_for_admission(self) -> bool:
@@ -134,7 +154,7 @@ class RoutingSettings:
 
     def resolved(self, mechanism: Mechanism, length_scale: float = 1.0) -> "RoutingSettings":
         """For one router, in front of a workload whose lengths are scaled."""
-        threshold = self.direct_max_uncached_tokens(length_scale)
+        threshold = None if self.prices_prefills else self.direct_max_uncached_tokens(length_scale)
         filled = replace(self, mechanism=(), policy=self.policy_name, kvcache_direct_max_uncached_tokens=threshold)
         return filled.for_mechanisms([mechanism])
 
@@ -151,7 +171,7 @@ class RoutingSettings:
     def require_no_oracle(self) -> None:
         require(
             not self.kvcache_seed_only_multiturn_sessions,
-            "--kvcache-seed-only-multiturn-sessions needs a trace, so it is for replay and benchmark-live",
+            "--kvcache-seed-only-multiturn-sessions needs a trace, so it is not for route or serve",
         )
 
     def require_honoured_by(self, engine: str | None) -> None:

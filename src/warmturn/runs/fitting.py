@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from warmturn.common.errors import UsageError, require
+from warmturn.cost.estimate import Precision, estimate_step_times
 from warmturn.cost.hardware import cpu
 from warmturn.cost.shapes import FAMILIES, find_config, shape_of
-from warmturn.cost.steps import chunk_seconds, estimate_step_times, prefill_seconds
+from warmturn.cost.steps import decode_seconds, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
 from warmturn.trace.model import Request, Trace
@@ -43,7 +44,9 @@ def cpu_step_times(model: ModelSettings) -> StepTimes | None:
     if config is None or config.get("model_type") not in FAMILIES:
         return None
     is_wide = model.dtype == "float32"
-    return estimate_step_times(shape_of(config, model.model_path), cpu(1, is_recent=not is_wide), 4 if is_wide else 2)
+    return estimate_step_times(
+        shape_of(config, model.model_path), cpu(1, is_recent=not is_wide), Precision(*[4 if is_wide else 2] * 3)
+    )
 
 
 def fit(
@@ -123,7 +126,7 @@ def _prefill_s(request: Request, reusable: dict[str, int], times: StepTimes) -> 
 
 
 def _decode_s(request: Request, times: StepTimes, batch: int) -> float:
-    return (request.output_length - 1) * (times.fixed_s / batch + chunk_seconds(times, request.input_length, 1))
+    return decode_seconds(times, batch, batch * request.input_length, request.output_length - 1) / batch
 
 
 def _longest_tokens(trace: Trace) -> int:

@@ -25,6 +25,7 @@ from warmturn.report.progress import progress, waiting
 from warmturn.routing.settings import Mechanism
 from warmturn.runs.lifetime import new_run_folder
 from warmturn.runs.reporting import SWEEP_FILE, load_probe
+from warmturn.worker.page_layout import ELEMENT_BYTES
 from warmturn.worker.settings import ModelSettings
 
 _OUTPUT_ROOT = Path("outputs/probes")
@@ -83,7 +84,9 @@ class ProbeRunner:
         require_other_files(path, settings.baseline)
         tight = ""
         if not (self.model.kv_cache_bytes or settings.base_url):
-            tight = f"--max-cache-tokens={tight_cache_tokens(settings, self.model.model_path)}"
+            tight = (
+                f"--max-cache-tokens={tight_cache_tokens(settings, self.model.model_path, _element_bytes(self.model))}"
+            )
         fleet = None if settings.base_url else FleetSettings(direct_workers=1, extra_server_args=tight)
         async with self._fleet(fleet, path) as topology, self._client() as client:
             url = topology.seats[0].url if topology else settings.base_url or ""
@@ -122,6 +125,11 @@ class ProbeRunner:
             with waiting(f"Starting {len(topology.seats)} worker(s)"):
                 await supervisor.start(launchable(topology, topology.seats), _START_TIMEOUT_S)
             yield topology
+
+
+def _element_bytes(model: ModelSettings) -> int:
+    """On a CPU `auto` may be either. The wider gives the tighter cache."""
+    return ELEMENT_BYTES.get(model.dtype, 2 if model.engine == "timed" or model.device.startswith("cuda") else 4)
 
 
 def _result_path(given: Path | None, usual_name: str) -> Path:

@@ -22,7 +22,7 @@ from warmturn.measure.replay import Replay, Sender
 from warmturn.measure.servers import Server, describe_server
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.summary import MAX_LATENESS_S, summarise
-from warmturn.measure.workload import Workload
+from warmturn.measure.workload import Workload, run_settings
 from warmturn.report.progress import note, progress
 from warmturn.routing.settings import RoutingSettings
 
@@ -61,12 +61,14 @@ class Recording:
             sender, poller = await self._sender(client, server), await self._poller(client, server)
             records: list[Record] = []
             with line_writer(self.output) as write_line:
+                is_partial = True
                 # This one stays if the process is killed.
-                write_json(summary_path(self.output), self._summary(records, server))
+                write_json(summary_path(self.output), self._summary(records, server, is_partial))
                 try:
                     await self._record(sender, poller, records, write_line)
+                    is_partial = False
                 finally:
-                    summary = self._summary(records, server)
+                    summary = self._summary(records, server, is_partial)
                     write_json(summary_path(self.output), summary)
         return Run(summary, records)
 
@@ -123,7 +125,7 @@ class Recording:
             f"--header-mode target-worker: give the number of workers behind {server.url} with --direct-workers",
         )
         capacities = [each.capacity_tokens if each else None for each in ours or [None] * (self.worker_count or 0)]
-        return TargetWorkerHints(capacities, self.routing.policy_name)
+        return TargetWorkerHints(capacities, self.routing)
 
     async def _poller(self, client: Client, server: Server) -> PoolPoller | None:
         if not self.sending.pool_poll_interval_s:
@@ -140,24 +142,15 @@ class Recording:
             too_long = sum(length > context for length in lengths)
             note(f"{too_long} turns are longer than the server's {context} tokens. A lower --length-scale would fit.")
 
-    def _summary(self, records: list[Record], server: Server) -> Summary:
-        pacing = self.workload.pacing
-        resolved = {
-            "model": server.model.id,
-            "length_scale": self.workload.length_scale,
-            "time_scale": pacing.time_scale,
-            "timing": "think" if pacing.uses_think_time else "recorded",
-            "salt": self.salt,
-            "workload_id": self.workload.fingerprint,
-        }
-        settings = self.settings | asdict(self.load) | asdict(self.sending) | asdict(self.targets) | resolved
+    def _summary(self, records: list[Record], server: Server, is_partial: bool) -> Summary:
+        stated = self.settings | asdict(self.sending) | {"model": server.model.id, "salt": self.salt}
         return summarise(
             records,
             label=self.label,
-            partial=len(records) < len(self.workload.trace.requests),
+            partial=is_partial,
             targets=self.targets,
             workers=server.workers,
-            settings={name: str(value) if isinstance(value, Path) else value for name, value in settings.items()},
+            settings=run_settings(self.workload, self.load, self.targets, stated),
             versions=server.versions,
         )
 

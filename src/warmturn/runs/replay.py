@@ -54,7 +54,7 @@ class TraceReplay:
     def _workers_behind_url(self) -> int:
         fleet, allowed = self.fleet, set[str]()
         if self.sending.header_mode == "target-worker":
-            allowed = {"--policy", "--direct-workers", "--decode-workers"}
+            allowed = {"--policy", "--policy-weights", "--direct-workers", "--decode-workers"}
         groups = (fleet.model, fleet.engine, fleet.routing, *fleet.hosts)
         require(
             all(allowed.issuperset(changed_flags(group)) for group in groups),

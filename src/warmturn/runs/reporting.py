@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from warmturn.common.errors import require
 from warmturn.common.files import prepare_to_write, require_other_files
+from warmturn.common.lines import load_document
 from warmturn.measure.records import SUMMARY_SUFFIX, Run
-from warmturn.measure.stored import load_document, load_run, records_path_of
+from warmturn.measure.stored import load_run, records_path_of
 from warmturn.probes.results import FORMAT_VERSION, ProbeResult, TransferResult
 from warmturn.report.page import write_page
 from warmturn.report.spreadsheet import write_csv

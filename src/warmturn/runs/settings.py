@@ -47,6 +47,16 @@ class ReplaySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SimulateSettings:
+    trace: Path | None = None
+    """A trace in any format that `profile` reads. Defaults to a generated agent trace."""
+    output: Path | None = None
+    """One JSON line for each request. The summary goes to this path plus .summary.json."""
+    label: str | None = None
+    """What reports call this run. Defaults to the mechanism and the policy."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeSettings:
     output_root: Path = Path("outputs/serve")
     """Each start gets a folder in here for its processes' logs."""

@@ -1,19 +1,33 @@
 """How a built-in worker describes itself at `/server_info`."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from warmturn.wire.kv import Load, PageCounts, PromptTokens
 
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
-class StepTimes(Struct, frozen=True):
+
+class StepTimes(Struct, frozen=True, kw_only=True):
     """Coefficients of a forward pass's duration; `cost.steps` turns them into seconds."""
 
-    fixed_s: float
-    per_token_s: float
-    # For each pair of a new token and a token that it attends to.
-    per_attended_pair_s: float
+    fixed_s: Seconds
+    # To read the weights that every token needs, and all the experts. Each token reaches this share of those.
+    weights_s: Seconds
+    experts_s: Seconds = 0.0
+    expert_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    per_token_s: Seconds
+    per_sequence_s: Seconds = 0.0
+    # For each pair of a new token and a token that it attends to, in a prefill.
+    per_attended_pair_s: Seconds
     # For each cached token that the pass reads from memory.
-    per_context_token_s: float
+    per_context_token_s: Seconds
+    # A pass with a prefill in it is launched piece by piece, and takes at least this.
+    least_prefill_s: Seconds = 0.0
+    # Outside any pass: to take a request in, and for each token of its prompt.
+    request_s: Seconds = 0.0
+    per_prompt_token_s: Seconds = 0.0
 
 
 class WorkerProfile(Struct, frozen=True):
@@ -36,6 +50,7 @@ class WorkerProfile(Struct, frozen=True):
     estimated_step_times: StepTimes
     versions: dict[str, str]
     host_capacity_tokens: int = 0
+    max_step_tokens: int | None = None
     # A hybrid model's recurrent state, in whole pages.
     state_bytes: int = 0
 

@@ -1,7 +1,7 @@
 """What routers and workers tell each other about caches, over HTTP."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -10,6 +10,7 @@ PLUGIN_PORT_METRIC = "vllm:warmturn_kv_port"
 PLUGIN_HOST_METRIC = "vllm:warmturn_host_capacity_tokens"
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
+PrefillOrder = Literal["arrival", "shortest"]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 

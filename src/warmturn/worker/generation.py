@@ -83,26 +83,28 @@ class Generation:
         self.matched_stop: str | int | None = None
         self._hasher = hasher
         self._token_ids = np.concatenate([job.prompt_ids, np.empty(job.max_tokens, np.int32)])
+        self._known_tokens = len(job.prompt_ids)
         self._detokenizer = Detokenizer(tokenizer, job.skip_special_tokens, int(job.prompt_ids[-1]))
         self._stop_scanner = MarkerScanner(job.stop_strings)
         self._unread = Delta()
         self._failure: ApiError | None = None
         self._changed = asyncio.Event()
 
-    def work(self, chunk: Chunk) -> Work:
+    def work(self, chunk: Chunk, repeats: int) -> Work:
         sampling = self.job.sampling
         if self.request.output_tokens < self.job.min_tokens and self.job.stop_ids:
             sampling = replace(sampling, banned_ids=tuple(self.job.stop_ids))
         token_ids = self._token_ids[chunk.first_token : chunk.first_token + chunk.token_count]
-        return Work(token_ids, chunk.first_token, self.request.pages, sampling if chunk.samples else None, chunk.state)
+        return Work(
+            token_ids, chunk.first_token, self.request.pages, sampling if chunk.samples else None, chunk.state, repeats
+        )
 
     def accept(self, sampled: Sampled) -> None:
         """Take the next token, before the engine hears of the step that chose it."""
         request = self.request
-        self._token_ids[request.known_tokens] = sampled.token_id
-        request.keys = self._hasher.extend(
-            request.keys, self._token_ids[: request.known_tokens + 1], self.job.cache_salt
-        )
+        self._token_ids[self._known_tokens] = sampled.token_id
+        self._known_tokens += 1
+        request.keys = self._hasher.extend(request.keys, self._token_ids[: self._known_tokens], self.job.cache_salt)
         self._unread.tokens.append(sampled)
         if sampled.token_id in self.job.stop_ids:
             self.matched_stop = sampled.token_id

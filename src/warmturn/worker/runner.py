@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from warmturn.common.errors import require
 from warmturn.common.units import format_bytes
-from warmturn.cost.hardware import Hardware
 from warmturn.cost.shapes import ModelShape
 from warmturn.engine.limits import STATES_PER_REQUEST, EngineLimits
 from warmturn.engine.pages import PageIds
 from warmturn.engine.work import StatePages
 from warmturn.transfer.transports.base import Memory
+from warmturn.wire.info import StepTimes
 from warmturn.worker.page_layout import ELEMENT_BYTES, PageLayout
 from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings, WorkerSettings
 from warmturn.worker.tokenizer import Tokenizer
@@ -48,6 +48,8 @@ class Work:
     pages: PageIds
     sampling: SamplingRule | None
     state: StatePages | None = None
+    # Of a decode, for a runner that can.
+    repeats: int = 1
 
     @property
     def end_position(self) -> int:
@@ -63,7 +65,7 @@ class Sampled:
 
 class Runner(Protocol):
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        """Block until the batch's KV is in its pages. Returns a token for each work that samples, in order."""
+        """Block until the batch's KV is in its pages. Returns a token for each work that samples and each repeat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +80,12 @@ class LoadedModel:
     # Equal only where the same tokens give the same KV.
     fingerprint: bytes
     dtype: str
-    hardware: Hardware
+    estimated_step_times: StepTimes
     hardware_name: str
     placement: str
     versions: dict[str, str]
+    # A runner that computes nothing can take so many decode steps at once.
+    max_repeats: int = 1
 
     @property
     def max_model_len(self) -> int:
@@ -130,4 +134,5 @@ def engine_limits(
         max_running_requests=settings.max_running_requests,
         state_pages=layout.state_pages,
         host_page_count=host_page_count,
+        prefill_order=settings.prefill_order,
     )

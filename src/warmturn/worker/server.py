@@ -13,7 +13,6 @@ import uvloop
 
 from warmturn import __version__, httpd
 from warmturn.common.network import listen, port_of, url_of
-from warmturn.cost.steps import estimate_step_times
 from warmturn.transfer.protocol.greeting import require_secret_off_loopback, secret_in_environment
 from warmturn.wire.info import WorkerProfile
 from warmturn.worker.api.control import ControlApi
@@ -58,6 +57,7 @@ def run_worker(model_settings: ModelSettings, settings: WorkerSettings) -> None:
 
 
 def load_model(model_settings: ModelSettings, settings: WorkerSettings) -> LoadedModel:
+    model_settings.require_launchable()
     engine_id = uuid.uuid4().hex
     if model_settings.engine == "timed":
         return load_timed(model_settings, settings, engine_id)
@@ -109,8 +109,9 @@ def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
         block_tokens=layout.block_tokens,
         capacity_tokens=model.limits.capacity_tokens,
         kv_bytes_per_token=layout.bytes_per_token,
-        estimated_step_times=estimate_step_times(model.shape, model.hardware, layout.element_bytes),
+        estimated_step_times=model.estimated_step_times,
         versions={"warmturn": __version__, **model.versions},
         host_capacity_tokens=model.limits.host_page_count * layout.block_tokens,
+        max_step_tokens=model.limits.max_step_tokens,
         state_bytes=layout.state_pages * layout.page_bytes,
     )

@@ -58,7 +58,7 @@ class Worker:
             while True:
                 self.poke()
                 self._may_have_work.clear()
-                if step := self.engine.schedule(time.monotonic()):
+                if step := self.engine.schedule(time.monotonic(), self._most_repeats()):
                     await self._run_step(step)
                 else:
                     await self._sleep_until_poked()
@@ -110,6 +110,12 @@ class Worker:
                 seen = in_progress
                 await asyncio.wait_for(self._holders_changed.wait(), None if seen else deadline_s - time.monotonic())
 
+    def _most_repeats(self) -> int:
+        """Steps taken at once could run past a stop."""
+        jobs = (generation.job for generation in self._generations.values())
+        is_single = self.model.max_repeats == 1 or any(job.stop_ids or job.stop_strings for job in jobs)
+        return 1 if is_single else self.model.max_repeats
+
     def _start(self, copy: Coroutine[None, None, None], running: set[asyncio.Task[None]]) -> None:
         task = self._loop.create_task(copy)
         running.add(task)
@@ -128,13 +134,15 @@ class Worker:
 
     async def _run_step(self, step: Step) -> None:
         generations = [self._generations[chunk.request] for chunk in step.chunks]
-        batch = [generation.work(chunk) for generation, chunk in zip(generations, step.chunks, strict=True)]
+        batch = [
+            generation.work(chunk, step.repeats) for generation, chunk in zip(generations, step.chunks, strict=True)
+        ]
         tokens: list[Sampled] = await self._loop.run_in_executor(self._step_thread, self.model.runner.run, batch)
         sampling = [generation for generation, work in zip(generations, batch, strict=True) if work.sampling]
-        for generation, sampled in zip(sampling, tokens, strict=True):
+        for generation, sampled in zip(sampling * step.repeats, tokens, strict=True):
             generation.accept(sampled)
         now_s = time.monotonic()
-        self.engine.complete(step, now_s)
+        self.engine.complete(step, now_s, step.repeats)
         for generation in sampling:
             request = generation.request
             if generation.matched_stop is not None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from warmturn.common.errors import flag_name, require, require_ports, require_positive
 from warmturn.common.units import parse_bytes
+from warmturn.wire.kv import PrefillOrder
 
 BLOCK_TOKENS = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,7 +21,7 @@ class ModelSettings:
     """What a fleet tells each of its workers alike."""
 
     engine: Literal["builtin", "timed", "vllm", "sglang"] = "builtin"
-    """What the workers are. `timed` is the built-in worker with a model of an H100 in place of weights."""
+    """What the workers are. `timed` is the built-in worker with a cost model in place of weights."""
     model_path: str = DEFAULT_MODEL
     """A Hugging Face name or a folder. With random weights, a bundled shape such as Qwen/Qwen3-8B needs no download."""
     served_model_name: str | None = None
@@ -37,6 +38,12 @@ class ModelSettings:
     """A second tier of KV cache per worker, in host memory. It holds a copy of the first, so make it larger."""
     transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] | None = None
     """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
+    hardware: str | None = None
+    """For timed workers and simulations: h100 (the default), h200, h20, or a file from `calibrate`."""
+    link_gb_per_s: float | None = None
+    """For the same: each worker's bandwidth to its peers. Defaults to 25, or to the calibration's."""
+    speed_up: float | None = None
+    """Timed workers run so many times faster. Replay at that --time-scale, with the targets divided by it."""
 
     def __post_init__(self) -> None:
         require(bool(self.model_path.strip()), "--model-path is empty")
@@ -47,6 +54,8 @@ class ModelSettings:
         for name in ("kv_cache_bytes", "host_cache_bytes"):
             size = getattr(self, name)
             require(size is None or parse_bytes(size) > 0, f"{flag_name(name)} must be above 0")
+        require_positive(self, "link_gb_per_s", "speed_up")
+        require(self.speed_up is None or self.engine == "timed", "--speed-up is for timed workers")
         if backends := _BACKENDS.get(self.engine):
             require(
                 self.transfer_backend in (None, *backends),
@@ -68,6 +77,11 @@ class ModelSettings:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    def require_launchable(self) -> None:
+        for name in ("hardware", "link_gb_per_s"):
+            is_idle = getattr(self, name) is not None and self.engine != "timed"
+            require(not is_idle, f"{flag_name(name)} is for simulations and timed workers, not {self.engine}")
 
     def require_installed(self) -> None:
         require(self.is_ours, f"this command starts only built-in workers: start {self.engine} with `warmturn serve`")
@@ -98,6 +112,8 @@ class WorkerSettings:
     """Publish cache changes over ZeroMQ on this port. 0 takes a free one, which /server_info names."""
     max_step_tokens: int | None = None
     """Tokens in one forward pass; longer prompts are computed in chunks. Defaults to 256 on a CPU and 8192 on a GPU."""
+    prefill_order: PrefillOrder = "arrival"
+    """Which prompt gets a step's tokens first. `shortest` is the one that has waited longest for its size."""
     max_running_requests: int = 128
     """Requests that run at once. The rest wait."""
     max_cache_tokens: int | None = None

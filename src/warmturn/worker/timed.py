@@ -1,4 +1,4 @@
-"""A runner that computes nothing, and takes as long as the cost model says an H100 would."""
+"""A runner that computes nothing, and takes as long as the cost model says."""
 
 import time
 from collections.abc import Sequence
@@ -6,62 +6,74 @@ from collections.abc import Sequence
 import msgspec
 import xxhash
 
-from warmturn.common.errors import UsageError
-from warmturn.cost.hardware import H100, H100_MEMORY_BYTES, HOST_BYTES_PER_S, LINK_BYTES_PER_S
-from warmturn.cost.shapes import bundled_configs, find_config, shape_of
-from warmturn.cost.steps import estimate_step_times, step_seconds
+from warmturn.cost.estimate import Precision
+from warmturn.cost.lookup import find_profile
+from warmturn.cost.shapes import offline_config, shape_of
+from warmturn.cost.steps import decode_seconds, step_seconds
 from warmturn.transfer.transports.modelled import ModelledMemory
 from warmturn.wire.info import StepTimes
-from warmturn.worker.runner import GPU_STEP_TOKENS, LoadedModel, Sampled, Work, engine_limits, page_layout
+from warmturn.worker.page_layout import ELEMENT_BYTES
+from warmturn.worker.runner import LoadedModel, Sampled, Work, engine_limits, page_layout
 from warmturn.worker.settings import ModelSettings, WorkerSettings
 from warmturn.worker.tokenizer import ByteTokenizer
 
 _ALPHABET = b"abcdefghijklmnopqrstuvwxyz     "
-_USABLE_MEMORY_SHARE = 0.9
+# A gap between steps that is shorter than this is the worker's own doing, and is made up for.
+_LONGEST_GAP_S = 0.02
 
 
 class TimedRunner:
-    def __init__(self, times: StepTimes) -> None:
+    def __init__(self, times: StepTimes, makes_up_gaps: bool) -> None:
         self._times = times
+        self._longest_gap_s = _LONGEST_GAP_S if makes_up_gaps else 0.0
+        self._ended_s = 0.0
 
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        time.sleep(step_seconds(self._times, ((work.first_position, len(work.token_ids)) for work in batch)))
-        return [_made_up_token(work) for work in batch if work.sampling]
+        repeats, now_s = batch[0].repeats, time.monotonic()
+        if repeats > 1:
+            seconds = decode_seconds(self._times, len(batch), sum(work.first_position for work in batch), repeats)
+        else:
+            seconds = step_seconds(self._times, ((work.first_position, len(work.token_ids)) for work in batch))
+        self._ended_s = seconds + (self._ended_s if now_s - self._ended_s < self._longest_gap_s else now_s)
+        answers = [_made_up_tokens(work) for work in batch if work.sampling]
+        time.sleep(max(0.0, self._ended_s - time.monotonic()))
+        return [answer[repeat] for repeat in range(repeats) for answer in answers]
 
 
-def _made_up_token(work: Work) -> Sampled:
-    """A letter that follows from the last token and its position, so every route gives the same text."""
-    draw = xxhash.xxh3_64_intdigest(work.token_ids[-1:].tobytes(), seed=work.end_position)
+def _made_up_tokens(work: Work) -> list[Sampled]:
+    """Each a letter that follows from the last token and its position, so every route gives the same text."""
     banned = work.sampling.banned_ids if work.sampling else ()
-    letters = [letter for letter in _ALPHABET if letter not in banned] if banned else _ALPHABET
-    return Sampled(letters[draw % len(letters)] if letters else 0, logprob=0.0)
+    letters = ([letter for letter in _ALPHABET if letter not in banned] if banned else _ALPHABET) or [0]
+    token_id, tokens = int(work.token_ids[-1]), []
+    for position in range(work.end_position, work.end_position + work.repeats):
+        token_id = letters[xxhash.xxh3_64_intdigest(token_id.to_bytes(4, "little"), seed=position) % len(letters)]
+        tokens.append(Sampled(token_id, logprob=0.0))
+    return tokens
 
 
 def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:
-    config = find_config(model.model_path)
-    if config is None:
-        raise UsageError(
-            f"timed workers download nothing, and {model.model_path} is neither a folder nor a bundled shape "
-            f"({', '.join(bundled_configs())})"
-        )
-    shape = shape_of(config, model.model_path)
-    dtype = "bfloat16" if model.dtype == "auto" else model.dtype
-    layout = page_layout(shape, dtype)
-    weight_bytes = (shape.layer_parameters + 2 * shape.embedding_parameters) * layout.element_bytes
-    spare_bytes = int(H100_MEMORY_BYTES * _USABLE_MEMORY_SHARE) - weight_bytes
-    limits = engine_limits(layout, model, settings, spare_bytes, GPU_STEP_TOKENS)
+    shape = shape_of(offline_config(model.model_path), model.model_path)
+    dtype, speed_up = "bfloat16" if model.dtype == "auto" else model.dtype, model.speed_up or 1.0
+    profile = find_profile(
+        model.hardware, model.model_path, Precision(*[ELEMENT_BYTES[dtype]] * 3), 1, model.link_gb_per_s
+    )
+    layout, named = page_layout(shape, dtype), msgspec.structs.asdict(profile.step_times)
+    times = StepTimes(**{name: value / speed_up if name.endswith("_s") else value for name, value in named.items()})
+    limits = engine_limits(layout, model, settings, profile.cache_bytes, profile.max_step_tokens)
+    rates = (speed_up * rate for rate in (profile.link_bytes_per_s, profile.host_bytes_per_s))
     return LoadedModel(
         engine_id=engine_id,
-        runner=TimedRunner(estimate_step_times(shape, H100, layout.element_bytes)),
+        runner=TimedRunner(times, makes_up_gaps=speed_up > 1),
         layout=layout,
-        memory=ModelledMemory(layout.of_pool(limits.page_count), LINK_BYTES_PER_S, HOST_BYTES_PER_S),
+        memory=ModelledMemory(layout.of_pool(limits.page_count), *rates),
         tokenizer=ByteTokenizer(),
         shape=shape,
         limits=limits,
         fingerprint=xxhash.xxh3_128_digest(msgspec.json.encode(["timed", shape, dtype])),
         dtype=dtype,
-        hardware=H100,
-        hardware_name=f"timed model of an {H100.name}",
+        estimated_step_times=times,
+        hardware_name=f"timed model of an {profile.hardware}" + f", {speed_up:g} times faster" * (speed_up != 1),
         placement=f"modelled GPU {settings.worker_index}",
         versions={},
+        max_repeats=max(1, round(speed_up)),
     )

@@ -16,7 +16,7 @@ from warmturn.transfer.device.ipc import CudaIpcHandle, export_allocation, map_a
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.transports.base import Batches, Link, Mapped, Memory, Transport, handle_in
-from warmturn.transfer.transports.host import HostMemory, SharedMemory, copy_between
+from warmturn.transfer.transports.host import HostMemory, SharedMemory, copy_between, new_host_tier
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
@@ -49,7 +49,7 @@ class DeviceMemory:
         return [_CudaIpc(self), _PeerHostTier(self)]
 
     def host_tier(self, layout: Layout) -> HostMemory:
-        host = HostMemory(layout)
+        host = new_host_tier(layout)
         with self.own_stream() as stream:
             stream.synchronize()
             for address, region in zip(host.addresses, host.regions, strict=True):

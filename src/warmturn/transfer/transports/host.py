@@ -19,6 +19,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn.common.errors import require
+from warmturn.common.units import format_bytes
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.transports.base import Batches, Mapped, Memory, handle_in
@@ -67,7 +69,7 @@ class HostMemory:
         return [SharedMemory(self._files)]
 
     def host_tier(self, layout: Layout) -> "HostMemory":
-        return HostMemory(layout)
+        return new_host_tier(layout)
 
     def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
         assert isinstance(host, HostMemory)
@@ -129,6 +131,16 @@ class SharedMemory:
         except (OSError, ValueError):
             return None
         return Mapped(regions)
+
+
+def new_host_tier(layout: Layout) -> HostMemory:
+    """Its pages are taken as they are first written, so a size that cannot be met would show only under load."""
+    size, memory_bytes = sum(layout.region_bytes), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    require(
+        size <= memory_bytes,
+        f"--host-cache-bytes is {format_bytes(size)}, and this machine has {format_bytes(memory_bytes)}",
+    )
+    return HostMemory(layout)
 
 
 def copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -12,13 +13,12 @@ from warmturn.cost.steps import prefill_seconds
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard, ModelList, ServerInfo, WorkerProfile
-from warmturn.wire.kv import Admission, HoldName, RankAddress, SessionList, SessionTurn
+from warmturn.wire.kv import HoldName, RankAddress, SessionList, SessionTurn
 from warmturn.wire.requests import AdmissionQuery, FlushQuery, Parsed
 from warmturn.worker.api.handoff import own_host
 from warmturn.worker.service import Worker
 
 _FLUSH_RETRY_S = 0.05
-_LEAST_PAUSE_S = 0.05
 
 
 class ControlApi:
@@ -93,21 +93,11 @@ class ControlApi:
         return httpd.json_response({"success": True})
 
     async def _admission(self, request: web.Request) -> web.Response:
-        query, limits = _parse_query(request, AdmissionQuery), self._engine.limits
-        pages, load = self._engine.page_counts(), self._engine.load()
-        available_tokens = (pages.free + pages.cached) * limits.block_tokens
-        has_slot = load.waiting_requests == 0 and load.running_requests < limits.max_running_requests
-        has_room = has_slot and query.tokens <= available_tokens
-        backlog_s = prefill_seconds(self._profile.estimated_step_times, 0, load.queued_prefill_tokens)
-        return httpd.json_response(
-            Admission(
-                has_room=has_room,
-                available_tokens=available_tokens,
-                resident_tokens=self._engine.tiers.resident_blocks(query.session_id) * limits.block_tokens,
-                transfer_queue_requests=load.transfer_queue_requests,
-                recommended_pause_ms=0 if has_room else round(1000 * max(backlog_s, _LEAST_PAUSE_S)),
-            )
+        query, backlog_s = (
+            _parse_query(request, AdmissionQuery),
+            partial(prefill_seconds, self._profile.estimated_step_times, 0),
         )
+        return httpd.json_response(self._engine.admission(query.session_id, query.tokens, backlog_s))
 
     async def _sessions(self, request: web.Request) -> web.Response:
         tiers, block_tokens = self._engine.tiers, self._engine.limits.block_tokens

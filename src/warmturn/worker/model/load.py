@@ -10,7 +10,8 @@ import xxhash
 from torch import Tensor
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.shapes import ModelShape, find_config, shape_of
+from warmturn.cost.estimate import Precision, estimate_step_times
+from warmturn.cost.shapes import RUNNABLE_FAMILIES, ModelShape, find_config, shape_of
 from warmturn.engine.limits import EngineLimits
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.host import HostMemory
@@ -84,7 +85,9 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         limits=limits,
         fingerprint=source.fingerprint(),
         dtype=dtype_name,
-        hardware=placement.hardware,
+        estimated_step_times=estimate_step_times(
+            source.shape, placement.hardware, Precision(*[layout.element_bytes] * 3)
+        ),
         hardware_name=placement.hardware_name,
         placement=placement.name,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
@@ -98,7 +101,7 @@ class _ModelSource:
             folder = fetch(model.model_path, with_weights=not model.random_weights)
             raw_config = find_config(str(folder))
         assert raw_config is not None
-        shape_of(raw_config, model.model_path)
+        shape_of(raw_config, model.model_path, RUNNABLE_FAMILIES)
         self.settings = model
         self.dtype = dtype
         self.config = parse_config(raw_config, model.model_path)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from warmturn.common.errors import require
-from warmturn.cost.hardware import H100, Hardware, cpu
+from warmturn.cost.hardware import Hardware, bundled_hardware, cpu
 from warmturn.worker.model.cpu import has_bfloat16_instructions
 
 
@@ -38,7 +38,9 @@ def claim(device_name: str, index: int, count: int) -> Placement:
         tenants = len(range(card, count, cards))
     torch.cuda.set_device(card)
     dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    return Placement(torch.device("cuda", card), f"cuda:{card}", H100, torch.cuda.get_device_name(card), dtype, tenants)
+    name, known = torch.cuda.get_device_name(card), bundled_hardware()
+    hardware = next((known[word] for word in name.lower().split() if word in known), known["h100"])
+    return Placement(torch.device("cuda", card), f"cuda:{card}", hardware, name, dtype, tenants)
 
 
 def _claim_cores(index: int, count: int) -> Placement:

@@ -1,0 +1,1 @@
+"""Choosing one worker among those that could do a leg."""

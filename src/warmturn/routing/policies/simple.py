@@ -1,0 +1,65 @@
+"""Policies that count requests and tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from warmturn.routing.policies.base import Candidate, Policy, Situation
+
+by_load = attrgetter("requests", "sessions")
+_by_load_then_work = attrgetter("requests", "sessions", "uncached_tokens")
+
+
+@dataclass
+class RoundRobin(Policy):
+    def __post_init__(self) -> None:
+        self._picks = 0
+
+    def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+        self._picks += 1
+        return candidates[(self._picks - 1) % len(candidates)]
+
+
+@dataclass
+class Sticky(Policy):
+    # A new session goes where the fewest requests are. This many of those count as much as a cache full of sessions.
+    memory_weight: float = 0.0
+
+    def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+        return next((each for each in candidates if each.is_familiar), None) or min(candidates, key=self._load)
+
+    def _load(self, worker: Candidate) -> tuple[float, int]:
+        fullness = worker.live_tokens / max(worker.total_capacity_tokens, 1)
+        return worker.requests + self.memory_weight * fullness, worker.sessions
+
+
+@dataclass
+class KvAware(Policy):
+    """The least work between a turn and its answer, counted in prefill tokens."""
+
+    # What a token weighs beside one to prefill: in the running batch, and in the host tier.
+    context_weight: float = 0.05
+    host_weight: float = 0.05
+
+    def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+        if situation.starts_session:
+            # All that a new session can share is its system prompt. Chasing that would pile everyone on one worker.
+            return min(candidates, key=_by_load_then_work)
+        # For the same reason a session's worker loses only to one that could start from nothing and still be sooner.
+        at_home = next((each.cached_tokens for each in candidates if each.is_familiar), -1)
+        work_tokens = [
+            each.uncached_tokens
+            + (0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens)
+            + each.queued_prefill_tokens
+            + self.context_weight * each.context_tokens
+            + self.host_weight * each.host_tokens
+            for each in candidates
+        ]
+        return least(candidates, work_tokens)
+
+
+def least(candidates: Sequence[Candidate], scores: Sequence[float]) -> Candidate:
+    """Among equals the session's own worker, and otherwise the least loaded."""
+    best = min(scores)
+    tied = [each for each, score in zip(candidates, scores, strict=True) if score == best]
+    return next((each for each in tied if each.is_familiar), None) or min(tied, key=by_load)

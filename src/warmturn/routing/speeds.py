@@ -1,0 +1,64 @@
+"""How fast the fleet prefills and fetches, learnt from the first tokens of turns that met no queue."""
+
+import math
+
+import numpy as np
+
+# A 30B model on an H100: for a request, a new token, a pair that attends, a pulled token and a restored one.
+_PRIOR_S = np.array([0.03, 16e-6, 1.8e-9, 4e-6, 2.5e-6])
+# The fit follows about the last thousand observations, and the prior counts as this share of one.
+_MEMORY = 0.999
+_PRIOR_WEIGHT = 0.05
+_LONGEST_WAIT_FOR_A_FIT = 32
+_PROMPT_MEMORY = 1000
+
+
+class Speeds:
+    def __init__(self) -> None:
+        self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s = map(float, _PRIOR_S)
+        self._products, self._sums = np.zeros((5, 5)), np.zeros(5)
+        self._pending: list[tuple[float, ...]] = []
+        self._observations = self._prompts = 0
+        self._log_scale = self._typical_tokens = 0.0
+        # To compute a typical prompt afresh.
+        self.loss_s = 0.0
+
+    def prefill_s(self, cached_tokens: int, new_tokens: int) -> float:
+        return self._request_s + new_tokens * (self._token_s + self._pair_s * (cached_tokens + new_tokens / 2))
+
+    def pull_s(self, tokens: int) -> float:
+        return self._pulled_s * tokens
+
+    def restore_s(self, tokens: int) -> float:
+        return self._restored_s * tokens
+
+    def note_prompt(self, tokens: int) -> None:
+        self._prompts = min(self._prompts + 1, _PROMPT_MEMORY)
+        self._typical_tokens += (tokens - self._typical_tokens) / self._prompts
+        self.loss_s = self.prefill_s(0, round(self._typical_tokens))
+
+    def observe(
+        self, cached_tokens: int, new_tokens: int, pulled_tokens: int, restored_tokens: int, ttft_s: float
+    ) -> None:
+        pairs = new_tokens * (cached_tokens + new_tokens / 2)
+        self._pending.append((1, new_tokens, pairs, pulled_tokens, restored_tokens, max(ttft_s, 1e-6)))
+        if len(self._pending) > min(self._observations // 4, _LONGEST_WAIT_FOR_A_FIT):
+            self._fit(np.array(self._pending))
+            self._pending.clear()
+
+    def _fit(self, rows: np.ndarray) -> None:
+        """Least squares on relative errors, for multiples of the prior. What is not seen follows the fleet's scale."""
+        terms_s, seen_s, count = rows[:, :-1] * _PRIOR_S, rows[:, -1], len(rows)
+        is_first, self._observations = self._observations == 0, self._observations + count
+        log_ratio = float(np.log(seen_s / terms_s.sum(1)).mean())
+        self._log_scale += (log_ratio - self._log_scale) * count / min(self._observations, 1000)
+        expected_s = rows[:, :-1] @ [self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s]
+        # A turn that hit or missed against belief is then off by a factor of one at most, and cannot swamp the rest.
+        sizes_s = seen_s if is_first else np.maximum(seen_s, expected_s / 2)
+        shares, scale = terms_s / sizes_s[:, None], math.exp(self._log_scale)
+        self._products = _MEMORY**count * self._products + shares.T @ shares
+        self._sums = _MEMORY**count * self._sums + shares.T @ (seen_s / sizes_s)
+        weight = _PRIOR_WEIGHT / scale**2
+        multiples = np.linalg.solve(self._products + weight * np.eye(5), self._sums + weight * scale)
+        fitted_s = np.maximum(multiples, scale / 100) * _PRIOR_S
+        self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s = fitted_s.tolist()

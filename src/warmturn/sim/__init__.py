@@ -1,0 +1,1 @@
+"""The routing core and the engine in virtual time, and the search for the best layout. Private."""

@@ -1,0 +1,43 @@
+"""Virtual time."""
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        # Events at one time happen in the order in which they were set, so a run repeats exactly.
+        self._order = count()
+
+    def at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (time_s, next(self._order), action, arguments))
+
+    def run(self) -> None:
+        while self._events:
+            self.now_s, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+
+    def stop(self) -> None:
+        self._events.clear()
+
+
+class Wire:
+    """One direction of a link or a bus. It carries one copy at a time, in the order of their coming."""
+
+    def __init__(self, bytes_per_s: float) -> None:
+        self.bytes_per_s = bytes_per_s
+        self.free_at_s = 0.0
+
+
+def carry(byte_count: int, ready_s: float, *wires: Wire) -> float:
+    """Takes the wires for a copy that passes through them all, and returns when it ends."""
+    if not byte_count:
+        return ready_s
+    start_s = max(ready_s, *(wire.free_at_s for wire in wires))
+    for wire in wires:
+        wire.free_at_s = start_s + byte_count / wire.bytes_per_s
+    return max(wire.free_at_s for wire in wires)

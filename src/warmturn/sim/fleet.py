@@ -1,0 +1,35 @@
+"""What is simulated."""
+
+from dataclasses import dataclass
+
+from warmturn.cost.profile import CostProfile
+from warmturn.engine.limits import EngineLimits
+from warmturn.routing.model import WorkerSpec
+from warmturn.routing.settings import RoutingSettings
+
+
+@dataclass(frozen=True)
+class WorkerModel:
+    spec: WorkerSpec
+    limits: EngineLimits
+    profile: CostProfile
+
+    @property
+    def page_bytes(self) -> int:
+        return self.limits.block_tokens * self.profile.kv_bytes_per_token
+
+
+@dataclass(frozen=True)
+class FleetModel:
+    workers: tuple[WorkerModel, ...]
+    routing: RoutingSettings
+    # The router follows the workers' KV events.
+    has_events: bool = False
+
+    @property
+    def block_tokens(self) -> int:
+        return self.workers[0].limits.block_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return min(min(each.profile.context_tokens, each.limits.capacity_tokens) for each in self.workers)
