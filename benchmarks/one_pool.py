@@ -72,9 +72,7 @@ class SplitMemory(Memory):
 
     def make_room(self, page_count, is_state):
         cache = self.cache
-        while (
-            excess := self.pages_in_use(is_state) + page_count - self.room[is_state]
-        ) > 0:
+        while (excess := self.pages_in_use(is_state) + page_count - self.room[is_state]) > 0:
             if not cache.evictable_pages:
                 return False
             cache._evict_from(cache._victims.first(), int(excess))

@@ -12,7 +12,9 @@ from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettin
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.settings import (
+    CalibrateSettings,
     LiveSettings,
+    PlanSettings,
     ProbeSettings,
     ProfileSettings,
     ReplaySettings,
@@ -41,6 +43,8 @@ def _panel(title: str) -> Parameter:
 Live: TypeAlias = Annotated[LiveSettings, _panel("Run")]
 Replay: TypeAlias = Annotated[ReplaySettings, _panel("Replay")]
 Simulate: TypeAlias = Annotated[SimulateSettings, _panel("Simulate")]
+Plan: TypeAlias = Annotated[PlanSettings, _panel("Plan")]
+Calibrate: TypeAlias = Annotated[CalibrateSettings, _panel("Calibrate")]
 Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]
 Gateway: TypeAlias = Annotated[GatewaySettings, _panel("Router")]
 Serving: TypeAlias = Annotated[ServingSettings, _panel("Serving")]

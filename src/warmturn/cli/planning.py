@@ -1,10 +1,11 @@
 """Commands that need no GPU to choose a layout, and the one that measures what they work from."""
 
 from warmturn.cli import groups
+from warmturn.common.errors import EXIT_FAILED
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
-from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.settings import SimulateSettings
+from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.runs.settings import CalibrateSettings, PlanSettings, SimulateSettings
 from warmturn.worker.settings import ModelSettings
 
 
@@ -30,3 +31,49 @@ def simulate(
     print_exhibits([run_exhibit([SimulatedRun(settings=settings, fleet=fleet, load=load, targets=targets).run()])])
     if settings.output:
         print(f"\nRecords: {settings.output}")
+
+
+def plan(
+    *,
+    settings: groups.Plan = PlanSettings(),
+    fleet_file: groups.FleetFile = None,
+    model: groups.Model = ModelSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
+    routing: groups.Routing = RoutingSettings(),
+    load: groups.Load = LoadSettings(),
+    targets: groups.Targets = TargetSettings(),
+    verbose: groups.Verbose = False,
+) -> int:
+    """Rank the layouts that a GPU budget allows by the load that they sustain, and print the winner's commands."""
+    from warmturn.fleet.file import describe_fleet
+    from warmturn.report.plans import plan_exhibit, text_chart
+    from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.plan import Planning
+
+    fleet = describe_fleet(fleet_file, model, engine, workers, routing, list(Mechanism), is_simulated=True)
+    ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
+    print_exhibits([plan_exhibit(ranking)])
+    print(f"\n{text_chart(ranking)}")
+    if commands:
+        print(f"\n{commands}")
+    if settings.output:
+        print(f"\nRanking: {settings.output}\nReport: {settings.output.with_suffix('.html')}")
+    return 0 if commands else EXIT_FAILED
+
+
+def calibrate(
+    *,
+    settings: groups.Calibrate = CalibrateSettings(),
+    api_key: groups.ApiKey = None,
+    model: groups.Model = ModelSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    """Fit a cost profile to running workers, or to the built-in model on this device."""
+    from warmturn.report.calibration import calibration_exhibit
+    from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.calibrate import Calibration
+    from warmturn.runs.lifetime import run_interruptibly
+
+    print_exhibits([calibration_exhibit(run_interruptibly(Calibration(settings, model, api_key).run()))])
+    print(f"\nProfile: {settings.output}, for --hardware")

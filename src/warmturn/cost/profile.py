@@ -47,6 +47,7 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     host_bytes_per_s: _Rate = 40e9
     link_latency_s: Seconds = 0.005
     link_bytes_per_s: _Rate = USUAL_LINK_BYTES_PER_S
+    is_link_measured: bool = False
     points: list[Point] = []
 
 

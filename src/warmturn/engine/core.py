@@ -53,7 +53,9 @@ class Engine:
         """Let in the requests that fit, and return the pulls to start. A step may be running meanwhile."""
         self.tiers.holds.expire(now_s)
         pulls = []
-        while self._waiting and len(self._admitted) < min(self.limits.max_running_requests, self.limits.max_step_tokens):
+        while self._waiting and len(self._admitted) < min(
+            self.limits.max_running_requests, self.limits.max_step_tokens
+        ):
             request = self._waiting[0]
             if not self._memory.reserve(request, len(self._admitted)):
                 break

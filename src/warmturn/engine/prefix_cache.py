@@ -155,10 +155,10 @@ class PrefixCache:
             self._trim(run, len(run.pages))
         return freed
 
-    def mark_as_spare(self, run: Run) -> None:
-        if run.checkpoint and not run.checkpoint.is_spare:
-            run.checkpoint.is_spare = True
-            self._offer(run)
+    def evict_first(self, run: Run) -> None:
+        """Within its priority, and until a request uses it again."""
+        run.retention = Retention(run.retention.priority, goes_first=True)
+        self._offer(run)
 
     def _thin_out_above(self, tip: Run) -> None:
         """Those that only this prefix has passed are spare. Few of the older ones stay, or turns would get slower."""
@@ -174,8 +174,9 @@ class PrefixCache:
                 self._remove_checkpoint(run)
                 continue
             kept_at = run.end_block
-            if is_passed:
-                self.mark_as_spare(run)
+            if is_passed and run.checkpoint and not run.checkpoint.is_spare:
+                run.checkpoint.is_spare = True
+                self._offer(run)
 
     def _find(self, keys: KeyChain) -> tuple[Run, int]:
         """The run in which the match ends, and its length."""

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from warmturn.engine.prefix_cache import PrefixCache
 from warmturn.engine.runs import Run
-from warmturn.wire.kv import SessionTurn
+from warmturn.wire.kv import REWRITE_SHARE, SessionTurn
 
 # Past this the oldest session is forgotten. Its pages stay, and leave by eviction.
 _MAX_SESSIONS = 65_536
@@ -57,11 +57,12 @@ class SessionTips:
         branch = list(takewhile(lambda run: run not in path, left.lineage()))
         if not branch:
             return
+        if session.tip.end_block >= REWRITE_SHARE * branch[0].end_block:
+            for run in takewhile(lambda run: not run.tips and len(run.children) <= (run is not branch[0]), branch):
+                self._cache.evict_first(run)
         if branch[0].end_block - branch[-1].first_block > _STUB_SHARE * branch[0].end_block:
             session.side_tips = [*(run for run in session.side_tips[-_MAX_SIDE_TIPS:] if len(run.pages)), left]
             return
-        for run in takewhile(lambda run: not run.tips and len(run.children) <= (run is not branch[0]), branch):
-            self._cache.mark_as_spare(run)
         session.stubs.append(left)
         if len(session.stubs) > _MAX_STUBS:
             self._cache.drop(session.stubs.pop(0))

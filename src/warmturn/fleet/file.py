@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.files import write_whole
 from warmturn.common.network import ALL_ADDRESSES
 from warmturn.fleet.idle_flags import require_every_flag_used
 from warmturn.fleet.model import Fleet
@@ -65,6 +66,15 @@ def load_fleet(path: Path) -> Fleet:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     require(bool(document), f"{path} describes no fleet: it has no keys")
     return _Reader(path, text).fleet(document)
+
+
+def write_fleet(fleet: Fleet, path: Path) -> None:
+    """For one host. JSON's strings, numbers and lists are TOML's too."""
+    lines = [f"format-version = {FORMAT_VERSION}"]
+    for group in (fleet.model, fleet.engine, fleet.hosts[0], fleet.routing):
+        for flag in changed_flags(group):
+            lines.append(f"{flag.removeprefix('--')} = {msgspec.json.encode(getattr(group, _field(flag))).decode()}")
+    write_whole(path, "\n".join([*lines, ""]).replace("\x7f", "\\u007f").encode())
 
 
 class _Reader:

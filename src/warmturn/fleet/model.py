@@ -43,9 +43,7 @@ class Fleet:
             "with a --router-host, --host must be the address that the router reaches the workers at",
         )
         for host in self.hosts:
-            assign_gpus(
-                host, replace(model, engine="vllm", speed_up=None) if self.is_simulated and model.is_ours else model
-            )
+            assign_gpus(host, ModelSettings(engine="vllm") if self.is_simulated else model)
         for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
             hands_off = self.has_our_connector or Role.PREFILL in self.roles
             require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")

@@ -21,11 +21,11 @@ async def find_kv_bytes_per_token(target: Target, model_path: str | None) -> int
     for path in filter(None, (model_path, target.server.model.root, target.server.model.id)):
         with suppress(UsageError, OSError, ValueError, ValidationError):
             if (config := find_config(path)) and (elements := kv_elements_per_token(config)):
-                return elements * await _element_bytes(target)
+                return elements * await element_bytes_of(target)
     return None
 
 
-async def _element_bytes(target: Target) -> int:
+async def element_bytes_of(target: Target) -> int:
     said = b"".join(
         [(await target.client.control("GET", target.url + path))[1] for path in ("/server_info", "/metrics")]
     )

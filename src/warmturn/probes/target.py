@@ -1,8 +1,8 @@
 """A server under a probe: prompts of exact lengths for it, and what it can be asked."""
 
+import asyncio
 import random
 import time
-import asyncio
 from collections.abc import Sequence
 
 import msgspec

@@ -80,6 +80,20 @@ def distribution_chart(runs: Sequence[Run], seconds_of: Callable[[Record], float
         return svg_of(figure)
 
 
+def attainment_chart(curves: dict[str, list[tuple[float, float]]], target: float) -> Chart:
+    """From pairs of a load and the share of turns that were good at it."""
+    legend = {name: colour_of(index) for index, name in enumerate(curves)}
+    with drawing(10.8, 3.4) as figure:
+        axes = figure.subplots()
+        for name, points in curves.items():
+            axes.plot(*zip(*points, strict=True), "o-", color=legend[name], markersize=4)
+        axes.axhline(target, color="#5b6370", linewidth=0.8, linestyle="--")
+        axes.set(xlim=(0, None), ylim=(max(0, 1 - 3 * (1 - target)), 1 + (1 - target) / 10))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid()
+        return Chart("Good turns against sessions an hour, simulated", svg_of(figure), legend)
+
+
 def timeline_chart(run: Run, duration_s: float) -> str | None:
     timelines = worker_timelines(run.records)
     if not timelines:

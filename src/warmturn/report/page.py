@@ -1,4 +1,4 @@
-"""Runs and probes as one HTML page that needs no network and no script."""
+"""Runs, probes or a plan as one HTML page that needs no network and no script."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,11 @@ from warmturn.report import charts
 from warmturn.report.charts import Chart
 from warmturn.report.exhibit import Exhibit
 from warmturn.report.narrative import TIE_RATIO
+from warmturn.report.plans import charted, name_of, plan_exhibit
 from warmturn.report.probe_charts import probe_chart
 from warmturn.report.probes import group_probes, probe_exhibit
 from warmturn.report.runs import group_runs, run_exhibit
+from warmturn.sim.ranking import Ranking
 
 _DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
     "Time to first token, first turns": lambda record: record.ttft_s if record.turn == 1 else None,
@@ -36,11 +38,21 @@ class _RunSection:
 
 
 def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
+    probe_sections = [(probe_exhibit(group), probe_chart(group)) for group in group_probes(probes)]
+    _write(list(map(_run_section, group_runs(runs))), probe_sections, path)
+
+
+def write_plan_page(ranking: Ranking, path: Path) -> None:
+    curves = {
+        name_of(each): [(one.sessions_per_hour, one.attainment) for one in each.trials] for each in charted(ranking)
+    }
+    _write([], [(plan_exhibit(ranking), charts.attainment_chart(curves, ranking.settings["attainment"]))], path)
+
+
+def _write(run_sections: list[_RunSection], probe_sections: list[tuple[Exhibit, Chart]], path: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("warmturn.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    run_sections = list(map(_run_section, group_runs(runs)))
-    probe_sections = [(probe_exhibit(group), probe_chart(group)) for group in group_probes(probes)]
     titles = [f"{section.exhibit.title} ({', '.join(section.colours)})" for section in run_sections]
     titles += [exhibit.title for exhibit, _ in probe_sections]
     page = environment.get_template("page.html").render(

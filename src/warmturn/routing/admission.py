@@ -21,8 +21,10 @@ class Room(Struct, frozen=True):
         """By the worker's own answer, if there is one."""
         if answer:
             return cls(answer.has_room, load.requests, answer.transfer_queue_requests)
+        # Turns that queue elsewhere take no room yet. Counting them would send still more turns to that queue.
+        taken_tokens = load.context_tokens - load.awaited_tokens
         # A worker that keeps no cache tells no capacity.
-        fits = not worker.capacity_tokens or load.context_tokens + prompt.tokens <= worker.capacity_tokens
+        fits = not worker.capacity_tokens or taken_tokens + prompt.tokens <= worker.capacity_tokens
         return cls(fits or not load.requests, load.requests)
 
 

@@ -11,6 +11,8 @@ class WorkerLoad:
     requests: int = 0
     queued_prefill_tokens: int = 0
     context_tokens: int = 0
+    # Of those, the ones that are still with a prefill worker.
+    awaited_tokens: int = 0
     # What those prefills were expected to take, and when the first of them got its turn.
     prefill_s: float = field(default=0.0, compare=False)
     prefilling_since_s: float = field(default=0.0, compare=False)
@@ -26,6 +28,7 @@ class Charge(Struct, frozen=True):
     prefill_tokens: int
     context_tokens: int
     prefill_s: float = 0.0
+    is_awaited: bool = False
 
 
 class Loads(dict[str, WorkerLoad]):
@@ -43,5 +46,6 @@ class Loads(dict[str, WorkerLoad]):
                 load.requests += sign
                 load.queued_prefill_tokens += sign * charge.prefill_tokens
                 load.context_tokens += sign * charge.context_tokens
+                load.awaited_tokens += sign * charge.context_tokens * charge.is_awaited
         if charges:
             self._charges[turn] = charges

@@ -50,7 +50,10 @@ class Planner:
         """`holder` is where the most of the prompt can be had from. Without a price, the threshold decides."""
         prompt, cached = turn.prompt, turn.cached
         pulls = holder is not worker and self._mechanism is Mechanism.KVCACHE_CENTRIC
-        leaves_home, uncached = pulls and holder.name == turn.session.home, prompt.tokens - cached[holder.name]
+        leaves_home, uncached = (
+            pulls and holder.name == turn.session.home,
+            prompt.tokens - max(cached[holder.name], cached[worker.name]),
+        )
         drops = leaves_home and holder.drops and self._drops
         is_small = uncached <= self._threshold_tokens if is_cheaper_direct is None else is_cheaper_direct
         is_direct, reason = (
@@ -66,7 +69,10 @@ class Planner:
             if has_source:
                 route = replace(route, source=holder.name, drop_source=drops)
             to_compute = prompt.tokens - max(cached[holder.name] if has_source else 0, cached[prefiller.name])
-            return route, [Charge(worker.name, 0, prompt.tokens), self._charge(prefiller, prompt, to_compute)]
+            return route, [
+                Charge(worker.name, 0, prompt.tokens, is_awaited=True),
+                self._charge(prefiller, prompt, to_compute),
+            ]
         if pulls:
             route = replace(route, kind=RouteKind.MOVE, reason="rebalance" if leaves_home else "shared-prefix")
             route = replace(route, source=holder.name, drop_source=drops)

@@ -25,6 +25,8 @@ class _Span:
     parent: "_Span | None"
     holders: set[str] = field(default_factory=set)
     children: dict[Hashable, "_Span"] = field(default_factory=dict)
+    # Pairs of a worker and a session whose last prompt there ends here.
+    tip_of: set[tuple[str, str]] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -35,6 +37,8 @@ class _Holdings:
     spans: OrderedDict[_Span, int] = field(default_factory=OrderedDict)
     # When the last prefix that the worker turned out to lack had been used.
     missed_at: int | None = None
+    # Where each session's last prompt here ends.
+    tips: dict[str, _Span] = field(default_factory=dict)
 
 
 class Residency:
@@ -57,29 +61,33 @@ class Residency:
         """Counts of the prompt's leading keys, from the least, each with the workers that have so many."""
         return [(end, span.holders) for span, _, end in self._walk(prompt.keys)]
 
-    def add(self, worker: str, prompt: Prompt) -> None:
+    def add(self, worker: str, prompt: Prompt, session_id: str | None = None, is_rewrite: bool = False) -> None:
+        """After a rewrite, the worker lets go first of what the session's last prompt had and this one has not."""
         holdings = self._holdings[worker]
         path = self._path(prompt) if holdings.capacity_tokens else []
+        left = self._take_tip(worker, session_id) if session_id else None
+        if path and session_id:
+            holdings.tips[session_id] = path[-1]
+            path[-1].tip_of.add((worker, session_id))
         below: _Span | None = None
         for span in reversed(path):
             if worker not in span.holders:
                 span.holders.add(worker)
                 holdings.tokens += span.tokens
             self._touch(holdings, span)
-            if below and len(span.children) == 1 and span.holders == below.holders:
+            if below and len(span.children) == 1 and span.holders == below.holders and not span.tip_of:
                 self._merge(span, below)
             else:
                 below = span
+        if is_rewrite and left:
+            self._prune(worker, left)
         while holdings.tokens > holdings.capacity_tokens and len(holdings.spans) > 1:
             self._remove(worker, next(iter(holdings.spans)))
 
-    def drop(self, worker: str, prompt: Prompt) -> None:
-        """Forget a worker's copy of this prompt, from its tail up to what other prompts share."""
-        for span, start, end in reversed(self._walk(prompt.keys)):
-            if end - start < len(span.keys) or any(worker in child.holders for child in span.children.values()):
-                return
-            if worker in span.holders:
-                self._remove(worker, span)
+    def drop(self, worker: str, session_id: str) -> None:
+        """Forget a worker's copy of a session, from its tail up to what other prompts share."""
+        if tip := self._take_tip(worker, session_id):
+            self._prune(worker, tip)
 
     def last_use(self, worker: str, prompt: Prompt) -> int | None:
         """When the worker last used the whole of its match with this prompt."""
@@ -101,6 +109,20 @@ class Residency:
             if moment > min(used_at, missed_at or 0):
                 return
             self._remove(worker, span)
+
+    def _take_tip(self, worker: str, session_id: str) -> _Span | None:
+        if tip := self._holdings[worker].tips.pop(session_id, None):
+            tip.tip_of.remove((worker, session_id))
+        return tip
+
+    def _prune(self, worker: str, span: _Span) -> None:
+        while span.parent and span in self._holdings[worker].spans:
+            if any(worker in child.holders for child in span.children.values()) or any(
+                worker == each for each, _ in span.tip_of
+            ):
+                return
+            self._remove(worker, span)
+            span = span.parent
 
     def _touch(self, holdings: _Holdings, span: _Span) -> None:
         holdings.spans[span] = next(self._moments)
@@ -159,6 +181,8 @@ class Residency:
         holdings = self._holdings[worker]
         del holdings.spans[span]
         holdings.tokens -= span.tokens
+        for session_id in [session_id for holder, session_id in span.tip_of if holder == worker]:
+            self._take_tip(worker, session_id)
         span.holders.remove(worker)
         if not span.holders and span.parent:
             del span.parent.children[span.keys.item(0)]
@@ -180,15 +204,15 @@ class TieredResidency(Residency):
         super().forget(worker)
         self._on_device.forget(worker)
 
-    def add(self, worker: str, prompt: Prompt) -> None:
-        super().add(worker, prompt)
+    def add(self, worker: str, prompt: Prompt, session_id: str | None = None, is_rewrite: bool = False) -> None:
+        super().add(worker, prompt, session_id, is_rewrite)
         if worker in self._on_device._holdings:
-            self._on_device.add(worker, prompt)
+            self._on_device.add(worker, prompt, session_id, is_rewrite)
 
-    def drop(self, worker: str, prompt: Prompt) -> None:
-        super().drop(worker, prompt)
+    def drop(self, worker: str, session_id: str) -> None:
+        super().drop(worker, session_id)
         if worker in self._on_device._holdings:
-            self._on_device.drop(worker, prompt)
+            self._on_device.drop(worker, session_id)
 
     def host_only_tokens(self, prompt: Prompt, matches: list[tuple[int, set[str]]]) -> dict[str, int]:
         """Of each worker's match, what it would have to bring back first."""

@@ -22,7 +22,7 @@ from warmturn.routing.roster import Roster
 from warmturn.routing.sessions import Sessions
 from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.routing.speeds import Speeds
-from warmturn.wire.kv import Admission
+from warmturn.wire.kv import REWRITE_SHARE, Admission
 
 # Estimates of tokens are rough, and engines count whole blocks. Only a gross shortfall says that a prefix is gone.
 _LEAST_EXPECTED_TOKENS = 512
@@ -158,9 +158,11 @@ class Router:
             flight.note_first_token(now_s)
         self._sessions.note_start(route.session_id, route.turn, route.prompt, route.is_kept)
         if route.is_kept:
-            self._residency.add(route.worker, route.prompt)
-        if route.source and route.drop_source:
-            self._residency.drop(route.source, route.prompt)
+            is_as_long = route.prompt.tokens >= REWRITE_SHARE * flight.turn.session.answered_tokens(route.prompt)
+            is_rewrite = is_as_long and self.roster.specs[route.worker].evicts_on_hint
+            self._residency.add(route.worker, route.prompt, route.session_id, is_rewrite)
+        if route.source in self.loads and route.drop_source:
+            self._residency.drop(route.source or "", route.session_id)
         self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)], now_s)
 
     def finished(self, route: Route, now_s: float, output_tokens: int | None, cached_tokens: int | None = None) -> None:
@@ -251,12 +253,19 @@ class Router:
             return worker
         cached, home = turn.cached, self.roster.specs.get(turn.session.home or "")
         nearest = worker
-        if home and home.pulls and self.roster.is_reachable(home.name) and cached[home.name] > cached[worker.name]:
+        # Whatever the home is believed to have. Asking costs little, and it is how the home learns to drop.
+        if (
+            home
+            and home.pulls
+            and self.roster.is_reachable(home.name)
+            and (home.drops or cached[home.name] > cached[worker.name])
+        ):
             nearest = home
-        if max(cached.values()) - cached[nearest.name] <= self._threshold_tokens:
+        at_hand = max(cached[nearest.name], cached[worker.name])
+        if max(cached.values()) - at_hand <= self._threshold_tokens:
             return nearest
         richest = self.roster.specs[max([spec.name for spec in answerers if spec.pulls], key=cached.__getitem__)]
-        return richest if cached[richest.name] - cached[nearest.name] > self._threshold_tokens else nearest
+        return richest if cached[richest.name] - at_hand > self._threshold_tokens else nearest
 
     def _candidates(
         self, specs: list[WorkerSpec], turn: Turn, answerers: list[WorkerSpec], now_s: float

@@ -120,11 +120,18 @@ class ProbeRunner:
         if fleet is None:
             yield None
             return
-        topology = reserve(Fleet(hosts=(fleet,), model=self.model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
-        with Supervisor(result_path.with_name(f"{result_path.stem}.logs")) as supervisor:
-            with waiting(f"Starting {len(topology.seats)} worker(s)"):
-                await supervisor.start(launchable(topology, topology.seats), _START_TIMEOUT_S)
+        async with own_fleet(fleet, self.model, result_path) as topology:
             yield topology
+
+
+@asynccontextmanager
+async def own_fleet(fleet: FleetSettings, model: ModelSettings, result_path: Path) -> AsyncIterator[Topology]:
+    """Workers on free ports, with their logs beside the result."""
+    topology = reserve(Fleet(hosts=(fleet,), model=model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
+    with Supervisor(result_path.with_name(f"{result_path.stem}.logs")) as supervisor:
+        with waiting(f"Starting {len(topology.seats)} worker(s)"):
+            await supervisor.start(launchable(topology, topology.seats), _START_TIMEOUT_S)
+        yield topology
 
 
 def _element_bytes(model: ModelSettings) -> int:

@@ -57,6 +57,57 @@ class SimulateSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlanSettings:
+    trace: Path | None = None
+    """A trace in any format that `profile` reads. Defaults to a generated agent trace."""
+    output: Path | None = None
+    """Write the ranking to this JSON file, and a page beside it."""
+    write_fleet: Path | None = None
+    """Save the winner as a file for --fleet."""
+    attainment: float = 0.9
+    """The share of turns that must meet the targets."""
+    screen_turns: int = 4000
+    """Turns in each short run, by which every layout is screened."""
+    confirm_turns: int = 12_000
+    """Turns in each run by which the leaders are confirmed."""
+    seeds: int = 3
+    """On how many seeds they are."""
+    jobs: int | None = None
+    """Processes to simulate in. Defaults to all cores."""
+
+    def __post_init__(self) -> None:
+        require(
+            0 < self.attainment < 1, f"--attainment is a share between 0 and 1, such as 0.9, not {self.attainment:g}"
+        )
+        require_positive(self, "screen_turns", "confirm_turns", "seeds", "jobs")
+        require(
+            self.output is None or self.output.suffix != ".html",
+            f"{self.output} is where the page goes: name a .json file",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateSettings:
+    url: tuple[str, ...] = ()
+    """An idle worker of any engine. May repeat, for workers that are alike. Left out, a built-in one is started."""
+    output: Path = Path("calibration.json")
+    """The profile to write, for --hardware."""
+    transfer: Path | None = None
+    """A result of `probe transfer`, for the link's latency and bandwidth."""
+    tp_size: int = 1
+    """Of the workers at --url."""
+    max_step_tokens: int | None = None
+    """Their chunk size. Built-in workers say theirs, and for others it defaults to 8192."""
+    longest_s: float = 3.0
+    """Prompts grow until a prefill would take about this long."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tp_size", "max_step_tokens", "longest_s")
+        for url in self.url:
+            require_url(url)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeSettings:
     output_root: Path = Path("outputs/serve")
     """Each start gets a folder in here for its processes' logs."""

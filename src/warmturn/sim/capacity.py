@@ -32,7 +32,7 @@ class Trial:
 
 
 class LoadTest:
-    """Trials of about `turns` each. With one seed they meet the same sessions at any rate, so fleets compare closely."""
+    """Trials of about `turns` each. One seed meets the same sessions at any rate, so fleets compare closely."""
 
     def __init__(self, trace: Trace, load: LoadSettings, targets: TargetSettings) -> None:
         self.trace = scale_lengths(trace, load.length_scale or 1.0)
@@ -51,9 +51,13 @@ class LoadTest:
         load, records = self.load_at(sessions_per_hour, turns, seed), list[Record]()
         workload = Workload(steady_trace(self.mix, load), pacing_of(self.trace, load), 1.0)
         Simulation(fleet, workload, records.append).run()
-        causes = Counter(cause_of_miss(records, [each for each in records if not is_good(each, self.targets)], self.targets))
+        causes = Counter(
+            cause_of_miss(records, [each for each in records if not is_good(each, self.targets)], self.targets)
+        )
         mean_latency_s = sum(each.latency_from_schedule_s or 0 for each in records) / max(len(records), 1)
-        return Trial(sessions_per_hour, 1 - causes.total() / len(records) if records else 0.0, mean_latency_s, dict(causes))
+        return Trial(
+            sessions_per_hour, 1 - causes.total() / len(records) if records else 0.0, mean_latency_s, dict(causes)
+        )
 
 
 @dataclass

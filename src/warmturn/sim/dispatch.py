@@ -22,7 +22,17 @@ _USUAL_RETENTION, _UNSEEDED = Retention(), Retention(goes_first=True)
 class Turn:
     """One request on its way. `on_end` gets it back with its route, legs and times filled in."""
 
-    __slots__ = ("cached_tokens", "first_token_s", "keys", "legs", "on_end", "output_tokens", "prompt", "route")
+    __slots__ = (
+        "cached_tokens",
+        "first_token_s",
+        "is_free",
+        "keys",
+        "legs",
+        "on_end",
+        "output_tokens",
+        "prompt",
+        "route",
+    )
     route: Route
     first_token_s: float
     cached_tokens: int
@@ -33,6 +43,7 @@ class Turn:
         self.output_tokens = output_tokens
         self.on_end = on_end
         self.legs: list[LegReport] = []
+        self.is_free = False
 
 
 class Dispatcher:
@@ -76,7 +87,9 @@ class Dispatcher:
         retention = Retention(route.prefill_priority or 0, route.prefill_evicts_first)
         request = self._request(turn, 1, source, retention)
         request.hold_id = f"{route.session_id}/{route.turn}"
-        leg = Leg(request, partial(self._hand_off, turn, request.hold_id), None, source, None, route.drop_source)
+        leg = Leg(
+            request, partial(self._hand_off, turn, request.hold_id), None, source, None, route.drop_source, turn.is_free
+        )
         self.workers[route.prefill_worker].receive(leg)
 
     def _hand_off(self, turn: Turn, hold_id: str, report: LegReport) -> None:
@@ -86,7 +99,9 @@ class Dispatcher:
 
     def _answer(self, turn: Turn, source: VirtualWorker | None, hold_id: str | None, drops_source: bool) -> None:
         request = self._request(turn, turn.output_tokens, source, _USUAL_RETENTION if turn.route.is_kept else _UNSEEDED)
-        leg = Leg(request, partial(self._end, turn), partial(self._start, turn), source, hold_id, drops_source)
+        leg = Leg(
+            request, partial(self._end, turn), partial(self._start, turn), source, hold_id, drops_source, turn.is_free
+        )
         self.workers[turn.route.worker].receive(leg)
 
     def _request(self, turn: Turn, output_tokens: int, source: VirtualWorker | None, retention: Retention) -> Request:
@@ -100,7 +115,9 @@ class Dispatcher:
     def _end(self, turn: Turn, report: LegReport) -> None:
         turn.legs.append(report)
         # Tokens that a prefill worker has just computed are no hit.
-        turn.cached_tokens = min(turn.legs[0].reused_tokens, report.reused_tokens)
+        turn.cached_tokens = (
+            turn.prompt.tokens if turn.is_free else min(turn.legs[0].reused_tokens, report.reused_tokens)
+        )
         self.router.finished(turn.route, self._agenda.now_s, turn.output_tokens, turn.cached_tokens)
         turn.on_end(turn)
 

@@ -69,6 +69,8 @@ class Simulation:
         )
         on_end = partial(self._end, request, due_s if self._pacing.time_scale else now_s, now_s)
         turn = Turn(keys, prompt, request.output_length, on_end)
+        # A session that was under way when the run began would have had its cache.
+        turn.is_free = request.after is None and request.turn > 1 and due_s < self._pacing.recorded_from_s
         self.dispatcher.send(turn, request.session_id if self._names_sessions else None)
 
     def _end(self, request: Request, due_s: float, sent_s: float, turn: Turn) -> None:

@@ -27,6 +27,8 @@ class Leg:
     # The hold that its pull takes over, and whether the source then drops the session.
     hold_id: str | None = None
     drops_source: bool = False
+    # It stands for turns from before the run, so its prompt takes no time.
+    is_free: bool = False
     pulled_bytes: int = 0
 
 
@@ -76,7 +78,8 @@ class VirtualWorker:
             self._context_tokens = sum(chunk.first_token for chunk in step.chunks)
             seconds = decode_seconds(self._times, len(step.chunks), self._context_tokens, step.repeats)
         else:
-            seconds = step_seconds(self._times, [(chunk.first_token, chunk.token_count) for chunk in step.chunks])
+            timed = [each for each in step.chunks if each.token_count == 1 or not self._legs[each.request].is_free]
+            seconds = step_seconds(self._times, [(chunk.first_token, chunk.token_count) for chunk in timed])
         self._agenda.at(now_s + seconds, self._finish_step, step, step.repeats)
 
     def _cut_jump_short(self, step: Step, now_s: float) -> None:
@@ -113,7 +116,7 @@ class VirtualWorker:
         leg.pulled_bytes = block_count and (block_count + len(pull.state)) * self.model.page_bytes
         ready_s = self._agenda.now_s + self.model.profile.link_latency_s
         from_host = [Wire(source.model.profile.host_bytes_per_s)] * (lent.cache.tier is Tier.HOST)
-        ended_s = carry(leg.pulled_bytes, ready_s, source._outward, self._inward, *from_host)
+        ended_s = carry(0 if leg.is_free else leg.pulled_bytes, ready_s, source._outward, self._inward, *from_host)
         self._agenda.at(ended_s, self._finish_pull, pull, source, lent, block_count)
 
     def _finish_pull(self, pull: Fetch, source: "VirtualWorker", lent: Lent, block_count: int) -> None:

@@ -51,10 +51,9 @@ class SessionMix:
         for name, index, start_s, _ in self._arrivals("+", rate, end_s, seed):
             rounds[name] += self._part(index, start_s, 0.0, end_s)
         for name, index, age_s, draw in self._arrivals("-", rate, longest_s, seed):
-            if age_s < self._lengths_s[index]:
-                # Their caches are cold, so they do not all come at once.
-                reached_s = max(time_s for time_s in self._usual_s[index].values() if time_s <= age_s)
-                rounds[name] += self._part(index, draw * resume_within_s, reached_s, end_s)
+            # Their caches are cold, so they join one by one.
+            if (reached_s := age_s + draw * resume_within_s) <= self._lengths_s[index]:
+                rounds[name] += self._part(index, -age_s, reached_s, end_s)
         requests = [each for name, parts in rounds.items() for each in self._renamed(name, parts)]
         require(bool(requests), "no session arrives in so short a time: raise --session-rate or --steady-s")
         return replace_fields(self._trace, requests=requests, has_common_clock=True)
@@ -69,19 +68,19 @@ class SessionMix:
                 yield f"{side}{number}", index, time_s, generator.random()
 
     def _part(self, index: int, start_s: float, reached_s: float, end_s: float) -> Iterator[Request]:
-        """The turns of a family from `reached_s` on that could be due before the end."""
-        usual_s, earliest_s, shift_s = self._usual_s[index], self._earliest_s[index], start_s - reached_s
+        """Of a family that starts then, the turns from `reached_s` into it that could be due before the end."""
+        usual_s, earliest_s = self._usual_s[index], self._earliest_s[index]
         # For each turn that is taken, how much later than at the earliest it is due.
         lags_s: dict[str | None, float] = {}
         for request in self._families[index]:
             name, after = request.request_id, request.after
             if after is not None and usual_s[after] >= reached_s:
-                if after in lags_s and shift_s + lags_s[after] + earliest_s[name] < end_s:
+                if after in lags_s and start_s + lags_s[after] + earliest_s[name] < end_s:
                     lags_s[name] = lags_s[after]
-                    yield replace(request, arrival_s=max(0.0, request.arrival_s + shift_s))
-            elif reached_s <= usual_s[name] < end_s - shift_s:
+                    yield replace(request, arrival_s=max(0.0, request.arrival_s + start_s))
+            elif reached_s <= usual_s[name] < end_s - start_s:
                 lags_s[name] = usual_s[name] - earliest_s[name]
-                yield replace(request, arrival_s=usual_s[name] + shift_s, after=None, think_s=None, continues=False)
+                yield replace(request, arrival_s=usual_s[name] + start_s, after=None, think_s=None, continues=False)
 
     def _renamed(self, suffix: str, parts: list[Request]) -> Iterator[Request]:
         """A round shares prefixes within itself as the trace does, and none with another."""

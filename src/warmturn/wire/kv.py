@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 # Our vLLM plug-in makes itself known to a router by this gauge.
 PLUGIN_PORT_METRIC = "vllm:warmturn_kv_port"
 PLUGIN_HOST_METRIC = "vllm:warmturn_host_capacity_tokens"
+# A prompt that leaves its session's last one has replaced that, if it is at least this share of its length. A shorter
+# one may be a side request, after which the session goes on where it was.
+REWRITE_SHARE = 0.75
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 PrefillOrder = Literal["arrival", "shortest"]

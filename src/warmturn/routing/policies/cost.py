@@ -7,30 +7,40 @@ what an evicted session costs. So the same weights hold on any hardware, and at 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from warmturn.routing.policies.base import Candidate, Policy, Situation
-from warmturn.routing.policies.published import LMetric
-from warmturn.routing.policies.simple import KvAware, least
+from warmturn.routing.policies.simple import least
+
+# A cache evicts nothing that is live until it is nearly full, and far past that one session more changes little.
+_PRESSURE_POWER, _MOST_FULLNESS = 16, 1.1
 
 
 @dataclass
 class Cost(Policy):
-    # Times the turn's own seconds: in the queue, and pulling.
-    queue: float = 1.0
-    pull: float = 1.0
+    # Times the turn's own seconds: in the queue, and pulling, which holds up other pulls too.
+    queue: float = 1.5
+    pull: float = 4.0
     # Times its prefill's seconds, for each request that this stalls.
-    stall: float = 1.0
-    # In losses: for a cache full of live sessions, for a device full of running ones, for overflowing that device,
-    # and for leaving home.
+    stall: float = 3.0
+    # In losses: for a cache full of live sessions, and more steeply for one that is about to evict them.
     balance: float = 0.7
-    crowding: float = 0.0
-    overflow: float = 0.45
-    move: float = 0.09
+    pressure: float = 0.5
+    # For a device that the running requests would overflow, and for leaving home.
+    overflow: float = 6.0
+    move: float = 0.12
+    # Times the seconds to compute a copy that is left behind, where it cannot be dropped and pushes others out.
+    stale: float = 2.0
 
     def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
-        # Copies that cannot be dropped push live sessions out, so then it has to move far less.
+        leaving_s = self.move * situation.speeds.loss_s
         if not situation.can_drop:
-            return (LMetric() if situation.can_pull else KvAware()).pick(candidates, situation)
-        return least(candidates, [self._price_s(each, situation) for each in candidates])
+            left_tokens = next((each.cached_tokens for each in candidates if each.is_familiar), 0)
+            leaving_s += self.stale * situation.speeds.prefill_s(0, left_tokens) * bool(left_tokens)
+        priced = _alike_in_cache(candidates) if situation.starts_session else candidates
+        return least(
+            candidates, [self._price_s(each, situation) + leaving_s * (not each.is_familiar) for each in priced]
+        )
 
     def pick_prefiller(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
         return least(candidates, [self._prefill_there_s(each, situation) for each in candidates])
@@ -39,12 +49,10 @@ class Cost(Policy):
         return self._prefill_there_s(worker, situation, worker.requests) <= self._prefill_elsewhere_s(worker, situation)
 
     def _price_s(self, worker: Candidate, situation: Situation) -> float:
-        losses = self.balance * worker.live_tokens / (worker.total_capacity_tokens or 1)
-        losses += self.crowding * worker.context_tokens / (worker.capacity_tokens or 1)
-        if worker.requests and worker.context_tokens + situation.prompt_tokens > worker.capacity_tokens:
+        fullness = (worker.live_tokens + situation.prompt_tokens) / (worker.total_capacity_tokens or float("inf"))
+        losses = self.balance * fullness + self.pressure * min(fullness, _MOST_FULLNESS) ** _PRESSURE_POWER
+        if worker.requests and 0 < worker.capacity_tokens < worker.context_tokens + situation.prompt_tokens:
             losses += self.overflow
-        if not worker.is_familiar:
-            losses += self.move
         prefill_s = self._prefill_there_s(worker, situation, worker.requests)
         if situation.prefiller:
             prefill_s = min(prefill_s, self._prefill_elsewhere_s(worker, situation))
@@ -61,3 +69,10 @@ class Cost(Policy):
         prefill_s = speeds.prefill_s(worker.cached_tokens + pulled, worker.uncached_tokens - pulled)
         fetch_s = self.pull * speeds.pull_s(pulled) + speeds.restore_s(worker.host_tokens)
         return self.queue * worker.queued_prefill_s + fetch_s + prefill_s * (1 + self.stall * stalled_requests)
+
+
+def _alike_in_cache(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """What a new session shares is mostly its system prompt. Chasing that would pile everyone on one worker."""
+    best = max(candidates, key=lambda each: each.cached_tokens)
+    cached = {"cached_tokens": best.cached_tokens, "uncached_tokens": best.uncached_tokens}
+    return [replace(each, host_tokens=0, pullable_tokens=0, **cached) for each in candidates]

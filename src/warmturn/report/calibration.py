@@ -1,0 +1,37 @@
+"""A calibration's points, and how well it foretold those that it had not seen."""
+
+import statistics
+
+from warmturn.common.units import format_bytes
+from warmturn.cost.profile import CostProfile, Point
+from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds
+
+
+def calibration_exhibit(profile: CostProfile) -> Exhibit:
+    errors = [abs(_error(point)) for point in profile.points]
+    link = f"{profile.link_bytes_per_s / 1e9:.3g} GB/s after {format_seconds(profile.link_latency_s)}"
+    return Exhibit(
+        title=f"Calibration: {profile.model} on {profile.hardware}, {profile.origin}",
+        verdict=f"On points left out of the fit, it is off by {statistics.mean(errors):.1%} on average, "
+        f"and {max(errors):.1%} at most.",
+        facts={
+            "Cache": f"{format_bytes(profile.cache_bytes)}, at {format_bytes(profile.kv_bytes_per_token)} a token",
+            "Link": link + (", assumed: --transfer measures it" if not profile.is_link_measured else ""),
+        },
+        columns=["", "measured", "left out of the fit", "error"],
+        sections={
+            kind: [_row(point) for point in profile.points if point.kind == kind] for kind in ("prefill", "decode")
+        },
+    )
+
+
+def _row(point: Point) -> Row:
+    name = f"TTFT, {point.new_tokens:,} new tokens after {point.cached_tokens:,}"
+    if point.kind == "decode":
+        name = f"Decode step, batch {point.batch} at {point.cached_tokens:,} tokens"
+    times = [cell(each, format_seconds) for each in (point.measured_s, point.predicted_s)]
+    return Row(name, [*times, Cell(f"{_error(point):+.0%}")])
+
+
+def _error(point: Point) -> float:
+    return (point.predicted_s or 0) / point.measured_s - 1

@@ -1,0 +1,99 @@
+"""A ranking of layouts, in words, figures and a chart of attainment against load."""
+
+import math
+from collections.abc import Sequence
+
+from warmturn.report.exhibit import Cell, Exhibit, Row
+from warmturn.report.narrative import VIRTUAL_CAVEAT
+from warmturn.sim.ranking import Ranked, Ranking
+
+_CHART_COLUMNS, _CHART_ROWS = 64, 11
+_MARKS = "ABCDEF"
+
+
+def name_of(candidate: Ranked) -> str:
+    threshold = candidate.kvcache_direct_max_uncached_tokens
+    return f"{candidate.mechanism}, {candidate.policy}, {candidate.workers_in_words}" + f", P past {threshold}" * bool(
+        threshold
+    )
+
+
+def charted(ranking: Ranking) -> list[Ranked]:
+    """The first three, and the best of each mechanism."""
+    best_of = {each.mechanism: each for each in reversed(ranking.candidates)}
+    return [each for index, each in enumerate(ranking.candidates) if index < 3 or best_of[each.mechanism] is each]
+
+
+def plan_exhibit(ranking: Ranking) -> Exhibit:
+    settings, winner = ranking.settings, ranking.candidates[0]
+    caveats = [VIRTUAL_CAVEAT]
+    if ranking.skipped_share:
+        caveats.append(
+            f"{ranking.skipped_share:.1%} of the trace's turns are longer than the context, and were skipped."
+        )
+    if winner.sessions_per_hour:
+        rate = _rate(winner.sessions_per_hour).replace(",", "")
+        load = f"--session-rate {rate} --steady-s {settings['steady_s']:g} --warm-up-s {settings['warm_up_s']:g}"
+        caveats.append(f"To check the winner live, give `replay` {load}.")
+    return Exhibit(
+        title=f"Simulated plan: {settings['model']} "
+        f"on {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
+        verdict=_verdict(ranking.candidates),
+        facts={
+            "Workload": str(settings["trace"] or "generated agent trace"),
+            "Costs": f"{settings['cost_origin']}; links of {settings['link_gb_per_s']:.3g} GB/s",
+            "Sustained": f"{settings['attainment']:.4g} of turns with TTFT within {settings['slo_ttft_s']:g} s + "
+            f"{settings['slo_ttft_prefill_factor']:g} x their ideal prefill "
+            f"and TPOT within {settings['slo_tpot_ms']:g} ms, "
+            f"at a mean latency under {settings['max_mean_latency_s']:g} s",
+            "Search": f"{len(ranking.candidates)} layouts screened, and {ranking.pruned} more ruled out by an estimate",
+        },
+        caveats=caveats,
+        columns=["", "sessions an hour", "over the seeds", "of the winner", "bound by"],
+        sections={"": [_row(each, winner) for each in ranking.candidates]},
+    )
+
+
+def text_chart(ranking: Ranking) -> str:
+    candidates, target = charted(ranking), ranking.settings["attainment"]
+    rates = [trial.sessions_per_hour for each in candidates for trial in each.trials]
+    lowest, span = 1 - min(1.0, 2.5 * (1 - target)), max(rates) * 1.001
+    target_row = round((1 - target) / (1 - lowest) * (_CHART_ROWS - 1))
+    rows = [["-" if row == target_row else " "] * _CHART_COLUMNS for row in range(_CHART_ROWS)]
+    for mark, each in reversed(list(zip(_MARKS, candidates, strict=False))):
+        for trial in each.trials:
+            row = min(round((1 - trial.attainment) / (1 - lowest) * (_CHART_ROWS - 1)), _CHART_ROWS - 1)
+            rows[row][int(trial.sessions_per_hour / span * _CHART_COLUMNS)] = mark
+    labels = {0: "100%", _CHART_ROWS - 1: f"<={lowest:.1%}", target_row: f"{target:.1%}"}
+    lines = [
+        "Attainment against load, simulated",
+        *(f"{labels.get(index, ''):>8} |{''.join(row).rstrip()}" for index, row in enumerate(rows)),
+    ]
+    lines += [f"{'':9}+{'-' * _CHART_COLUMNS}", f"{'':9}0{f'{_rate(span)} sessions an hour':>{_CHART_COLUMNS}}"]
+    return "\n".join(lines + [f"{mark:>10} {name_of(each)}" for mark, each in zip(_MARKS, candidates, strict=False)])
+
+
+def _verdict(candidates: Sequence[Ranked]) -> str:
+    winner, ties = candidates[0], [name_of(each) for each in candidates if each.ties_with_winner]
+    if not winner.sessions_per_hour:
+        return f"No layout meets the targets at any load that was tried: {winner.binds or 'mean latency'} binds."
+    verdict = f"{name_of(winner)} sustains the most: {_rate(winner.sessions_per_hour)} sessions an hour"
+    verdict += f", where {winner.binds} binds." if winner.binds else "."
+    return verdict + (f" It ties with {'; '.join(ties)}." if ties else "")
+
+
+def _row(candidate: Ranked, winner: Ranked) -> Row:
+    rate, seeds = candidate.sessions_per_hour, candidate.by_seed
+    noise = (
+        f"{_rate(min(seeds))} to {_rate(max(seeds))}" if len(seeds) > 1 else "one seed" if seeds else "screened only"
+    )
+    share = "tie" if candidate.ties_with_winner else f"{rate / winner.sessions_per_hour:.0%}" if rate else ""
+    figure = _rate(rate) if rate else f"under {_rate(candidate.trials[0].sessions_per_hour)}"
+    is_best = bool(rate) and (candidate is winner or candidate.ties_with_winner)
+    return Row(name_of(candidate), [Cell(figure, is_best), Cell(noise), Cell(share), Cell(candidate.binds or "")])
+
+
+def _rate(sessions_per_hour: float) -> str:
+    """To three figures."""
+    digits = 2 - math.floor(math.log10(sessions_per_hour)) if sessions_per_hour else 0
+    return f"{round(sessions_per_hour, digits):,.{max(0, digits)}f}"

@@ -1,0 +1,90 @@
+"""The layouts that a GPU budget allows on an engine. Whatever the user has fixed stays so."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import product
+from typing import Any, get_args
+
+from warmturn.common.errors import given_or, require
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, FleetSettings
+from warmturn.routing.settings import Mechanism, PolicyName
+from warmturn.sim.ranking import Layout
+
+_TP_SIZES = (1, 2, 4, 8)
+# Shares of the budget that prefill workers may take, in each mechanism that has them.
+_PREFILL_SHARES = {
+    Mechanism.KVCACHE_CENTRIC: (1 / 8, 2 / 8),
+    Mechanism.PD_DISAGGREGATION: tuple(eighths / 8 for eighths in range(1, 8)),
+}
+# The others are published for replicas.
+_POLICIES_WITH_PREFILLERS = ("cost", "sticky")
+
+
+def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
+    require(len(fleet.hosts) == 1, "plan lays out one pool of GPUs: give --gpu-budget in place of several [[hosts]]")
+    host, given_policy = fleet.hosts[0], fleet.routing.policy
+    if fleet.routing.policy_weights:
+        given_policy = fleet.routing.policy_name
+    for mechanism in fleet.routing.mechanisms() or Mechanism:
+        for counts, tp_sizes in dict.fromkeys(_splits(fleet, host, mechanism)):
+            has_prefillers = counts[0] > 0 and mechanism is not Mechanism.PD_COLO
+            policies = _POLICIES_WITH_PREFILLERS if has_prefillers else get_args(PolicyName)
+            # Where nothing can move, the two mechanisms are one.
+            moves = fleet.has_our_connector or (fleet.model.engine == "vllm" and fleet.model.host_bytes)
+            if mechanism is Mechanism.KVCACHE_CENTRIC and not (has_prefillers or moves or fleet.routing.mechanism):
+                continue
+            named: dict[str, Any] = {f"{role}_workers": count for role, count in zip(ROLES, counts, strict=True)}
+            named |= {f"{role}_tp_size": size for role, size in zip(ROLES, tp_sizes, strict=True)}
+            is_open = has_prefillers and mechanism is Mechanism.KVCACHE_CENTRIC
+            is_open &= fleet.routing.kvcache_direct_max_uncached_tokens is None
+            for policy in [given_policy] if given_policy else policies:
+                usual = [None] if policy == "cost" or not is_open else []
+                for threshold in (*usual, *[_threshold(counts, length_scale)] * is_open):
+                    yield Layout(
+                        mechanism=mechanism.value, policy=policy, kvcache_direct_max_uncached_tokens=threshold, **named
+                    )
+
+
+def fleet_of(base: Fleet, layout: Layout) -> Fleet:
+    """As it would be launched."""
+    mechanism = Mechanism(layout.mechanism)
+    changes = {
+        name: getattr(layout, name) for name in Layout.__struct_fields__ if name.endswith(("_workers", "_tp_size"))
+    }
+    absent = tuple(f"{role}_" for role in ROLES if not changes[f"{role}_workers"])
+    unused: dict[str, Any] = {
+        field.name: field.default for field in fields(FleetSettings) if field.name.startswith(absent)
+    }
+    model, engine = base.model, base.engine
+    if not layout.prefill_workers and not base.has_our_connector:
+        model, engine = replace(model, transfer_backend=None), replace(engine, ib_device=None, force_rdma=False)
+    chosen: dict[str, Any] = {"policy": layout.policy}
+    if threshold := layout.kvcache_direct_max_uncached_tokens:
+        most_in_flight = given_or(base.routing.kvcache_seed_max_inflight_decode, -1)
+        chosen |= {"kvcache_direct_max_uncached_tokens": threshold, "kvcache_seed_max_inflight_decode": most_in_flight}
+    routing = replace(base.routing, **chosen).for_mechanisms([mechanism])
+    return Fleet(hosts=(replace(base.hosts[0], **unused | changes),), model=model, engine=engine, routing=routing)
+
+
+def _threshold(counts: tuple[int, ...], length_scale: float) -> int:
+    """The fewer the prefill workers, the larger the prefills that they can take."""
+    return max(1, round(length_scale * (32_768 if 6 * counts[0] <= sum(counts) else 8192)))
+
+
+def _splits(
+    fleet: Fleet, host: FleetSettings, mechanism: Mechanism
+) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Counts and TP sizes of prefill, decode and direct workers."""
+    if host.prefill_workers is not None or host.decode_workers is not None or host.direct_workers:
+        yield host.worker_counts, tuple(map(host.tp_size, ROLES))
+        return
+    budget, given = host.gpu_budget, {host.tp_size(role) for role in ROLES} - {1}
+    sizes = sorted(given) or [size for size in _TP_SIZES if size <= budget and (size == 1 or not fleet.model.is_ours)]
+    if mechanism is not Mechanism.PD_DISAGGREGATION:
+        yield from (((0, 0, min(budget // size, MAX_LOCAL_WORKERS)), (1, 1, size)) for size in sizes)
+    for share, prefill_tp, decode_tp in product(_PREFILL_SHARES.get(mechanism, ()), sizes, sizes):
+        prefillers = max(1, round(share * budget / prefill_tp))
+        decoders = (budget - prefillers * prefill_tp) // decode_tp
+        if decoders > 0 and prefillers + decoders <= MAX_LOCAL_WORKERS:
+            yield (prefillers, decoders, 0), (prefill_tp, decode_tp, 1)
