@@ -39,10 +39,10 @@ def time_decisions(prefill_workers):
             in_flight.append(core.route(prompt, str(number), 0.0))
             times_s.append(time.perf_counter() - started_s)
             if in_flight[-1].prefill_worker:
-                core.prefilled(in_flight[-1])
-            core.started(in_flight[-1])
+                core.prefilled(in_flight[-1], 0.0)
+            core.started(in_flight[-1], 0.0, is_first_token=False)
             if len(in_flight) > WORKERS:
-                core.finished(in_flight.pop(0), 400)
+                core.finished(in_flight.pop(0), 0.0, 400)
     quantiles_ms = [1e3 * each for each in statistics.quantiles(times_s, n=100)]
     print(f"{prefill_workers} of {WORKERS} for prefill: p50 {quantiles_ms[49]:.2f} ms, p99 {quantiles_ms[98]:.2f} ms")
 

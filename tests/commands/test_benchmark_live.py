@@ -8,9 +8,9 @@ from support.processes import run
 from support.traces import session, trace_file
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.hardware import H100, cpu
+from warmturn.cost.estimate import Precision, estimate_step_times
+from warmturn.cost.hardware import bundled_hardware, cpu
 from warmturn.cost.shapes import find_config, shape_of
-from warmturn.cost.steps import estimate_step_times
 from warmturn.measure.settings import LoadSettings
 from warmturn.routing.settings import Mechanism
 from warmturn.runs.fitting import fit
@@ -37,17 +37,17 @@ def assert_nothing_pinned(states):
         assert (pages["pinned"], pages["free"] + pages["cached"]) == (0, pages["total"])
 
 
-def test_all_three_mechanisms_get_the_same_requests_and_cold_caches(tmp_path):
+def test_all_three_mechanisms_and_cost_on_direct_workers_get_the_same_requests_and_cold_caches(tmp_path):
     done = run("benchmark-live", "--engine", "timed", "--length-scale", 0.03, "--time-scale", 2000, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     folder, runs = results(tmp_path / "outputs" / "live")
 
-    assert set(runs) == set(Mechanism)
+    assert set(runs) == {*Mechanism, "cost-direct"}
     sent = [
         sorted((each["request_id"], each["prompt_tokens"], each["output_tokens"]) for each in run[0])
         for run in runs.values()
     ]
-    assert sent[0] == sent[1] == sent[2]
+    assert sent[0] == sent[1] == sent[2] == sent[3]
     assert len(sent[0]) == len(load_trace(folder / "sample.jsonl").requests) >= 60
     for records, summary, states in runs.values():
         assert min(records, key=lambda each: each["sent_s"])["cached_tokens"] == 0
@@ -55,6 +55,8 @@ def test_all_three_mechanisms_get_the_same_requests_and_cold_caches(tmp_path):
         assert summary["tokens"]["moved_bytes"] == sum(sum(each["pulled_bytes"].values()) for each in states.values())
         assert_nothing_pinned(states)
     routes = {name: set(summary["routes"]) for name, (_, summary, _) in runs.items()}
+    assert {"direct"} <= routes.pop("cost-direct") <= {"direct", "move"}
+    assert set(runs["cost-direct"][2]) == {"direct-0", "direct-1"}
     assert routes == {"pd-disaggregation": {"prefill"}, "pd-colo": {"direct"}, "kvcache-centric": {"prefill", "direct"}}
     for text in (done.stdout, (folder / "report.html").read_text()):
         assert all(words in text for words in ("simulated speeds", "length scale 0.03", "TTFT of later turns"))
@@ -98,7 +100,7 @@ def test_direct_workers_alone_leave_out_disaggregation_and_failed_requests_exit_
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
-        (["--model-path", "no/such-model"], 2, "failed to start: timed workers download nothing"),
+        (["--model-path", "no/such-model"], 2, "failed to start: no/such-model is neither a folder"),
         (["--extra-server-args=--max-step-tokens '0'"], 2, "failed to start: --max-step-tokens must be"),
         (["--timeout-s", 0.01], 1, "was not ready after 0.01 s"),
         (["--length-scale", 1], 2, "the workers take 8192"),
@@ -122,7 +124,7 @@ def test_a_worker_that_crashes_at_start_shows_its_logs_tail(tmp_path):
 
 def profile_of(model, hardware):
     shape = shape_of(find_config(model), model)
-    return shape.max_position_embeddings, estimate_step_times(shape, hardware, 2)
+    return shape.max_position_embeddings, estimate_step_times(shape, hardware, Precision())
 
 
 def test_scales_follow_the_hardware_and_the_context_unless_given():
@@ -130,7 +132,7 @@ def test_scales_follow_the_hardware_and_the_context_unless_given():
     longest = max(request.input_length + request.output_length for request in sample.requests)
     (started, slow), (_, fast) = (
         fit(sample, LoadSettings(), *profile, worker_count=2)
-        for profile in (profile_of(DEFAULT_MODEL, cpu(1)), profile_of("Qwen/Qwen3-8B", H100))
+        for profile in (profile_of(DEFAULT_MODEL, cpu(1)), profile_of("Qwen/Qwen3-8B", bundled_hardware()["h100"]))
     )
     assert slow.length_scale < fast.length_scale <= 40960 / longest
     assert slow.time_scale > 1

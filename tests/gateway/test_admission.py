@@ -151,6 +151,6 @@ def test_the_oracle_leaves_sessions_of_one_turn_unseeded(host, tmp_path):
         host.timed_worker(port=port)
     trace = trace_file(tmp_path, session("once", [3000]), session("twice", [3000, 3100]))
     flags = ["--prefill-port-base", ports[0], "--decode-port-base", ports[1], "--kvcache-seed-only-multiturn-sessions"]
-    succeed("replay", "--trace", trace, "--output", tmp_path / "run", *flags)
+    succeed("replay", "--trace", trace, "--output", tmp_path / "run", "--policy", "kv-aware", *flags)
     reasons = {each["request_id"]: each["reason"] for each in map(json.loads, (tmp_path / "run").open())}
     assert reasons == {"once1": "unseeded-only-turn", "twice1": "seed", "twice2": "small-append"}

@@ -45,7 +45,8 @@ def test_without_a_url_a_router_is_started_over_the_running_fleet(host, replay, 
     monkeypatch.setenv("WARMTURN_API_KEY", "for the workers, and not for the router in between")
     ports = [worker.url.rsplit(":", 1)[1] for worker in (host.timed_worker(), host.timed_worker())]
     trace = trace_file(tmp_path, session("s", [3000, 3100]))
-    result = replay(trace, "--prefill-port-base", ports[0], "--decode-port-base", ports[1], "--length-scale", 0.1)
+    fleet = ["--prefill-port-base", ports[0], "--decode-port-base", ports[1], "--policy", "kv-aware"]
+    result = replay(trace, *fleet, "--length-scale", 0.1)
     assert [each["route"] for each in result.records.values()] == ["prefill", "direct"]
     assert result.summary["settings"]["kvcache_direct_max_uncached_tokens"] == 205
 

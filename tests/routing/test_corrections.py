@@ -90,8 +90,8 @@ def test_a_host_tier_lengthens_the_routers_memory_and_a_device_is_preferred():
     router = new_router("XX", "pd-colo", capacity_tokens=1500, host_tokens=10_000)
     for worker, blocks in (("X0", "a" * 10), ("X0", "b" * 10), ("X0", "c" * 10), ("X1", "a" * 10)):
         route = router.route(prompt(blocks), worker + blocks, 0.0, target=worker)
-        router.started(route)
-        router.finished(route, 0)
+        router.started(route, 0)
+        router.finished(route, 0, 0)
     serve(router, "x", "newcomer")
     assert router.known_keys(prompt("b" * 10)) == 10
     assert serve(router, "a" * 11, "newcomer").worker == "X1"

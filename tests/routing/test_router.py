@@ -34,7 +34,7 @@ def test_a_fork_pulls_a_long_prefix_and_leaves_it_where_it_is():
 def test_a_refused_turn_does_not_hide_a_sessions_cache():
     router = new_router("XXX", policy="default")
     serve(router, "abcdef", "s")
-    router.finished(router.route(prompt("abcdefg"), "s", 0), None)
+    router.finished(router.route(prompt("abcdefg"), "s", 0), 0, None)
     assert serve(router, "abcdefg", "s").source == "X0"
 
 
@@ -97,8 +97,8 @@ def test_load_returns_to_zero_wherever_a_turn_is_abandoned(events):
     route = router.route(prompt("abcde"), "s", 0.0)
     assert router.loads["P0"] == WorkerLoad(requests=1, queued_prefill_tokens=500, context_tokens=500)
     for event in events:
-        getattr(router, event)(route)
-    router.finished(route, None)
+        getattr(router, event)(route, 0)
+    router.finished(route, 0, None)
     assert router.loads == {"P0": WorkerLoad(), "D1": WorkerLoad()}
 
 
@@ -133,16 +133,17 @@ def test_residency_never_claims_more_than_was_sent_and_is_exact_with_room(events
         best = max((shared_length(chain(blocks), keys) for holder, keys in sent if holder == worker), default=0)
         assert matched == best if is_exact else matched <= best
         if is_added:
-            residency.add(worker, prompt(blocks))
+            residency.add(worker, prompt(blocks), blocks[:2])
             sent.append((worker, chain(blocks)))
             assert matched_keys(residency, worker, blocks) == len(blocks)
         else:
-            residency.drop(worker, prompt(blocks))
+            residency.drop(worker, blocks[:2])
             is_exact = False
 
 
 def test_memory_stays_flat_as_sessions_come_and_go(monkeypatch):
     monkeypatch.setattr("warmturn.routing.sessions._MAX_SESSIONS", 200)
+    monkeypatch.setattr("warmturn.routing.liveness._MAX_SESSIONS", 200)
     router = new_router("PDD", capacity_tokens=2000)
 
     def objects_after(numbers):
@@ -164,4 +165,4 @@ def test_a_worker_may_join_while_another_is_asked_for_admission():
     serve(router, "a" * 9, "other")
     route = router.route(prompt("a" * 20), "s", 0)
     router.add_worker(WorkerSpec("late", Role.DECODE, 10**6))
-    assert router.admit(route, Admission(True, 10**6, None, 0, 0)).worker == route.worker
+    assert router.admit(route, Admission(True, 10**6, None, 0, 0), 0).worker == route.worker

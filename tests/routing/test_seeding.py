@@ -49,7 +49,9 @@ def test_a_busy_worker_is_not_seeded_but_keeps_the_sessions_that_it_has(limit, s
 def test_the_routers_own_picture_of_room():
     router = new_router("PD", capacity_tokens=1000)
     serve(router, "abc", "resident")
-    assert router.route(prompt("z" * 8), "large", 0).reason == "seed"
+    large = router.route(prompt("z" * 8), "large", 0)
+    assert serve(router, "rst", "while it is still with the prefill worker").reason == large.reason == "seed"
+    router.prefilled(large, 0)
     assert serve(router, "uvw", "new").reason == "unseeded-no-room"
     assert serve(router, "abcd", "resident").reason == "no-room"
 
@@ -74,12 +76,12 @@ def test_a_workers_own_answer_decides(flags, told, reasons):
     router = new_router("PD", **ASKING, **flags)
     serve(router, "abcde", "resident")
     routes = [
-        router.admit(router.route(prompt(text), name, 0), told)
+        router.admit(router.route(prompt(text), name, 0), told, 0)
         for text, name in (("vwxyz", "new"), ("abcdef", "resident"))
     ]
     assert [route.reason for route in routes] == reasons
     for route in routes:
-        router.finished(route, None)
+        router.finished(route, 0, None)
     assert router.loads == {"P0": WorkerLoad(), "D1": WorkerLoad()}
 
 

@@ -53,21 +53,23 @@ def prompt(blocks, **told):
     return Prompt(chain(blocks), 100 * len(blocks), **told)
 
 
-def new_router(roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6, host_tokens=0, **flags):
+def new_router(
+    roles, mechanism="kvcache-centric", policy="kv-aware", capacity_tokens=10**6, host_tokens=0, threshold=200, **flags
+):
     """Workers are named by their letter in `roles` and their place, such as P0 and D1."""
     kinds = {"P": Role.PREFILL, "D": Role.DECODE, "X": Role.DIRECT}
     specs = [
         WorkerSpec(f"{letter}{index}", kinds[letter], capacity_tokens, host_capacity_tokens=host_tokens)
         for index, letter in enumerate(roles)
     ]
-    settings = RoutingSettings(policy=policy, kvcache_direct_max_uncached_tokens=200, **flags)
+    settings = RoutingSettings(policy=policy, kvcache_direct_max_uncached_tokens=threshold, **flags)
     return Router(specs, settings.resolved(Mechanism(mechanism)))
 
 
 def serve(router, blocks, session, output_tokens=0, now_s=0.0, cached_tokens=None, **told):
     route = router.route(prompt(blocks, **told), session, now_s)
     if route.prefill_worker:
-        router.prefilled(route)
-    router.started(route)
-    router.finished(route, output_tokens, cached_tokens)
+        router.prefilled(route, now_s)
+    router.started(route, now_s, is_first_token=False)
+    router.finished(route, now_s, output_tokens, cached_tokens)
     return route

@@ -19,7 +19,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def heap_frozen() -> Iterator[None]:
-    """A full collection over a large trace would hold up every request in flight."""
+    """A full collection over what is there already would hold up every request in flight."""
     gc.freeze()
     try:
         yield

@@ -89,7 +89,7 @@ def number(fleet: Fleet, mechanism: Mechanism) -> Topology:
     return _lay_out(fleet, mechanism, claim, pick_free_ports=False, visible_gpus=None)
 
 
-def reserve(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool) -> Topology:
+def reserve(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool, all_direct: bool = False) -> Topology:
     """For a launch on this machine. A busy port is an error now, and not a stranger's server later."""
     with ExitStack() as reserved:
         is_alone = len(fleet.hosts) == 1 and fleet.router_host == fleet.hosts[0].host
@@ -99,11 +99,16 @@ def reserve(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool) -> Topolo
 
         limit = os.environ.get("CUDA_VISIBLE_DEVICES")
         visible = None if limit is None else [each.strip() for each in limit.split(",") if each.strip()]
-        return _lay_out(fleet, mechanism, claim, pick_free_ports, visible)
+        return _lay_out(fleet, mechanism, claim, pick_free_ports, visible, all_direct)
 
 
 def _lay_out(
-    fleet: Fleet, mechanism: Mechanism, claim: _Claim, pick_free_ports: bool, visible_gpus: list[str] | None
+    fleet: Fleet,
+    mechanism: Mechanism,
+    claim: _Claim,
+    pick_free_ports: bool,
+    visible_gpus: list[str] | None,
+    all_direct: bool = False,
 ) -> Topology:
     def ports(host: str, given_base: int | None, usual_base: int) -> Iterator[int]:
         base = given_or(given_base, 0 if pick_free_ports else usual_base)
@@ -118,7 +123,7 @@ def _lay_out(
         gpus = assign_gpus(
             host, fleet.model, visible_gpus if visible_gpus is not None and is_this_machine(host.host) else None
         )
-        roles = [Role.DIRECT if mechanism is Mechanism.PD_COLO else role for role in roles_on(host)]
+        roles = [Role.DIRECT if all_direct or mechanism is Mechanism.PD_COLO else role for role in roles_on(host)]
         bootstrap_ports = [next(side) if has_side_channel(fleet, mechanism, role) else None for role in roles]
         for index, (named_as, role) in enumerate(zip(roles_on(host), roles, strict=True)):
             seat = Seat(

@@ -293,6 +293,7 @@ class Router:
                 load.queued_prefill_tokens,
                 load.queued_prefill_s(now_s),
                 load.context_tokens,
+                load.awaited_tokens,
                 sessions.get(name, 0),
                 live.get(name, 0),
                 spec.capacity_tokens,

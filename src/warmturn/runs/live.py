@@ -18,6 +18,7 @@ from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettin
 from warmturn.measure.workload import Workload, prepare_workload
 from warmturn.report.page import write_page
 from warmturn.report.progress import note, waiting
+from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.runs.fitting import cpu_step_times, fit, sample_size
 from warmturn.runs.lifetime import new_run_folder
@@ -29,6 +30,14 @@ from warmturn.trace.load import load_trace
 from warmturn.trace.model import Trace
 from warmturn.trace.sampling import sample_sessions
 from warmturn.trace.settings import AgentTraceSettings, SampleSettings
+
+
+@dataclass(frozen=True)
+class _Contender:
+    label: str
+    mechanism: Mechanism
+    routing: RoutingSettings
+    all_direct: bool = False
 
 
 @dataclass(kw_only=True)
@@ -50,18 +59,34 @@ class LiveBenchmark:
             require(
                 is_this_machine(host), f"{host} is another machine: run `serve` on each host, then `replay --fleet`"
             )
-        mechanisms, sample = self._mechanisms(), self._sample()
-        for mechanism in mechanisms:
-            topology = reserve(self.fleet, mechanism, pick_free_ports=True)
+        contenders, sample = self._contenders(), self._sample()
+        for topology in map(self._reserve, contenders):
             launchable(topology, topology.seats)
         folder = new_run_folder(self.settings.output_root)
         try:
-            for mechanism in mechanisms:
-                self.runs.append(await self._run_mechanism(mechanism, sample, folder))
+            for contender in contenders:
+                self.runs.append(await self._run_contender(contender, sample, folder))
         finally:
             if self.runs:
                 write_page(self.runs, [], folder / "report.html")
                 self.page = folder / "report.html"
+
+    def _contenders(self) -> list[_Contender]:
+        fleet, routing = self.fleet, self.fleet.routing
+        contenders = [_Contender(mechanism.value, mechanism, routing) for mechanism in self._mechanisms()]
+        # With no prefill worker, kvcache-centric is that run already.
+        if (
+            not routing.mechanism
+            and routing.policy_name == "cost"
+            and fleet.has_our_connector
+            and Role.PREFILL in fleet.roles
+        ):
+            without_seeding = routing.for_mechanisms([Mechanism.PD_COLO])
+            contenders.append(_Contender("cost-direct", Mechanism.KVCACHE_CENTRIC, without_seeding, all_direct=True))
+        return contenders
+
+    def _reserve(self, contender: _Contender) -> Topology:
+        return reserve(self.fleet, contender.mechanism, pick_free_ports=True, all_direct=contender.all_direct)
 
     def _mechanisms(self) -> list[Mechanism]:
         named = self.fleet.routing.mechanisms()
@@ -83,20 +108,21 @@ class LiveBenchmark:
             return trace
         return sample_sessions(trace, self.sampling, self.load.seed, least_sessions, least_requests)
 
-    async def _run_mechanism(self, mechanism: Mechanism, sample: Trace, folder: Path) -> Run:
-        topology, timeout_s = reserve(self.fleet, mechanism, pick_free_ports=True), self.settings.timeout_s
+    async def _run_contender(self, contender: _Contender, sample: Trace, folder: Path) -> Run:
+        topology, timeout_s = self._reserve(contender), self.settings.timeout_s
+        label, mechanism = contender.label, contender.mechanism
         if caveat := self.fleet.caveat(mechanism):
             note(f"{mechanism}: {caveat}")
-        with Supervisor(folder / mechanism / "logs") as supervisor:
-            with waiting(f"{mechanism}: starting {len(topology.seats)} worker(s) and a router"):
+        with Supervisor(folder / label / "logs") as supervisor:
+            with waiting(f"{label}: starting {len(topology.seats)} worker(s) and a router"):
                 await supervisor.start(launchable(topology, topology.seats), timeout_s)
                 workload = self._workload = self._workload or await self._fit(sample, topology, folder)
-                routing = self.fleet.routing.resolved(mechanism, workload.length_scale)
+                routing = contender.routing.resolved(mechanism, workload.length_scale)
                 await supervisor.start([router_command(topology, routing, keys=Keys())], timeout_s)
-            recording = self._recording(mechanism, workload, routing, folder)
+            recording = self._recording(label, workload, routing, folder)
             run = await supervisor.watching(recording.play(topology.router_url()))
             states = {worker.name: await worker_state(worker) for worker in run.summary.workers}
-            write_json(folder / mechanism / "workers.json", states)
+            write_json(folder / label / "workers.json", states)
             return run
 
     async def _fit(self, sample: Trace, topology: Topology, folder: Path) -> Workload:
@@ -107,11 +133,11 @@ class LiveBenchmark:
         write_trace(sample, folder / "sample.jsonl")
         return prepare_workload(sample, load)
 
-    def _recording(self, mechanism: Mechanism, workload: Workload, routing: RoutingSettings, folder: Path) -> Recording:
+    def _recording(self, label: str, workload: Workload, routing: RoutingSettings, folder: Path) -> Recording:
         stated = asdict(self.settings) | self.fleet.settings() | asdict(routing) | asdict(self.sampling)
         return Recording(
-            label=mechanism.value,
-            output=folder / mechanism / "metrics.jsonl",
+            label=label,
+            output=folder / label / "metrics.jsonl",
             workload=workload,
             load=self.load,
             sending=self.sending,
@@ -120,5 +146,5 @@ class LiveBenchmark:
             # The same for every mechanism. Their caches are cold because their workers are new.
             salt=self.load.seed,
             routing=routing,
-            settings=stated | {"mechanism": mechanism},
+            settings=stated | {"mechanism": routing.only_mechanism()},
         )

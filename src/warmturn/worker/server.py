@@ -12,6 +12,7 @@ import aiohttp
 import uvloop
 
 from warmturn import __version__, httpd
+from warmturn.common.heap import heap_frozen
 from warmturn.common.network import listen, port_of, url_of
 from warmturn.transfer.protocol.greeting import require_secret_off_loopback, secret_in_environment
 from warmturn.wire.info import WorkerProfile
@@ -53,7 +54,9 @@ def run_worker(model_settings: ModelSettings, settings: WorkerSettings) -> None:
             log.info("serving %s at %s on %s", model_settings.model_name, url, model.placement)
             await httpd.until_signalled()
 
-    uvloop.run(serve())
+    # PyTorch and transformers bring a million objects, and a collection over them would stall a step.
+    with heap_frozen():
+        uvloop.run(serve())
 
 
 def load_model(model_settings: ModelSettings, settings: WorkerSettings) -> LoadedModel:

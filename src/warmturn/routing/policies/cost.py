@@ -19,15 +19,15 @@ _PRESSURE_POWER, _MOST_FULLNESS = 16, 1.1
 @dataclass
 class Cost(Policy):
     # Times the turn's own seconds: in the queue, and pulling, which holds up other pulls too.
-    queue: float = 1.5
-    pull: float = 4.0
+    queue: float = 1.2
+    pull: float = 5.0
     # Times its prefill's seconds, for each request that this stalls.
-    stall: float = 3.0
+    stall: float = 2.5
     # In losses: for a cache full of live sessions, and more steeply for one that is about to evict them.
     balance: float = 0.7
-    pressure: float = 0.5
+    pressure: float = 0.4
     # For a device that the running requests would overflow, and for leaving home.
-    overflow: float = 6.0
+    overflow: float = 4.0
     move: float = 0.12
     # Times the seconds to compute a copy that is left behind, where it cannot be dropped and pushes others out.
     stale: float = 2.0
@@ -51,7 +51,8 @@ class Cost(Policy):
     def _price_s(self, worker: Candidate, situation: Situation) -> float:
         fullness = (worker.live_tokens + situation.prompt_tokens) / (worker.total_capacity_tokens or float("inf"))
         losses = self.balance * fullness + self.pressure * min(fullness, _MOST_FULLNESS) ** _PRESSURE_POWER
-        if worker.requests and 0 < worker.capacity_tokens < worker.context_tokens + situation.prompt_tokens:
+        running_tokens = worker.context_tokens - worker.awaited_tokens
+        if running_tokens and 0 < worker.capacity_tokens < running_tokens + situation.prompt_tokens:
             losses += self.overflow
         prefill_s = self._prefill_there_s(worker, situation, worker.requests)
         if situation.prefiller:

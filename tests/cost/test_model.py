@@ -1,0 +1,97 @@
+import json
+from itertools import product
+
+import msgspec
+import pytest
+
+from warmturn.common.errors import UsageError
+from warmturn.cost.estimate import Precision
+from warmturn.cost.fit import cross_validate, fit_step_times, predict_s
+from warmturn.cost.lookup import find_profile
+from warmturn.cost.profile import Point
+from warmturn.cost.shapes import find_config, shape_of
+from warmturn.cost.steps import decode_seconds, prefill_seconds, step_seconds
+
+DENSE, EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-Coder-30B-A3B-Instruct"
+HYBRID, LATENT = "Qwen/Qwen3.5-0.8B", "deepseek-ai/DeepSeek-V3"
+
+
+def profile_of(model, tp_size=1, hardware="h200", **precision):
+    return find_profile(hardware, model, Precision(**precision), tp_size, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "billions", "kv_kib"), [(DENSE, 8.2, 144), (EXPERTS, 30.5, 96), (LATENT, 671, 68.625)]
+)
+def test_weights_and_kv_are_the_published_sizes(model, billions, kv_kib):
+    shape = shape_of(find_config(model), model)
+    assert shape.layer_parameters + 2 * shape.embedding_parameters == pytest.approx(billions * 1e9, rel=0.01)
+    assert 2 * shape.kv_elements_per_token == kv_kib * 1024
+
+
+def test_a_hybrid_model_keeps_little_kv_and_a_state():
+    profile = profile_of(HYBRID)
+    assert (profile.kv_bytes_per_token, round(profile.state_bytes / 2**20, 1)) == (12 * 1024, 18.6)
+
+
+def test_an_append_costs_more_after_a_long_context_and_experts_are_read_more_by_a_larger_batch():
+    times = profile_of(EXPERTS).step_times
+    assert prefill_seconds(times, 100_000, 2048) > 5 * prefill_seconds(times, 0, 2048)
+    one, eight, sixteen, many, more = (decode_seconds(times, batch, 0) for batch in (1, 8, 16, 64, 72))
+    assert one < eight < sixteen < many
+    assert sixteen - eight > 3 * (more - many)
+
+
+def test_a_jump_over_decode_steps_takes_as_long_as_the_steps():
+    times = profile_of(DENSE).step_times
+    one_by_one_s = sum(step_seconds(times, [(500 + step, 1), (9000 + step, 1)]) for step in range(100))
+    assert decode_seconds(times, 2, 9500, steps=100) == pytest.approx(one_by_one_s)
+
+
+def test_eight_bits_are_faster_and_leave_more_room():
+    usual, weights, kv = profile_of(DENSE), profile_of(DENSE, weights=1), profile_of(DENSE, kv=1)
+    assert weights.step_times.weights_s < 0.6 * usual.step_times.weights_s
+    assert weights.cache_bytes > usual.cache_bytes + 6e9
+    assert 2 * kv.kv_bytes_per_token == usual.kv_bytes_per_token
+    assert 2 * kv.step_times.per_context_token_s == pytest.approx(usual.step_times.per_context_token_s)
+
+
+def test_ranks_speed_a_step_by_less_than_their_count_and_copy_kv_past_its_heads():
+    alone_s, split_s = (prefill_seconds(profile_of(DENSE, size).step_times, 0, 8192) for size in (1, 4))
+    assert 2 < alone_s / split_s < 4
+    assert [profile_of(EXPERTS, size).kv_copies for size in (4, 8)] == [1, 2]
+    assert profile_of(LATENT, 8).kv_copies == 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "tp_size", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "quantised by awq"),
+        ({"model_type": "gemma3"}, 1, "model_type is 'gemma3'"),
+        ({"num_hidden_layers": 900}, 1, "do not fit on 1 H200"),
+        ({}, 3, "cannot be split among 3 ranks"),
+    ],
+)
+def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, changes, tp_size, cause):
+    (tmp_path / "config.json").write_text(json.dumps(find_config(DENSE) | changes))
+    with pytest.raises(UsageError, match=cause):
+        profile_of(str(tmp_path), tp_size)
+
+
+def test_a_fit_finds_another_device_and_its_error_is_of_points_left_out():
+    start, truth = profile_of(DENSE).step_times, profile_of(DENSE, hardware="h20").step_times
+    asked = [
+        Point(kind="prefill", cached_tokens=cached, new_tokens=new, measured_s=0)
+        for cached, new in product((0, 30_000), (64, 512, 4096, 16_384))
+    ]
+    asked += [
+        Point(kind="decode", batch=batch, cached_tokens=context, measured_s=0)
+        for batch, context in product((1, 8, 32), (256, 16_000))
+    ]
+    points = [msgspec.structs.replace(each, measured_s=predict_s(truth, each, 8192)) for each in asked]
+    fitted = fit_step_times(start, points, 8192)
+    assert prefill_seconds(fitted, 60_000, 2000) == pytest.approx(prefill_seconds(truth, 60_000, 2000), rel=0.05)
+
+    points[2] = msgspec.structs.replace(points[2], measured_s=3 * points[2].measured_s)
+    spoilt = cross_validate(start, points, 8192)[2]
+    assert spoilt.predicted_s == pytest.approx(spoilt.measured_s / 3, rel=0.1)

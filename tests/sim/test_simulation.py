@@ -1,0 +1,173 @@
+import json
+from collections import Counter
+
+import pytest
+from support.processes import succeed
+from support.traces import session, trace_file, trace_of
+
+from warmturn.cost.steps import decode_seconds, intake_seconds, prefill_seconds
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import FleetSettings
+from warmturn.measure.settings import LoadSettings
+from warmturn.measure.workload import prepare_workload
+from warmturn.routing.loads import WorkerLoad
+from warmturn.routing.settings import Mechanism, RoutingSettings
+from warmturn.runs.modelling import model_fleet
+from warmturn.sim.simulation import Simulation
+from warmturn.worker.settings import ModelSettings
+
+MODEL, BLOCK, OUTPUT = "Qwen/Qwen3-8B", 16, 200
+INPUTS = (20_000, 20_500, 25_700, 26_700)
+PAIR, TWO = FleetSettings(), FleetSettings(direct_workers=2)
+
+
+def simulate(sessions, host=PAIR, mechanism="kvcache-centric", policy="kv-aware", **model):
+    routing = RoutingSettings(policy=policy, kvcache_seed_max_inflight_decode=-1)
+    fleet = Fleet(hosts=(host,), model=ModelSettings(model_path=MODEL, **model), routing=routing)
+    fleet, records = model_fleet(fleet, Mechanism(mechanism), BLOCK), []
+    simulation = Simulation(fleet, prepare_workload(trace_of(*sessions), LoadSettings()), records.append)
+    simulation.run()
+    return records, simulation.dispatcher, fleet.workers[0].profile
+
+
+def agents(count, inputs=INPUTS):
+    return [session(f"s{index}", inputs, OUTPUT, start_s=0.4 * index, think_s=5) for index in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "policy", "routes"),
+    [
+        ("pd-disaggregation", "kv-aware", {"prefill": 20}),
+        ("pd-colo", "sticky", {"direct": 20}),
+        ("kvcache-centric", "kv-aware", {"prefill": 10, "direct": 10}),
+    ],
+)
+def test_every_token_is_computed_about_once_and_everything_is_given_back(mechanism, policy, routes):
+    records, dispatcher, _ = simulate(agents(5), PAIR, mechanism, policy)
+
+    assert Counter(each.route for each in records) == routes
+    legs, new_tokens = [leg for each in records for leg in each.legs], 5 * (INPUTS[-1] - 3 * OUTPUT)
+    assert new_tokens <= sum(leg.computed_tokens for leg in legs) <= new_tokens + BLOCK * len(legs)
+    assert all(load == WorkerLoad() for load in dispatcher.router.loads.values())
+    for worker in dispatcher.workers.values():
+        pages = worker.engine.page_counts()
+        assert (pages.pinned, pages.free + pages.cached) == (0, pages.total)
+
+
+def test_a_session_that_moves_every_turn_leaves_one_copy():
+    records, dispatcher, _ = simulate(agents(1), TWO, policy="default")
+    assert [each.route for each in records] == ["direct", "move", "move", "move"]
+    cached = [worker.engine.page_counts().cached for worker in dispatcher.workers.values()]
+    assert cached == [0, (INPUTS[-1] + OUTPUT - 1) // BLOCK]
+
+
+def test_an_idle_fleet_matches_the_closed_form():
+    (record,), _, profile = simulate(agents(1, [4001]), PAIR, "pd-disaggregation")
+    times, link_s = profile.step_times, 4000 * profile.kv_bytes_per_token / profile.link_bytes_per_s
+    compute_s = prefill_seconds(times, 0, 4001) + prefill_seconds(times, 4000, 1)
+    assert record.ttft_s == pytest.approx(2 * intake_seconds(times, 4001) + compute_s + profile.link_latency_s + link_s)
+    assert record.latency_s - record.ttft_s == pytest.approx(decode_seconds(times, 1, 4001, OUTPUT - 1))
+
+
+def test_pulls_over_one_link_wait_for_each_other():
+    together = [session(name, [10_001]) for name in "ab"]
+    records, _, profile = simulate(together, FleetSettings(prefill_workers=2), "pd-disaggregation", link_gb_per_s=1)
+    one_s = 10_000 * profile.kv_bytes_per_token / 1e9
+    assert sorted(each.legs[1].pull_s for each in records) == pytest.approx([one_s, 2 * one_s], rel=0.01)
+
+
+def test_a_host_tier_brings_back_what_the_device_lost():
+    one, small = FleetSettings(direct_workers=1), {"kv_cache_bytes": "5GB"}
+    without, tiered = (simulate(agents(4), one, **small, **tier)[0] for tier in ({}, {"host_cache_bytes": "40GB"}))
+    assert sum(each.cached_tokens for each in without) < sum(each.cached_tokens for each in tiered) / 2
+    assert all(each.ideal_cached_tokens - each.cached_tokens <= BLOCK for each in tiered)
+    assert sum(each.legs[0].restored_tokens for each in tiered) > 100_000
+
+
+def run_command(folder, *flags, name="run"):
+    succeed("simulate", "--model-path", MODEL, "--output", folder / name, *flags)
+    records = [json.loads(line) for line in (folder / name).read_text().splitlines()]
+    return records, json.loads((folder / f"{name}.summary.json").read_text())
+
+
+def test_a_seed_repeats_and_another_differs(tmp_path):
+    trace = trace_file(tmp_path, *agents(6), has_common_clock=False)
+    first, again, other = (
+        run_command(tmp_path, "--trace", trace, "--session-rate", 3600, "--seed", seed)[0] for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_a_turn_past_the_context_is_skipped_and_the_report_says_so(tmp_path, capsys):
+    trace = trace_file(tmp_path, session("a", [1000, 50_000]), session("b", [2000]))
+    records, summary = run_command(tmp_path, "--trace", trace, "--label", "mine")
+    assert (len(records), summary["skipped"], summary["simulated"], summary["label"]) == (2, 1, True, "mine")
+    succeed("report", tmp_path / "run", "--output", tmp_path / "report.html")
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert "skipped" in text
+        assert "imulated" in text
+
+
+def test_a_steady_load_is_as_busy_in_its_first_half_as_in_its_second(tmp_path):
+    long_ones = [session(name, range(1000, 3000, 100), think_s=30) for name in "abcd"]
+    flags = ["--trace", trace_file(tmp_path, *long_ones, has_common_clock=False), "--session-rate", 600]
+    records, _ = run_command(tmp_path, *flags, "--steady-s", 400, "--warm-up-s", 60)
+    halves = Counter(each["sent_s"] // 200 for each in records)
+    assert halves == pytest.approx(dict.fromkeys((0, 1), 200 * 600 / 3600 * 20), rel=0.25)
+    assert min(each["cached_tokens"] for each in records if each["turn"] > 1) > 0
+    cold, _ = run_command(tmp_path, *flags, "--steady-s", 400, "--warm-up-s", 0)
+    assert min(each["cached_tokens"] for each in cold if each["turn"] > 1) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "figure", "is_lower"),
+    [
+        (["--hardware", "H20"], "ttft_s", False),
+        (["--hardware", "h200"], "tpot_s", True),
+        (["--direct-tp-size", 2], "ttft_s", True),
+        (["--kv-cache-dtype", "fp8"], "tpot_s", True),
+        (["--extra-server-args=--quantization fp8"], "tpot_s", True),
+        (["--extra-server-args=--prefill-order shortest"], "ttft_s", True),
+        (["--extra-server-args=--max-num-seqs 1"], "ttft_s", False),
+    ],
+)
+def test_each_setting_of_a_worker_moves_its_figure(tmp_path, flags, figure, is_lower):
+    trace = trace_file(tmp_path, session("long", [30_000], OUTPUT), session("short", [500], OUTPUT, start_s=0.05))
+    usual, changed = (
+        run_command(tmp_path, "--trace", trace, "--direct-workers", 1, *given)[1][figure]["mean"]
+        for given in ([], flags)
+    )
+    assert changed < 0.97 * usual if is_lower else changed > 1.03 * usual
+
+
+@pytest.mark.parametrize(
+    ("flags", "routes"),
+    [
+        (["--engine", "vllm", "--direct-workers", 2], {"direct"}),
+        (["--engine", "vllm", "--direct-workers", 2, "--kv-plugin", "--kv-events"], {"direct", "move"}),
+        (["--engine", "vllm"], {"direct", "prefill"}),
+        (["--engine", "sglang"], {"prefill"}),
+    ],
+)
+def test_only_routes_that_the_engine_has_are_taken(tmp_path, flags, routes):
+    _, summary = run_command(tmp_path, "--trace", trace_file(tmp_path, *agents(1)), "--policy", "default", *flags)
+    assert set(summary["routes"]) == routes
+
+
+def test_timed_workers_on_a_faster_clock_do_what_the_simulation_says(tmp_path):
+    trace = trace_file(tmp_path, session("a", INPUTS, OUTPUT, think_s=1))
+    fleet = ["--trace", trace, "--hardware", "h20", "--link-gb-per-s", 2, "--policy", "kv-aware", "--length-scale", 1]
+    virtual, _ = run_command(tmp_path, *fleet)
+    clock = ["--engine", "timed", "--speed-up", 4, "--mechanism", "kvcache-centric", "--use-trace-as-sample"]
+    succeed("benchmark-live", "--model-path", MODEL, *fleet, *clock, "--output-root", tmp_path / "runs")
+    live = [json.loads(line) for line in next(tmp_path.glob("runs/*/*/metrics.jsonl")).read_text().splitlines()]
+
+    for name in ("request_id", "route", "reason", "worker", "prompt_tokens", "output_tokens"):
+        assert [each[name] for each in live] == [each[name] for each in virtual]
+    assert set(live[0]) >= set(virtual[0])
+    assert [each["cached_tokens"] for each in live] == pytest.approx(
+        [each["cached_tokens"] for each in virtual], abs=64
+    )
+    # A sleep never ends early, so this holds on a busy machine too.
+    assert 4 * live[0]["ttft_s"] >= 0.95 * virtual[0]["ttft_s"]
+    assert 4 * live[0]["ideal_prefill_s"] == pytest.approx(virtual[0]["ideal_prefill_s"])
