@@ -4,6 +4,7 @@ python benchmarks/worker_steps.py
 """
 
 import asyncio
+import math
 import random
 import statistics
 import tempfile
@@ -25,11 +26,12 @@ from warmturn.routing.settings import Mechanism
 from warmturn.worker.settings import ModelSettings
 
 MODEL = "Qwen/Qwen3-8B"
-REPEATS = 7
+REPEATS = 5
 DECODE_TOKENS = 128
 # Batch and context, and the most milliseconds allowed where there is a target.
-DECODES = {(1, 512): None, (8, 512): 12, (32, 512): None, (64, 512): None}
-PREFILLS = {2048: None, 8192: 300, 32768: None}
+DECODES = {(1, 512): None, (8, 512): 8.2, (32, 512): 10.6, (64, 512): 14.0, (8, 32_768): 24}
+# Cached and new tokens.
+PREFILLS = {(0, 2048): 55, (0, 8192): 240, (0, 32_768): 1400, (32_768, 1024): 90}
 
 
 def new_prompt(tokens):
@@ -43,19 +45,21 @@ async def generate(client, url, prompt, max_tokens):
     return exchange
 
 
-async def decode_step_s(client, url, batch, context):
+async def decode_steps_s(client, url, batch, context):
     """The slowest stream's mean gap, over tokens whose contexts average `context`."""
     prompts = [new_prompt(context - DECODE_TOKENS // 2) for _ in range(batch)]
     # With the prompts cached, the streams start together and every step is a full batch.
     await asyncio.gather(*(generate(client, url, prompt, 1) for prompt in prompts))
-    streams = await asyncio.gather(*(generate(client, url, prompt, DECODE_TOKENS) for prompt in prompts))
-    return max(each.last_token_s - each.first_token_s for each in streams) / (DECODE_TOKENS - 1)
+    rounds = [await asyncio.gather(*(generate(client, url, each, DECODE_TOKENS) for each in prompts)) for _ in range(3)]
+    return [max(each.last_token_s - each.first_token_s for each in streams) / (DECODE_TOKENS - 1) for streams in rounds]
 
 
-async def prefill_s(client, url, tokens):
-    exchange = await generate(client, url, new_prompt(tokens), 1)
-    assert exchange.report.legs[0].computed_tokens == tokens
-    return exchange.first_token_s - exchange.sent_s
+async def prefills_s(client, url, cached_tokens, tokens):
+    context = new_prompt(cached_tokens)
+    await generate(client, url, [*context, 0], 1)
+    exchanges = [await generate(client, url, context + new_prompt(tokens), 1) for _ in range(REPEATS)]
+    assert all(each.report.legs[0].computed_tokens == tokens for each in exchanges)
+    return [each.ttft_s for each in exchanges]
 
 
 async def measure_worker():
@@ -65,8 +69,8 @@ async def measure_worker():
     with tempfile.TemporaryDirectory() as logs, Supervisor(Path(logs)) as supervisor:
         await supervisor.start([command], timeout_s=600)
         async with Client() as client:
-            decodes = {case: [await decode_step_s(client, command.url, *case) for _ in range(3)] for case in DECODES}
-            prefills = {case: [await prefill_s(client, command.url, case) for _ in range(REPEATS)] for case in PREFILLS}
+            decodes = {case: await decode_steps_s(client, command.url, *case) for case in DECODES}
+            prefills = {case: await prefills_s(client, command.url, *case) for case in PREFILLS}
     return {case: statistics.median(times_s) for case, times_s in (decodes | prefills).items()}
 
 
@@ -90,8 +94,10 @@ def measure_transformers():
         _, cache = forward(batch, context - REPEATS // 2)
         return [forward(batch, 1, cache)[0] for _ in range(REPEATS)]
 
-    measured = {tokens: [forward(1, tokens)[0] for _ in range(REPEATS)] for tokens in PREFILLS}
-    for case in DECODES:
+    measured = {
+        (0, tokens): [forward(1, tokens)[0] for _ in range(REPEATS)] for cached, tokens in PREFILLS if not cached
+    }
+    for case in (case for case in DECODES if case[1] == 512):
         # Its attention builds a plan for each new length, which the first pass pays for.
         decode_steps_s(*case)
         measured[case] = decode_steps_s(*case)
@@ -103,8 +109,12 @@ def main():
     print(f"{torch.cuda.get_device_name()}, {MODEL} shapes, random bfloat16 weights; medians in ms")
     print(f"{'':40}{'warmturn':>10}{'transformers':>14}{'target':>8}")
     for case, target_ms in (DECODES | PREFILLS).items():
-        name = f"Prefill of {case}" if case in PREFILLS else "Decode step, batch {}, context {}".format(*case)
-        print(f"{name:40}{1000 * ours[case]:10.1f}{1000 * theirs[case]:14.1f}{target_ms or '':>8}")
+        name = (
+            "Prefill after {} cached, of {}".format(*case)
+            if case in PREFILLS
+            else "Decode step, batch {}, context {}".format(*case)
+        )
+        print(f"{name:40}{1000 * ours[case]:10.1f}{1000 * theirs.get(case, math.nan):14.1f}{target_ms or '':>8}")
 
 
 if __name__ == "__main__":

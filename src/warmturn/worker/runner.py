@@ -1,8 +1,9 @@
 """What the worker needs from whatever runs its steps."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -64,8 +65,15 @@ class Sampled:
 
 
 class Runner(Protocol):
-    def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        """Block until the batch's KV is in its pages. Returns a token for each work that samples and each repeat."""
+    def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
+        """Start what takes no waiting, and return the rest, which blocks until the batch's KV is in its pages.
+
+        That gives a token for each work that samples and each repeat.
+        """
+
+
+def new_step_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,17 +94,19 @@ class LoadedModel:
     versions: dict[str, str]
     # A runner that computes nothing can take so many decode steps at once.
     max_repeats: int = 1
+    # Libraries keep their plans for each thread, so a runner is warmed up on the one that it steps on.
+    step_thread: ThreadPoolExecutor = field(default_factory=new_step_thread)
 
     @property
     def max_model_len(self) -> int:
         return min(self.shape.max_position_embeddings, self.limits.capacity_tokens)
 
 
-def blank_work(limits: EngineLimits, tokens: int, sampling: SamplingRule | None = None) -> Work:
+def blank_work(limits: EngineLimits, tokens: int, sampling: SamplingRule | None = None, cached_tokens: int = 0) -> Work:
     """For warming up, while every page is still free."""
-    pages = np.arange(limits.state_pages + -(-tokens // limits.block_tokens), dtype=np.int32)
+    pages = np.arange(limits.state_pages + -(-(cached_tokens + tokens) // limits.block_tokens), dtype=np.int32)
     state = StatePages(pages[:0], pages[: limits.state_pages]) if limits.state_pages else None
-    return Work(np.zeros(tokens, np.int32), 0, pages[limits.state_pages :], sampling, state)
+    return Work(np.zeros(tokens, np.int32), cached_tokens, pages[limits.state_pages :], sampling, state)
 
 
 def page_layout(shape: ModelShape, dtype: str) -> PageLayout:

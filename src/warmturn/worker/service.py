@@ -9,7 +9,6 @@ import logging
 import socket
 import time
 from collections.abc import Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
@@ -23,7 +22,7 @@ from warmturn.wire.errors import ApiError
 from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.exchange import Exchange
 from warmturn.worker.generation import Generation, Job
-from warmturn.worker.runner import LoadedModel, Sampled
+from warmturn.worker.runner import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,6 @@ class Worker:
         self._hasher = BlockHasher(model.fingerprint, model.limits.block_tokens)
         self._generations: dict[Request, Generation] = {}
         self.exchange = Exchange(model, self.engine, kv_listener, transfer_backend, self.poke)
-        self._step_thread = ThreadPoolExecutor(1, "step")
         self._pulls: set[asyncio.Task[None]] = set()
         self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
@@ -66,7 +64,7 @@ class Worker:
             for generation in self._generations.values():
                 generation.fail(ApiError("The worker has stopped", status=503))
             self.exchange.close()
-            self._step_thread.shutdown(wait=False)
+            self.model.step_thread.shutdown(wait=False)
 
     @contextmanager
     def generate(self, job: Job) -> Iterator[Generation]:
@@ -137,7 +135,7 @@ class Worker:
         batch = [
             generation.work(chunk, step.repeats) for generation, chunk in zip(generations, step.chunks, strict=True)
         ]
-        tokens: list[Sampled] = await self._loop.run_in_executor(self._step_thread, self.model.runner.run, batch)
+        tokens = await self._loop.run_in_executor(self.model.step_thread, self.model.runner.begin(batch))
         sampling = [generation for generation, work in zip(generations, batch, strict=True) if work.sampling]
         for generation, sampled in zip(sampling * step.repeats, tokens, strict=True):
             generation.accept(sampled)

@@ -1,7 +1,8 @@
 """A runner that computes nothing, and takes as long as the cost model says."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 import xxhash
@@ -27,6 +28,9 @@ class TimedRunner:
         self._times = times
         self._longest_gap_s = _LONGEST_GAP_S if makes_up_gaps else 0.0
         self._ended_s = 0.0
+
+    def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
+        return partial(self.run, batch)
 
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
         repeats, now_s = batch[0].repeats, time.monotonic()

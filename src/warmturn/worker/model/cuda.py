@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warmturn.engine.limits import EngineLimits
+from warmturn.worker.model import far_attention
 from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.device_batch import BatchUploader, DeviceBatch
 from warmturn.worker.model.kernels import rotate_and_store
@@ -31,18 +33,21 @@ class CudaForward:
         self._multiprocessors = properties.multi_processor_count
         self._decode_tiling = decode_tiling(group, head_bytes)
         self._prefill_tiling = prefill_tiling(group, head_bytes, properties.shared_memory_per_multiprocessor)
+        self._has_far = far_attention.is_supported(pool)
         self._uploader = BatchUploader(
-            limits, shape.max_position_embeddings, self._prefill_tiling.rows // group, pool.device
+            limits, shape.max_position_embeddings, self._prefill_tiling.rows // group, self._has_far, pool.device
         )
         self._graph_sizes = _GRAPH_BATCH_SIZES[: bisect_left(_GRAPH_BATCH_SIZES, limits.max_running_requests) + 1]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         with torch.inference_mode():
-            self._warm_up_prefill()
             self._capture_graphs()
+
+    def is_one_launch(self, batch: Sequence[Work]) -> bool:
+        return len(batch) <= self._graph_sizes[-1] and all(len(work.token_ids) == 1 for work in batch)
 
     def __call__(self, batch: Sequence[Work]) -> Tensor:
         with torch.cuda.device(self._pool.device):
-            if len(batch) > self._graph_sizes[-1] or any(len(work.token_ids) > 1 for work in batch):
+            if not self.is_one_launch(batch):
                 return self._forward(self._uploader.upload(batch))
             size = self._graph_sizes[bisect_left(self._graph_sizes, len(batch))]
             graph, logits = self._graphs[size]
@@ -61,21 +66,32 @@ class CudaForward:
         batch, shape, layer_pool = self._batch, self._decoder.shape, self._pool[:, :, layer.index]
         rotate_and_store(self._decoder, layer, qkv, batch.positions, batch.token_pages, self._pool)
         attended = qkv.new_empty(len(qkv), shape.num_attention_heads, shape.head_width)
-        for rows, tiles, tiling in (
-            (slice(batch.decode_rows), batch.decode_tiles, self._decode_tiling),
-            (slice(batch.decode_rows, None), batch.prefill_tiles, self._prefill_tiling),
-        ):
-            if len(tiles):
-                attend_tiles(qkv[rows], attended[rows], layer_pool, tiles, batch.tables, tiling, self._multiprocessors)
+        decodes, prefills = slice(batch.decode_rows), slice(batch.decode_rows, None)
+        attend = partial(
+            attend_tiles, layer_pool=layer_pool, tables=batch.tables, multiprocessors=self._multiprocessors
+        )
+        if len(batch.decode_tiles):
+            attend(qkv[decodes], attended[decodes], tiles=batch.decode_tiles, tiling=self._decode_tiling)
+        if len(batch.prefill_tiles):
+            qkv, own = qkv[prefills], attended[prefills]
+            log_sums = own.new_empty(own.shape[:2], dtype=torch.float32) if self._has_far else None
+            for rows, pages in batch.far:
+                assert log_sums is not None
+                queries = qkv[rows].unflatten(1, (-1, shape.head_width))[:, : shape.num_attention_heads]
+                far_attention.attend_far(queries, own[rows], log_sums[rows], layer_pool, pages)
+            attend(qkv, own, tiles=batch.prefill_tiles, tiling=self._prefill_tiling, far_log_sums=log_sums)
         return attended.flatten(1)
 
-    def _warm_up_prefill(self) -> None:
+    @torch.inference_mode()
+    def warm_up_prefill(self) -> None:
         """Compile every kernel before a request has to wait for it. The pages written are all still free."""
         limits = self._limits
-        most_tokens = min(limits.max_step_tokens, limits.capacity_tokens, self._decoder.shape.max_position_embeddings)
-        for tokens in (min(2, most_tokens), most_tokens):
-            self._forward(self._uploader.upload([blank_work(limits, tokens)]))
-            torch.cuda.synchronize()
+        context_tokens = min(limits.capacity_tokens, self._decoder.shape.max_position_embeddings)
+        most_tokens = min(limits.max_step_tokens, context_tokens)
+        far_start = min(2 * far_attention.SEGMENT_TOKENS, context_tokens - most_tokens)
+        for cached_tokens, tokens in ((0, min(2, most_tokens)), (far_start, most_tokens)):
+            self([blank_work(limits, tokens, cached_tokens=cached_tokens)])
+            torch.cuda.synchronize(self._pool.device)
 
     def _capture_graphs(self) -> None:
         memory = torch.cuda.graph_pool_handle()

@@ -1,7 +1,7 @@
 """A batch's integers, brought to the GPU in one copy and always to the same addresses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.pages import PageIds
+from warmturn.worker.model.far_attention import far_tokens
 from warmturn.worker.model.paged_attention import TILE_FIELDS
 from warmturn.worker.model.state_kernels import SEQUENCE_FIELDS
 from warmturn.worker.runner import Work
@@ -33,6 +34,8 @@ class DeviceBatch:
     sequences: Tensor
     # Last, since it alone varies in length between replays of one CUDA graph.
     tables: Tensor
+    # The rows of each long prefill, counted as its tiles count them, and the pages that are far behind it.
+    far: Sequence[tuple[slice, Tensor]] = ()
 
     @property
     def decode_rows(self) -> int:
@@ -40,7 +43,10 @@ class DeviceBatch:
 
 
 class BatchUploader:
-    def __init__(self, limits: EngineLimits, max_model_len: int, tile_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, limits: EngineLimits, max_model_len: int, tile_tokens: int, has_far: bool, device: torch.device
+    ) -> None:
+        self._has_far = has_far
         self._block_tokens = limits.block_tokens
         self._tile_tokens = tile_tokens
         rows = limits.max_step_tokens + 2 * limits.max_running_requests
@@ -65,23 +71,26 @@ class BatchUploader:
         for row, (work, table_start, index) in enumerate(decodes):
             position = work.first_position
             single_tokens.append((work.token_ids[0], position, work.pages[position // self._block_tokens]))
-            decode_tiles.append((row, 1, position, table_start))
+            decode_tiles.append((row, 1, position, table_start, 0))
             last_rows[index] = row
         for row in range(len(decodes), len(decodes) + padding_rows):
             single_tokens.append((0, 0, -1))
-            decode_tiles.append((row, 1, 0, 0))
+            decode_tiles.append((row, 1, 0, 0, 0))
 
         token_columns = [np.array(single_tokens, np.int32).reshape(-1, 3).T]
-        prefill_tiles, first_row = [], 0
+        prefill_tiles, far, first_row = [], [], 0
         for work, table_start, index in prefills:
             count, positions = len(work.token_ids), np.arange(work.first_position, work.end_position)
             token_columns.append(np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]]))
+            if far_keys := self._has_far * far_tokens(work.first_position, count):
+                far.append((slice(first_row, first_row + count), table_start, far_keys // self._block_tokens))
             prefill_tiles += [
                 (
                     first_row + offset,
                     min(self._tile_tokens, count - offset),
                     work.first_position + offset,
                     table_start,
+                    far_keys,
                 )
                 for offset in range(0, count, self._tile_tokens)
             ]
@@ -110,7 +119,7 @@ class BatchUploader:
             host[start:end] = values
             views.append(self._device[start:end])
         self._device[:end].copy_(self._host[:end], non_blocking=True)
-        return DeviceBatch(*views)
+        return replace(DeviceBatch(*views), far=[(rows, views[-1][at : at + count]) for rows, at, count in far])  # type: ignore[arg-type]
 
 
 def _describe_states(batch: Sequence[Work], last_rows: list[int], tables: list[PageIds]) -> list[tuple[int, ...]]:

@@ -1,6 +1,8 @@
 """Putting the PyTorch runner together."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -31,6 +33,7 @@ from warmturn.worker.runner import (
     Work,
     blank_work,
     engine_limits,
+    new_step_thread,
     page_layout,
 )
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -46,12 +49,18 @@ _GPU_RESERVE_BYTES = 2**30
 
 
 class TorchRunner:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, is_one_launch: Callable[[Sequence[Work]], bool] = lambda _: False) -> None:
         self.forward = forward
+        self._is_one_launch = is_one_launch
 
+    @torch.inference_mode()
+    def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
+        """A graph is launched at once. The step thread would first wait for the last tokens to be streamed."""
+        return partial(sample, self.forward(batch), batch) if self._is_one_launch(batch) else partial(self.run, batch)
+
+    @torch.inference_mode()
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        with torch.inference_mode():
-            return sample(self.forward(batch), batch)
+        return sample(self.forward(batch), batch)
 
 
 def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:
@@ -67,14 +76,16 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
 
     source = _ModelSource(model, placement.device, dtype)
     layout = page_layout(source.shape, dtype_name)
+    step_thread = new_step_thread()
     try:
-        build = _build_on_gpu if on_gpu else _build_on_cpu
-        forward, memory, limits = build(source, layout, placement, settings)
+        if on_gpu:
+            runner, memory, limits = _build_on_gpu(source, layout, placement, settings, step_thread)
+        else:
+            runner, memory, limits = _build_on_cpu(source, layout, settings)
     except torch.OutOfMemoryError as error:
         raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
-    runner = TorchRunner(forward)
     # The first pass and the first draw pay for lazy initialisation.
-    runner.run([blank_work(limits, 1, SamplingRule(temperature=1.0))])
+    step_thread.submit(runner.run, [blank_work(limits, 1, SamplingRule(temperature=1.0))]).result()
     return LoadedModel(
         engine_id=engine_id,
         runner=runner,
@@ -91,6 +102,7 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         hardware_name=placement.hardware_name,
         placement=placement.name,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+        step_thread=step_thread,
     )
 
 
@@ -127,17 +139,18 @@ class _ModelSource:
 
 
 def _build_on_cpu(
-    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings
-) -> tuple[Forward, Memory, EngineLimits]:
+    source: _ModelSource, layout: PageLayout, settings: WorkerSettings
+) -> tuple[TorchRunner, Memory, EngineLimits]:
     limits = engine_limits(layout, source.settings, settings, _CPU_CACHE_BYTES, CPU_STEP_TOKENS)
     decoder = Decoder(source.config, source.shape, source.weights, CpuOperations())
     memory = HostMemory(layout.of_pool(limits.page_count))
-    return CpuForward(decoder, torch.from_numpy(memory.regions[0]).view(source.dtype), layout), memory, limits
+    pool = torch.from_numpy(memory.regions[0]).view(source.dtype)
+    return TorchRunner(CpuForward(decoder, pool, layout)), memory, limits
 
 
 def _build_on_gpu(
-    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings
-) -> tuple[Forward, Memory, EngineLimits]:
+    source: _ModelSource, layout: PageLayout, placement: Placement, settings: WorkerSettings, step_thread: Executor
+) -> tuple[TorchRunner, Memory, EngineLimits]:
     # These import Triton, which a CPU build of PyTorch lacks.
     from warmturn.transfer.device.memory import DeviceMemory
     from warmturn.worker.model.cuda import CudaForward
@@ -159,4 +172,6 @@ def _build_on_gpu(
         dtype=source.dtype,
         device=placement.device,
     )
-    return CudaForward(decoder, pool, limits), DeviceMemory(layout.of_pool(limits.page_count), [pool]), limits
+    forward = CudaForward(decoder, pool, limits)
+    step_thread.submit(forward.warm_up_prefill).result()
+    return TorchRunner(forward, forward.is_one_launch), DeviceMemory(layout.of_pool(limits.page_count), [pool]), limits

@@ -13,10 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A tile's description: its first row in the batch, its tokens, its first position, where its block table starts.
-TILE_FIELDS = 4
+# A tile's description: its first row in the batch, its tokens, its first position, where its block table starts,
+# and how many of its keys have been attended to already.
+TILE_FIELDS = 5
 
 _MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def decode_tiling(group: int, head_bytes: int) -> Tiling:
 
 def prefill_tiling(group: int, head_bytes: int, shared_memory_bytes: int) -> Tiling:
     if head_bytes <= 256 and shared_memory_bytes >= 160 * 2**10:
-        return Tiling(128, 64, 8, 3, occupancy=1)
+        return Tiling(128, 128 if shared_memory_bytes >= 228 * 2**10 else 64, 8, 3, occupancy=1)
     return Tiling(max(32, triton.next_power_of_2(group)), 32, 4, 2, occupancy=1)
 
 
@@ -47,8 +49,12 @@ def attend_tiles(
     tables: Tensor,
     tiling: Tiling,
     multiprocessors: int,
+    far_log_sums: Tensor | None = None,
 ) -> None:
-    """Fill `attended`, which is `[tokens, query_heads, head_dim]` and covers the same rows as `qkv`."""
+    """Fill `attended`, which is `[tokens, query_heads, head_dim]` and covers the same rows as `qkv`.
+
+    For tiles with keys that are done already, it and `far_log_sums` hold their result.
+    """
     tokens, query_heads, head_dim = attended.shape
     _, kv_heads, _, block_tokens, _ = layer_pool.shape
     tile_count = len(tiles) // TILE_FIELDS
@@ -58,9 +64,9 @@ def attend_tiles(
         parts = attended.new_empty((tokens, query_heads, splits, head_dim), dtype=torch.float32)
         log_sums = parts.new_empty((tokens, query_heads, splits))
     _attend[kv_heads, tile_count, splits](
-        qkv, layer_pool, tiles, tables, parts, log_sums, math.log2(math.e) / math.sqrt(head_dim),
-        qkv.stride(0), layer_pool.stride(0), layer_pool.stride(1), block_tokens, head_dim,
-        query_heads, query_heads // kv_heads, tiling.rows, tiling.keys,
+        qkv, layer_pool, tiles, tables, parts, log_sums, attended, far_log_sums,
+        math.log2(math.e) / math.sqrt(head_dim), qkv.stride(0), layer_pool.stride(0), layer_pool.stride(1),
+        block_tokens, head_dim, query_heads, query_heads // kv_heads, tiling.rows, tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
@@ -70,15 +76,15 @@ def attend_tiles(
 @triton.jit
 def _attend(
     qkv: tl.tensor, layer_pool: tl.tensor, tiles: tl.tensor, tables: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    scale: float, row_stride: tl.constexpr, page_stride: tl.constexpr, head_stride: tl.constexpr,
-    block_tokens: tl.constexpr, head_dim: tl.constexpr, query_heads: tl.constexpr, group: tl.constexpr,
-    tile_rows: tl.constexpr, tile_keys: tl.constexpr,
+    far: tl.tensor, far_log_sums: tl.tensor, scale: float, row_stride: tl.constexpr, page_stride: tl.constexpr,
+    head_stride: tl.constexpr, block_tokens: tl.constexpr, head_dim: tl.constexpr, query_heads: tl.constexpr,
+    group: tl.constexpr, tile_rows: tl.constexpr, tile_keys: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     # Later tiles have longer contexts, so they start first.
-    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 4
+    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 5
     first_row, token_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    table = tables + tl.load(tile + 3)
+    table, far_keys = tables + tl.load(tile + 3), tl.load(tile + 4)
 
     tokens = tl.arange(0, tile_rows) // group
     heads = kv_head * group + tl.arange(0, tile_rows) % group
@@ -88,8 +94,8 @@ def _attend(
     queries = tl.load(qkv + (rows * row_stride + heads * head_dim)[:, None] + dims, mask=live[:, None], other=0.0)
 
     context = first_position + token_count
-    span = tl.cdiv(tl.cdiv(context, splits), tile_keys) * tile_keys
-    start = split * span
+    span = tl.cdiv(tl.cdiv(context - far_keys, splits), tile_keys) * tile_keys
+    start = tl.multiple_of(far_keys + split * span, tile_keys)
     end = tl.minimum(start + span, context)
     # Up to here every row sees every key, so the loop needs no mask.
     unmasked_end = tl.maximum(start, tl.minimum(end, (first_position + 1) // tile_keys * tile_keys))
@@ -100,6 +106,11 @@ def _attend(
     peak = tl.full([tile_rows], -1e30, tl.float32)
     total = tl.zeros([tile_rows], tl.float32)
     weighted = tl.zeros([tile_rows, head_dim], tl.float32)
+    if far_log_sums is not None:
+        goes_on, far_at = live & (far_keys > 0) & (split == 0), rows * query_heads + heads
+        peak = tl.load(far_log_sums + far_at, mask=goes_on, other=-1e30) * _LOG2_E
+        total = goes_on.to(tl.float32)
+        weighted = tl.load(far + far_at[:, None] * head_dim + dims, mask=goes_on[:, None], other=0.0).to(tl.float32)
     peak, total, weighted = _sweep(
         queries, positions, head_pool, table, start, unmasked_end, peak, total, weighted, scale,
         page_stride, block_tokens, head_dim, tile_keys, False,

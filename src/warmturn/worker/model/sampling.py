@@ -12,6 +12,7 @@ from warmturn.worker.runner import Sampled, SamplingRule, Work
 _GREEDY_TEMPERATURE = 1e-5
 
 
+@torch.inference_mode()
 def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
     """One token for each work that samples. Returns only once the device has finished the batch."""
     rules = {row: work.sampling for row, work in enumerate(batch) if work.sampling}
