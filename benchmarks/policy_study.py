@@ -58,6 +58,7 @@ ENTRIES = {
     "cost": Entry(CENTRIC, "cost", guesses=(1, 0.8)),
     "cost, 1 P past 32,768": Entry(CENTRIC, "cost", None, 1, 32_768, guesses=(1, 0.6)),
     "cost, 2 P priced": Entry(CENTRIC, "cost", None, 2, guesses=(1, 0.6)),
+    "cost, 2 P past 32,768": Entry(CENTRIC, "cost", None, 2, 32_768, guesses=(1, 0.6)),
     "sticky": Entry(COLO, "sticky", STICKY, guesses=(0.85, 0.15)),
     "cache-aware": Entry(COLO, "cache-aware", guesses=(0.8, 0.15)),
     "lmetric": Entry(COLO, "lmetric", guesses=(0.65, 0.15)),
@@ -66,6 +67,7 @@ ENTRIES = {
     "least-ttft, pulling seldom": Entry(CENTRIC, "least-ttft", "pull-weight=30", guesses=(0.88, 0.3)),
     "hybrid, 1 P past 32,768": Entry(CENTRIC, "sticky", STICKY, 1, 32_768, guesses=(0.9, 0.35)),
     "hybrid, 2 P past 8,192": Entry(CENTRIC, "sticky", STICKY, 2, 8192, guesses=(0.75, 0.35)),
+    "hybrid, 2 P past 32,768": Entry(CENTRIC, "sticky", STICKY, 2, 32_768, guesses=(1, 0.35)),
     "static PD, 4 P": Entry(SPLIT, "sticky", STICKY, 4, engine="vllm", guesses=(0.43, 0.1)),
     "static PD, 3 P that read D": Entry(SPLIT, "lmetric", None, 3, guesses=(0.65, 0.3)),
     "static PD, 5 P": Entry(SPLIT, "lmetric", None, 5),
@@ -93,7 +95,7 @@ BOTH_LAYOUTS = dict.fromkeys(("cost", "cost, 1 P past 32,768", *RIVALS), 1)
 SETTINGS = {
     "study": Setting(
         190,
-        dict.fromkeys(("cost", *RIVALS, "least-ttft"), 3) | dict.fromkeys(OTHERS, 1),
+        dict.fromkeys(("cost", "cost, 1 P past 32,768", *RIVALS, "least-ttft"), 3) | dict.fromkeys(OTHERS, 1),
         attainments=(0.9, 0.99),
         turns=16_000,
     ),
@@ -109,7 +111,16 @@ SETTINGS = {
     "mooncake": Setting(
         21_000,
         dict.fromkeys(
-            ("cost", "cost, 2 P priced", "lmetric", "least-ttft", "hybrid, 2 P past 8,192", "static PD, 5 P"), 1
+            (
+                "cost",
+                "cost, 2 P priced",
+                "lmetric",
+                "cost, 2 P past 32,768",
+                "least-ttft",
+                "hybrid, 2 P past 32,768",
+                "static PD, 5 P",
+            ),
+            1,
         ),
         host_tiers=0,
         turns=8000,

@@ -40,7 +40,7 @@ def time_decisions(prefill_workers):
             times_s.append(time.perf_counter() - started_s)
             if in_flight[-1].prefill_worker:
                 core.prefilled(in_flight[-1], 0.0)
-            core.started(in_flight[-1], 0.0, is_first_token=False)
+            core.started(in_flight[-1], 0.0, is_timely=False)
             if len(in_flight) > WORKERS:
                 core.finished(in_flight.pop(0), 0.0, 400)
     quantiles_ms = [1e3 * each for each in statistics.quantiles(times_s, n=100)]

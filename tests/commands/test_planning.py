@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from support.processes import run, succeed
@@ -125,8 +126,36 @@ def test_a_calibration_recovers_a_workers_speeds_and_link_and_drives_a_simulatio
     assert json.loads((tmp_path / "run.summary.json").read_text())["settings"]["cost_origin"] == found.origin
 
 
-def test_running_workers_are_calibrated_as_they_are(host, tmp_path):
+def test_running_workers_are_calibrated_as_they_are_and_the_file_is_checked(host, tmp_path, capsys):
     worker, file = host.timed_worker(model_path=MODEL, hardware="h20"), tmp_path / "profile.json"
-    succeed("calibrate", "--url", worker.url, "--tp-size", 2, "--longest-s", 0.3, "--output", file)
-    found = find_profile(str(file), None, Precision(), 2, None)
-    assert (found.model, found.cache_bytes) == (MODEL, pytest.approx(2**30, rel=0.01))
+    succeed("calibrate", "--url", worker.url, "--longest-s", 0.3, "--output", file)
+    assert find_profile(str(file), MODEL.lower(), Precision(), 1, None).cache_bytes == pytest.approx(2**30, rel=0.01)
+
+    written, edited = file.read_text(), tmp_path / "edited.json"
+    for command, text, cause in (
+        (f"calibrate --url {worker.url} --model-path Qwen/Qwen3-32B --output {file}", "", f"serves {MODEL}"),
+        (f"calibrate --url {worker.url} --tp-size 2 --output {file}", "", "has one rank"),
+        (f"simulate --hardware {file} --output {file}", "", "would overwrite an input"),
+        (f"plan --hardware {file} --write-fleet {file}", "", "would overwrite an input"),
+        (f"simulate --hardware {file} --model-path Qwen/Qwen3-32B", "", f"was measured on {MODEL}"),
+        (f"plan --hardware {edited}", written.replace("experts_s", "expert_s"), "unknown field 'expert_s'"),
+        (f"plan --hardware {edited}", re.sub(r'(per_token_s": )[^,]+', r"\g<1>0", written), "must be above 0"),
+        (f"plan --hardware {edited}", re.sub(r'(cache_bytes": )\d+', r"\g<1>5", written), "`cache_bytes` cannot hold"),
+    ):
+        edited.write_text(text)
+        assert (main.run(command.split()), file.read_text()) == (2, written)
+        assert cause in capsys.readouterr().err
+
+
+def test_a_tp_size_that_is_given_stays_and_one_worker_is_ranked_once(plan):
+    fixed = ["--engine", "vllm", "--seeds", 1, "--jobs", 1, "--policy", "cost"]
+    split = plan(*fixed, "--mechanism", "pd-disagg", "--prefill-tp-size", 2, "--decode-tp-size", 1, "--gpu-budget", 4)
+    assert {(each["prefill_tp_size"], each["decode_tp_size"]) for each in split["candidates"]} == {(2, 1)}
+    for flags in (["--gpu-budget", 1], ["--gpu-budget", 2, "--direct-tp-size", 2, "--mechanism", "pd-colo"]):
+        assert [each["direct_workers"] for each in plan(*fixed[:-2], *flags)["candidates"]] == [1]
+
+
+def test_the_advice_for_a_live_check_has_the_whole_load_and_the_targets(plan, capsys):
+    plan("--direct-workers", 1, "--seeds", 1, "--jobs", 1, "--length-scale", 0.5, "--seed", 3, "--slo-tpot-ms", 40)
+    advice = " ".join(capsys.readouterr().out.split()).partition("`replay`")[2]
+    assert all(flag in advice for flag in ("--length-scale 0.5", "--session-rate", "--seed 3", "--slo-tpot-ms 40"))

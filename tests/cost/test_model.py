@@ -67,6 +67,7 @@ def test_ranks_speed_a_step_by_less_than_their_count_and_copy_kv_past_its_heads(
     ("changes", "tp_size", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "quantised by awq"),
+        ({"use_sliding_window": True}, 1, "sliding-window attention"),
         ({"model_type": "gemma3"}, 1, "model_type is 'gemma3'"),
         ({"num_hidden_layers": 900}, 1, "do not fit on 1 H200"),
         ({}, 3, "cannot be split among 3 ranks"),
@@ -76,6 +77,19 @@ def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, changes, tp_size, 
     (tmp_path / "config.json").write_text(json.dumps(find_config(DENSE) | changes))
     with pytest.raises(UsageError, match=cause):
         profile_of(str(tmp_path), tp_size)
+
+
+@pytest.mark.parametrize(
+    "quantised",
+    [
+        {"quant_method": "fp8"},
+        {"quant_method": "bitsandbytes", "load_in_8bit": True},
+        {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {"num_bits": 8}}}},
+    ],
+)
+def test_a_checkpoint_in_eight_bits_is_recognised(tmp_path, quantised):
+    (tmp_path / "config.json").write_text(json.dumps(find_config(DENSE) | {"quantization_config": quantised}))
+    assert profile_of(str(tmp_path)).step_times == profile_of(DENSE, weights=1).step_times
 
 
 def test_a_fit_finds_another_device_and_its_error_is_of_points_left_out():

@@ -10,7 +10,7 @@ from warmturn.routing.settings import RoutingSettings
 from warmturn.routing.speeds import Speeds
 
 PROMPT = 100_000
-IDLE = Candidate("", 0, PROMPT, 0, 0, False, 0, 0, 0.0, 0, 0, 0, 0, 600_000, 600_000)
+IDLE = Candidate("", 0, PROMPT, 0, 0, False, 0, 0, 0.0, 0, 0, 0, 0, 0, 600_000, 600_000)
 HOME = replace(IDLE, name="home", cached_tokens=99_000, uncached_tokens=1000, is_familiar=True)
 AWAY = replace(IDLE, name="away", pullable_tokens=99_000)
 COLD = replace(IDLE, name="away")
@@ -50,6 +50,17 @@ def test_cost_moves_less_where_it_cannot_drop_and_less_again_where_it_cannot_pul
     assert 0 < waits_s[0] < waits_s[1] < waits_s[2]
 
 
+def test_on_a_slow_link_a_long_pull_counts_for_more_than_its_seconds():
+    speeds = Speeds()
+    speeds.note_prompt(PROMPT)
+    for _ in range(50):
+        speeds.observe(PROMPT, 10, PROMPT, 0, 3.3)
+        speeds.observe(0, PROMPT, 0, 0, 10.6)
+    queued = replace(HOME, queued_prefill_s=20.0)
+    assert pick("cost", queued, AWAY, speeds=speeds) == "home"
+    assert pick("cost", queued, AWAY, speeds=speeds, weights="long-pull=0") == "away"
+
+
 def test_cost_spreads_sessions_that_share_a_system_prompt_and_each_keeps_its_worker():
     router = new_router("XXXX", policy="cost")
     homes = [serve(router, "s" * 50 + name, name).worker for name in "abcdefghijklmnop"]
@@ -61,7 +72,7 @@ def test_cost_prefills_elsewhere_only_what_would_stall_others():
     router = new_router("PD", policy="cost", threshold=None)
     assert serve(router, "a" * 300, "alone").kind == "direct"
     for name in "bcdef":
-        router.started(router.route(prompt(name), name, 0), 0, is_first_token=False)
+        router.started(router.route(prompt(name), name, 0), 0, is_timely=False)
     assert serve(router, "z" * 300, "large").kind == "prefill"
 
 

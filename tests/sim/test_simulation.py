@@ -126,9 +126,9 @@ def test_a_steady_load_is_as_busy_in_its_first_half_as_in_its_second(tmp_path):
         (["--hardware", "h200"], "tpot_s", True),
         (["--direct-tp-size", 2], "ttft_s", True),
         (["--kv-cache-dtype", "fp8"], "tpot_s", True),
-        (["--extra-server-args=--quantization fp8"], "tpot_s", True),
+        (["--engine", "vllm", "--extra-server-args=-q fp8 --max_model_len=32K -dp 1"], "tpot_s", True),
         (["--extra-server-args=--prefill-order shortest"], "ttft_s", True),
-        (["--extra-server-args=--max-num-seqs 1"], "ttft_s", False),
+        (["--engine", "vllm", "--extra-server-args=--max-num-seqs 1"], "ttft_s", False),
     ],
 )
 def test_each_setting_of_a_worker_moves_its_figure(tmp_path, flags, figure, is_lower):
@@ -171,3 +171,21 @@ def test_timed_workers_on_a_faster_clock_do_what_the_simulation_says(tmp_path):
     # A sleep never ends early, so this holds on a busy machine too.
     assert 4 * live[0]["ttft_s"] >= 0.95 * virtual[0]["ttft_s"]
     assert 4 * live[0]["ideal_prefill_s"] == pytest.approx(virtual[0]["ideal_prefill_s"])
+
+
+def test_the_turns_that_stand_for_the_past_teach_the_router_nothing():
+    turns = [session(str(size), range(size, size + 2000, 100), think_s=30) for size in (1000, 5000, 15_000, 35_000)]
+    load = LoadSettings(session_rate=300, steady_s=1, warm_up_s=200)
+    model = ModelSettings(model_path=MODEL, link_gb_per_s=3)
+    fleet = model_fleet(
+        Fleet(hosts=(TWO,), model=model, routing=RoutingSettings(policy="default")), Mechanism.KVCACHE_CENTRIC, BLOCK
+    )
+    simulation = Simulation(fleet, prepare_workload(trace_of(*turns, has_common_clock=False), load), [].append)
+    simulation.run()
+    speeds, profile = simulation.dispatcher.router.speeds, fleet.workers[0].profile
+    assert speeds.pull_s(1) == pytest.approx(profile.kv_bytes_per_token / 3e9, rel=0.25)
+
+
+def test_with_no_flag_a_coding_model_serves_a_generated_trace(capsys):
+    succeed("simulate")
+    assert "Qwen3-Coder-30B-A3B" in capsys.readouterr().out

@@ -70,6 +70,6 @@ def serve(router, blocks, session, output_tokens=0, now_s=0.0, cached_tokens=Non
     route = router.route(prompt(blocks, **told), session, now_s)
     if route.prefill_worker:
         router.prefilled(route, now_s)
-    router.started(route, now_s, is_first_token=False)
+    router.started(route, now_s, is_timely=False)
     router.finished(route, now_s, output_tokens, cached_tokens)
     return route

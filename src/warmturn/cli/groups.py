@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 
 from cyclopts import Group, Parameter
 
-from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
+from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings, SearchedFleetSettings
 from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, ServingSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
@@ -28,7 +28,7 @@ from warmturn.trace.settings import (
     SampleSettings,
     SmallAppendSettings,
 )
-from warmturn.worker.settings import ModelSettings, WorkerSettings
+from warmturn.worker.settings import ModelSettings, SimulatedModelSettings, WorkerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +59,10 @@ Eviction: TypeAlias = Annotated[EvictionSettings, _panel("Eviction")]
 Probe: TypeAlias = Annotated[ProbeSettings, _panel("Limits")]
 Lengths: TypeAlias = Annotated[FixedLengthSettings, _panel("Lengths")]
 Model: TypeAlias = Annotated[ModelSettings, _panel("Model")]
+SimulatedModel: TypeAlias = Annotated[SimulatedModelSettings, _panel("Model")]
 Engine: TypeAlias = Annotated[EngineSettings, _panel("Engine")]
 Fleet: TypeAlias = Annotated[FleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
+SearchedFleet: TypeAlias = Annotated[SearchedFleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
 Routing: TypeAlias = Annotated[RoutingSettings, _panel("Routing"), Parameter(negative_none=())]
 Sampling: TypeAlias = Annotated[SampleSettings, _panel("Sampling")]
 SessionSampling: TypeAlias = Annotated[SessionSampleSettings, _panel("Sampling")]

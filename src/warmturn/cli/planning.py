@@ -2,18 +2,18 @@
 
 from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED
-from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.fleet.settings import EngineSettings, FleetSettings, SearchedFleetSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.runs.settings import CalibrateSettings, PlanSettings, SimulateSettings
-from warmturn.worker.settings import ModelSettings
+from warmturn.worker.settings import ModelSettings, SimulatedModelSettings
 
 
 def simulate(
     *,
     settings: groups.Simulate = SimulateSettings(),
     fleet_file: groups.FleetFile = None,
-    model: groups.Model = ModelSettings(),
+    model: groups.SimulatedModel = SimulatedModelSettings(),
     engine: groups.Engine = EngineSettings(),
     workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
@@ -25,9 +25,11 @@ def simulate(
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.modelling import settle_model
     from warmturn.runs.simulate import SimulatedRun
 
     fleet = describe_fleet(fleet_file, model, engine, workers, routing, is_simulated=True)
+    fleet = settle_model(fleet, fleet_file, settings.output)
     print_exhibits([run_exhibit([SimulatedRun(settings=settings, fleet=fleet, load=load, targets=targets).run()])])
     if settings.output:
         print(f"\nRecords: {settings.output}")
@@ -37,9 +39,9 @@ def plan(
     *,
     settings: groups.Plan = PlanSettings(),
     fleet_file: groups.FleetFile = None,
-    model: groups.Model = ModelSettings(),
+    model: groups.SimulatedModel = SimulatedModelSettings(),
     engine: groups.Engine = EngineSettings(),
-    workers: groups.Fleet = FleetSettings(),
+    workers: groups.SearchedFleet = SearchedFleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     load: groups.Load = LoadSettings(),
     targets: groups.Targets = TargetSettings(),
@@ -49,9 +51,11 @@ def plan(
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.plans import plan_exhibit, text_chart
     from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.modelling import settle_model
     from warmturn.runs.plan import Planning
 
     fleet = describe_fleet(fleet_file, model, engine, workers, routing, list(Mechanism), is_simulated=True)
+    fleet = settle_model(fleet, fleet_file, settings.output, settings.write_fleet)
     ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
     print_exhibits([plan_exhibit(ranking)])
     print(f"\n{text_chart(ranking)}")

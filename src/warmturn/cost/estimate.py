@@ -1,5 +1,6 @@
 """One worker's speeds and room, from a model's shape and a device's rates."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,9 @@ def weight_bytes_in(config: dict[str, Any], model_path: str) -> int | None:
     if not isinstance(quantised := config.get("quantization_config"), dict):
         return None
     method = quantised.get("quant_method")
-    is_eight_bit = method in ("fp8", "fbgemm_fp8") or quantised.get("bits") == 8
+    # compressed-tensors gives the bits of each group of layers.
+    widths = set(re.findall(r"'(?:num_)?bits': (\d+)", str(quantised)))
+    is_eight_bit = method in ("fp8", "fbgemm_fp8") or widths == {"8"} or bool(quantised.get("load_in_8bit"))
     require(is_eight_bit, f"{model_path} is quantised by {method}, and the cost model knows only 16- and 8-bit weights")
     return 1
 

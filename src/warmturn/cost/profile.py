@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from warmturn.common.errors import require
 from warmturn.common.lines import load_document
 from warmturn.wire.info import Seconds, StepTimes
 
@@ -50,6 +51,24 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     is_link_measured: bool = False
     points: list[Point] = []
 
+    def __post_init__(self) -> None:
+        if not self.step_times.per_token_s or not self.step_times.weights_s:
+            raise ValueError("`per_token_s` and `weights_s` must be above 0")
+
+
+class _SpeltRight(Struct):
+    """Workers may tell each other of new coefficients, but in a file an unknown one is a misspelling."""
+
+    step_times: dict[str, float]
+
+    def __post_init__(self) -> None:
+        if unknown := self.step_times.keys() - StepTimes.__struct_fields__:
+            raise ValueError(f"`step_times` has an unknown field {min(unknown)!r}")
+
 
 def load_profile(path: Path) -> CostProfile:
-    return load_document(path, CostProfile, FORMAT_VERSION)
+    profile = load_document(path, CostProfile, FORMAT_VERSION)
+    load_document(path, _SpeltRight, FORMAT_VERSION)
+    least_bytes = (profile.block_tokens or 64) * profile.kv_bytes_per_token
+    require(profile.cache_bytes >= least_bytes, f"{path}: `cache_bytes` cannot hold one block")
+    return profile

@@ -187,7 +187,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def shape_of(config: dict[str, Any], model_path: str, families: Sequence[str] = FAMILIES) -> ModelShape:
     family = text_config(config).get("model_type")
     require(family in families, f"{model_path}: model_type is {family!r}; supported are {', '.join(families)}")
-    is_windowed = "sliding_attention" in str(text_config(config).get("layer_types"))
+    layer_types = text_config(config).get("layer_types")
+    is_windowed = "sliding_attention" in str(layer_types) if layer_types else config.get("use_sliding_window")
     require(not is_windowed, f"{model_path} uses sliding-window attention, which neither we nor our cost model support")
     try:
         return msgspec.convert(text_config(config), ModelShape)

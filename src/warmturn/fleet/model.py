@@ -42,7 +42,7 @@ class Fleet:
             self.hosts[0].host not in ALL_ADDRESSES or is_loopback(reachable_host(self.router_host)),
             "with a --router-host, --host must be the address that the router reaches the workers at",
         )
-        for host in self.hosts:
+        for host in (host for host in self.hosts if not host.is_open):
             assign_gpus(host, ModelSettings(engine="vllm") if self.is_simulated else model)
         for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
             hands_off = self.has_our_connector or Role.PREFILL in self.roles

@@ -66,11 +66,11 @@ class FleetSettings:
     """Defaults to 1, or to 0 when only --direct-workers is given."""
     direct_workers: int = 0
     """Workers that do both phases. pd-colo runs every worker as one of these."""
-    prefill_tp_size: int = 1
-    """Tensor-parallel size, on vLLM and SGLang."""
-    decode_tp_size: int = 1
+    prefill_tp_size: int | None = None
+    """Tensor-parallel size, on vLLM and SGLang. Defaults to 1."""
+    decode_tp_size: int | None = None
     """Likewise."""
-    direct_tp_size: int = 1
+    direct_tp_size: int | None = None
     """Likewise."""
     gpu_budget: int = 8
     """The most GPUs that the workers may take."""
@@ -116,7 +116,7 @@ class FleetSettings:
                     f"--{role}-workers",
                     "--direct-extra-server-args",
                 )
-                require(count > 0 or not is_idle, f"{flag} is for workers that this fleet lacks")
+                require(count > 0 or not is_idle or self.is_open, f"{flag} is for workers that this fleet lacks")
             for word in {each.partition("=")[0] for each in self.extra_arguments(role)} & {"--host", "--port"}:
                 raise UsageError(f"--extra-server-args may not set {word[2:]}, or the router would not find the worker")
             ids, ranks = self.gpu_ids(role), count * self.tp_size(role)
@@ -127,6 +127,10 @@ class FleetSettings:
             )
 
     @property
+    def is_open(self) -> bool:
+        return False
+
+    @property
     def worker_counts(self) -> tuple[int, int, int]:
         """Prefill, decode and direct."""
         only_direct = self.direct_workers > 0 and self.prefill_workers is None and self.decode_workers is None
@@ -135,7 +139,7 @@ class FleetSettings:
         return prefill, decode, self.direct_workers
 
     def tp_size(self, role: str) -> int:
-        size: int = getattr(self, f"{role}_tp_size")
+        size: int = getattr(self, f"{role}_tp_size") or 1
         return size
 
     def gpu_ids(self, role: str) -> list[str] | None:
@@ -150,6 +154,14 @@ class FleetSettings:
 
     def extra_arguments(self, role: str) -> list[str]:
         return _split(self, "extra_server_args") + _split(self, f"{role}_extra_server_args")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchedFleetSettings(FleetSettings):
+    @property
+    def is_open(self) -> bool:
+        """Its workers are for `plan` to choose."""
+        return self.prefill_workers is None and self.decode_workers is None and not self.direct_workers
 
 
 @dataclass(frozen=True, kw_only=True)

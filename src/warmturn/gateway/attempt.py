@@ -112,7 +112,7 @@ class Attempt:
 
     async def _pass_on(self, reply: Reply) -> web.StreamResponse:
         if reply.content_type != sse.CONTENT_TYPE:
-            self._note_started(is_first_token=False)
+            self._note_started(is_timely=False)
             return self.answer.whole(reply, await reply.read())
         # Engines send their headers before the prefill, and until its first bytes a turn can go elsewhere.
         first = await reply.read_some()
@@ -139,11 +139,11 @@ class Attempt:
         if call := prefiller.dialect.release(self.legs, unused_reply, other_reader):
             self._pool.in_background(self._release(call))
 
-    def _note_started(self, is_first_token: bool = True) -> None:
+    def _note_started(self, is_timely: bool = True) -> None:
         self._note_reads_over()
         self.first_byte_s = time.monotonic()
         self._note_prefilled()
-        self._router.started(self.legs.route, self.first_byte_s, is_first_token)
+        self._router.started(self.legs.route, self.first_byte_s, is_timely)
 
     async def _leg(self, worker: Upstream, body: bytes, take: Callable[[Reply], Awaitable[Taken]]) -> Taken:
         name, server = worker.spec.name, self._pool.server_of.get(worker.spec.name)

@@ -66,7 +66,7 @@ class TargetWorkerHints:
         def on_end(output_tokens: int | None) -> None:
             if output_tokens is not None:
                 # An answer that is not streamed has no first token to report.
-                self._router.started(route, time.monotonic(), is_first_token=False)
+                self._router.started(route, time.monotonic(), is_timely=False)
             self._router.finished(route, time.monotonic(), output_tokens)
 
         named = {headers.TARGET_WORKER: route.worker, headers.ROUTING_KEY: key}

@@ -56,6 +56,10 @@ class Workload:
 
 def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
     uses_think_time = trace.prefers_think_time if load.timing is None else load.timing == "think"
+    require(
+        load.max_think_s == LoadSettings.max_think_s or (load.pace and uses_think_time),
+        "--max-think-s applies only with --timing think",
+    )
     time_scale, end_s = load.time_scale or 1.0, load.unrecorded_s + (load.steady_s or math.inf)
     window_s = load.unrecorded_s / time_scale, end_s / time_scale
     return Pacing(time_scale if load.pace else None, uses_think_time, load.max_think_s, load.most_in_flight, *window_s)
@@ -72,10 +76,6 @@ def steady_trace(mix: SessionMix, load: LoadSettings) -> Trace:
 
 def prepare_workload(trace: Trace, load: LoadSettings) -> Workload:
     """Sessions keep their recorded starts. Without a common clock they all start at once, or at `session_rate`."""
-    require(
-        load.max_think_s == LoadSettings.max_think_s or (load.pace and pacing_of(trace, load).uses_think_time),
-        "--max-think-s applies only with --timing think",
-    )
     trace = steady_trace(session_mix(trace, load), load) if load.steady_s else _on_one_clock(trace, load)
     if load.request_limit is not None:
         trace = first_requests(trace, load.request_limit)

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 
+from warmturn.common.errors import flag_name
+from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.report.exhibit import Cell, Exhibit, Row
 from warmturn.report.narrative import VIRTUAL_CAVEAT
 from warmturn.sim.ranking import Ranked, Ranking
 
 _CHART_COLUMNS, _CHART_ROWS = 64, 11
 _MARKS = "ABCDEF"
+_MUCH_SKIPPED_SHARE = 0.1
 
 
 def name_of(candidate: Ranked) -> str:
@@ -27,18 +31,17 @@ def charted(ranking: Ranking) -> list[Ranked]:
 def plan_exhibit(ranking: Ranking) -> Exhibit:
     settings, winner = ranking.settings, ranking.candidates[0]
     caveats = [VIRTUAL_CAVEAT]
-    if ranking.skipped_share:
-        caveats.append(
-            f"{ranking.skipped_share:.1%} of the trace's turns are longer than the context, and were skipped."
-        )
+    skipped = f"{ranking.skipped_share:.1%} of the trace's turns are longer than the context, and were skipped."
+    is_mostly_skipped = ranking.skipped_share > _MUCH_SKIPPED_SHARE
+    if ranking.skipped_share and not is_mostly_skipped:
+        caveats.append(skipped)
     if winner.sessions_per_hour:
-        rate = _rate(winner.sessions_per_hour).replace(",", "")
-        load = f"--session-rate {rate} --steady-s {settings['steady_s']:g} --warm-up-s {settings['warm_up_s']:g}"
-        caveats.append(f"To check the winner live, give `replay` {load}.")
+        caveats.append(_how_to_check(ranking))
     return Exhibit(
         title=f"Simulated plan: {settings['model']} "
-        f"on {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
-        verdict=_verdict(ranking.candidates),
+        f"within {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
+        verdict=f"This ranking is of a part of your traffic: {skipped} " * is_mostly_skipped
+        + _verdict(ranking.candidates),
         facts={
             "Workload": str(settings["trace"] or "generated agent trace"),
             "Costs": f"{settings['cost_origin']}; links of {settings['link_gb_per_s']:.3g} GB/s",
@@ -73,6 +76,22 @@ def text_chart(ranking: Ranking) -> str:
     return "\n".join(lines + [f"{mark:>10} {name_of(each)}" for mark, each in zip(_MARKS, candidates, strict=False)])
 
 
+def _how_to_check(ranking: Ranking) -> str:
+    settings = ranking.settings | {"session_rate": _rate(ranking.candidates[0].sessions_per_hour).replace(",", "")}
+    given = [
+        each.name
+        for group in (LoadSettings, TargetSettings)
+        for each in fields(group)
+        if settings[each.name] != each.default
+    ]
+    advice = (
+        f"To check the winner live, give `replay` {' '.join(f'{flag_name(name)} {settings[name]}' for name in given)}."
+    )
+    if settings["engine"] in ("vllm", "sglang"):
+        advice += f" On {settings['engine']} it allows nothing for a turn's own prefill, so long ones will miss there."
+    return advice + " It sends the skipped turns too, and they fail." * bool(ranking.skipped_share)
+
+
 def _verdict(candidates: Sequence[Ranked]) -> str:
     winner, ties = candidates[0], [name_of(each) for each in candidates if each.ties_with_winner]
     if not winner.sessions_per_hour:
@@ -89,6 +108,7 @@ def _row(candidate: Ranked, winner: Ranked) -> Row:
     )
     share = "tie" if candidate.ties_with_winner else f"{rate / winner.sessions_per_hour:.0%}" if rate else ""
     figure = _rate(rate) if rate else f"under {_rate(candidate.trials[0].sessions_per_hour)}"
+    figure = "at least " * (rate > 0 and candidate.trials[-1].attainment == 1 and not candidate.binds) + figure
     is_best = bool(rate) and (candidate is winner or candidate.ties_with_winner)
     return Row(name_of(candidate), [Cell(figure, is_best), Cell(noise), Cell(share), Cell(candidate.binds or "")])
 

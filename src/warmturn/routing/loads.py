@@ -11,8 +11,9 @@ class WorkerLoad:
     requests: int = 0
     queued_prefill_tokens: int = 0
     context_tokens: int = 0
-    # Of those, the ones that are still with a prefill worker.
+    # Of those tokens and requests, the ones that are still with a prefill worker.
     awaited_tokens: int = 0
+    awaited_requests: int = 0
     # What those prefills were expected to take, and when the first of them got its turn.
     prefill_s: float = field(default=0.0, compare=False)
     prefilling_since_s: float = field(default=0.0, compare=False)
@@ -46,6 +47,7 @@ class Loads(dict[str, WorkerLoad]):
                 load.requests += sign
                 load.queued_prefill_tokens += sign * charge.prefill_tokens
                 load.context_tokens += sign * charge.context_tokens
+                load.awaited_requests += sign * charge.is_awaited
                 load.awaited_tokens += sign * charge.context_tokens * charge.is_awaited
         if charges:
             self._charges[turn] = charges

@@ -143,18 +143,19 @@ class Router:
         situation = self._situation(turn, chosen or prefillers, answerers, now_s)
         return self._depart(turn, worker, chosen or prefillers, answerers, answer, situation, now_s)
 
-    def prefilled(self, route: Route, now_s: float) -> None:
+    def prefilled(self, route: Route, now_s: float, is_timely: bool = True) -> None:
         assert route.prefill_worker is not None
-        self._flights[route].note_first_token(now_s)
+        if is_timely:
+            self._flights[route].note_first_token(now_s)
         if not route.prefill_evicts_first:
             self._residency.add(route.prefill_worker, route.prompt)
         self.loads.charge(route, [Charge(route.worker, 0, route.prompt.tokens)], now_s)
 
-    def started(self, route: Route, now_s: float, is_first_token: bool = True) -> None:
-        """An answer that comes whole says nothing of when its first token was."""
+    def started(self, route: Route, now_s: float, is_timely: bool = True) -> None:
+        """Speeds are learnt only where `now_s` is truly that of a first token, which for a whole answer it is not."""
         flight = self._flights[route]
         flight.has_started = True
-        if is_first_token:
+        if is_timely:
             flight.note_first_token(now_s)
         self._sessions.note_start(route.session_id, route.turn, route.prompt, route.is_kept)
         if route.is_kept:
@@ -294,6 +295,7 @@ class Router:
                 load.queued_prefill_s(now_s),
                 load.context_tokens,
                 load.awaited_tokens,
+                load.awaited_requests,
                 sessions.get(name, 0),
                 live.get(name, 0),
                 spec.capacity_tokens,

@@ -130,6 +130,10 @@ class Calibration:
         """Our own workers say all that is needed of theirs."""
         card, given = target.server.model, self.model.model_path
         is_given = given != ModelSettings.model_path or not self.settings.url
+        if target.profile and is_given:
+            is_same = given.lower() in (card.id.lower(), (card.root or "").lower())
+            require(is_same or not self.settings.url, f"{target.url} serves {card.id}, and --model-path says {given}")
+        require(not target.profile or self.settings.tp_size == 1, f"--tp-size: {target.url} is ours, and has one rank")
         path = (
             given if is_given else next((each for each in (card.id, card.root) if each and find_config(each)), card.id)
         )

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from itertools import product
 from typing import Any, get_args
 
-from warmturn.common.errors import given_or, require
+from warmturn.common.errors import changed_flags, given_or, require
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, FleetSettings
 from warmturn.routing.settings import Mechanism, PolicyName
@@ -24,12 +24,20 @@ _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
 def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
     require(len(fleet.hosts) == 1, "plan lays out one pool of GPUs: give --gpu-budget in place of several [[hosts]]")
     host, given_policy = fleet.hosts[0], fleet.routing.policy
+    for flag in changed_flags(host) if host.is_open else ():
+        require(not flag.endswith("-gpu-ids"), f"{flag} needs the counts of workers, which plan would otherwise choose")
+        is_for_split = flag.startswith(("--prefill-", "--decode-"))
+        require(
+            not is_for_split or fleet.routing.mechanisms() != [Mechanism.PD_COLO], f"{flag} has no use under pd-colo"
+        )
     if fleet.routing.policy_weights:
         given_policy = fleet.routing.policy_name
     for mechanism in fleet.routing.mechanisms() or Mechanism:
         for counts, tp_sizes in dict.fromkeys(_splits(fleet, host, mechanism)):
             has_prefillers = counts[0] > 0 and mechanism is not Mechanism.PD_COLO
             policies = _POLICIES_WITH_PREFILLERS if has_prefillers else get_args(PolicyName)
+            if max(counts[0], counts[1] + counts[2]) == 1 and (has_prefillers or sum(counts) == 1):
+                policies = (fleet.routing.policy_name,)
             # Where nothing can move, the two mechanisms are one.
             moves = fleet.has_our_connector or (fleet.model.engine == "vllm" and fleet.model.host_bytes)
             if mechanism is Mechanism.KVCACHE_CENTRIC and not (has_prefillers or moves or fleet.routing.mechanism):
@@ -49,8 +57,11 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
 def fleet_of(base: Fleet, layout: Layout) -> Fleet:
     """As it would be launched."""
     mechanism = Mechanism(layout.mechanism)
-    changes = {
-        name: getattr(layout, name) for name in Layout.__struct_fields__ if name.endswith(("_workers", "_tp_size"))
+    changes = {f"{role}_workers": getattr(layout, f"{role}_workers") for role in ROLES}
+    changes |= {
+        name: getattr(layout, name)
+        for name in Layout.__struct_fields__
+        if name.endswith("_tp_size") and getattr(layout, name) > 1
     }
     absent = tuple(f"{role}_" for role in ROLES if not changes[f"{role}_workers"])
     unused: dict[str, Any] = {
@@ -79,11 +90,13 @@ def _splits(
     if host.prefill_workers is not None or host.decode_workers is not None or host.direct_workers:
         yield host.worker_counts, tuple(map(host.tp_size, ROLES))
         return
-    budget, given = host.gpu_budget, {host.tp_size(role) for role in ROLES} - {1}
-    sizes = sorted(given) or [size for size in _TP_SIZES if size <= budget and (size == 1 or not fleet.model.is_ours)]
+    budget = host.gpu_budget
+    usual = [size for size in _TP_SIZES if size <= budget and (size == 1 or not fleet.model.is_ours)]
+    sizes = {role: [given] if (given := getattr(host, f"{role}_tp_size")) else usual for role in ROLES}
     if mechanism is not Mechanism.PD_DISAGGREGATION:
-        yield from (((0, 0, min(budget // size, MAX_LOCAL_WORKERS)), (1, 1, size)) for size in sizes)
-    for share, prefill_tp, decode_tp in product(_PREFILL_SHARES.get(mechanism, ()), sizes, sizes):
+        fitting = (size for size in sizes["direct"] if size <= budget)
+        yield from (((0, 0, min(budget // size, MAX_LOCAL_WORKERS)), (1, 1, size)) for size in fitting)
+    for share, prefill_tp, decode_tp in product(_PREFILL_SHARES.get(mechanism, ()), sizes["prefill"], sizes["decode"]):
         prefillers = max(1, round(share * budget / prefill_tp))
         decoders = (budget - prefillers * prefill_tp) // decode_tp
         if decoders > 0 and prefillers + decoders <= MAX_LOCAL_WORKERS:

@@ -1,60 +1,45 @@
 """From a fleet as it would be launched to the same fleet as it is simulated."""
 
-import argparse
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import fmean
-from typing import NoReturn, get_args
+from typing import Any
 
 import msgspec
 
-from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.errors import changed_flags, require
+from warmturn.common.files import require_other_files
 from warmturn.cost.estimate import Precision
-from warmturn.cost.lookup import find_profile, is_calibration
+from warmturn.cost.lookup import bundled_device, find_profile, is_calibration, load_calibration
 from warmturn.cost.profile import CostProfile
 from warmturn.engine.limits import EngineLimits
 from warmturn.fleet.model import Fleet, roles_on
 from warmturn.fleet.settings import FleetSettings
 from warmturn.routing.model import Role, WorkerSpec
 from warmturn.routing.settings import Mechanism
+from warmturn.runs.server_arguments import read_server_arguments
 from warmturn.sim.fleet import FleetModel, WorkerModel
 from warmturn.trace.model import Trace
-from warmturn.wire.kv import PrefillOrder
 from warmturn.worker.page_layout import ELEMENT_BYTES
-from warmturn.worker.settings import BLOCK_TOKENS, DEFAULT_MODEL, WorkerSettings
+from warmturn.worker.settings import BLOCK_TOKENS, DEFAULT_MODEL, ModelSettings, SimulatedModelSettings, WorkerSettings
 
 # Longer blocks simulate faster, and the few tokens more that they recompute are lost in such prompts.
 _LONG_PROMPT_TOKENS, _LONG_BLOCK_TOKENS = 8192, 64
 _MAX_PAGES = 2**26
-_UNMODELLED = {
-    "expert parallelism": ("--enable-expert-parallel", "-ep", "--ep", "--expert-parallel", "--moe-a2a", "--enable-ep"),
-    "speculative decoding": ("--speculative", "--num-speculative", "-sc"),
-    "pipeline parallelism": ("--pipeline-parallel", "--pp-size", "-pp"),
-    "data parallelism within a server": ("--data-parallel", "--dp", "-dp", "--enable-dp"),
-    "context parallelism": ("--decode-context-parallel", "--prefill-context-parallel", "-dcp", "-pcp"),
-}
+_AGENT_MODEL, _ITS_HARDWARE = "Qwen/Qwen3-Coder-30B-A3B-Instruct", "h200"
 
 
-class _ServerArguments(argparse.ArgumentParser):
-    """Those of a worker's extra arguments that the simulation has a use for, in each engine's spelling."""
-
-    def __init__(self) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
-        self.add_argument("--max-step-tokens", "--max-num-batched-tokens", "--chunked-prefill-size", type=_count)
-        self.add_argument("--max-running-requests", "--max-num-seqs", type=_count)
-        self.add_argument("--max-model-len", "--context-length", type=_count)
-        self.add_argument("--max-cache-tokens", "--max-total-tokens", type=_count)
-        self.add_argument("--prefill-order", choices=get_args(PrefillOrder), default="arrival")
-        self.add_argument("--quantization", choices=["fp8"])
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"the cost model cannot follow --extra-server-args: {message}")
-
-
-def _count(text: str) -> int:
-    require(
-        text.isdecimal() and 0 < len(text) < 13 and int(text) > 0, f"--extra-server-args: {text!r} is no count above 0"
-    )
-    return int(text)
+def settle_model(fleet: Fleet, fleet_file: Path | None, *outputs: Path | None) -> Fleet:
+    """With the model that is to be simulated, where none was named."""
+    model, calibration = fleet.model, fleet.model.hardware if is_calibration(fleet.model.hardware) else None
+    for output in filter(None, outputs):
+        require_other_files(output, fleet_file, Path(calibration) if calibration else None)
+    settled: dict[str, Any] = asdict(model)
+    if calibration and model.model_path in (SimulatedModelSettings.model_path, DEFAULT_MODEL):
+        settled["model_path"] = load_calibration(calibration).model
+    elif model.model_path == SimulatedModelSettings.model_path:
+        settled |= {"model_path": _AGENT_MODEL, "hardware": model.hardware or _ITS_HARDWARE}
+    return replace(fleet, model=ModelSettings(**settled))
 
 
 def block_tokens_for(trace: Trace) -> int:
@@ -80,32 +65,31 @@ def flags_without_effect(fleet: Fleet) -> list[str]:
     groups = (fleet.model, fleet.engine, *fleet.hosts)
     idle = ("-port", "-ids", "-host", "-parser", "-name", "-device", "-command", "-weights", "-code", "-rdma")
     named = [flag for group in groups for flag in changed_flags(group) if any(part in flag for part in idle)]
+    named += ["--dtype"] * (fleet.model.dtype != "auto" and is_calibration(fleet.model.hardware))
     extra = [host.extra_arguments(role) for host in fleet.hosts for role in Role]
-    unread = [
-        word for words in extra for word in _ServerArguments().parse_known_args(words)[1] if word.startswith("--")
-    ]
+    unread = [flag for words in extra for flag in read_server_arguments(words, fleet.model.engine).passed_over]
     return sorted({*(flag for flag in named if flag != "--host-cache-bytes"), *unread})
 
 
 def _worker(
     fleet: Fleet, host: FleetSettings, role: Role, tp_size: int, block_tokens: int
 ) -> tuple[CostProfile, EngineLimits]:
-    model, words = fleet.model, host.extra_arguments(role)
-    for feature, starts in _UNMODELLED.items():
-        for word in (word for word in words if word.replace("_", "-").startswith(starts)):
-            raise UsageError(f"the cost model does not know {feature}, which {word.partition('=')[0]} turns on")
-    told, kv_dtype = _ServerArguments().parse_known_args(words)[0], fleet.engine.kv_cache_dtype
+    model, kv_dtype = fleet.model, fleet.engine.kv_cache_dtype
+    told = read_server_arguments(host.extra_arguments(role), model.engine)
     activations = ELEMENT_BYTES.get(model.dtype, 2)
     kv_bytes = (
         1 if kv_dtype.startswith(("fp8", "int8")) else ELEMENT_BYTES.get(kv_dtype, activations * (kv_dtype == "auto"))
     )
     require(kv_bytes > 0, f"the cost model knows 16- and 8-bit KV, not --kv-cache-dtype {kv_dtype}")
-    model_path = None if is_calibration(model.hardware) and model.model_path == DEFAULT_MODEL else model.model_path
     precision = Precision(activations, 1 if told.quantization else activations, kv_bytes)
-    profile = find_profile(model.hardware, model_path, precision, tp_size, model.link_gb_per_s)
-    profile = msgspec.structs.replace(profile, context_tokens=told.max_model_len or profile.context_tokens)
+    profile = find_profile(model.hardware, model.model_path, precision, tp_size, model.link_gb_per_s)
+    profile = msgspec.structs.replace(profile, context_tokens=told.context_tokens or profile.context_tokens)
     block_tokens = profile.block_tokens or block_tokens
     page_bytes = block_tokens * profile.kv_bytes_per_token * profile.kv_copies
+    require(
+        is_calibration(model.hardware) or model.cache_bytes(0) <= tp_size * bundled_device(model.hardware).memory_bytes,
+        f"--kv-cache-bytes {model.kv_cache_bytes} is more than {tp_size} {profile.hardware} has",
+    )
     page_count = model.cache_bytes(profile.cache_bytes) // page_bytes
     limits = EngineLimits(
         page_count=min(page_count, told.max_cache_tokens // block_tokens) if told.max_cache_tokens else page_count,
@@ -119,7 +103,7 @@ def _worker(
     require(limits.capacity_tokens > 0, "the KV cache cannot hold one request: raise --kv-cache-bytes or the TP size")
     require(
         max(limits.page_count, limits.host_page_count) <= _MAX_PAGES,
-        f"a simulated cache has at most {_MAX_PAGES} pages",
+        f"a simulated cache has at most {_MAX_PAGES} pages, and {model.hardware or 'this one'} would have more",
     )
     return profile, limits
 

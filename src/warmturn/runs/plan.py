@@ -14,7 +14,7 @@ from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import PrintSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.report.page import write_plan_page
-from warmturn.report.progress import progress
+from warmturn.report.progress import note, progress
 from warmturn.routing.settings import Mechanism
 from warmturn.runs.layouts import fleet_of, layouts_of
 from warmturn.runs.modelling import block_tokens_for, model_fleet
@@ -46,8 +46,8 @@ class Planning:
             require_other_files(path, settings.trace, settings.output, None if path is page else page)
             prepare_to_write(path)
         trace = trace_to_simulate(settings.trace, settings.output, self.load.seed)
-        note_flags_without_effect(self.fleet)
         ranking = self.of(trace)
+        note_flags_without_effect(self.fleet)
         if settings.output and page:
             write_json(settings.output, ranking)
             write_plan_page(ranking, page)
@@ -116,17 +116,21 @@ class Planning:
                 + "; built-in workers have one rank, so give --engine vllm"
                 * ("raise the TP" in cause and self.fleet.model.is_ours)
             )
+        for cause in dict.fromkeys(refusals):
+            note(f"Left out: {cause}.")
         too_long = {fleet.context_tokens: fleet for fleet in fleets.values()}
         counts = {context: _too_long(trace, fleet) for context, fleet in too_long.items()}
         require(
-            min(counts.values()) < len(trace.requests), f"every turn is longer than the context of {max(counts)} tokens"
+            min(counts.values()) < len(trace.requests),
+            f"every turn is longer than the context of {max(counts)} tokens: "
+            "give a --model-path with a longer one, or a --length-scale",
         )
         most = min(counts.values()) + _MOST_SKIPPED_SHARE * len(trace.requests)
         return {layout: fleet for layout, fleet in fleets.items() if counts[fleet.context_tokens] <= most}
 
     def _to_launch(self, ranking: Ranking) -> Fleet:
         fleet = fleet_of(self.fleet, ranking.candidates[0])
-        model = replace(fleet.model, model_path=ranking.settings["model"])
+        model = fleet.model
         return replace(
             fleet, model=model if model.engine == "timed" else replace(model, hardware=None, link_gb_per_s=None)
         )

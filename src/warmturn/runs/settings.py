@@ -79,7 +79,8 @@ class PlanSettings:
         require(
             0 < self.attainment < 1, f"--attainment is a share between 0 and 1, such as 0.9, not {self.attainment:g}"
         )
-        require_positive(self, "screen_turns", "confirm_turns", "seeds", "jobs")
+        require_positive(self, "seeds", "jobs")
+        require(min(self.screen_turns, self.confirm_turns) >= 50, "--screen-turns and --confirm-turns are at least 50")
         require(
             self.output is None or self.output.suffix != ".html",
             f"{self.output} is where the page goes: name a .json file",

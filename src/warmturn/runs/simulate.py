@@ -36,10 +36,10 @@ class SimulatedRun:
     def run(self) -> Run:
         output = self.settings.output
         trace = trace_to_simulate(self.settings.trace, output, self.load.seed)
+        run = self.of(trace)
         note_flags_without_effect(self.fleet)
         if not trace.has_common_clock and self.load.session_rate is None and self.load.pace:
-            note("This trace has no common clock, so all its sessions start at once. --session-rate spreads them.")
-        run = self.of(trace)
+            note("This trace has no common clock, so all its sessions started at once. --session-rate spreads them.")
         if output:
             write_lines(output, run.records)
             write_json(summary_path(output), run.summary)

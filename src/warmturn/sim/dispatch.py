@@ -94,7 +94,7 @@ class Dispatcher:
 
     def _hand_off(self, turn: Turn, hold_id: str, report: LegReport) -> None:
         turn.legs.append(report)
-        self.router.prefilled(turn.route, self._agenda.now_s)
+        self.router.prefilled(turn.route, self._agenda.now_s, is_timely=not turn.is_free)
         self._answer(turn, self.workers[turn.route.prefill_worker or ""], hold_id, drops_source=False)
 
     def _answer(self, turn: Turn, source: VirtualWorker | None, hold_id: str | None, drops_source: bool) -> None:
@@ -110,7 +110,7 @@ class Dispatcher:
 
     def _start(self, turn: Turn) -> None:
         turn.first_token_s = self._agenda.now_s
-        self.router.started(turn.route, turn.first_token_s)
+        self.router.started(turn.route, turn.first_token_s, is_timely=not turn.is_free)
 
     def _end(self, turn: Turn, report: LegReport) -> None:
         turn.legs.append(report)

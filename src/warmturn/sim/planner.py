@@ -155,7 +155,7 @@ class Planner:
 
 
 def _pruned(estimates: dict[Layout, float]) -> dict[Layout, float]:
-    """Each mechanism keeps its best split with each policy. Other splits are tried with the policy that adapts."""
+    """Each mechanism keeps its best split with each policy. So do those that come close."""
     groups: dict[tuple[str, str, bool, bool], list[Layout]] = {}
     for layout in sorted(estimates, key=lambda each: -estimates[each]):
         groups.setdefault(
@@ -167,11 +167,10 @@ def _pruned(estimates: dict[Layout, float]) -> dict[Layout, float]:
             ),
             [],
         ).append(layout)
-    has_one_policy = len({layout.policy for layout in estimates}) == 1
     return {
         layout: estimates[layout]
-        for (_, policy, *_), layouts in groups.items()
-        for layout in layouts[: _MOST_SPLITS if policy == "cost" or has_one_policy else 1]
+        for layouts in groups.values()
+        for layout in layouts[:_MOST_SPLITS]
         if 0 < estimates[layouts[0]] <= _SPLITS_WITHIN * estimates[layout]
     }
 

@@ -1,5 +1,6 @@
 """What `plan` finds, as it is written to a file."""
 
+from collections import Counter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -28,7 +29,10 @@ class Layout(Struct, frozen=True, kw_only=True):
             (self.decode_workers, "D", self.decode_tp_size),
             (self.direct_workers, " direct", self.direct_tp_size),
         )
-        return " + ".join(f"{count}{role}" + f" TP{tp}" * (tp > 1) for count, role, tp in roles if count)
+        counts = Counter[str]()
+        for count, role, tp_size in roles:
+            counts[(" direct" if self.mechanism == "pd-colo" else role) + f" TP{tp_size}" * (tp_size > 1)] += count
+        return " + ".join(f"{count}{kind}" for kind, count in counts.items() if count)
 
 
 class Ranked(Layout, frozen=True, kw_only=True):

@@ -99,6 +99,12 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SimulatedModelSettings(ModelSettings):
+    model_path: str = "auto"
+    """A folder, a config.json or a bundled shape. `auto` is a calibration's model, or else Qwen3-Coder-30B-A3B."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
     host: str = "127.0.0.1"
     """The address of every listener."""

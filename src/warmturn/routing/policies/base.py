@@ -26,8 +26,9 @@ class Candidate(Struct, frozen=True, gc=False):
     queued_prefill_s: float
     # The prompts of its requests in flight, which every decode step reads.
     context_tokens: int
-    # Of those, the ones that are still with a prefill worker.
+    # Of those tokens and requests, the ones that are still with a prefill worker.
     awaited_tokens: int
+    awaited_requests: int
     sessions: int
     # The prompts of the other sessions whose home it is, and that are likely to come back.
     live_tokens: int

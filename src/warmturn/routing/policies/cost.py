@@ -20,7 +20,9 @@ _PRESSURE_POWER, _MOST_FULLNESS = 16, 1.1
 class Cost(Policy):
     # Times the turn's own seconds: in the queue, and pulling, which holds up other pulls too.
     queue: float = 1.2
-    pull: float = 5.0
+    pull: float = 4.0
+    # Times a pull's seconds and its share of a loss. On a slow link, the pull alone makes a turn late.
+    long_pull: float = 30.0
     # Times its prefill's seconds, for each request that this stalls.
     stall: float = 2.5
     # In losses: for a cache full of live sessions, and more steeply for one that is about to evict them.
@@ -46,7 +48,9 @@ class Cost(Policy):
         return least(candidates, [self._prefill_there_s(each, situation) for each in candidates])
 
     def skips_prefiller(self, worker: Candidate, situation: Situation) -> bool:
-        return self._prefill_there_s(worker, situation, worker.requests) <= self._prefill_elsewhere_s(worker, situation)
+        return self._prefill_there_s(worker, situation, _running_requests(worker)) <= self._prefill_elsewhere_s(
+            worker, situation
+        )
 
     def _price_s(self, worker: Candidate, situation: Situation) -> float:
         fullness = (worker.live_tokens + situation.prompt_tokens) / (worker.total_capacity_tokens or float("inf"))
@@ -54,7 +58,7 @@ class Cost(Policy):
         running_tokens = worker.context_tokens - worker.awaited_tokens
         if running_tokens and 0 < worker.capacity_tokens < running_tokens + situation.prompt_tokens:
             losses += self.overflow
-        prefill_s = self._prefill_there_s(worker, situation, worker.requests)
+        prefill_s = self._prefill_there_s(worker, situation, _running_requests(worker))
         if situation.prefiller:
             prefill_s = min(prefill_s, self._prefill_elsewhere_s(worker, situation))
         return prefill_s + losses * situation.speeds.loss_s
@@ -68,8 +72,13 @@ class Cost(Policy):
     def _prefill_there_s(self, worker: Candidate, situation: Situation, stalled_requests: int = 0) -> float:
         speeds, pulled = situation.speeds, worker.pullable_tokens
         prefill_s = speeds.prefill_s(worker.cached_tokens + pulled, worker.uncached_tokens - pulled)
-        fetch_s = self.pull * speeds.pull_s(pulled) + speeds.restore_s(worker.host_tokens)
+        pull_s = speeds.pull_s(pulled)
+        fetch_s = (self.pull + self.long_pull * pull_s / speeds.loss_s) * pull_s + speeds.restore_s(worker.host_tokens)
         return self.queue * worker.queued_prefill_s + fetch_s + prefill_s * (1 + self.stall * stalled_requests)
+
+
+def _running_requests(worker: Candidate) -> int:
+    return worker.requests - worker.awaited_requests
 
 
 def _alike_in_cache(candidates: Sequence[Candidate]) -> list[Candidate]:

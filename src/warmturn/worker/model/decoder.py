@@ -32,8 +32,10 @@ class Decoder:
         residual = torch.zeros_like(update)
         for layer in self._layers:
             update = layer.mixer(add_and_norm(residual, update, layer.mixer_norm, epsilon), context)
+            if layer is self._layers[-1]:
+                # From here on the other rows lead to nothing.
+                residual, update = residual.index_select(0, last_rows), update.index_select(0, last_rows)
             update = layer.mlp(add_and_norm(residual, update, layer.mlp_norm, epsilon), self._operations)
-        residual, update = residual.index_select(0, last_rows), update.index_select(0, last_rows)
         return self._head(add_and_norm(residual, update, self._final_norm, epsilon))
 
 
