@@ -122,10 +122,9 @@ async def soak(server, url, scripts, minutes):
             each["requests_in_flight"] for each in (await get(http, f"{url}/workers"))["workers"]
         )
     for name, sizes in zip(("router", "worker"), zip(*sizes_mb, strict=True), strict=False):
-        print(
-            f"The {name} holds {sizes[len(sizes) // 3]:.0f} MB after a third of the run, and {sizes[-1]:.0f} MB at its end"
-        )
-        outcomes["GROWN processes"] += sizes[-1] - sizes[len(sizes) // 3] > MOST_GROWTH_MB
+        settled_mb = sizes[len(sizes) // 3]
+        print(f"The {name} holds {settled_mb:.0f} MB after a third of the run, and {sizes[-1]:.0f} MB at its end")
+        outcomes["GROWN processes"] += sizes[-1] - settled_mb > MOST_GROWTH_MB
     for outcome, count in sorted(outcomes.items()):
         print(f"{count:8} {outcome}")
     return int(any(count and outcome[0].isupper() for outcome, count in outcomes.items()))

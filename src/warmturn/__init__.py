@@ -1,7 +1,7 @@
 """KV-cache-centric serving for agent workloads.
 
 The command line, the HTTP routes and the file formats are the public interface. Of the Python names, only
-those here, in `warmturn.connector` and in `warmturn.vllm` are public. The rest may change in any release.
+those here and in `warmturn.api`, `warmturn.connector` and `warmturn.vllm` are public. The rest may change.
 """
 
 __version__ = "0.1.0"

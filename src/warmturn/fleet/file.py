@@ -152,6 +152,15 @@ def _field(key: str) -> str:
     return key.strip(" \t\"'[]-").lower().replace("-", "_")
 
 
+def settings_from(options: dict[str, Any], *groups: type) -> list[Any]:
+    """One of each group, from values that are named and typed as in a fleet file."""
+    types = [get_type_hints(group) for group in groups]
+    typed = _typed(options, {name: kind for each in types for name, kind in each.items()})
+    return [
+        group(**{name: typed[name] for name in typed.keys() & own}) for group, own in zip(groups, types, strict=True)
+    ]
+
+
 def _typed(table: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
     typed = {}
     for key, value in table.items():
@@ -176,6 +185,7 @@ def _as_flag_takes_it(field: str, value: Any, kind: Any) -> Any:
     if field.endswith("_bytes") and type(value) is int:
         return str(value)
     is_choice = any(get_origin(each) is Literal for each in (kind, *get_args(kind))) or field == "device"
+    is_choice |= field == "policy" and ":" not in str(value)
     return value.strip().lower() if is_choice and isinstance(value, str) else value
 
 

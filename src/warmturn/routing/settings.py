@@ -3,18 +3,17 @@
 import re
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from warmturn.common.errors import UsageError, flag_name, given_or, require, require_not_negative, require_positive
-from warmturn.routing.policies.base import Policy
-from warmturn.routing.policies.catalogue import make_policy
+
+if TYPE_CHECKING:
+    from warmturn.routing.policies.base import Policy
 
 DEFAULT_DIRECT_MAX_UNCACHED_TOKENS = 2048
 
 # The flags of one mechanism.
 _KVCACHE = "kvcache_"
-
-PolicyName = Literal["cost", "default", "sticky", "kv-aware", "cache-aware", "lmetric", "dynamo-kv", "least-ttft"]
 
 
 class Mechanism(StrEnum):
@@ -50,8 +49,9 @@ class RoutingSettings:
     mechanism: tuple[str, ...] = ()
     """pd-disaggregation, pd-colo or kvcache-centric (the default).
     `benchmark-live` takes several, and runs all three unless told."""
-    policy: PolicyName | None = None
-    """How workers are chosen. Unless told it is `cost`, which prices each in seconds. `default` is round robin."""
+    policy: str | None = None
+    """cost (unless told), default (round robin), sticky, kv-aware, cache-aware, lmetric, dynamo-kv, least-ttft,
+    or module:Class for one of your own."""
     policy_weights: str | None = None
     """Other values for the policy's constants, such as `load-gap=8,least-match=0.5`."""
     kvcache_direct_max_uncached_tokens: int | None = None
@@ -95,7 +95,8 @@ class RoutingSettings:
             "backpressure_max_pause_s",
         )
         require_positive(self, "kvcache_seed_min_turn_id")
-        self.new_policy()
+        if self.policy or self.policy_weights:
+            self.new_policy()
         may_seed = Mechanism.KVCACHE_CENTRIC in (self.mechanisms() or list(Mechanism))
         for name, value in self.given().items():
             flag = flag_name(name)
@@ -124,14 +125,17 @@ class RoutingSettings:
         return named[0] if named else Mechanism.KVCACHE_CENTRIC
 
     @property
-    def policy_name(self) -> PolicyName:
+    def policy_name(self) -> str:
         return self.policy or "cost"
 
     @property
     def prices_prefills(self) -> bool:
         return self.policy_name == "cost" and self.kvcache_direct_max_uncached_tokens is None
 
-    def new_policy(self) -> Policy:
+    def new_policy(self) -> "Policy":
+        # It brings NumPy, which would double the time that `--help` takes.
+        from warmturn.routing.policies.catalogue import make_policy
+
         weights = {}
         for pair in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", self.policy_weights or ""))):
             found = re.fullmatch(r"([\w-]+)=(\d{1,12}(?:\.\d*)?|\.\d+)", pair)

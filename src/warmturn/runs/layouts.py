@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 from warmturn.common.errors import changed_flags, given_or, require
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, FleetSettings
-from warmturn.routing.settings import Mechanism, PolicyName
+from warmturn.routing.policies.catalogue import POLICIES
+from warmturn.routing.settings import Mechanism
 from warmturn.sim.ranking import Layout
 
 _TP_SIZES = (1, 2, 4, 8)
@@ -35,7 +36,7 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
     for mechanism in fleet.routing.mechanisms() or Mechanism:
         for counts, tp_sizes in dict.fromkeys(_splits(fleet, host, mechanism)):
             has_prefillers = counts[0] > 0 and mechanism is not Mechanism.PD_COLO
-            policies = _POLICIES_WITH_PREFILLERS if has_prefillers else get_args(PolicyName)
+            policies = _POLICIES_WITH_PREFILLERS if has_prefillers else tuple(POLICIES)
             if max(counts[0], counts[1] + counts[2]) == 1 and (has_prefillers or sum(counts) == 1):
                 policies = (fleet.routing.policy_name,)
             # Where nothing can move, the two mechanisms are one.

@@ -1,5 +1,6 @@
 """`benchmark-live` in virtual time."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class SimulatedRun:
     def run(self) -> Run:
         output = self.settings.output
         trace = trace_to_simulate(self.settings.trace, output, self.load.seed)
-        run = self.of(trace)
+        run = self.of(trace, shows_progress=True)
         note_flags_without_effect(self.fleet)
         if not trace.has_common_clock and self.load.session_rate is None and self.load.pace:
             note("This trace has no common clock, so all its sessions started at once. --session-rate spreads them.")
@@ -45,11 +46,12 @@ class SimulatedRun:
             write_json(summary_path(output), run.summary)
         return run
 
-    def of(self, trace: Trace) -> Run:
+    def of(self, trace: Trace, shows_progress: bool = False) -> Run:
         workload, mechanism = prepare_workload(trace, self.load), self.fleet.routing.only_mechanism()
         model = model_fleet(self.fleet, mechanism, block_tokens_for(workload.trace), workload.length_scale)
         label, records = self.settings.label or f"{mechanism}, {model.routing.policy_name}", list[Record]()
-        with progress(label, len(workload.trace.requests), "turns") as show:
+        bar = progress(label, len(workload.trace.requests), "turns") if shows_progress else nullcontext(lambda _: None)
+        with bar as show:
 
             def keep(record: Record) -> None:
                 records.append(record)

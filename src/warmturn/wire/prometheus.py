@@ -13,7 +13,7 @@ class MetricsPage:
         wanted = "\n".join(line for line in self._lines if line.startswith(names))
         try:
             families = list(text_string_to_metric_families(wanted))
-        except ValueError:
+        except (ValueError, OverflowError):
             return []
         return [sample for family in families for sample in family.samples if sample.name in names]
 
