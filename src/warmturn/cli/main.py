@@ -1,5 +1,6 @@
 """The entry point: logging, and failures as one line and an exit status."""
 
+import errno
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,11 @@ from warmturn.common.errors import EXIT_BAD_USAGE, EXIT_FAILED, EXIT_INTERRUPTED
 from warmturn.common.network import allow_many_connections
 
 log = logging.getLogger("warmturn")
+
+_ADVICE = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), ": free some space, or write to another disk") | {
+    errno.EROFS: ": name a folder that you may write to",
+    errno.EACCES: ": change its permissions, or name another",
+}
 
 
 def main() -> NoReturn:
@@ -30,7 +36,8 @@ def run(arguments: Sequence[str]) -> int:
     except (CycloptsError, UsageError) as error:
         return _fail(" ".join(line.strip() for line in str(error).splitlines()), EXIT_BAD_USAGE)
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), EXIT_BAD_USAGE)
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        return _fail(cause + _ADVICE.get(error.errno or 0, ""), EXIT_BAD_USAGE)
     except RunError as error:
         return _fail(str(error), EXIT_FAILED)
     except KeyboardInterrupt:

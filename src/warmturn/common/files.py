@@ -18,6 +18,8 @@ def require_other_files(output: Path, *inputs: Path | None) -> None:
 def prepare_to_write(path: Path) -> None:
     require(not path.exists() or path.is_file(), f"{path} is not a regular file: name a file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
+    # Now, and not after a run of many minutes.
+    require(os.access(path.parent, os.W_OK), f"{path.parent} cannot be written to: name a folder that you may write to")
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -26,6 +28,8 @@ def write_whole(path: Path, content: bytes) -> None:
     try:
         draft.write_bytes(content)
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 

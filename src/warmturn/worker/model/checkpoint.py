@@ -1,5 +1,6 @@
 """Where a model's configuration and weights come from: a checkpoint, or a seeded generator."""
 
+import logging
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,6 +29,8 @@ def fetch(model_path: str, with_weights: bool) -> Path:
     if Path(model_path).is_dir():
         return Path(model_path)
     require(not Path(model_path).exists(), f"{model_path} is a file: name its folder, or add --random-weights")
+    # It would print each of its retries twice.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         folder = Path(cached_file(model_path, "config.json") or "").parent
         for name in _CHECKPOINT_FILES if with_weights else ():
@@ -39,7 +42,10 @@ def fetch(model_path: str, with_weights: bool) -> Path:
     except Exception as error:
         # The hub's client raises a dozen unrelated types, its HTTP library's among them.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise UsageError(f"{model_path} is not a folder, and the model hub did not supply it: {cause}") from error
+        raise UsageError(
+            f"{model_path} is not a folder, and the model hub did not supply it: {cause} "
+            "Check the name and the network, or name a folder, or give a bundled shape with --random-weights"
+        ) from error
 
 
 def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
