@@ -38,11 +38,11 @@ def load_trace(path: str | PathLike[str]) -> Trace:
 
 
 def simulate(trace: Trace, *, policy: str | type[Policy] = "cost", **options: str | float | bool | None) -> Run:
-    """As the `simulate` command. `options` are its flags, such as `direct_workers=8` or `hardware="h200"`."""
+    """As the `simulate` command. `options` are the flags of its option groups, such as `direct_workers=8`."""
     given = {name: value for name, value in options.items() if value is not None}
-    model, engine, host, routing, steady, targets = settings_from(
+    model, engine, host, routing, load_settings, targets = settings_from(
         given | {"policy": policy if isinstance(policy, str) else enlist(policy)},
         *(SimulatedModelSettings, EngineSettings, FleetSettings, RoutingSettings, LoadSettings, TargetSettings),
     )
-    fleet = settle_model(describe_fleet(None, model, engine, host, routing, is_simulated=True), None)
-    return SimulatedRun(settings=SimulateSettings(), fleet=fleet, load=steady, targets=targets).of(trace)
+    fleet = settle_model(describe_fleet(None, model, engine, host, routing, is_simulated=True))
+    return SimulatedRun(settings=SimulateSettings(), fleet=fleet, load=load_settings, targets=targets).of(trace)

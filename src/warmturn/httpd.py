@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from warmturn.common.network import BACKLOG
 from warmturn.wire import sse
 from warmturn.wire.bodies import MAX_BODY_BYTES, body_too_large
 from warmturn.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _SHUTDOWN_GRACE_S = 1.0
 
 
@@ -56,7 +56,7 @@ async def serving(
     )
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
         yield
     finally:
         await runner.cleanup()

@@ -166,3 +166,11 @@ def test_a_short_prompt_can_pass_a_long_one_until_that_has_waited_long_enough(or
     assert step_once(engine, 1.0)[0][0] is requests[first]
     engine.submit(requests["later"], 99.0)
     assert step_once(engine, 100.0)[0][0] is requests["long"]
+
+
+def test_a_worker_whose_step_is_full_of_decodes_reports_no_room():
+    engine = new_engine(max_step_tokens=2)
+    for name in "ab":
+        engine.submit(new_request(name), 0.0)
+    engine.admit(0.0)
+    assert not engine.admission("s", 4, lambda tokens: 0.0).has_room

@@ -86,7 +86,7 @@ def test_vllm_is_calibrated_from_outside(tmp_path):
     file = tmp_path / "profile.json"
     with served(tmp_path, "nixl", is_pair=False) as fleet:
         # Only a description, which decides how often each head's KV is kept.
-        succeed("calibrate", "--url", fleet.direct.url, "--tp-size", 9, "--longest-s", 1, "--output", file)
+        succeed("calibrate", "--url", fleet.direct.url, "--tp-size", 9, "--longest-s", 6, "--output", file)
     profile = json.loads(file.read_text())
     assert (profile["origin"], profile["tp_size"], profile["kv_copies"]) == ("measured on vllm", 9, 3)
     assert (profile["kv_bytes_per_token"], profile["block_tokens"]) == (46_080, 128)

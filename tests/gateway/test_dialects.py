@@ -239,3 +239,13 @@ def test_sglang_is_not_given_a_session_twice(host):
     for body in (CHAT, CHAT | {"session_params": {"id": "theirs"}}):
         call(f"{router.url}/generate", body, {"x-session-id": "s"})
     assert [body.get("session_id") for body in worker.bodies] == ["s", None]
+
+
+def test_tokens_are_counted_by_any_worker_that_is_up(host):
+    workers = [engine(host, "vllm", {"input_tokens": 7}) for _ in range(2)]
+    router = host.router(direct=workers, health_interval_s=3600)
+    workers[0].stop()
+    assert call(f"{router.url}/v1/messages/count_tokens", {"messages": []}).json == {"input_tokens": 7}
+    assert workers[1].bodies == [{"messages": []}]
+    workers[1].stop()
+    assert call(f"{router.url}/v1/messages/count_tokens", {}).status == 503

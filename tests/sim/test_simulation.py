@@ -115,6 +115,7 @@ def test_a_steady_load_is_as_busy_in_its_first_half_as_in_its_second(tmp_path):
     halves = Counter(each["sent_s"] // 200 for each in records)
     assert halves == pytest.approx(dict.fromkeys((0, 1), 200 * 600 / 3600 * 20), rel=0.25)
     assert min(each["cached_tokens"] for each in records if each["turn"] > 1) > 0
+    succeed("profile", "--trace", flags[1], "--metrics", tmp_path / "run")
     cold, _ = run_command(tmp_path, *flags, "--steady-s", 400, "--warm-up-s", 0)
     assert min(each["cached_tokens"] for each in cold if each["turn"] > 1) == 0
 

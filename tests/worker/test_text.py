@@ -14,7 +14,7 @@ from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.detokenizer import Detokenizer
 from warmturn.worker.markers import MarkerScanner
 from warmturn.worker.tokenizer import ByteTokenizer
-from warmturn.worker.tool_calls import ToolCallParser, ToolFormat
+from warmturn.worker.tool_calls import ToolCallParser, ToolFormat, tool_format_of
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 TEMPLATE = (
@@ -110,3 +110,8 @@ def test_a_models_tool_calls_reach_the_official_client(host, tmp_path, marker, p
     assert worker.core.model.tokenizer.decode(tokens, False) == expected
     replaced = {"messages": history, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
     assert call(f"{worker.url}/tokenize", replaced).status == 400
+
+
+def test_calls_in_xml_are_not_taken_for_json():
+    assert tool_format_of("tools <tool_call>{}</tool_call>") is ToolFormat.TAGGED_JSON
+    assert tool_format_of("tools <tool_call><function=name></function></tool_call>") is None

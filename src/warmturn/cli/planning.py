@@ -25,11 +25,12 @@ def simulate(
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.modelling import settle_model
+    from warmturn.runs.modelling import require_other_than_fleet, settle_model
     from warmturn.runs.simulate import SimulatedRun
 
     fleet = describe_fleet(fleet_file, model, engine, workers, routing, is_simulated=True)
-    fleet = settle_model(fleet, fleet_file, settings.output)
+    require_other_than_fleet(fleet, fleet_file, settings.output)
+    fleet = settle_model(fleet)
     print_exhibits([run_exhibit([SimulatedRun(settings=settings, fleet=fleet, load=load, targets=targets).run()])])
     if settings.output:
         print(f"\nRecords: {settings.output}")
@@ -51,11 +52,12 @@ def plan(
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.plans import plan_exhibit, text_chart
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.modelling import settle_model
+    from warmturn.runs.modelling import require_other_than_fleet, settle_model
     from warmturn.runs.plan import Planning
 
     fleet = describe_fleet(fleet_file, model, engine, workers, routing, list(Mechanism), is_simulated=True)
-    fleet = settle_model(fleet, fleet_file, settings.output, settings.write_fleet)
+    require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
+    fleet = settle_model(fleet)
     ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
     print_exhibits([plan_exhibit(ranking)])
     print(f"\n{text_chart(ranking)}")

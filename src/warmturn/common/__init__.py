@@ -1,1 +1,1 @@
-"""Helpers that belong to no one room. Private."""
+"""Helpers that several packages share. Private."""

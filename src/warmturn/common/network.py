@@ -15,14 +15,14 @@ ALL_ADDRESSES = frozenset({"0.0.0.0", "::"})
 # vLLM and SGLang close idle connections after 5 s, and a request sent at that moment would be lost.
 ENGINE_KEEP_ALIVE_S = 3.0
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _KEEPALIVE_PROBE_S = 15
 
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
@@ -91,3 +91,10 @@ def give_up_on_silence(connection: socket.socket, limit_s: int) -> socket.socket
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_PROBE_S)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limit_s)
     return connection
+
+
+def is_ip_address(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False

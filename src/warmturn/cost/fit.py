@@ -51,7 +51,7 @@ def fit_step_times(estimate: StepTimes, points: Sequence[Point], step_tokens: in
 
 
 def cross_validate(estimate: StepTimes, points: Sequence[Point], step_tokens: int) -> list[Point]:
-    """Each point with what a fit to four fifths of the others makes of it."""
+    """Each point with what a fit to the other four fifths makes of it."""
     fits = [
         fit_step_times(estimate, [each for index, each in enumerate(points) if index % _FOLDS != fold], step_tokens)
         for fold in range(_FOLDS)

@@ -201,7 +201,10 @@ def kv_elements_per_token(config: dict[str, Any]) -> int | None:
     config = text_config(config)
     if "kv_lora_rank" in config or set(config.get("layer_types") or ()) - {"full_attention"}:
         return None
-    shape = msgspec.convert(config, ModelShape)
+    try:
+        shape = msgspec.convert(config, ModelShape)
+    except msgspec.ValidationError:
+        return None
     return None if shape.recurrent_layers else shape.kv_elements_per_token
 
 

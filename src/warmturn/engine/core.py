@@ -6,7 +6,7 @@ runs the step, and reports each back. The worker does so in real time and a simu
 - Admission is by priority, then arrival, and reserves pages for the whole prompt.
 - Each step serves every decode first and fills the rest of its budget with prefill chunks. Those go in the same
   order, or shortest first, with a long prompt gaining as it waits.
-- When a decode finds no page, the last request in that order gives its pages back and waits again.
+- When a decode finds no page, the last request by priority and arrival gives its pages back and waits again.
 - Pages that a step or a fetch may write stay with their request until it is reported back, even after an abort.
 """
 
@@ -53,9 +53,7 @@ class Engine:
         """Let in the requests that fit, and return the pulls to start. A step may be running meanwhile."""
         self.tiers.holds.expire(now_s)
         pulls = []
-        while self._waiting and len(self._admitted) < min(
-            self.limits.max_running_requests, self.limits.max_step_tokens
-        ):
+        while self._waiting and len(self._admitted) < self.limits.max_admitted_requests:
             request = self._waiting[0]
             if not self._memory.reserve(request, len(self._admitted)):
                 break
@@ -157,7 +155,7 @@ class Engine:
         """`backlog_s` is how long so many tokens take to prefill."""
         load, block_tokens = self.load(), self.limits.block_tokens
         available_tokens = max(0, self._memory.room_in_blocks(len(self._admitted))) * block_tokens
-        has_slot = load.waiting_requests == 0 and load.running_requests < self.limits.max_running_requests
+        has_slot = load.waiting_requests == 0 and load.running_requests < self.limits.max_admitted_requests
         has_room = has_slot and tokens <= available_tokens
         return Admission(
             has_room=has_room,

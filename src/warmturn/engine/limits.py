@@ -1,8 +1,7 @@
 """What bounds one worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from warmturn.engine.holds import HOLD_S
 from warmturn.wire.kv import PrefillOrder
 
 # The states that one request can have at once: the checkpoint that it starts from, the one that it advances, and
@@ -16,7 +15,6 @@ class EngineLimits:
     block_tokens: int
     max_step_tokens: int
     max_running_requests: int
-    hold_s: float = HOLD_S
     # Of one recurrent state. Only hybrid models have any.
     state_pages: int = 0
     host_page_count: int = 0
@@ -26,3 +24,14 @@ class EngineLimits:
     def capacity_tokens(self) -> int:
         """Of the longest request."""
         return (self.page_count - STATES_PER_REQUEST * self.state_pages) * self.block_tokens
+
+    @property
+    def max_admitted_requests(self) -> int:
+        """Every decode has a token in each step."""
+        return min(self.max_running_requests, self.max_step_tokens)
+
+    def capped_at(self, tokens: int | None) -> "EngineLimits":
+        if tokens is None:
+            return self
+        most_pages = STATES_PER_REQUEST * self.state_pages + max(1, tokens // self.block_tokens)
+        return replace(self, page_count=min(self.page_count, most_pages))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmturn.common.chains import KeyChain
-from warmturn.engine.holds import Holds
+from warmturn.engine.holds import HOLD_S, Holds
 from warmturn.engine.host_tier import DevicePrefix, HostTier
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.memory import Memory
@@ -27,7 +27,7 @@ class Lent:
 
 class Tiers:
     def __init__(self, memory: Memory, limits: EngineLimits, listener: CacheListener | None) -> None:
-        self.holds: Holds[Run] = Holds(limits.hold_s, memory.cache.unpin)
+        self.holds: Holds[Run] = Holds(HOLD_S, memory.cache.unpin)
         self.loan_count = 0
         self._memory = memory
         self._device = memory.cache
@@ -148,7 +148,7 @@ class Tiers:
             self._new_moves.append(move)
 
 
-def page_counts(cache: PrefixCache, lent_out_pages: int) -> PageCounts:
+def page_counts(cache: PrefixCache, uncached_pages: int) -> PageCounts:
     """Each figure is counted on its own, so a leak shows as a sum short of the total."""
     pool = cache.pool
-    return PageCounts(pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + lent_out_pages)
+    return PageCounts(pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + uncached_pages)

@@ -19,6 +19,7 @@ from warmturn.common.errors import (
 from warmturn.common.network import LOOPBACK
 
 MAX_LOCAL_WORKERS = 256
+# `Role`'s values, in its order. Importing that would bring NumPy into `--help`.
 ROLES = ("prefill", "decode", "direct")
 
 SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "manual"]
@@ -127,6 +128,10 @@ class FleetSettings:
             )
 
     @property
+    def names_workers(self) -> bool:
+        return self.prefill_workers is not None or self.decode_workers is not None or self.direct_workers > 0
+
+    @property
     def is_open(self) -> bool:
         return False
 
@@ -161,7 +166,7 @@ class SearchedFleetSettings(FleetSettings):
     @property
     def is_open(self) -> bool:
         """Its workers are for `plan` to choose."""
-        return self.prefill_workers is None and self.decode_workers is None and not self.direct_workers
+        return not self.names_workers
 
 
 @dataclass(frozen=True, kw_only=True)

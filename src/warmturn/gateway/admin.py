@@ -1,7 +1,10 @@
 """Routes that generate nothing: health, models, metrics, and managing workers."""
 
+import asyncio
+from contextlib import suppress
 from typing import Annotated
 
+import aiohttp
 import msgspec
 import prometheus_client
 from aiohttp import web
@@ -10,17 +13,20 @@ from msgspec.structs import replace
 from warmturn import __version__, httpd
 from warmturn.common.errors import UsageError
 from warmturn.common.network import require_url
+from warmturn.gateway.apis import MESSAGES
 from warmturn.gateway.dialects.base import Address
 from warmturn.gateway.door import Door
+from warmturn.gateway.member import Server
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.pool import Pool
-from warmturn.gateway.servers import Server
 from warmturn.routing.model import Role
 from warmturn.routing.router import Router
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelList, WorkerEntry, WorkerList
 from warmturn.wire.kv import Port
+
+_COUNT_TIMEOUT_S = 30
 
 
 class _NewWorker(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,6 +47,7 @@ class AdminApi:
         return [
             web.get("/health", self._health),
             web.get("/v1/models", self._models),
+            web.post(f"{MESSAGES.path}/count_tokens", self._count_tokens),
             web.get("/metrics", self._prometheus),
             web.get("/workers", self._list),
             web.post("/workers", self._add),
@@ -58,6 +65,19 @@ class AdminApi:
         shortest = min(filter(None, (card.max_model_len for card in cards)), default=None)
         listed = [replace(each, max_model_len=shortest) for each in cards[:1]]
         return httpd.json_response(ModelList(listed, warmturn_router=__version__))
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        """It computes nothing, so any worker will do."""
+        body, (_, answerers) = await request.read(), self._router.roster.usable()
+        for spec in answerers:
+            url, json = self._pool.workers[spec.name].url + request.path, {"Content-Type": "application/json"}
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with (
+                    asyncio.timeout(_COUNT_TIMEOUT_S),
+                    self._pool.http.post(url, data=body, headers=json, allow_redirects=False) as reply,
+                ):
+                    return web.Response(body=await reply.read(), status=reply.status, content_type=reply.content_type)
+        raise ApiError("No worker is up to count tokens", status=503)
 
     async def _prometheus(self, request: web.Request) -> web.Response:
         content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}

@@ -12,8 +12,8 @@ from warmturn.gateway.answer import Answer
 from warmturn.gateway.apis import Usage
 from warmturn.gateway.connections import BrokenReply, Connections, NoConnection, Reply
 from warmturn.gateway.dialects.base import Call, Legs, Upstream
+from warmturn.gateway.member import Server
 from warmturn.gateway.pool import Pool
-from warmturn.gateway.servers import Server
 from warmturn.routing.router import Router
 from warmturn.wire import headers, sse
 from warmturn.wire.errors import ApiError
@@ -49,7 +49,7 @@ class Attempt:
         route = legs.route
         self.legs = legs
         self.answer = Answer(request, legs.api, route_headers(legs))
-        self.first_byte_s: float | None = None
+        self.first_byte_at_s: float | None = None
         self._request = request
         self._headers = {**passed_headers, headers.SESSION_ID: route.session_id, headers.TURN: str(route.turn)}
         self._router = router
@@ -76,7 +76,7 @@ class Attempt:
             return await self._answer(await self._prefill(legs.prefiller))
         finally:
             self._note_reads_over()
-            if legs.prefiller and self.first_byte_s is None:
+            if legs.prefiller and self.first_byte_at_s is None:
                 self._release_hold(legs.prefiller)
 
     async def _prefill(self, prefiller: Upstream) -> bytes:
@@ -99,7 +99,7 @@ class Attempt:
         answer = asyncio.create_task(self._answer(prefiller.dialect.handoff_body(self.legs, b"")))
         try:
             await asyncio.wait([prefill, answer], return_when=asyncio.FIRST_COMPLETED)
-            if prefill.done() and self.first_byte_s is None:
+            if prefill.done() and self.first_byte_at_s is None:
                 prefill.result()
             return await answer
         finally:
@@ -141,9 +141,9 @@ class Attempt:
 
     def _note_started(self, is_timely: bool = True) -> None:
         self._note_reads_over()
-        self.first_byte_s = time.monotonic()
+        self.first_byte_at_s = time.monotonic()
         self._note_prefilled()
-        self._router.started(self.legs.route, self.first_byte_s, is_timely)
+        self._router.started(self.legs.route, self.first_byte_at_s, is_timely)
 
     async def _leg(self, worker: Upstream, body: bytes, take: Callable[[Reply], Awaitable[Taken]]) -> Taken:
         name, server = worker.spec.name, self._pool.server_of.get(worker.spec.name)

@@ -19,7 +19,15 @@ from warmturn.wire.info import ModelCard, ModelList
 
 
 def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:
+    """For one description. Each page is fetched once, so that the parts of it agree."""
+    pages: dict[str, bytes | None] = {}
+
     async def fetch(url: str) -> bytes | None:
+        if url not in pages:
+            pages[url] = await ask(url)
+        return pages[url]
+
+    async def ask(url: str) -> bytes | None:
         # A bootstrap port takes no key, and has no TLS to carry one.
         headers = {} if url.startswith(f"{server_url}/") else {"Authorization": ""}
         try:

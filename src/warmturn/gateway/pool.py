@@ -18,7 +18,7 @@ from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import Address, Unreachable, Upstream
 from warmturn.gateway.events import EventFollower
 from warmturn.gateway.introduction import fetcher, introduce, require_compatible
-from warmturn.gateway.servers import Server
+from warmturn.gateway.member import Server
 from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.routing.model import State
 from warmturn.routing.router import Router
@@ -150,9 +150,11 @@ class Pool:
         return await introduce(server.name, server.address, self._settings.engine, fetch)
 
     def _accept(self, server: Server, met: list[Upstream]) -> None:
+        if server in self._watches and not server.trouble and _is_partial(met[0], server.workers[0]):
+            return
         others = [worker for name, worker in self.workers.items() if self._is_other_live(name, server)]
         require_compatible(others + met, self._routing)
-        if server not in self._watches or (not server.trouble and _is_partial(met[0], server.workers[0])):
+        if server not in self._watches:
             return
         for worker in met:
             known = self.workers.get(worker.spec.name)

@@ -122,16 +122,16 @@ class Relay:
 
     def _account_for(self, attempt: Attempt, outcome: str, routed_s: float, known_keys: int) -> None:
         route, answer = attempt.legs.route, attempt.answer
-        usage = answer.usage if attempt.first_byte_s else Usage()
+        usage = answer.usage if attempt.first_byte_at_s else Usage()
         # Without usage, a chunk is the best guess at a token.
         output_tokens = answer.chunk_count if usage.output_tokens is None else usage.output_tokens
         self._router.finished(route, time.monotonic(), output_tokens if outcome == "ok" else None, usage.cached_tokens)
         if usage.prompt_tokens:
             self._scale.learn(route.prompt, usage.prompt_tokens)
-        first_byte_s = attempt.first_byte_s and attempt.first_byte_s - routed_s
+        first_byte_s = attempt.first_byte_at_s and attempt.first_byte_at_s - routed_s
         duration_s = time.monotonic() - routed_s
         self._metrics.count(route, outcome, first_byte_s, usage)
-        if self._recorder and attempt.first_byte_s:
+        if self._recorder and attempt.first_byte_at_s:
             self._recorder.write(route, known_keys, duration_s, usage, output_tokens)
         log_turn(attempt.legs, outcome, first_byte_s, duration_s, usage)
 

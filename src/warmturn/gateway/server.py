@@ -34,7 +34,7 @@ from warmturn.routing.settings import Mechanism, RoutingSettings
 
 log = logging.getLogger(__name__)
 
-# An answer may take as long as it likes. The client's own patience ends it, or its worker's health check.
+# For a peer that has vanished or takes no byte. A slow answer has no limit.
 _SILENCE_S = 300
 
 

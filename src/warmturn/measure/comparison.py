@@ -9,6 +9,9 @@ from warmturn.common.errors import require
 from warmturn.common.statistics import Distribution, distribution, ratio, total
 from warmturn.measure.records import Record
 
+# Runs cannot tell figures this close apart.
+TIE_RATIO = 1.05
+
 
 class Reuse(Struct, frozen=True):
     """Shares of the prompt tokens that were sent, in the requests that were answered."""

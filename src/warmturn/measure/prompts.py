@@ -95,9 +95,8 @@ class PromptTree:
         return self._parts[request_id]
 
     def _answered_before(self, request: Request) -> Request | None:
-        # A prompt that shares more than its predecessor's has that answer through the request that it shares with.
         before = self._requests[request.after] if request.continues and request.after else None
-        return before if before and request.shared_tokens <= before.input_length < request.input_length else None
+        return before if before and request.carries_answer_of(before) else None
 
 
 class IdPrompts:

@@ -1,4 +1,4 @@
-"""Reading back what runs and probes wrote."""
+"""Reading back what a run wrote."""
 
 from pathlib import Path
 

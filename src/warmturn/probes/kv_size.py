@@ -3,8 +3,6 @@
 import re
 from contextlib import suppress
 
-from msgspec import ValidationError
-
 from warmturn.common.errors import UsageError
 from warmturn.cost.shapes import find_config, kv_elements_per_token
 from warmturn.probes.target import Target
@@ -19,7 +17,7 @@ async def find_kv_bytes_per_token(target: Target, model_path: str | None) -> int
     if target.profile:
         return target.profile.kv_bytes_per_token
     for path in filter(None, (model_path, target.server.model.root, target.server.model.id)):
-        with suppress(UsageError, OSError, ValueError, ValidationError):
+        with suppress(UsageError, OSError, ValueError):
             if (config := find_config(path)) and (elements := kv_elements_per_token(config)):
                 return elements * await element_bytes_of(target)
     return None

@@ -31,7 +31,7 @@ class TimingProbe:
         long_prompts: list[list[int]] = []
         for tokens in _COLD_TOKENS:
             fits = self._target.fits(tokens + 4 * _DECODED_TOKENS) and 2 * tokens <= self._capacity_tokens
-            if long_prompts and (not fits or self.points[-1].measured_s > self._longest_s / 2):
+            if long_prompts and (not fits or not self.points or self.points[-1].measured_s > self._longest_s / 2):
                 break
             long_prompts = [self._target.prompt(tokens) for _ in range(_REPEATS)]
             await self._time_prefills(long_prompts)

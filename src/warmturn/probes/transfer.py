@@ -179,7 +179,7 @@ def _fault(size: int, steps: dict[str, Exchange | None], pulled_tokens: int | No
     # A destination that quietly computes the prompt itself has it cached afterwards too. Ours compute the last block.
     if pulled_tokens is not None and pulled_tokens + BLOCK_TOKENS < _LEAST_CACHED_SHARE * size:
         pull = steps["transfer"]
-        cause = f" ({pull.report.legs[-1].pull_error})" if pull and pull.report else ""
+        cause = f" ({error})" if pull and pull.report and (error := pull.report.legs[-1].pull_error) else ""
         return f"the destination pulled {pulled_tokens} of {size} tokens and computed the rest{cause}"
     if (followup := steps["followup"]) and followup.cached_tokens is None:
         return "the destination reports no cached tokens (vLLM needs --enable-prompt-tokens-details)"

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Summary
 from warmturn.measure.summary import SIMULATED_ENGINE
 from warmturn.report.exhibit import format_seconds
 
-# One run cannot tell figures this close apart.
-TIE_RATIO = 1.05
-SIMULATED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
+TIMED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
 
 VIRTUAL_CAVEAT = "Simulated: the router and the scheduler are the real ones, and every time comes from a cost model."
 
@@ -108,7 +107,7 @@ def _describe_workers(summary: Summary) -> str:
 def caveats(summaries: Sequence[Summary]) -> list[str]:
     found = []
     if any(each.simulated for each in summaries):
-        found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else SIMULATED_CAVEAT)
+        found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else TIMED_CAVEAT)
     places = Counter(worker.profile.placement for worker in summaries[0].workers if worker.profile)
     if shared := [place for place, workers in places.items() if workers > 1]:
         found.append(

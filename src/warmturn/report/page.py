@@ -8,12 +8,12 @@ import jinja2
 
 from warmturn import __version__
 from warmturn.common.files import write_whole
+from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Record, Run
 from warmturn.probes.results import ProbeResult
 from warmturn.report import charts
 from warmturn.report.charts import Chart
 from warmturn.report.exhibit import Exhibit
-from warmturn.report.narrative import TIE_RATIO
 from warmturn.report.plans import charted, name_of, plan_exhibit
 from warmturn.report.probe_charts import probe_chart
 from warmturn.report.probes import group_probes, probe_exhibit

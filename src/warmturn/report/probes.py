@@ -7,7 +7,7 @@ from warmturn.common.units import format_bytes
 from warmturn.measure.summary import MAX_LATENESS_S
 from warmturn.probes.results import EvictionResult, InterferenceResult, ProbeResult, TransferResult
 from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds, format_share
-from warmturn.report.narrative import SIMULATED_CAVEAT
+from warmturn.report.narrative import TIMED_CAVEAT
 
 _RATE = "{:,.2f}".format
 _FEWEST_DECODES = 5
@@ -171,7 +171,7 @@ def _servers(result: ProbeResult, name: str = "Servers") -> dict[str, str]:
 def _caveats(result: ProbeResult, failures: str) -> list[str]:
     places = Counter((server.url.rpartition(":")[0], server.placement) for server in result.servers if server.placement)
     applying = {
-        SIMULATED_CAVEAT: result.simulated,
+        TIMED_CAVEAT: result.simulated,
         "The two workers share one device and take turns on it.": any(count > 1 for count in places.values()),
         f"{result.label} was stopped before its end.": result.partial,
         f"{result.label}: {result.failed} {failures}": result.failed > 0,

@@ -6,10 +6,10 @@ from typing import Literal
 
 from warmturn.common.statistics import Distribution
 from warmturn.common.units import format_bytes
+from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Run, Summary
 from warmturn.report import narrative
 from warmturn.report.exhibit import NOT_MEASURED, Cell, Exhibit, Row, format_seconds
-from warmturn.report.narrative import TIE_RATIO
 
 
 def group_runs(runs: Sequence[Run]) -> list[list[Run]]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -53,6 +54,10 @@ class WorkerSpec:
     evicts_on_hint: bool = True
     # Its host tier holds what the device does, and older prefixes besides.
     host_capacity_tokens: int = 0
+
+    @cached_property
+    def total_capacity_tokens(self) -> int:
+        return max(self.capacity_tokens, self.host_capacity_tokens)
 
 
 class Prompt(Struct, frozen=True, eq=False):

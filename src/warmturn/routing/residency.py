@@ -196,7 +196,7 @@ class TieredResidency(Residency):
         self._on_device = Residency()
 
     def track_tiers(self, spec: WorkerSpec) -> None:
-        self.track(spec.name, max(spec.capacity_tokens, spec.host_capacity_tokens))
+        self.track(spec.name, spec.total_capacity_tokens)
         if spec.host_capacity_tokens > spec.capacity_tokens:
             self._on_device.track(spec.name, spec.capacity_tokens)
 

@@ -219,8 +219,10 @@ class Router:
         now_s: float,
     ) -> Route:
         def pick_prefiller() -> WorkerSpec:
-            candidates = self._candidates(prefillers, turn, answerers, now_s)
-            return self.roster.specs[(situation.prefiller or self._prefill_policy.pick(candidates, situation)).name]
+            chosen = situation.prefiller or self._prefill_policy.pick(
+                self._candidates(prefillers, turn, answerers, now_s), situation
+            )
+            return self.roster.specs[chosen.name]
 
         is_cheaper_direct = None
         if situation.prefiller and isinstance(self._answer_policy, Cost):
@@ -299,7 +301,7 @@ class Router:
                 sessions.get(name, 0),
                 live.get(name, 0),
                 spec.capacity_tokens,
-                spec.host_capacity_tokens if spec.host_capacity_tokens > spec.capacity_tokens else spec.capacity_tokens,
+                spec.total_capacity_tokens,
             )
             for spec in specs
         ]

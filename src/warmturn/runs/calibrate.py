@@ -100,12 +100,19 @@ class Calibration:
         )
         step_tokens = settings.max_step_tokens or (known and known.max_step_tokens) or _USUAL_STEP_TOKENS
         if known:
-            estimate, kv_bytes, state_bytes = known.estimated_step_times, known.kv_bytes_per_token, known.state_bytes
+            estimate, kv_bytes_per_token, state_bytes = (
+                known.estimated_step_times,
+                known.kv_bytes_per_token,
+                known.state_bytes,
+            )
         else:
             assert shape is not None
             element_bytes = await element_bytes_of(first)
             estimate = _nearest_estimate(shape, element_bytes, settings.tp_size, points, step_tokens)
-            kv_bytes, state_bytes = shape.kv_elements_per_token * element_bytes, shape.state_bytes(2)
+            kv_bytes_per_token, state_bytes = (
+                shape.kv_elements_per_token * element_bytes,
+                shape.state_bytes(max(element_bytes, 2)),
+            )
         engine, kv_copies = (
             first.server.engine or "a server",
             max(1, settings.tp_size // shape.kv_heads) if shape else 1,
@@ -119,10 +126,10 @@ class Calibration:
             max_step_tokens=step_tokens,
             block_tokens=probes[0].block_tokens if probes[0].block_tokens > BLOCK_TOKENS and not known else None,
             context_tokens=first.server.model.max_model_len or capacity_tokens,
-            kv_bytes_per_token=kv_bytes,
+            kv_bytes_per_token=kv_bytes_per_token,
             kv_copies=kv_copies,
             state_bytes=state_bytes,
-            cache_bytes=capacity_tokens * kv_bytes * kv_copies + STATES_PER_REQUEST * state_bytes,
+            cache_bytes=capacity_tokens * kv_bytes_per_token * kv_copies + STATES_PER_REQUEST * state_bytes,
             points=cross_validate(estimate, points, step_tokens),
         )
 

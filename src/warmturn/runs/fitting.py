@@ -11,7 +11,7 @@ from dataclasses import replace
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.estimate import Precision, estimate_step_times
 from warmturn.cost.hardware import cpu
-from warmturn.cost.shapes import FAMILIES, find_config, shape_of
+from warmturn.cost.shapes import FAMILIES, find_config, shape_of, text_config
 from warmturn.cost.steps import decode_seconds, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
@@ -41,7 +41,7 @@ def sample_size(worker_count: int) -> tuple[int, int]:
 def cpu_step_times(model: ModelSettings) -> StepTimes | None:
     """For vLLM or SGLang on a CPU, where a trace at its own size would never end. On GPUs they get it as it is."""
     config = find_config(model.model_path) if model.device == "cpu" else None
-    if config is None or config.get("model_type") not in FAMILIES:
+    if config is None or text_config(config).get("model_type") not in FAMILIES:
         return None
     is_wide = model.dtype == "float32"
     return estimate_step_times(

@@ -25,7 +25,7 @@ _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
 def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
     require(len(fleet.hosts) == 1, "plan lays out one pool of GPUs: give --gpu-budget in place of several [[hosts]]")
     host, given_policy = fleet.hosts[0], fleet.routing.policy
-    for flag in changed_flags(host) if host.is_open else ():
+    for flag in () if host.names_workers else changed_flags(host):
         require(not flag.endswith("-gpu-ids"), f"{flag} needs the counts of workers, which plan would otherwise choose")
         is_for_split = flag.startswith(("--prefill-", "--decode-"))
         require(
@@ -45,11 +45,11 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
                 continue
             named: dict[str, Any] = {f"{role}_workers": count for role, count in zip(ROLES, counts, strict=True)}
             named |= {f"{role}_tp_size": size for role, size in zip(ROLES, tp_sizes, strict=True)}
-            is_open = has_prefillers and mechanism is Mechanism.KVCACHE_CENTRIC
-            is_open &= fleet.routing.kvcache_direct_max_uncached_tokens is None
+            tries_threshold = has_prefillers and mechanism is Mechanism.KVCACHE_CENTRIC
+            tries_threshold &= fleet.routing.kvcache_direct_max_uncached_tokens is None
             for policy in [given_policy] if given_policy else policies:
-                usual = [None] if policy == "cost" or not is_open else []
-                for threshold in (*usual, *[_threshold(counts, length_scale)] * is_open):
+                usual = [None] if policy == "cost" or not tries_threshold else []
+                for threshold in (*usual, *[_threshold(counts, length_scale)] * tries_threshold):
                     yield Layout(
                         mechanism=mechanism.value, policy=policy, kvcache_direct_max_uncached_tokens=threshold, **named
                     )
@@ -80,7 +80,7 @@ def fleet_of(base: Fleet, layout: Layout) -> Fleet:
 
 
 def _threshold(counts: tuple[int, ...], length_scale: float) -> int:
-    """The fewer the prefill workers, the larger the prefills that they can take."""
+    """The fewer the prefill workers, the larger a prefill must be to go to one."""
     return max(1, round(length_scale * (32_768 if 6 * counts[0] <= sum(counts) else 8192)))
 
 
@@ -88,7 +88,7 @@ def _splits(
     fleet: Fleet, host: FleetSettings, mechanism: Mechanism
 ) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Counts and TP sizes of prefill, decode and direct workers."""
-    if host.prefill_workers is not None or host.decode_workers is not None or host.direct_workers:
+    if host.names_workers:
         yield host.worker_counts, tuple(map(host.tp_size, ROLES))
         return
     budget = host.gpu_budget

@@ -55,7 +55,7 @@ class LiveBenchmark:
 
     async def run(self) -> None:
         """If a later mechanism fails or is interrupted, those that have finished still get their report."""
-        for host in (*(each.host for each in self.fleet.hosts[1:]), self.fleet.router_host):
+        for host in (*(each.host for each in self.fleet.hosts), self.fleet.router_host):
             require(
                 is_this_machine(host), f"{host} is another machine: run `serve` on each host, then `replay --fleet`"
             )

@@ -29,11 +29,15 @@ _MAX_PAGES = 2**26
 _AGENT_MODEL, _ITS_HARDWARE = "Qwen/Qwen3-Coder-30B-A3B-Instruct", "h200"
 
 
-def settle_model(fleet: Fleet, fleet_file: Path | None, *outputs: Path | None) -> Fleet:
+def require_other_than_fleet(fleet: Fleet, fleet_file: Path | None, *outputs: Path | None) -> None:
+    calibration = Path(fleet.model.hardware or "") if is_calibration(fleet.model.hardware) else None
+    for output in filter(None, outputs):
+        require_other_files(output, fleet_file, calibration)
+
+
+def settle_model(fleet: Fleet) -> Fleet:
     """With the model that is to be simulated, where none was named."""
     model, calibration = fleet.model, fleet.model.hardware if is_calibration(fleet.model.hardware) else None
-    for output in filter(None, outputs):
-        require_other_files(output, fleet_file, Path(calibration) if calibration else None)
     settled: dict[str, Any] = asdict(model)
     if calibration and model.model_path in (SimulatedModelSettings.model_path, DEFAULT_MODEL):
         settled["model_path"] = load_calibration(calibration).model
@@ -77,14 +81,15 @@ def _worker(
     model, kv_dtype = fleet.model, fleet.engine.kv_cache_dtype
     told = read_server_arguments(host.extra_arguments(role), model.engine)
     activations = ELEMENT_BYTES.get(model.dtype, 2)
-    kv_bytes = (
+    kv_element_bytes = (
         1 if kv_dtype.startswith(("fp8", "int8")) else ELEMENT_BYTES.get(kv_dtype, activations * (kv_dtype == "auto"))
     )
-    require(kv_bytes > 0, f"the cost model knows 16- and 8-bit KV, not --kv-cache-dtype {kv_dtype}")
-    precision = Precision(activations, 1 if told.quantization else activations, kv_bytes)
+    require(kv_element_bytes > 0, f"the cost model knows 16- and 8-bit KV, not --kv-cache-dtype {kv_dtype}")
+    precision = Precision(activations, 1 if told.quantization else activations, kv_element_bytes)
     profile = find_profile(model.hardware, model.model_path, precision, tp_size, model.link_gb_per_s)
     profile = msgspec.structs.replace(profile, context_tokens=told.context_tokens or profile.context_tokens)
-    block_tokens = profile.block_tokens or block_tokens
+    # Checkpoints are spaced in blocks, so those stay as they are live.
+    block_tokens = profile.block_tokens or (BLOCK_TOKENS if profile.state_bytes else block_tokens)
     page_bytes = block_tokens * profile.kv_bytes_per_token * profile.kv_copies
     require(
         is_calibration(model.hardware) or model.cache_bytes(0) <= tp_size * bundled_device(model.hardware).memory_bytes,
@@ -92,14 +97,14 @@ def _worker(
     )
     page_count = model.cache_bytes(profile.cache_bytes) // page_bytes
     limits = EngineLimits(
-        page_count=min(page_count, told.max_cache_tokens // block_tokens) if told.max_cache_tokens else page_count,
+        page_count=page_count,
         block_tokens=block_tokens,
         max_step_tokens=told.max_step_tokens or profile.max_step_tokens,
         max_running_requests=told.max_running_requests or WorkerSettings.max_running_requests,
         state_pages=-(-profile.state_bytes // page_bytes),
         host_page_count=model.host_bytes // page_bytes,
         prefill_order=told.prefill_order,
-    )
+    ).capped_at(told.max_cache_tokens)
     require(limits.capacity_tokens > 0, "the KV cache cannot hold one request: raise --kv-cache-bytes or the TP size")
     require(
         max(limits.page_count, limits.host_page_count) <= _MAX_PAGES,

@@ -118,8 +118,8 @@ class Planning:
             )
         for cause in dict.fromkeys(refusals):
             note(f"Left out: {cause}.")
-        too_long = {fleet.context_tokens: fleet for fleet in fleets.values()}
-        counts = {context: _too_long(trace, fleet) for context, fleet in too_long.items()}
+        by_context = {fleet.context_tokens: fleet for fleet in fleets.values()}
+        counts = {context: _too_long(trace, fleet) for context, fleet in by_context.items()}
         require(
             min(counts.values()) < len(trace.requests),
             f"every turn is longer than the context of {max(counts)} tokens: "

@@ -71,9 +71,10 @@ class TraceReplay:
         stated = recording.settings | fleet.settings() | asdict(routing) | {"mechanism": mechanism}
         recording = replace(recording, label=settings.label or mechanism.value, settings=stated)
         # A fleet file's router may be up already, or belong on another machine.
-        host, port = (LOOPBACK, 0) if self.is_from_file else (fleet.hosts[0].host, fleet.hosts[0].router_port or 0)
+        host, port = (LOOPBACK, 0) if self.is_from_file else (fleet.router_host, fleet.hosts[0].router_port or 0)
         with listen(host, port) as listener:
-            topology = replace(number(fleet, mechanism), router_host=host, router_port=port_of(listener))
+            first = replace(fleet.hosts[0], router_host=host, router_port=port_of(listener))
+            topology = number(replace(fleet, hosts=(first, *fleet.hosts[1:])), mechanism)
         with Supervisor(settings.output.with_name(settings.output.name + ".logs")) as supervisor:
             keys = Keys(worker_api_key=api_key or None)
             await supervisor.start([router_command(topology, routing, keys=keys)], _ROUTER_START_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""`benchmark-live` in virtual time."""
+"""`replay` in virtual time."""
 
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass

@@ -20,6 +20,7 @@ from warmturn.trace.load import load_trace, require_other_than_trace
 from warmturn.trace.model import Trace
 from warmturn.trace.profile import profile_of
 from warmturn.trace.reshape import scale_lengths
+from warmturn.trace.steady import name_in_trace
 
 PROFILE_FORMAT_VERSION = 1
 
@@ -83,8 +84,10 @@ def _records_and_summary(path: Path) -> tuple[list[Record], list[Summary]]:
 def _first_stranger(records: list[Record], summaries: list[Summary], trace: Trace) -> str | None:
     scaled = scale_lengths(trace, summaries[0].settings["length_scale"]) if summaries else trace
     lengths = {request.request_id: request.input_length for request in scaled.requests}
+    is_steady = bool(summaries and summaries[0].settings.get("steady_s"))
     for record in records:
-        if record.request_id not in lengths or (summaries and lengths[record.request_id] != record.input_length):
+        name = name_in_trace(record.request_id) if is_steady else record.request_id
+        if name not in lengths or (summaries and lengths[name] != record.input_length):
             return record.request_id
     return None
 

@@ -21,9 +21,6 @@ class Agenda:
             self.now_s, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
 
-    def stop(self) -> None:
-        self._events.clear()
-
 
 class Wire:
     """One direction of a link or a bus. It carries one copy at a time, in the order of their coming."""

@@ -24,7 +24,7 @@ class TraceKeys:
         for number, request in enumerate(trace.requests):
             base, shared_tokens = request.shares_with, request.shared_tokens
             before = by_id[request.after] if request.continues and request.after else None
-            if before and shared_tokens <= before.input_length < request.input_length:
+            if before and request.carries_answer_of(before):
                 base, shared_tokens = (
                     request.after,
                     min(before.input_length + before.output_length, request.input_length),

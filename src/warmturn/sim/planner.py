@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
+from warmturn.measure.comparison import TIE_RATIO
 from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import LoadTest, Search, Trial
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.ranking import Layout, Ranked
-
-# Closer than this is a tie, whatever the seeds say.
-TIE_RATIO = 1.05
 
 _SCREEN_PRECISION, _CONFIRM_PRECISION = 1.15, 1.06
 # Fleets sustain about this share of the estimate.

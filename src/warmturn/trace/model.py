@@ -43,6 +43,10 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     # What the server behind the trace reported.
     cached_tokens: Tokens | None = None
 
+    def carries_answer_of(self, before: "Request") -> bool:
+        """A prompt that shares more than its predecessor's has that answer through the request that it shares with."""
+        return self.continues and self.shared_tokens <= before.input_length < self.input_length
+
 
 class Origin(Struct, frozen=True):
     """Where a trace came from, and so how far its figures can be trusted."""

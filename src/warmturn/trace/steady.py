@@ -42,15 +42,15 @@ class SessionMix:
 
     def steady(self, sessions_per_hour: float, end_s: float, resume_within_s: float, seed: int) -> Trace:
         """Sessions are drawn in shuffled rounds. A seed gives the same ones, in the same order, at any rate."""
-        rate, longest_s = sessions_per_hour / 3600, max(self._lengths_s)
+        sessions_per_s, longest_s = sessions_per_hour / 3600, max(self._lengths_s)
         require(
-            rate * (end_s * self.turns_per_session + longest_s) <= 5 * MAX_GENERATED_REQUESTS,
+            sessions_per_s * (end_s * self.turns_per_session + longest_s) <= 5 * MAX_GENERATED_REQUESTS,
             f"this rate and duration make over {5 * MAX_GENERATED_REQUESTS} turns: lower one",
         )
         rounds: defaultdict[str, list[Request]] = defaultdict(list)
-        for name, index, start_s, _ in self._arrivals("+", rate, end_s, seed):
+        for name, index, start_s, _ in self._arrivals("+", sessions_per_s, end_s, seed):
             rounds[name] += self._part(index, start_s, 0.0, end_s)
-        for name, index, age_s, draw in self._arrivals("-", rate, longest_s, seed):
+        for name, index, age_s, draw in self._arrivals("-", sessions_per_s, longest_s, seed):
             # Their caches are cold, so they join one by one.
             if (reached_s := age_s + draw * resume_within_s) <= self._lengths_s[index]:
                 rounds[name] += self._part(index, -age_s, reached_s, end_s)
@@ -58,12 +58,14 @@ class SessionMix:
         require(bool(requests), "no session arrives in so short a time: raise --session-rate or --steady-s")
         return replace_fields(self._trace, requests=requests, has_common_clock=True)
 
-    def _arrivals(self, side: str, rate: float, span_s: float, seed: int) -> Iterator[tuple[str, int, float, float]]:
+    def _arrivals(
+        self, side: str, sessions_per_s: float, span_s: float, seed: int
+    ) -> Iterator[tuple[str, int, float, float]]:
         """Each with its round's name, its family, its distance from time zero, and a number from 0 to 1."""
         generator, time_s = random.Random(f"{side}{seed}"), 0.0
         for number in count(1):
             for index in generator.sample(range(len(self._families)), len(self._families)):
-                if (time_s := time_s + generator.expovariate(1) / rate) >= span_s:
+                if (time_s := time_s + generator.expovariate(1) / sessions_per_s) >= span_s:
                     return
                 yield f"{side}{number}", index, time_s, generator.random()
 
@@ -95,6 +97,11 @@ class SessionMix:
                 shares_with=sharing.shares_with and f"{sharing.shares_with}@{suffix}",
                 shared_tokens=sharing.shared_tokens,
             )
+
+
+def name_in_trace(request_id: str) -> str:
+    """Without its round."""
+    return request_id.rpartition("@")[0]
 
 
 def _from_zero(family: list[Request]) -> list[Request]:

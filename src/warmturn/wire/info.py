@@ -1,4 +1,4 @@
-"""How a built-in worker describes itself at `/server_info`."""
+"""How servers describe themselves, at `/server_info`, `/v1/models` and `/workers`."""
 
 from typing import Annotated
 

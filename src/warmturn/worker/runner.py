@@ -1,6 +1,5 @@
 """What the worker needs from whatever runs its steps."""
 
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,24 +8,16 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn.common.errors import require
-from warmturn.common.units import format_bytes
 from warmturn.cost.shapes import ModelShape
-from warmturn.engine.limits import STATES_PER_REQUEST, EngineLimits
+from warmturn.engine.limits import EngineLimits
 from warmturn.engine.pages import PageIds
 from warmturn.engine.work import StatePages
 from warmturn.transfer.transports.base import Memory
 from warmturn.wire.info import StepTimes
-from warmturn.worker.page_layout import ELEMENT_BYTES, PageLayout
-from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings, WorkerSettings
+from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 TokenIds: TypeAlias = NDArray[np.int32]
-
-GPU_STEP_TOKENS = 8192
-CPU_STEP_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +78,6 @@ class LoadedModel:
     limits: EngineLimits
     # Equal only where the same tokens give the same KV.
     fingerprint: bytes
-    dtype: str
     estimated_step_times: StepTimes
     hardware_name: str
     placement: str
@@ -107,42 +97,3 @@ def blank_work(limits: EngineLimits, tokens: int, sampling: SamplingRule | None 
     pages = np.arange(limits.state_pages + -(-(cached_tokens + tokens) // limits.block_tokens), dtype=np.int32)
     state = StatePages(pages[:0], pages[: limits.state_pages]) if limits.state_pages else None
     return Work(np.zeros(tokens, np.int32), cached_tokens, pages[limits.state_pages :], sampling, state)
-
-
-def page_layout(shape: ModelShape, dtype: str) -> PageLayout:
-    state_bytes = shape.state_bytes(ELEMENT_BYTES[dtype])
-    return PageLayout(shape.kv_heads, shape.attention_layers, BLOCK_TOKENS, shape.head_width, dtype, state_bytes)
-
-
-def engine_limits(
-    layout: PageLayout, model: ModelSettings, settings: WorkerSettings, spare_bytes: int, step_tokens: int
-) -> EngineLimits:
-    """`spare_bytes` and `step_tokens` are the device's defaults."""
-    cache_bytes, state_pages = model.cache_bytes(spare_bytes), STATES_PER_REQUEST * layout.state_pages
-    least_bytes = (state_pages + 1) * layout.page_bytes
-    least = (
-        f"one request, which takes {format_bytes(least_bytes)}"
-        if state_pages
-        else f"one page of {format_bytes(least_bytes)}"
-    )
-    require(
-        cache_bytes >= least_bytes,
-        f"a KV cache of {format_bytes(max(cache_bytes, 0))} cannot hold {least}: "
-        "raise --kv-cache-bytes, or free some memory",
-    )
-    page_count, host_page_count = cache_bytes // layout.page_bytes, model.host_bytes // layout.page_bytes
-    if settings.max_cache_tokens:
-        page_count = min(page_count, state_pages + max(1, settings.max_cache_tokens // layout.block_tokens))
-    require(host_page_count > 0 or not model.host_bytes, f"--host-cache-bytes cannot hold {least}")
-    if 0 < host_page_count <= page_count:
-        size = format_bytes(page_count * layout.page_bytes)
-        log.warning("the host tier holds a copy of the KV cache of %s, so it gains little until it is larger", size)
-    return EngineLimits(
-        page_count=page_count,
-        block_tokens=layout.block_tokens,
-        max_step_tokens=settings.max_step_tokens or step_tokens,
-        max_running_requests=settings.max_running_requests,
-        state_pages=layout.state_pages,
-        host_page_count=host_page_count,
-        prefill_order=settings.prefill_order,
-    )

@@ -103,7 +103,7 @@ def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
         engine=settings.engine,
         model=settings.model_name,
         random_weights=settings.random_weights,
-        dtype=model.dtype,
+        dtype=layout.dtype,
         fingerprint=model.fingerprint.hex(),
         hardware=model.hardware_name,
         placement=model.placement,

@@ -1,7 +1,7 @@
 """The engine in real time.
 
-Only the event loop's thread touches the engine. Forward passes run on one other thread and transfers on
-their own, so the loop keeps answering, offering pages and starting pulls while a step computes.
+Only the event loop's thread touches the engine. Forward passes run, or are waited for, on one other thread
+and transfers on their own, so the loop keeps answering, offering pages and starting pulls during a step.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Options of a built-in worker."""
+"""Options of a model, on any engine or in a simulation, and of a built-in worker."""
 
 import importlib.util
 import re

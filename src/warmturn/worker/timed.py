@@ -14,8 +14,9 @@ from warmturn.cost.steps import decode_seconds, step_seconds
 from warmturn.transfer.transports.modelled import ModelledMemory
 from warmturn.wire.info import StepTimes
 from warmturn.worker.page_layout import ELEMENT_BYTES
-from warmturn.worker.runner import LoadedModel, Sampled, Work, engine_limits, page_layout
+from warmturn.worker.runner import LoadedModel, Sampled, Work
 from warmturn.worker.settings import ModelSettings, WorkerSettings
+from warmturn.worker.sizing import engine_limits, page_layout
 from warmturn.worker.tokenizer import ByteTokenizer
 
 _ALPHABET = b"abcdefghijklmnopqrstuvwxyz     "
@@ -74,7 +75,6 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         shape=shape,
         limits=limits,
         fingerprint=xxhash.xxh3_128_digest(msgspec.json.encode(["timed", shape, dtype])),
-        dtype=dtype,
         estimated_step_times=times,
         hardware_name=f"timed model of an {profile.hardware}" + f", {speed_up:g} times faster" * (speed_up != 1),
         placement=f"modelled GPU {settings.worker_index}",

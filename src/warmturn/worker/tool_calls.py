@@ -28,7 +28,8 @@ class _WrittenCall(msgspec.Struct):
 
 def tool_format_of(chat_template: str) -> ToolFormat | None:
     if _OPENING_TAG in chat_template:
-        return ToolFormat.TAGGED_JSON
+        # Qwen3-Coder and Qwen3.5 write XML between the tags.
+        return None if "<function=" in chat_template else ToolFormat.TAGGED_JSON
     return ToolFormat.BARE_JSON if "tools" in chat_template else None
 
 

@@ -1,7 +1,6 @@
 """One process of a fleet, and the words that its command line is made of."""
 
 import dataclasses
-import ipaddress
 import logging
 import shlex
 import sys
@@ -52,10 +51,3 @@ def flags_of(*groups: Any) -> list[str]:
                 for each in value if isinstance(value, tuple) else [value]:
                     words += options(**{field.name: each})
     return words
-
-
-def is_ip_address(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from warmturn.common.errors import UsageError, require
-from warmturn.common.network import is_this_machine
+from warmturn.common.network import is_ip_address, is_this_machine
 from warmturn.common.units import parse_bytes
 from warmturn.cost.shapes import find_config, kv_elements_per_token
-from warmturn.fleet.launchers.command import Command, Environment, is_ip_address, options
+from warmturn.fleet.launchers.command import Command, Environment, options
 from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import PrintSettings

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.common.errors import require
+from warmturn.common.network import is_ip_address
 from warmturn.common.units import parse_bytes
-from warmturn.fleet.launchers.command import Command, Environment, is_ip_address, options
+from warmturn.fleet.launchers.command import Command, Environment, options
 from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.topology import Seat

@@ -161,7 +161,7 @@ class WarmturnConnector(KVConnectorBase_V1):
         """Peers read from the pool itself."""
 
     def wait_for_save(self) -> None:
-        """Nothing is saved."""
+        """Saves to the host tier run beside the steps, and are reported with their progress."""
 
 
 def _settings_of(config: Any) -> PluginSettings:

@@ -63,7 +63,7 @@ class HostBlocks:
         self.may_restore &= not progress.failed_requests & self._restores.keys()
         for request_id in loaded_requests & self._restores.keys():
             tip, first_block = self._restores.pop(request_id)
-            self.restored_blocks += tip.end_block - first_block
+            self.restored_blocks += tip.end_block - first_block if self.may_restore else 0
             self.tier.cache.unpin(tip)
         so_far = self._progress.aggregate(Progress(saved=Counter(progress.saved), failed_saves=progress.failed_saves))
         for number in [number for number, ranks in so_far.saved.items() if ranks == self._rank_count]:

@@ -34,7 +34,11 @@ class PromptReader:
 
     async def of_chat(self, request: ChatRequest) -> TokenIds:
         if request.tools and self._tokenizer.tool_format is None:
-            raise ApiError("This model's chat template has no tools", param="tools", code="unsupported_parameter")
+            raise ApiError(
+                "This model's chat template has no tools in a form that this worker reads",
+                param="tools",
+                code="unsupported_parameter",
+            )
         messages = [_for_template(message, index) for index, message in enumerate(request.messages)]
         options = request.chat_template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
         text = await asyncio.to_thread(self._tokenizer.render_chat, messages, request.tools, options)

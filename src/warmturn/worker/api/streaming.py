@@ -22,7 +22,7 @@ async def stream_events(
             await response.prepare(request)
             if delta.ending:
                 await response.write_eof(content + sse.DONE_EVENT)
-            elif content:
+            else:
                 await response.write(content)
     except ApiError as error:
         if not response.prepared:

@@ -56,7 +56,7 @@ class BatchUploader:
             # Each sequence reads a state, and no page is written twice. A stop takes two more for each state.
             table_ints += limits.max_running_requests * limits.state_pages + 3 * limits.page_count
         capacity = (4 + TILE_FIELDS + SEQUENCE_FIELDS) * rows + table_ints + 8 * _ALIGNMENT_INTS
-        self._host = torch.zeros(capacity, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._host = torch.zeros(capacity, dtype=torch.int32, pin_memory=True)
         self._device = torch.zeros(capacity, dtype=torch.int32, device=device)
 
     def upload(self, batch: Sequence[Work], padding_rows: int = 0) -> DeviceBatch:

@@ -25,23 +25,21 @@ from warmturn.worker.model.sampling import sample
 from warmturn.worker.model.tokenizer import CheckpointTokenizer
 from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import (
-    CPU_STEP_TOKENS,
-    GPU_STEP_TOKENS,
     LoadedModel,
     Sampled,
     SamplingRule,
     Work,
     blank_work,
-    engine_limits,
     new_step_thread,
-    page_layout,
 )
 from warmturn.worker.settings import ModelSettings, WorkerSettings
+from warmturn.worker.sizing import engine_limits, page_layout
 from warmturn.worker.tokenizer import ByteTokenizer, Tokenizer
 
 # Next-token logits for each work of a batch.
 Forward = Callable[[Sequence[Work]], Tensor]
 
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 8192
 _CPU_CACHE_BYTES = 2 * 2**30
 # The rest of a card is for activations, CUDA graphs and the driver.
 _GPU_MEMORY_SHARE = 0.88
@@ -95,7 +93,6 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         shape=source.shape,
         limits=limits,
         fingerprint=source.fingerprint(),
-        dtype=dtype_name,
         estimated_step_times=estimate_step_times(
             source.shape, placement.hardware, Precision(*[layout.element_bytes] * 3)
         ),
@@ -141,7 +138,7 @@ class _ModelSource:
 def _build_on_cpu(
     source: _ModelSource, layout: PageLayout, settings: WorkerSettings
 ) -> tuple[TorchRunner, Memory, EngineLimits]:
-    limits = engine_limits(layout, source.settings, settings, _CPU_CACHE_BYTES, CPU_STEP_TOKENS)
+    limits = engine_limits(layout, source.settings, settings, _CPU_CACHE_BYTES, _CPU_STEP_TOKENS)
     decoder = Decoder(source.config, source.shape, source.weights, CpuOperations())
     memory = HostMemory(layout.of_pool(limits.page_count))
     pool = torch.from_numpy(memory.regions[0]).view(source.dtype)
@@ -166,7 +163,7 @@ def _build_on_gpu(
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     own_share_bytes = int(total_bytes * _GPU_MEMORY_SHARE / placement.tenants) - torch.cuda.memory_reserved()
     spare_bytes = min(own_share_bytes, int(free_bytes * _GPU_MEMORY_SHARE)) - _GPU_RESERVE_BYTES
-    limits = engine_limits(layout, source.settings, settings, spare_bytes, GPU_STEP_TOKENS)
+    limits = engine_limits(layout, source.settings, settings, spare_bytes, _GPU_STEP_TOKENS)
     pool = torch.zeros(
         (limits.page_count, layout.kv_heads, layout.layers, 2, layout.block_tokens, layout.head_dim),
         dtype=source.dtype,

@@ -59,7 +59,10 @@ class Server:
         while True:
             await asyncio.sleep(interval_s)
             try:
-                async with asyncio.timeout(timeout_s), http.get(f"{self.address.url}/health") as reply:
+                async with (
+                    asyncio.timeout(timeout_s),
+                    http.get(f"{self.address.url}/health", allow_redirects=False) as reply,
+                ):
                     reply.raise_for_status()
                 healthy_s = time.monotonic()
                 # Also when it never seemed down, if a restart would change its hand-offs or its events' ports.
