@@ -29,7 +29,7 @@ from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.reshape import keep_requests
 
-SPEED_UP, SESSIONS_PER_HOUR, WARM_UP_S, STEADY_S = 3, 140, 900, 1200
+SPEED_UP, SESSIONS_PER_HOUR, WARM_UP_S, STEADY_S = 4, 140, 900, 1000
 WARMTURN = (sys.executable, "-m", "warmturn")
 PROFILE = find_profile(MODEL.hardware, MODEL.model_path, Precision(), 1, None)
 

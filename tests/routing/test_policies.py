@@ -38,16 +38,18 @@ def test_cost_stays_at_home_until_one_of_its_terms_outweighs_the_move(trouble, t
     assert pick("cost", replace(HOME, **trouble), AWAY, weights=term) == "home"
 
 
-def test_cost_moves_less_where_it_cannot_drop_and_less_again_where_it_cannot_pull():
-    def least_queue_to_leave_s(away, **verbs):
-        return next(s for s in range(200) if pick("cost", replace(HOME, queued_prefill_s=s), away, **verbs) == "away")
+def test_in_a_crowded_fleet_cost_moves_less_where_it_cannot_drop_and_less_again_where_it_cannot_pull():
+    def least_queue_to_leave_s(away, live_tokens=0, **verbs):
+        home, away = (replace(each, live_tokens=live_tokens) for each in (HOME, away))
+        return next(s for s in range(200) if pick("cost", replace(home, queued_prefill_s=s), away, **verbs) == "away")
 
     waits_s = [
         least_queue_to_leave_s(AWAY),
         least_queue_to_leave_s(AWAY, can_drop=False),
-        least_queue_to_leave_s(COLD, can_drop=False, can_pull=False),
+        least_queue_to_leave_s(AWAY, live_tokens=450_000, can_drop=False),
+        least_queue_to_leave_s(COLD, live_tokens=450_000, can_drop=False, can_pull=False),
     ]
-    assert 0 < waits_s[0] < waits_s[1] < waits_s[2]
+    assert 0 < waits_s[0] == waits_s[1] < waits_s[2] < waits_s[3]
 
 
 def test_on_a_slow_link_a_long_pull_counts_for_more_than_its_seconds():

@@ -11,13 +11,14 @@ from warmturn.common.processes import process_pool
 from warmturn.fleet.commands import launch_script
 from warmturn.fleet.file import write_fleet
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import PrintSettings
+from warmturn.fleet.settings import ROLES, PrintSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.report.page import write_plan_page
 from warmturn.report.progress import note, progress
 from warmturn.routing.settings import Mechanism
 from warmturn.runs.layouts import fleet_of, layouts_of
 from warmturn.runs.modelling import block_tokens_for, model_fleet
+from warmturn.runs.server_arguments import read_server_arguments
 from warmturn.runs.settings import PlanSettings
 from warmturn.runs.simulate import note_flags_without_effect, trace_to_simulate
 from warmturn.sim.capacity import LoadTest
@@ -47,7 +48,6 @@ class Planning:
             prepare_to_write(path)
         trace = trace_to_simulate(settings.trace, settings.output, self.load.seed)
         ranking = self.of(trace)
-        note_flags_without_effect(self.fleet)
         if settings.output and page:
             write_json(settings.output, ranking)
             write_plan_page(ranking, page)
@@ -67,6 +67,7 @@ class Planning:
         self.fleet.routing.require_no_oracle()
         test = LoadTest(trace, load, self.targets)
         fleets = self._fleets(test.trace)
+        note_flags_without_effect(self.fleet)
         with process_pool(carry_out, test, settings.jobs) as map_jobs:
 
             def carry_out_all(stage: str, jobs: list[Job]) -> Iterator[Finding]:
@@ -101,6 +102,9 @@ class Planning:
     def _fleets(self, trace: Trace) -> dict[Layout, FleetModel]:
         """A layout that cannot run is left out. So is one that could not hold turns which another can."""
         fleets, refusals, block_tokens = {}, [], block_tokens_for(trace)
+        for role in ROLES:
+            # What is not modelled is refused, even where only some layouts would have it.
+            read_server_arguments(self.fleet.hosts[0].extra_arguments(role), self.fleet.model.engine)
         for layout in layouts_of(self.fleet, self.load.length_scale or 1):
             try:
                 fleet = fleet_of(self.fleet, layout)

@@ -14,6 +14,8 @@ from warmturn.routing.policies.simple import least
 
 # A cache evicts nothing that is live until it is nearly full, and far past that one session more changes little.
 _PRESSURE_POWER, _MOST_FULLNESS = 16, 1.1
+# A stale copy does no harm until live sessions fill about this share of the fleet.
+_CROWDED_FULLNESS, _CROWDING_POWER = 0.7, 8
 
 
 @dataclass
@@ -38,7 +40,9 @@ class Cost(Policy):
         leaving_s = self.move * situation.speeds.loss_s
         if not situation.can_drop:
             left_tokens = next((each.cached_tokens for each in candidates if each.is_familiar), 0)
-            leaving_s += self.stale * situation.speeds.prefill_s(0, left_tokens) * bool(left_tokens)
+            leaving_s += (
+                self.stale * _crowding(candidates) * situation.speeds.prefill_s(0, left_tokens) * bool(left_tokens)
+            )
         priced = _alike_in_cache(candidates) if situation.starts_session else candidates
         return least(
             candidates, [self._price_s(each, situation) + leaving_s * (not each.is_familiar) for each in priced]
@@ -75,6 +79,12 @@ class Cost(Policy):
         pull_s = speeds.pull_s(pulled)
         fetch_s = (self.pull + self.long_pull * pull_s / speeds.loss_s) * pull_s + speeds.restore_s(worker.host_tokens)
         return self.queue * worker.queued_prefill_s + fetch_s + prefill_s * (1 + self.stall * stalled_requests)
+
+
+def _crowding(candidates: Sequence[Candidate]) -> float:
+    """From 0 to 1. Where the capacity is not known, it is taken to be scarce."""
+    room_tokens = _CROWDED_FULLNESS * sum(each.total_capacity_tokens for each in candidates)
+    return min(1.0, sum(each.live_tokens for each in candidates) / room_tokens) ** _CROWDING_POWER if room_tokens else 1
 
 
 def _running_requests(worker: Candidate) -> int:
