@@ -29,7 +29,7 @@ from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.reshape import keep_requests
 
-SPEED_UP, SESSIONS_PER_HOUR, WARM_UP_S, STEADY_S = 4, 140, 900, 1000
+SPEED_UP, SESSIONS_PER_HOUR, WARM_UP_S, STEADY_S = 3, 140, 900, 900
 WARMTURN = (sys.executable, "-m", "warmturn")
 PROFILE = find_profile(MODEL.hardware, MODEL.model_path, Precision(), 1, None)
 
@@ -79,9 +79,11 @@ def is_good(record):
 
 def main(agents_path, *peers):
     trace = held_out_half(load_trace(Path(agents_path)))
-    # The chat template adds a few tokens to each message.
-    longest = 0.95 * PROFILE.context_tokens
-    fitting = {each.request_id for each in trace.requests if each.input_length + each.output_length <= longest}
+    # A session ends at its first turn that is too long. The chat template adds a few tokens to each message.
+    longest, fitting = 0.95 * PROFILE.context_tokens, set()
+    for each in trace.requests:
+        if each.input_length + each.output_length <= longest and (each.after is None or each.after in fitting):
+            fitting.add(each.request_id)
     programs = {"warmturn": WARMTURN} | {
         name: [path] for name, path in zip(("sglang-router", "vllm-router"), peers, strict=False)
     }

@@ -25,7 +25,7 @@ def main(mooncake, agents=None):
         flags = ("simulate", "--trace", mooncake, "--direct-workers", "8")
         measure("simulate (targets: 9 CPU-s, 400 MB)", *flags, stdout=subprocess.DEVNULL)
     if agents:
-        measure("plan (target: 900 s on two cores)", "plan", "--trace", agents)
+        measure("plan (target: 900 s on two cores)", "plan", "--trace", agents, "--output", "outputs/plan.json")
 
 
 if __name__ == "__main__":

@@ -255,3 +255,11 @@ def test_kv_events_are_published_and_can_be_replayed(host):
 
         eventually(lambda: complete(worker.url, PROMPT) and call(f"{worker.url}/flush_cache", b"") and live.poll(50))
         assert live.recv_multipart()[0] == b"kv"
+
+
+def test_the_defaults_that_other_routers_fill_in_are_taken(host):
+    filled = {"no_stop_trim": False, "continue_final_message": False, "return_hidden_states": False}
+    filled |= {"separate_reasoning": True, "stream_reasoning": True, "include_reasoning": True}
+    url, body = f"{host.timed_worker().url}/v1/chat/completions", {"messages": [{"role": "user", "content": "hi"}]}
+    assert call(url, body | filled | {"max_tokens": 2}).status == 200
+    assert call(url, body | {"continue_final_message": True}).json["error"]["code"] == "unsupported_parameter"

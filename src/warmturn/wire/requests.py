@@ -31,6 +31,13 @@ _IDLE_VALUES: dict[str, object] = {
     "store": False,
     "return_logprob": False,
     "logprob_start_len": -1,
+    # SGLang's and vLLM's routers fill these in. We have no reasoning parser for the last three to steer.
+    "no_stop_trim": False,
+    "continue_final_message": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
+    "include_reasoning": True,
 }
 # Labels for a provider's books, which never change an answer.
 _LABELS = frozenset({"user", "metadata", "request_id", "rid", "service_tier", "safety_identifier", "prompt_cache_key"})
