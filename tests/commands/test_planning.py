@@ -40,7 +40,7 @@ def test_every_mechanism_and_policy_is_ranked_and_the_winner_can_be_launched(pla
     assert (len(candidates[0]["by_seed"]), ranking["format_version"], ranking["simulated"]) == (2, 1, True)
     assert all(each["ties_with_winner"] for each in candidates[1:] if 1.05 * each["sessions_per_hour"] >= rates[0])
     assert candidates[0]["policy"] != "default"
-    assert all(words in printed for words in ("Simulated plan", "Attainment against load", "binds"))
+    assert all(words in printed for words in ("Simulated plan", "Attainment against load", "binds", "latency"))
     assert "<svg" in (tmp_path / "plan.html").read_text()
     succeed("print-launch", "--fleet", fleet)
     assert capsys.readouterr().out.strip() in printed

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from warmturn.common.errors import flag_name
 from warmturn.measure.settings import LoadSettings, TargetSettings
@@ -52,8 +53,8 @@ def plan_exhibit(ranking: Ranking) -> Exhibit:
             "Search": f"{len(ranking.candidates)} layouts screened, and {ranking.pruned} more ruled out by an estimate",
         },
         caveats=caveats,
-        columns=["", "sessions an hour", "over the seeds", "of the winner", "bound by"],
-        sections={"": [_row(each, winner) for each in ranking.candidates]},
+        columns=["", "sessions an hour", "over the seeds", "of the winner", "mean latency", "bound by"],
+        sections={"": [_row(each, winner, settings) for each in ranking.candidates]},
     )
 
 
@@ -101,7 +102,7 @@ def _verdict(candidates: Sequence[Ranked]) -> str:
     return verdict + (f" It ties with {'; '.join(ties)}." if ties else "")
 
 
-def _row(candidate: Ranked, winner: Ranked) -> Row:
+def _row(candidate: Ranked, winner: Ranked, settings: dict[str, Any]) -> Row:
     rate, seeds = candidate.sessions_per_hour, candidate.by_seed
     noise = (
         f"{_rate(min(seeds))} to {_rate(max(seeds))}" if len(seeds) > 1 else "one seed" if seeds else "screened only"
@@ -110,7 +111,14 @@ def _row(candidate: Ranked, winner: Ranked) -> Row:
     figure = _rate(rate) if rate else f"under {_rate(candidate.trials[0].sessions_per_hour)}"
     figure = "at least " * (rate > 0 and candidate.trials[-1].attainment == 1 and not candidate.binds) + figure
     is_best = bool(rate) and (candidate is winner or candidate.ties_with_winner)
-    return Row(name_of(candidate), [Cell(figure, is_best), Cell(noise), Cell(share), Cell(candidate.binds or "")])
+    # A layout can meet the targets by making its few long turns wait, and this shows it.
+    passed = [
+        each
+        for each in candidate.trials
+        if each.attainment >= settings["attainment"] and each.mean_latency_s <= settings["max_mean_latency_s"]
+    ]
+    latency = f"{passed[-1].mean_latency_s:.1f} s" if passed else ""
+    return Row(name_of(candidate), [Cell(figure, is_best), *map(Cell, (noise, share, latency, candidate.binds or ""))])
 
 
 def _rate(sessions_per_hour: float) -> str:
