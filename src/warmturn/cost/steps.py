@@ -25,6 +25,11 @@ def decode_seconds(times: StepTimes, batch: int, context_tokens: int, steps: int
     return steps * (_without_attention_s(times, batch, batch) + times.per_context_token_s * mean_context_tokens)
 
 
+def decode_share_seconds(times: StepTimes, batch: int, prompt_tokens: int, output_tokens: int) -> float:
+    """One turn's share of a worker's time, in a batch of turns like it. Its first token comes with the prefill."""
+    return decode_seconds(times, batch, batch * prompt_tokens, output_tokens - 1) / batch
+
+
 def prefill_seconds(times: StepTimes, cached_tokens: int, new_tokens: int, step_tokens: int | None = None) -> float:
     """Alone on a worker: in one pass, or in chunks."""
     end, step = cached_tokens + new_tokens, step_tokens or max(new_tokens, 1)

@@ -14,7 +14,7 @@ from warmturn import __version__, httpd
 from warmturn.common.errors import UsageError
 from warmturn.common.network import require_url
 from warmturn.gateway.apis import MESSAGES
-from warmturn.gateway.dialects.base import Address
+from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.door import Door
 from warmturn.gateway.member import Server
 from warmturn.gateway.metrics import Metrics
@@ -90,7 +90,7 @@ class AdminApi:
         new = decode_body(await request.read(), _NewWorker)
         try:
             require_url(new.url)
-            address = Address(new.role, new.url.rstrip("/"), new.bootstrap_port, new.host_tier_port)
+            address = ServerAddress(new.role, new.url.rstrip("/"), new.bootstrap_port, new.host_tier_port)
             return self._entries(await self._pool.add(address))
         except UsageError as error:
             raise ApiError(str(error), param="url") from error

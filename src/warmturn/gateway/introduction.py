@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import aiohttp
 
 from warmturn.common.errors import require
-from warmturn.gateway.dialects.base import Address, Dialect, Fetch, Unreachable, Upstream, decoded
+from warmturn.gateway.dialects.base import Dialect, Fetch, ServerAddress, Unreachable, Upstream, decoded
 from warmturn.gateway.dialects.builtin import Builtin
 from warmturn.gateway.dialects.sglang import Sglang
 from warmturn.gateway.dialects.vllm_host_tier import VllmHostTier
@@ -40,7 +40,7 @@ def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> F
     return fetch
 
 
-async def introduce(name: str, address: Address, engine: str | None, fetch: Fetch) -> list[Upstream]:
+async def introduce(name: str, address: ServerAddress, engine: str | None, fetch: Fetch) -> list[Upstream]:
     """`engine` is what the user says that it is."""
     listed = decoded(await fetch(f"{address.url}/v1/models"), ModelList)
     if not (listed and listed.data):
@@ -84,7 +84,7 @@ def require_compatible(workers: Sequence[Upstream], routing: RoutingSettings) ->
     )
 
 
-async def _dialect_of(card: ModelCard, engine: str | None, address: Address, fetch: Fetch) -> Dialect:
+async def _dialect_of(card: ModelCard, engine: str | None, address: ServerAddress, fetch: Fetch) -> Dialect:
     require(engine == "vllm" or not address.host_tier_port, f"--host-tier-port is for vLLM, which {address.url} is not")
     if card.warmturn:
         return Builtin()

@@ -9,14 +9,14 @@ import aiohttp
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.connections import Reply
-from warmturn.gateway.dialects.base import Address, Unreachable, Upstream
+from warmturn.gateway.dialects.base import ServerAddress, Unreachable, Upstream
 from warmturn.routing.model import State
 
 log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, name: str, address: Address, on_change: Callable[["Server"], None]) -> None:
+    def __init__(self, name: str, address: ServerAddress, on_change: Callable[["Server"], None]) -> None:
         self.name = name
         self.address = address
         self.workers: list[Upstream] = []

@@ -15,7 +15,7 @@ import aiohttp
 from yarl import URL
 
 from warmturn.common.errors import UsageError, require
-from warmturn.gateway.dialects.base import Address, Unreachable, Upstream
+from warmturn.gateway.dialects.base import ServerAddress, Unreachable, Upstream
 from warmturn.gateway.events import EventFollower
 from warmturn.gateway.introduction import fetcher, introduce, require_compatible
 from warmturn.gateway.member import Server
@@ -57,7 +57,7 @@ class Pool:
         # Workers whose sessions have yet to be learnt.
         self._recalling: set[str] = set()
 
-    async def start(self, addresses: list[Address]) -> None:
+    async def start(self, addresses: list[ServerAddress]) -> None:
         """Servers that are down join later, so that a router can restart while one is."""
         if self._settings.follow_dns:
             found = await asyncio.gather(*map(_resolve, addresses))
@@ -91,7 +91,7 @@ class Pool:
         task.add_done_callback(self._chores.discard)
         return task
 
-    async def add(self, address: Address) -> Server:
+    async def add(self, address: ServerAddress) -> Server:
         server = self._enrol(address)
         try:
             await self._meet(server)
@@ -121,7 +121,7 @@ class Pool:
         """With any rank that it had before a restart."""
         return [name for name, owner in self.server_of.items() if owner is server]
 
-    def _enrol(self, address: Address) -> Server:
+    def _enrol(self, address: ServerAddress) -> Server:
         require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
         require(
             all(each.address.url != address.url for each in self.servers.values()), f"{address.url} is a worker already"
@@ -196,7 +196,7 @@ class Pool:
         for name in self._worker_names(server):
             self._router.roster.set_state(name, server.state if name in present else State.DOWN)
 
-    async def _follow(self, named: Address, members: set[Address]) -> None:
+    async def _follow(self, named: ServerAddress, members: set[ServerAddress]) -> None:
         while True:
             await asyncio.sleep(self._serving.health_interval_s)
             # A name that does not resolve says more about the resolver than about the workers.
@@ -220,7 +220,7 @@ def _is_partial(met: Upstream, known: Upstream) -> bool:
     return met.engine_id == known.engine_id and known.events is not None and met.events is None
 
 
-async def _resolve(named: Address) -> list[Address]:
+async def _resolve(named: ServerAddress) -> list[ServerAddress]:
     url = URL(named.url)
     try:
         found = await asyncio.to_thread(socket.getaddrinfo, url.host, url.port, type=socket.SOCK_STREAM)

@@ -21,7 +21,7 @@ from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence, lis
 from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.apis import APIS
 from warmturn.gateway.connections import Connections
-from warmturn.gateway.dialects.base import Address
+from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.door import Door
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.pool import Pool
@@ -94,12 +94,12 @@ async def serving_gateway(
         yield Gateway(router, door, pool)
 
 
-def _addresses(settings: GatewaySettings) -> list[Address]:
+def _addresses(settings: GatewaySettings) -> list[ServerAddress]:
     ports, tier_ports = cycle(settings.bootstrap_port or [None]), cycle(settings.host_tier_port or [None])
     return [
-        *(Address(Role.PREFILL, url.rstrip("/"), next(ports)) for url in settings.prefill_url),
-        *(Address(Role.DECODE, url.rstrip("/")) for url in settings.decode_url),
-        *(Address(Role.DIRECT, url.rstrip("/"), host_tier_port=next(tier_ports)) for url in settings.direct_url),
+        *(ServerAddress(Role.PREFILL, url.rstrip("/"), next(ports)) for url in settings.prefill_url),
+        *(ServerAddress(Role.DECODE, url.rstrip("/")) for url in settings.decode_url),
+        *(ServerAddress(Role.DIRECT, url.rstrip("/"), host_tier_port=next(tier_ports)) for url in settings.direct_url),
     ]
 
 

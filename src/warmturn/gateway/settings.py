@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from warmturn.common.errors import flag_name, given_or, require, require_not_negative, require_ports, require_positive
 from warmturn.common.network import LOOPBACK, checked_key, require_url
+from warmturn.wire.kv import EngineName
 
 USUAL_PORT = 8000
 KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "worker_api_key")}
@@ -58,7 +58,7 @@ class GatewaySettings:
     """Where vLLM's direct workers serve their host tiers to each other: one for all, or one for each. Untested."""
     follow_dns: bool = False
     """Each address that a URL's host resolves to is a worker, and they join and leave as it changes."""
-    engine: Literal["builtin", "timed", "vllm", "sglang"] | None = None
+    engine: EngineName | None = None
     """What the workers are. Defaults to what each says that it is."""
     host: str | None = None
     """The address to listen on. Defaults to the fleet file's, or to 127.0.0.1."""

@@ -1,5 +1,6 @@
 """Asking a server what it is, and how full."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from warmturn.wire.bodies import Body
 from warmturn.wire.info import ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
 from warmturn.wire.prometheus import MetricsPage
 
+_REST_POLLS, _REST_POLL_S = 50, 0.1
 _ENGINE_COUNTS = {
     "vllm:computed_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_compute"}),
     "vllm:cached_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_cache_hit"}),
@@ -75,10 +77,20 @@ async def worker_state(worker: WorkerEntry) -> ServerInfo | dict[str, float] | N
     """A built-in worker's description of itself, or an engine's own counts of what it computed and was sent."""
     async with Client() as client:
         if worker.profile:
-            return await get_if_served(client, f"{worker.url}/server_info", ServerInfo)
+            return await _state_at_rest(client, worker.url)
         page = await read_metrics(client, worker.url)
     counts = {name: page.total(metric, **labels) for name, (metric, labels) in _ENGINE_COUNTS.items()}
     return {name.partition(":")[2]: count for name, count in counts.items() if count is not None}
+
+
+async def _state_at_rest(client: Client, url: str) -> ServerInfo | None:
+    """A request that the client gave up runs on until its worker hears of that, and would look like a leak."""
+    for _ in range(_REST_POLLS):
+        info = await get_if_served(client, f"{url}/server_info", ServerInfo)
+        if info is None or not info.pages.pinned:
+            break
+        await asyncio.sleep(_REST_POLL_S)
+    return info
 
 
 async def get_if_served(client: Client, url: str, kind: type[Body]) -> Body | None:

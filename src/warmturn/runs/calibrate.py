@@ -17,7 +17,7 @@ from warmturn.cost.profile import CostProfile, Point
 from warmturn.cost.shapes import ModelShape, find_config, offline_config, shape_of
 from warmturn.engine.limits import STATES_PER_REQUEST
 from warmturn.fleet.settings import FleetSettings
-from warmturn.gateway.dialects.base import Address
+from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.introduction import fetcher, introduce
 from warmturn.measure.client import Client
 from warmturn.measure.servers import describe_server
@@ -150,7 +150,7 @@ class Calibration:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         async with aiohttp.ClientSession(headers=headers) as http:
             workers = await introduce(
-                "worker", Address(Role.DIRECT, target.url), None, fetcher(target.url, http, _TIMEOUT_S)
+                "worker", ServerAddress(Role.DIRECT, target.url), None, fetcher(target.url, http, _TIMEOUT_S)
             )
         return workers[0].spec.capacity_tokens
 

@@ -12,7 +12,7 @@ from warmturn.common.errors import UsageError, require
 from warmturn.cost.estimate import Precision, estimate_step_times
 from warmturn.cost.hardware import cpu
 from warmturn.cost.shapes import FAMILIES, find_config, shape_of, text_config
-from warmturn.cost.steps import decode_seconds, prefill_seconds
+from warmturn.cost.steps import decode_share_seconds, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
 from warmturn.trace.model import Request, Trace
@@ -126,7 +126,7 @@ def _prefill_s(request: Request, reusable: dict[str, int], times: StepTimes) -> 
 
 
 def _decode_s(request: Request, times: StepTimes, batch: int) -> float:
-    return decode_seconds(times, batch, batch * request.input_length, request.output_length - 1) / batch
+    return decode_share_seconds(times, batch, request.input_length, request.output_length)
 
 
 def _longest_tokens(trace: Trace) -> int:

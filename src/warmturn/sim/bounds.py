@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from warmturn.cost.steps import decode_seconds, prefill_seconds
+from warmturn.cost.steps import decode_share_seconds, prefill_seconds
 from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism
 from warmturn.sim.capacity import LoadTest
@@ -52,4 +52,4 @@ class Estimator:
 
 def _decode_s(worker: WorkerModel, prompt_tokens: int, output_tokens: int) -> float:
     batch = max(1, min(_FULL_BATCH, worker.spec.capacity_tokens // prompt_tokens))
-    return decode_seconds(worker.profile.step_times, batch, batch * prompt_tokens, output_tokens - 1) / batch
+    return decode_share_seconds(worker.profile.step_times, batch, prompt_tokens, output_tokens)

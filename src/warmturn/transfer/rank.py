@@ -1,7 +1,5 @@
 """One process's part of a KV cache, and the transports that reach it."""
 
-from typing import Literal, TypeAlias
-
 from warmturn.common.errors import require
 from warmturn.common.network import LOOPBACK
 from warmturn.transfer.errors import TransferError
@@ -11,9 +9,8 @@ from warmturn.transfer.transports.libraries import LibraryTransport
 from warmturn.transfer.transports.mooncake import MooncakeSession
 from warmturn.transfer.transports.nixl import NixlSession
 from warmturn.transfer.transports.tcp import TcpTransport
+from warmturn.wire.kv import Backend
 from warmturn.wire.transfer import RankCard
-
-Backend: TypeAlias = Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"]
 
 
 class Rank:

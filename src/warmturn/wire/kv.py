@@ -14,6 +14,8 @@ REWRITE_SHARE = 0.75
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 PrefillOrder = Literal["arrival", "shortest"]
+EngineName = Literal["builtin", "timed", "vllm", "sglang"]
+Backend = Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 

@@ -19,6 +19,10 @@ def _require_within(least: int, most: int, **values: int | None) -> None:
             raise ValueError(f"{name} must be from {least} to {most}, not {value}")
 
 
+# The block table of a model that has only one.
+ATTENTION = "attention"
+
+
 class Heads(Struct, frozen=True, array_like=True):
     """A range of the model's heads, or of any other axis that tensor parallelism splits."""
 
@@ -49,7 +53,7 @@ class Blocks(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Fewer than its tokens where the cache is compressed, or where a block cannot be cut. 0 means one for each token.
     slots: int = 0
     # The table's name.
-    group: str = "attention"
+    group: str = ATTENTION
     # Block b is on rank `b % cp_size`, in entry `b // cp_size`.
     cp_size: int = 1
     cp_rank: int = 0

@@ -14,14 +14,15 @@ from warmturn.engine.work import Fetch, Move
 from warmturn.transfer.plan.tables import BlockTable, unpack_array
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lender import Loan
-from warmturn.transfer.rank import Backend, Rank
+from warmturn.transfer.rank import Rank
 from warmturn.transfer.reader import Pulled, Reader
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import Mover, on_host, tables_in
-from warmturn.wire.kv import Tier
+from warmturn.wire.kv import Backend, Tier
+from warmturn.wire.layouts import ATTENTION
 from warmturn.worker.block_keys import KEY_DTYPE
 from warmturn.worker.generation import PullOrder
-from warmturn.worker.page_layout import ATTENTION, STATE
+from warmturn.worker.page_layout import STATE
 from warmturn.worker.runner import LoadedModel
 
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from warmturn.wire.layouts import Blocks, Heads, Layout, Shard, Strides
 
-ATTENTION, STATE = "attention", "state"
+STATE = "state"
 
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -56,7 +56,7 @@ class PageLayout:
                 encoding=self.dtype,
                 cell_bytes=cell_bytes,
                 heads=Heads.of_rank(self.kv_heads),
-                blocks=Blocks(tokens=self.block_tokens, group=ATTENTION),
+                blocks=Blocks(tokens=self.block_tokens),
                 strides=strides,
                 offset_bytes=index * self.block_tokens * cell_bytes,
             )

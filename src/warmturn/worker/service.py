@@ -17,8 +17,8 @@ from warmturn.engine.core import Engine
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.work import Fetch, Move, Step
-from warmturn.transfer.rank import Backend
 from warmturn.wire.errors import ApiError
+from warmturn.wire.kv import Backend
 from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.exchange import Exchange
 from warmturn.worker.generation import Generation, Job

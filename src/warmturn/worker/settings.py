@@ -7,7 +7,7 @@ from typing import Literal
 
 from warmturn.common.errors import flag_name, require, require_ports, require_positive
 from warmturn.common.units import parse_bytes
-from warmturn.wire.kv import PrefillOrder
+from warmturn.wire.kv import Backend, EngineName, PrefillOrder
 
 BLOCK_TOKENS = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,7 +20,7 @@ _BACKENDS = {"vllm": ("auto", "tcp", "cuda-ipc", "nixl", "mooncake"), "sglang": 
 class ModelSettings:
     """What a fleet tells each of its workers alike."""
 
-    engine: Literal["builtin", "timed", "vllm", "sglang"] = "builtin"
+    engine: EngineName = "builtin"
     """What the workers are. `timed` is the built-in worker with a cost model in place of weights."""
     model_path: str = DEFAULT_MODEL
     """A Hugging Face name or a folder. With random weights, a bundled shape such as Qwen/Qwen3-8B needs no download."""
@@ -36,7 +36,7 @@ class ModelSettings:
     """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
     host_cache_bytes: str | None = None
     """A second tier of KV cache per worker, in host memory. It holds a copy of the first, so make it larger."""
-    transfer_backend: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl", "mooncake"] | None = None
+    transfer_backend: Backend | None = None
     """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
     hardware: str | None = None
     """For timed workers and simulations: h100 (the default), h200, h20, or a file from `calibrate`."""

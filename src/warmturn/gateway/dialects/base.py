@@ -40,7 +40,7 @@ class Unreachable(UsageError):
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     """A server as the user named it."""
 
     role: Role
@@ -101,7 +101,7 @@ class Dialect(ABC):
     hands_off_one_sequence = False
 
     @abstractmethod
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]: ...
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]: ...
 
     @abstractmethod
     async def admission(self, worker: Upstream, route: Route, fetch: Fetch) -> Admission | None:

@@ -6,11 +6,11 @@ import msgspec
 
 from warmturn.gateway.dialects.base import (
     PARAMS_FIELD,
-    Address,
     Call,
     Dialect,
     Fetch,
     Legs,
+    ServerAddress,
     Upstream,
     decoded,
     event_source,
@@ -25,7 +25,7 @@ from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList
 
 
 class Builtin(Dialect):
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         profile = card.warmturn
         assert profile is not None
         spec = WorkerSpec(

@@ -9,11 +9,11 @@ from yarl import URL
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import (
     USUAL_CAPACITY_TOKENS,
-    Address,
     Call,
     Dialect,
     Fetch,
     Legs,
+    ServerAddress,
     Unreachable,
     Upstream,
     admission_from_load,
@@ -69,7 +69,7 @@ class _ServerInfo(msgspec.Struct):
 class Sglang(Dialect):
     is_concurrent = True
 
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         if (content := await fetch(f"{address.url}/server_info")) is None:
             raise Unreachable(f"{address.url}/server_info answers with an error")
         try:

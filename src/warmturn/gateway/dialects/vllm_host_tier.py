@@ -9,13 +9,13 @@ import msgspec
 from yarl import URL
 
 from warmturn.common.network import url_of
-from warmturn.gateway.dialects.base import PARAMS_FIELD, Address, Fetch, Legs, Upstream
+from warmturn.gateway.dialects.base import PARAMS_FIELD, Fetch, Legs, ServerAddress, Upstream
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.wire.info import ModelCard
 
 
 class VllmHostTier(VllmRelayed):
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         host, first_port = URL(address.url).host or "", address.host_tier_port or 0
         return [
             replace(

@@ -6,7 +6,7 @@ import msgspec
 from yarl import URL
 
 from warmturn.common.errors import UsageError
-from warmturn.gateway.dialects.base import Address, Fetch, Legs, Upstream
+from warmturn.gateway.dialects.base import Fetch, Legs, ServerAddress, Upstream
 from warmturn.gateway.dialects.vllm_relayed import HOLD, VllmRelayed
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard
@@ -19,7 +19,7 @@ class _Rank(msgspec.Struct):
 class VllmMooncake(VllmRelayed):
     changes_at_restart = True
 
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         bootstrap_url = str(URL(address.url).origin().with_scheme("http").with_port(address.bootstrap_port))
         try:
             ranks = msgspec.json.decode(await fetch(f"{bootstrap_url}/query") or b"", type=dict[str, _Rank])

@@ -6,7 +6,7 @@ import msgspec
 from yarl import URL
 
 from warmturn.common.network import url_of
-from warmturn.gateway.dialects.base import PARAMS_FIELD, Address, Fetch, Legs, Upstream, ticket_in
+from warmturn.gateway.dialects.base import PARAMS_FIELD, Fetch, Legs, ServerAddress, Upstream, ticket_in
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.wire.bodies import split_fields
 from warmturn.wire.info import ModelCard
@@ -14,7 +14,7 @@ from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferP
 from warmturn.wire.prometheus import MetricsPage
 
 
-async def plugin_ports(address: Address, fetch: Fetch) -> dict[str, int]:
+async def plugin_ports(address: ServerAddress, fetch: Fetch) -> dict[str, int]:
     """By data-parallel rank. Empty for a server without the plug-in."""
     samples = MetricsPage(await fetch(f"{address.url}/metrics") or b"").samples(PLUGIN_PORT_METRIC)
     return {sample.labels.get("engine", "0"): int(sample.value) for sample in samples if 0 < sample.value < 65536}
@@ -24,7 +24,7 @@ class VllmPlugin(VllmRelayed):
     def __init__(self, ports: dict[str, int]) -> None:
         self._ports = ports
 
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         host, page = URL(address.url).host or "", MetricsPage(await fetch(f"{address.url}/metrics") or b"")
         host_tokens = int(
             max((each.value for each in page.samples(PLUGIN_HOST_METRIC) if each.value < 2**53), default=0)

@@ -8,11 +8,11 @@ import msgspec
 from warmturn.gateway.dialects.base import (
     PARAMS_FIELD,
     USUAL_CAPACITY_TOKENS,
-    Address,
     Call,
     Dialect,
     Fetch,
     Legs,
+    ServerAddress,
     Upstream,
     admission_from_load,
     decoded,
@@ -48,7 +48,7 @@ class VllmRelayed(Dialect):
     counts_transfers_as_hits = True
     hands_off_one_sequence = True
 
-    async def describe(self, name: str, address: Address, card: ModelCard, fetch: Fetch) -> list[Upstream]:
+    async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[Upstream]:
         page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")
         ranks = {sample.labels.get("engine"): sample.labels for sample in page.samples("vllm:cache_config_info")}
         started = page.total("process_start_time_seconds")

@@ -23,8 +23,8 @@ from warmturn.transfer.protocol.lender import Loan
 from warmturn.transfer.tiers import tables_in
 from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.sessions import SessionPrefixes
-from warmturn.transfer.vllm.steps import GROUP
 from warmturn.wire.kv import SessionTurn, Tier
+from warmturn.wire.layouts import ATTENTION
 
 # vLLM's hashes are SHA-256 or shorter, and a key is one padded to this.
 _KEY_BYTES = 32
@@ -88,7 +88,9 @@ class BlockLender:
         block_count = shared_length(pinned.keys, keys)
         return Loan(
             block_count * self._block_tokens,
-            tables_in(Tier.HOST if pinned.on_host else Tier.DEVICE, {GROUP: BlockTable(pinned.pages[:block_count])}),
+            tables_in(
+                Tier.HOST if pinned.on_host else Tier.DEVICE, {ATTENTION: BlockTable(pinned.pages[:block_count])}
+            ),
             lambda drop: self._post(partial(self._unpin, pinned, drop)),
         )
 

@@ -9,7 +9,6 @@ import torch
 from warmturn.common.errors import require
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.host import HostMemory
-from warmturn.transfer.vllm.steps import GROUP
 from warmturn.wire.layouts import Blocks, Heads, Layout, Shard, Strides
 
 # Subclasses pack their pages in ways that we do not know.
@@ -70,7 +69,7 @@ def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, regi
         encoding=encoding,
         cell_bytes=cell_bytes,
         heads=heads,
-        blocks=Blocks(tokens=spec.block_size, slots=kernel_count // block_count * slot_count, group=GROUP),
+        blocks=Blocks(tokens=spec.block_size, slots=kernel_count // block_count * slot_count),
         strides=Strides(
             kernel_slots=slot_count, kernel_bytes=kernel_bytes, head_bytes=head_bytes, slot_bytes=slot_bytes
         ),

@@ -17,8 +17,9 @@ from warmturn.transfer.reader import Reader
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host
 from warmturn.transfer.vllm.borrower import MAX_BORROWINGS
-from warmturn.transfer.vllm.steps import GROUP, Load, Orders, Progress
+from warmturn.transfer.vllm.steps import Load, Orders, Progress
 from warmturn.wire.kv import Tier
+from warmturn.wire.layouts import ATTENTION
 from warmturn.wire.transfer import Address, RankCard
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,7 @@ class RankSide:
         # A step that is still running may write to the blocks for their last owner.
         if earlier_work:
             earlier_work.synchronize()
-        return self._reader.read(load.ticket, {GROUP: load.table}, load.first_token).byte_count
+        return self._reader.read(load.ticket, {ATTENTION: load.table}, load.first_token).byte_count
 
     def _mark_work_so_far(self) -> Any:
         return None if self._device_index is None else torch.cuda.current_stream(self._device_index).record_event()

@@ -5,8 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from warmturn.common.network import LOOPBACK
-from warmturn.transfer.rank import Backend
-from warmturn.wire.kv import Name, Port
+from warmturn.wire.kv import Backend, Name, Port
 
 
 class PluginSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

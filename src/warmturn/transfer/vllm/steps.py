@@ -9,7 +9,6 @@ from warmturn.transfer.plan.tables import BlockTable
 from warmturn.transfer.protocol.lease import Ticket
 
 # vLLM keeps one block table for all layers, since the plug-in does not claim to know hybrid models.
-GROUP = "attention"
 
 
 @dataclass(frozen=True)

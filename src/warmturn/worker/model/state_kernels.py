@@ -12,6 +12,7 @@ from torch import Tensor
 from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.layers import GatedDelta
 
+# The kernels spell this number out.
 SEQUENCE_FIELDS = 4
 
 _TILE_ROWS, _TILE_CHANNELS = 64, 64
