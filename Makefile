@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-engines lint clean
+.PHONY: install demo test test-engines bench lint clean
 
 install: $(INSTALLED)
 
@@ -21,6 +21,32 @@ test: $(INSTALLED)
 # Needs WARMTURN_VLLM and WARMTURN_SGLANG_PYTHON: see tests/support/engines.py.
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -v tests/engines
+
+# Run it on an idle machine. WARMTURN_TRACES has the folders claude-code, claude-code-all and mooncake. The peers are commands:
+# WARMTURN_VLLM and WARMTURN_AIPERF, and in WARMTURN_ROUTERS sglang-router, vllm-router and smg. Any may be left out.
+BENCH := $(BIN)/python benchmarks
+AGENTS = $(WARMTURN_TRACES)/claude-code-all
+MOONCAKE = $(WARMTURN_TRACES)/mooncake/conversation_trace.jsonl
+
+bench: $(INSTALLED)
+	$(BENCH)/published_timings.py
+	$(BENCH)/router_cost.py $(WARMTURN_ROUTERS)
+	$(BENCH)/router_scale.py
+	$(BENCH)/transfer_speed.py cpu
+ifdef WARMTURN_VLLM
+	$(BENCH)/worker_cpu.py $(WARMTURN_VLLM)
+endif
+ifdef WARMTURN_TRACES
+	$(BENCH)/profile_speed.py $(AGENTS) $(MOONCAKE)
+	$(BENCH)/replay_cost.py $(MOONCAKE) $(WARMTURN_AIPERF)
+	$(BENCH)/simulator_speed.py $(MOONCAKE) $(AGENTS)
+	$(BENCH)/policy_study.py $(AGENTS) $(MOONCAKE)
+	$(BENCH)/live_routers.py $(AGENTS) $(WARMTURN_ROUTERS)
+ifdef WARMTURN_VLLM
+	$(BENCH)/simulator_accuracy.py cpu $(WARMTURN_TRACES)/claude-code --engine-command $(WARMTURN_VLLM)
+endif
+endif
+	$(BENCH)/soak.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

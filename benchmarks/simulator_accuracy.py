@@ -1,7 +1,7 @@
 """The simulator beside real runs that it was not fitted to: calibrate one worker, then replay and simulate alike.
 
 python benchmarks/simulator_accuracy.py gpu claude-code/ --model-path Qwen/Qwen3-8B --random-weights
-python benchmarks/simulator_accuracy.py cpu claude-code/ --engine vllm --device cpu --dtype float32 ...
+python benchmarks/simulator_accuracy.py cpu claude-code/ --engine-command VLLM
 """
 
 import json
@@ -19,6 +19,10 @@ from warmturn.trace.reshape import keep_requests
 # The length scale, the time scale, the seconds of each run in the trace's time, and a light and a heavy session rate.
 LOADS = {"gpu": (0.25, 10, 450, (12, 30)), "cpu": (0.02, 5, 450, (4, 9))}
 LONGEST_TOKENS = 160_000
+VLLM_ON_A_CPU = (
+    *("--engine", "vllm", "--device", "cpu", "--dtype", "float32", "--kv-cache-bytes", "2GiB", "--extra-server-args"),
+    "--enforce-eager --max-num-batched-tokens 2048 --max-model-len 8192 --gpu-memory-utilization 0.1",
+)
 ROUTER_PORT, WORKER_PORT = 18_000, 18_001
 WARMTURN = (sys.executable, "-m", "warmturn")
 
@@ -61,9 +65,10 @@ def main(kind, trace_path, *fleet_flags):
         for family in trace.families()
         if all(each.input_length + each.output_length <= LONGEST_TOKENS for each in family)
     ]
+    fleet_flags = (*VLLM_ON_A_CPU * (kind == "cpu"), *fleet_flags)
     ports = ["--router-port", str(ROUTER_PORT), "--direct-port-base", str(WORKER_PORT)]
     with tempfile.TemporaryDirectory() as name:
-        folder, calibration = Path(name), Path(f"{kind}-calibration.json")
+        folder, calibration = Path(name), Path(f"outputs/{kind}-calibration.json")
         write_trace(
             keep_requests(trace, {each.request_id for family in fitting for each in family}), folder / "trace.jsonl"
         )
@@ -72,7 +77,7 @@ def main(kind, trace_path, *fleet_flags):
         ) as server:
             try:
                 wait_for_router(server)
-                chunks = ["--max-step-tokens", 2048] * (kind == "cpu")
+                chunks = ["--max-step-tokens", 2048, "--longest-s", 10] * (kind == "cpu")
                 print(
                     warmturn("calibrate", "--url", f"http://127.0.0.1:{WORKER_PORT}", "--output", calibration, *chunks)
                 )
