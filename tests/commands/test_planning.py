@@ -159,3 +159,20 @@ def test_the_advice_for_a_live_check_has_the_whole_load_and_the_targets(plan, ca
     plan("--direct-workers", 1, "--seeds", 1, "--jobs", 1, "--length-scale", 0.5, "--seed", 3, "--slo-tpot-ms", 40)
     advice = " ".join(capsys.readouterr().out.split()).partition("`replay`")[2]
     assert all(flag in advice for flag in ("--length-scale 0.5", "--session-rate", "--seed 3", "--slo-tpot-ms 40"))
+
+
+def test_a_key_among_the_servers_arguments_is_neither_stored_nor_logged(tmp_path):
+    trace, extra = trace_file(tmp_path, session("a", [100])), "--api-key sk-one sk-two --max-num-seqs 4 --hf-token=sk-3"
+    flags = ["--engine", "vllm", f"--extra-server-args={extra}", "--trace", trace, "--output", tmp_path / "run"]
+    done = run("simulate", "-v", *flags)
+    stored = (tmp_path / "run.summary.json").read_text()
+    for text in (stored, done.stderr):
+        assert "--api-key *** --max-num-seqs 4 --hf-token ***" in text
+        assert "sk-" not in text
+
+
+@pytest.mark.parametrize(("backend", "is_named"), [("mooncake", True), ("tcp", False)])
+def test_a_transfer_backend_counts_only_where_it_turns_the_plugin_on(tmp_path, capsys, backend, is_named):
+    trace = trace_file(tmp_path, session("a", [100]))
+    succeed("simulate", "--trace", trace, "--engine", "vllm", "--transfer-backend", backend)
+    assert ("depends on --transfer-backend" in capsys.readouterr().err) == is_named

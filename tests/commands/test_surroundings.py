@@ -38,3 +38,10 @@ def test_a_model_hub_that_supplies_nothing(host, tmp_path):
     done = run("worker", "--port", 0, env=os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)})
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "--random-weights" in line) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["simulate --output", "replay --output", "benchmark-live --output-root"])
+def test_results_are_not_written_where_they_would_be_read_as_sessions(tmp_path, command):
+    done = run(*command.split(), tmp_path / "run", "--trace", tmp_path)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "would be read as" in done.stderr

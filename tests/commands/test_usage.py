@@ -81,6 +81,7 @@ del COMMANDS["probe"]
         ("print-launch --mechanism pd-colo --transfer-backend tcp", "--transfer-backend has no use"),
         ("print-launch --direct-extra-server-args x", "--direct-extra-server-args has no use"),
         ("print-launch --direct-workers 1 --bootstrap-port-base 9000", "--bootstrap-port-base has no use"),
+        ("print-launch --direct-workers 1 --kvcache-seed-min-turn-id 2", "--kvcache-seed-min-turn-id has no use"),
         ("print-launch --direct-workers 1 --kvcache-prefill-priority-eviction", "has no use"),
         ("print-launch --host 0.0.0.0 --router-host 10.0.0.1", "the address that the router reaches"),
         ("print-launch --engine vllm --engine-command /opt/bin/python3", "not its Python"),

@@ -118,11 +118,12 @@ def test_a_record_profiles_to_the_reuse_that_the_worker_reported_and_holds_no_te
     assert [each["usage"]["cached_tokens"] for each in logged] == [reply.cached_tokens for reply in replies]
 
 
-def test_a_record_is_never_appended_to_another_file(host, tmp_path):
-    (tmp_path / "notes").write_text("mine")
+@pytest.mark.parametrize("content", ["mine", '{"format":"warmturn-served","format_version":2}\n'])
+def test_a_record_is_never_appended_to_another_file(host, tmp_path, content):
+    (tmp_path / "notes").write_text(content)
     with pytest.raises(UsageError, match="not an earlier --record"):
         host.router(direct=[host.timed_worker()], record=tmp_path / "notes")
-    assert (tmp_path / "notes").read_text() == "mine"
+    assert (tmp_path / "notes").read_text() == content
 
 
 def test_a_later_turn_that_is_sent_again_keeps_its_worker(four_workers):

@@ -235,7 +235,7 @@ def test_34_joined_heads_land_token_by_token_with_no_transpose():
 
 
 def test_replicated_heads_and_the_parts_of_a_convolution_go_to_the_ranks_that_own_them():
-    # As in sglang#23746. A row of the producer is Q0 Q1 K0 K1 V0 V1 V2 V3, and each cell is one byte.
+    # A row of the producer is Q0 Q1 K0 K1 V0 V1 V2 V3, and each cell is one byte.
     def layout(tp_size, tp_rank):
         heads = {part: Heads.of_rank(count, tp_size, tp_rank) for part, count in {"q": 2, "k": 2, "v": 4}.items()}
         counts = [each.count for each in heads.values()]
@@ -261,7 +261,6 @@ def test_a_full_hit_plans_nothing():
     [([512], [0], "outside its pool"), ([0], [512], "outside its pool"), ([0, 1], [3, 3], "names a page twice")],
 )
 def test_tables_that_would_stray_are_refused(there, here, cause):
-    # As in sglang#31295.
     with pytest.raises(TransferError, match=cause):
         plans([Tensor(heads=2)], Parallel(), Parallel(tp=4), range(16 * len(there)), there, here)
 

@@ -1,7 +1,4 @@
-"""A real worker, and a peer in another process that goes wrong at each step of the protocol in turn.
-
-They cover sglang#24527 and #30233, vllm#46283, vllm-ascend#16662 and aws-do-eks#84.
-"""
+"""A real worker, and a peer in another process that goes wrong at each step of the protocol in turn."""
 
 import signal
 from functools import partial

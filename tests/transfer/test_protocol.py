@@ -100,7 +100,6 @@ def test_the_missing_pages_arrive_and_nothing_else_is_written(shelf, backend):
 
 
 def test_a_full_hit_moves_nothing_and_still_releases(shelf):
-    # As in vllm-ascend#10098.
     assert pull(shelf, first_token=16 * LENT).byte_count == 0
     assert (shelf.loans, shelf.pins) == (1, 0)
 
@@ -129,7 +128,7 @@ def test_36_only_the_old_hold_expires():
 
 
 def test_37_a_stalled_peer_keeps_its_order_and_holds_up_no_other(start):
-    # As in sglang#15674, many readers at once wait their turn.
+    # Many readers at once wait their turn.
     slow, quick, (reader, _) = stall_sending(start()), start(), new_reader("tcp")
     with ThreadPoolExecutor(128) as threads:
         pulls = [threads.submit(reader.pull, slow.address, b"", TABLES, 16 * (LENT - 1))]
@@ -147,7 +146,6 @@ def test_37_a_stalled_peer_keeps_its_order_and_holds_up_no_other(start):
 
 
 def test_38_a_fault_on_a_thread_of_the_source_fails_the_pull_and_releases(shelf):
-    # As in sglang#31295.
     shelf.memory.outgoing = lambda ranges: 1 / 0
     with pytest.raises(TransferError):
         pull(shelf, "tcp", drop=SessionTurn("s", 1))
@@ -155,7 +153,6 @@ def test_38_a_fault_on_a_thread_of_the_source_fails_the_pull_and_releases(shelf)
 
 
 def test_39_retries_are_bounded_and_a_failure_leaves_no_mark(start):
-    # As in sglang#13054.
     (reader, memory), listening, attempts = new_reader(), listen("127.0.0.1", 0), []
     address = listening.getsockname()
 
@@ -197,7 +194,6 @@ def test_a_lease_is_renewed_for_as_long_as_its_reader_lives(start):
 
 @pytest.mark.parametrize("backend", ["tcp", "shm"])
 def test_bytes_read_after_a_lease_ran_out_do_not_count(start, monkeypatch, backend):
-    # As in aws-do-eks#84.
     monkeypatch.setattr(Lease, "_renew", lambda lease: None)
     shelf = start(replace(TERMS, lease_s=0.1))
     with Lease(TERMS, shelf.address, b"") as lease:

@@ -4,12 +4,14 @@ import errno
 import logging
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import is_dataclass
+from typing import Any, NoReturn
 
 from cyclopts import CycloptsError
 
 from warmturn.cli.commands import app
 from warmturn.common.errors import EXIT_BAD_USAGE, EXIT_FAILED, EXIT_INTERRUPTED, RunError, UsageError
+from warmturn.common.masking import with_keys_masked
 from warmturn.common.network import allow_many_connections
 
 log = logging.getLogger("warmturn")
@@ -30,7 +32,7 @@ def run(arguments: Sequence[str]) -> int:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         log.setLevel(logging.DEBUG if bound.kwargs.get("verbose") else logging.INFO)
         bound.apply_defaults()
-        log.debug("settings: %s", {name: value for name, value in bound.kwargs.items() if not name.endswith("_key")})
+        log.debug("settings: %s", _shown(bound.kwargs))
         allow_many_connections()
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:
@@ -42,6 +44,13 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), EXIT_FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", EXIT_INTERRUPTED)
+
+
+def _shown(options: dict[str, Any]) -> dict[str, Any]:
+    return with_keys_masked(
+        (name, with_keys_masked(vars(value).items()) if is_dataclass(value) else value)
+        for name, value in options.items()
+    )
 
 
 def _fail(message: str, status: int) -> int:

@@ -8,6 +8,8 @@ from warmturn.fleet.topology import has_event_ports, has_side_channel
 from warmturn.routing.model import Role
 from warmturn.routing.settings import Mechanism
 
+_FOR_HANDOFFS = ("--kvcache-prefill-", "--kvcache-seed-", "--kvcache-direct-max-decode-")
+
 
 def require_every_flag_used(fleet: Fleet, mechanisms: Sequence[Mechanism]) -> None:
     seated = {(each, Role.DIRECT if each is Mechanism.PD_COLO else role) for each in mechanisms for role in fleet.roles}
@@ -18,9 +20,8 @@ def require_every_flag_used(fleet: Fleet, mechanisms: Sequence[Mechanism]) -> No
         "--ib-device": moves_kv,
         "--kv-plugin": moves_kv,
         "--bootstrap-port-base": has_event_ports(fleet) or any(has_side_channel(fleet, *each) for each in seated),
-        "--kvcache-prefill-priority-eviction": Role.PREFILL in roles,
-        "--kvcache-prefill-backup-policy": Role.PREFILL in roles,
     }
+    is_used |= {flag: Role.PREFILL in roles for flag in changed_flags(fleet.routing) if flag.startswith(_FOR_HANDOFFS)}
     for settings in (fleet.model, fleet.engine, fleet.routing, *fleet.hosts):
         for flag in changed_flags(settings):
             require(is_used.get(flag, True), f"{flag} has no use in this fleet under {' or '.join(mechanisms)}")

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.masking import with_keys_masked
 from warmturn.common.network import ALL_ADDRESSES, is_loopback, reachable_host
 from warmturn.fleet.gpus import assign_gpus
 from warmturn.fleet.settings import EngineSettings, FleetSettings
@@ -101,8 +102,8 @@ class Fleet:
 
     def settings(self) -> dict[str, Any]:
         """For a run's summary."""
-        hosts = asdict(self.hosts[0]) if len(self.hosts) == 1 else {"hosts": list(map(asdict, self.hosts))}
-        return asdict(self.model) | asdict(self.engine) | hosts
+        hosts = [asdict(host, dict_factory=with_keys_masked) for host in self.hosts]
+        return asdict(self.model) | asdict(self.engine) | (hosts[0] if len(hosts) == 1 else {"hosts": hosts})
 
 
 def roles_on(host: FleetSettings) -> list[Role]:

@@ -12,7 +12,7 @@ from warmturn.common.errors import require
 from warmturn.common.files import prepare_to_write
 from warmturn.gateway.apis import Usage
 from warmturn.routing.model import Route
-from warmturn.wire.served import FORMAT_NAME, KEY_BYTES, ServedHeader, ServedTurn
+from warmturn.wire.served import FORMAT_VERSION, KEY_BYTES, ServedHeader, ServedTurn
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,11 @@ class Recorder:
         self._salt = secrets.token_bytes(16)
         self._file = path.open("a+b", buffering=0)
         self._file.seek(0)
-        opening = self._file.read(64)
-        require(not opening or FORMAT_NAME.encode() in opening, f"{path} exists, and is not an earlier --record")
+        header = msgspec.json.encode(ServedHeader(FORMAT_VERSION))
+        opening = self._file.read(len(header))
+        require(opening in (b"", header), f"{path} exists, and is not an earlier --record in this version's format")
         # The line break closes whatever a full disk tore.
-        self._file.write(b"\n" * bool(opening) + msgspec.json.encode(ServedHeader(1)) + b"\n")
+        self._file.write(b"\n" * bool(opening) + header + b"\n")
 
     def close(self) -> None:
         self._file.close()

@@ -26,7 +26,7 @@ from warmturn.runs.recording import Recording
 from warmturn.runs.settings import LiveSettings
 from warmturn.trace.agents import make_agent_trace
 from warmturn.trace.formats.native import write_trace
-from warmturn.trace.load import load_trace
+from warmturn.trace.load import is_part_of_trace, load_trace
 from warmturn.trace.model import Trace
 from warmturn.trace.sampling import sample_sessions
 from warmturn.trace.settings import AgentTraceSettings, SampleSettings
@@ -102,6 +102,11 @@ class LiveBenchmark:
         if self.settings.trace is None:
             trace = make_agent_trace(AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed))
         else:
+            require(
+                not is_part_of_trace(self.settings.output_root.resolve() / "run.json", self.settings.trace.resolve()),
+                f"runs in {self.settings.output_root} would be read as sessions of {self.settings.trace}: "
+                "name another --output-root",
+            )
             trace = load_trace(self.settings.trace)
         if self.settings.use_trace_as_sample:
             require(self.sampling == SampleSettings(), "--use-trace-as-sample excludes the sampling options")

@@ -70,6 +70,10 @@ def flags_without_effect(fleet: Fleet) -> list[str]:
     idle = ("-port", "-ids", "-host", "-parser", "-name", "-device", "-command", "-weights", "-code", "-rdma")
     named = [flag for group in groups for flag in changed_flags(group) if any(part in flag for part in idle)]
     named += ["--dtype"] * (fleet.model.dtype != "auto" and is_calibration(fleet.model.hardware))
+    # On vLLM some backends turn our plug-in on, and with it the verbs.
+    named += ["--transfer-backend"] * bool(
+        fleet.model.transfer_backend and (fleet.engine.kv_plugin or not fleet.has_plugin)
+    )
     extra = [host.extra_arguments(role) for host in fleet.hosts for role in Role]
     unread = [flag for words in extra for flag in read_server_arguments(words, fleet.model.engine).passed_over]
     return sorted({*(flag for flag in named if flag != "--host-cache-bytes"), *unread})

@@ -10,7 +10,7 @@ from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import number
 from warmturn.gateway.settings import Keys
-from warmturn.measure.records import Run
+from warmturn.measure.records import Run, summary_path
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.workload import prepare_workload
 from warmturn.runs.recording import Recording
@@ -32,7 +32,8 @@ class TraceReplay:
     async def run(self, api_key: str | None) -> Run:
         settings = self.settings
         require(not settings.output.is_dir(), f"{settings.output} is a folder: name a file to write")
-        require_other_than_trace(settings.output, settings.trace)
+        for output in (settings.output, summary_path(settings.output)):
+            require_other_than_trace(output, settings.trace)
         recording = Recording(
             label=settings.label or settings.output.stem,
             output=settings.output,

@@ -36,6 +36,8 @@ class SimulatedRun:
 
     def run(self) -> Run:
         output = self.settings.output
+        if output and self.settings.trace:
+            require_other_than_trace(summary_path(output), self.settings.trace)
         trace = trace_to_simulate(self.settings.trace, output, self.load.seed)
         run = self.of(trace, shows_progress=True)
         note_flags_without_effect(self.fleet)

@@ -1,15 +1,16 @@
 """What `route --record` writes: a header at each start, then a line for each turn. It holds no text."""
 
-from typing import Final, Literal
+from typing import Final
 
 from msgspec import Struct
 
 FORMAT_NAME: Final = "warmturn-served"
+FORMAT_VERSION = 1
 KEY_BYTES = 8
 
 
 class ServedHeader(Struct, frozen=True, tag_field="format", tag=FORMAT_NAME):
-    format_version: Literal[1]
+    format_version: int
 
 
 class ServedTurn(Struct, frozen=True, omit_defaults=True, tag_field="format", tag="turn"):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from warmturn.common.lines import Lines
+from warmturn.common.lines import Lines, require_version
 from warmturn.trace.calls import Call, chain_sessions, in_arrival_order, link
 from warmturn.trace.model import MAX_REQUEST_TOKENS, MAX_SECONDS, Origin, Trace
-from warmturn.wire.served import KEY_BYTES, ServedHeader, ServedTurn
+from warmturn.wire.served import FORMAT_VERSION, KEY_BYTES, ServedHeader, ServedTurn
 
 
 def read(lines: Lines) -> Trace:
@@ -15,6 +15,8 @@ def read(lines: Lines) -> Trace:
         if isinstance(row, ServedTurn):
             calls.append(_call(row, str(len(calls) + 1)))
             is_estimated |= row.is_estimated
+        else:
+            require_version(row.format_version, FORMAT_VERSION)
     calls = in_arrival_order(calls)
     chain_sessions(calls)
     origin = Origin("recorded by the router", "blocks", has_estimated_lengths=is_estimated)
