@@ -23,7 +23,7 @@ del COMMANDS["probe"]
         ("benchmark-live --mechanism teleport", "--mechanism must be one of"),
         ("benchmark-live --policy fastest", "--policy"),
         ("benchmark-live --trace missing.json", "missing.json does not exist"),
-        ("benchmark-live --trace .", "has no .json files"),
+        ("benchmark-live --trace . --output-root ../runs", "has no .json files"),
         ("benchmark-live --time-scale 0", "--time-scale must be a number above 0"),
         ("benchmark-live --length-scale nan", "--length-scale must be a number above 0"),
         ("benchmark-live --no-pace --time-scale 2", "--no-pace excludes"),
@@ -155,7 +155,7 @@ def test_each_flag_of_make_agent_trace(tmp_path):
 
 def test_verbose_logs_the_settings(tmp_path):
     quiet, verbose = (run_process("make-agent-trace", "--output", tmp_path / "t", *flags) for flags in ([], ["-v"]))
-    assert (quiet.stderr, "session_count=16" in verbose.stderr) == ("", True)
+    assert (quiet.stderr, "'session_count': 16" in verbose.stderr) == ("", True)
 
 
 def test_without_pytorch_timed_workers_load_and_real_ones_name_the_extra():
