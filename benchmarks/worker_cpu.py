@@ -20,7 +20,7 @@ from router_cost import free_port
 from warmturn.measure.client import COMPLETIONS_PATH, Client
 from warmturn.worker.settings import DEFAULT_MODEL
 
-ROUNDS, PREFILL_TOKENS, CONTEXT_TOKENS, DECODE_TOKENS = 5, 1024, 129, 48
+ROUNDS, PREFILL_TOKENS, CONTEXT_TOKENS, DECODE_TOKENS = 11, 1024, 129, 48
 SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from warmturn.common.errors import require
 from warmturn.cost.hardware import Hardware, bundled_hardware, cpu
-from warmturn.worker.model.cpu import has_bfloat16_instructions
+from warmturn.worker.model.onednn import has_bfloat16_instructions
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
         allowed = logits.clone()
         for row, rule in rules.items():
             allowed[row, list(rule.banned_ids)] = -torch.inf
-    chosen = allowed.argmax(dim=-1)
+    # On a CPU `argmax` takes four times as long.
+    chosen = allowed.max(dim=-1).indices
     if drawn := [row for row, rule in rules.items() if rule.temperature > _GREEDY_TEMPERATURE]:
         chosen[drawn] = _draw(allowed[drawn], [(rules[row], batch[row].end_position) for row in drawn])
     token_ids = chosen.tolist()
