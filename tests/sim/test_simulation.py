@@ -120,6 +120,12 @@ def test_a_steady_load_is_as_busy_in_its_first_half_as_in_its_second(tmp_path):
     assert min(each["cached_tokens"] for each in cold if each["turn"] > 1) == 0
 
 
+def test_the_progress_bar_of_a_steady_load_ends_full(tmp_path, capfd):
+    trace = trace_file(tmp_path, session("a", range(1000, 3000, 100), think_s=30), has_common_clock=False)
+    records, _ = run_command(tmp_path, "--trace", trace, "--session-rate", 60, "--steady-s", 100, "--warm-up-s", 100)
+    assert f"{len(records)}/{len(records)} turns" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "figure", "is_lower"),
     [

@@ -45,3 +45,5 @@ def progress(label: str, step_count: int, unit: str) -> Iterator[Callable[[bool]
             shown.fields["failed"] += has_failed
 
         yield step
+        # The count may have been an estimate: a steady load records none of its warm-up.
+        shown.total = shown.completed
