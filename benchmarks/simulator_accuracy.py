@@ -17,7 +17,7 @@ from warmturn.trace.load import load_trace
 from warmturn.trace.reshape import keep_requests
 
 # The length scale, the time scale, the seconds of each run in the trace's time, and a light and a heavy session rate.
-LOADS = {"gpu": (0.25, 10, 450, (12, 30)), "cpu": (0.02, 5, 450, (4, 9))}
+LOADS = {"gpu": (0.25, 10, 450, (12, 30)), "cpu": (0.02, 5, 1800, (4, 9))}
 LONGEST_TOKENS = 160_000
 VLLM_ON_A_CPU = (
     *("--engine", "vllm", "--device", "cpu", "--dtype", "float32", "--kv-cache-bytes", "2GiB", "--extra-server-args"),
