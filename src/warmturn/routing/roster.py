@@ -1,9 +1,20 @@
 """The workers that a router knows, and which of them can do what just now."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from warmturn.routing.model import Role, State, WorkerSpec
 from warmturn.routing.settings import Mechanism
+
+
+class Answerers(list[WorkerSpec]):
+    """Workers that can answer, with what every turn asks about them all. It does not change once it is made."""
+
+    def __init__(self, specs: Iterable[WorkerSpec]) -> None:
+        super().__init__(specs)
+        self.pulling_names = [spec.name for spec in self if spec.pulls]
+        self.all_pull = len(self.pulling_names) == len(self)
+        self.all_drop = all(spec.drops for spec in self)
+        self.all_serve_alone = all(spec.serves_alone for spec in self)
 
 
 class Roster:
@@ -12,7 +23,7 @@ class Roster:
         self.states: dict[str, State] = {}
         self._has_prefill_role = mechanism is not Mechanism.PD_COLO
         # With none to avoid, until something changes.
-        self._usable: tuple[list[WorkerSpec], list[WorkerSpec]] | None = None
+        self._usable: tuple[list[WorkerSpec], Answerers] | None = None
 
     def add(self, spec: WorkerSpec) -> None:
         self.specs[spec.name] = spec
@@ -40,14 +51,15 @@ class Roster:
         states, up = self.states, State.UP
         return [spec for name, spec in self.specs.items() if states[name] is up and name not in avoid]
 
-    def usable(self, avoid: Collection[str] = ()) -> tuple[list[WorkerSpec], list[WorkerSpec]]:
+    def usable(self, avoid: Collection[str] = ()) -> tuple[list[WorkerSpec], Answerers]:
         """Those that can prefill for another, and those that can answer, alone or with one of the first."""
         if self._usable and not avoid:
             return self._usable
         prefillers, others = list[WorkerSpec](), list[WorkerSpec]()
         for spec in self.in_service(avoid):
             (prefillers if self.only_prefills(spec) else others).append(spec)
-        usable = prefillers, [spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff)]
+        answerers = Answerers(spec for spec in others if spec.serves_alone or (prefillers and spec.takes_handoff))
+        usable = prefillers, answerers
         self._usable = self._usable if avoid else usable
         return usable
 

@@ -18,7 +18,7 @@ from warmturn.routing.plans import Planner, Turn
 from warmturn.routing.policies.base import Candidate, Situation
 from warmturn.routing.policies.cost import Cost
 from warmturn.routing.residency import TieredResidency
-from warmturn.routing.roster import Roster
+from warmturn.routing.roster import Answerers, Roster
 from warmturn.routing.sessions import Sessions
 from warmturn.routing.settings import Mechanism, RoutingSettings
 from warmturn.routing.speeds import Speeds
@@ -102,7 +102,7 @@ class Router:
     ) -> Route:
         """`target` is the worker to answer, where the client has chosen one. `avoid` cannot have this turn."""
         prefillers, answerers = self.roster.usable(avoid)
-        answerers = [spec for spec in answerers if spec.name == target] if target else answerers
+        answerers = Answerers(spec for spec in answerers if spec.name == target) if target else answerers
         if not answerers:
             raise NoRoute(self.roster.why_no_route(avoid))
         matches = self._residency.matches(prompt)
@@ -197,11 +197,9 @@ class Router:
             cached, tokens - cached, max(0, cached - own) if route.source else 0, restored, flight.ttft_s
         )
 
-    def _situation(
-        self, turn: Turn, prefillers: list[WorkerSpec], answerers: list[WorkerSpec], now_s: float
-    ) -> Situation:
-        can_pull = self._mechanism is Mechanism.KVCACHE_CENTRIC and all(spec.pulls for spec in answerers)
-        can_drop = can_pull and all(spec.drops for spec in answerers)
+    def _situation(self, turn: Turn, prefillers: list[WorkerSpec], answerers: Answerers, now_s: float) -> Situation:
+        can_pull = self._mechanism is Mechanism.KVCACHE_CENTRIC and answerers.all_pull
+        can_drop = can_pull and answerers.all_drop
         situation = Situation(turn.prompt.tokens, turn.session.turn == 1, self.speeds, can_pull, can_drop)
         if prefillers and self._prices_prefills and isinstance(self._answer_policy, Cost):
             candidates = self._candidates(prefillers, turn, answerers, now_s)
@@ -213,7 +211,7 @@ class Router:
         turn: Turn,
         worker: WorkerSpec,
         prefillers: list[WorkerSpec],
-        answerers: list[WorkerSpec],
+        answerers: Answerers,
         answer: Admission | None,
         situation: Situation,
         now_s: float,
@@ -241,16 +239,16 @@ class Router:
             self._sessions.assign(session, worker.name, route.prefill_worker or turn.session.prefill_worker)
         return route
 
-    def _preferred(self, answerers: list[WorkerSpec], turn: Turn, has_prefiller: bool) -> list[WorkerSpec]:
+    def _preferred(self, answerers: Answerers, turn: Turn, has_prefiller: bool) -> list[WorkerSpec]:
         if self._mechanism is Mechanism.PD_DISAGGREGATION and has_prefiller:
             return [spec for spec in answerers if spec.takes_handoff] or answerers
-        if all(spec.serves_alone for spec in answerers):
+        if answerers.all_serve_alone:
             return answerers
         # Where decode workers cannot prefill, only the others can take a small append as it is.
         least_cached = turn.prompt.tokens - self._threshold_tokens
         return [spec for spec in answerers if spec.serves_alone and turn.cached[spec.name] >= least_cached] or answerers
 
-    def _holder(self, turn: Turn, worker: WorkerSpec, answerers: list[WorkerSpec]) -> WorkerSpec:
+    def _holder(self, turn: Turn, worker: WorkerSpec, answerers: Answerers) -> WorkerSpec:
         """Where the most of a prompt can be had from. Another session's worker must save a large prefill."""
         if not worker.pulls or self._mechanism is Mechanism.PD_COLO:
             return worker
@@ -267,12 +265,10 @@ class Router:
         at_hand = max(cached[nearest.name], cached[worker.name])
         if max(cached.values()) - at_hand <= self._threshold_tokens:
             return nearest
-        richest = self.roster.specs[max([spec.name for spec in answerers if spec.pulls], key=cached.__getitem__)]
+        richest = self.roster.specs[max(answerers.pulling_names, key=cached.__getitem__)]
         return richest if cached[richest.name] - at_hand > self._threshold_tokens else nearest
 
-    def _candidates(
-        self, specs: list[WorkerSpec], turn: Turn, answerers: list[WorkerSpec], now_s: float
-    ) -> list[Candidate]:
+    def _candidates(self, specs: list[WorkerSpec], turn: Turn, answerers: Answerers, now_s: float) -> list[Candidate]:
         """`specs` all answer, or all only prefill."""
         are_prefillers, session, tokens, cached = (
             self.roster.only_prefills(specs[0]),
@@ -282,7 +278,7 @@ class Router:
         )
         familiar, richest = session.prefill_worker if are_prefillers else session.home, 0
         if self._mechanism is Mechanism.KVCACHE_CENTRIC or are_prefillers:
-            richest = max((cached[spec.name] for spec in answerers if spec.pulls), default=0)
+            richest = max(map(cached.__getitem__, answerers.pulling_names), default=0)
         loads, sessions, live = self.loads, self._sessions.per_worker, self._liveness.tokens
         return [
             Candidate(
