@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -178,3 +179,10 @@ def test_the_manual_names_every_flag(command):
     flags = [argument.names for argument in COMMANDS[command].assemble_argument_collection() if not argument.children]
     flags = [names for names in flags if any(name.startswith("-") for name in names)]
     assert [names for names in flags if not documented.intersection(names)] == []
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    done = run_process(
+        "make-agent-trace", "--output", tmp_path / "café.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert (done.returncode, done.stdout.rstrip().endswith(r"caf\xe9.jsonl")) == (0, True)

@@ -1,6 +1,7 @@
 """The entry point: logging, and failures as one line and an exit status."""
 
 import errno
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _ADVICE = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), ": free some space, or wri
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 
