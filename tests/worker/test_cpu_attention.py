@@ -1,10 +1,14 @@
 """Each way that a CPU attends, against the definition, with NaN wherever a sequence has no token."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 from warmturn.worker.model.cpu_attention import Decodes, attention_calls
+from warmturn.worker.model.onednn import has_onednn
 from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import Work
 
@@ -37,3 +41,18 @@ def test_a_mixed_batch_on_scattered_pages(dtype_name, tolerance):
         attended[call.rows] = call.attend(queries[call.rows], pool.view(-1, BLOCK * WIDTH)).double()
     torch.testing.assert_close(attended, expected, rtol=0, atol=tolerance)
     assert [len(call.rows) for call in calls if isinstance(call, Decodes)] == [3, 1]
+
+
+def test_the_kernels_of_ever_new_shapes_do_not_pile_up():
+    script = """
+import psutil, torch
+from warmturn.worker.model.onednn import multiply
+torch.set_num_threads(1)
+before = psutil.Process().memory_info().rss
+for tokens in range(100, 1100):
+    multiply(torch.ones(2 + tokens % 127, 16), torch.ones(tokens, 16))
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+    if not has_onednn(torch.float32):
+        pytest.skip("needs oneDNN")
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 200

@@ -1,9 +1,16 @@
 """Matrix products by oneDNN. PyTorch's default library takes up to 2.5 times as long on AMD's processors."""
 
+import os
 import platform
 
 import torch
 from torch import Tensor
+
+# oneDNN and PyTorch each keep the kernels of the last 1,024 shapes, which is over 600 MB, since attention's shapes
+# seldom recur. These many still cover one step, whose layers all have the same shapes.
+_KEPT_KERNELS = 128
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, str(_KEPT_KERNELS))
 
 
 def has_bfloat16_instructions() -> bool:
