@@ -186,3 +186,9 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
         "make-agent-trace", "--output", tmp_path / "café.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"}
     )
     assert (done.returncode, done.stdout.rstrip().endswith(r"caf\xe9.jsonl")) == (0, True)
+
+
+def test_the_first_help_imports_no_command():
+    done = run_process("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert all(name.split()[0] in done.stdout for name in COMMANDS)
+    assert set(re.findall(r"warmturn\.(\w+)", done.stderr)) == {"cli", "common"}

@@ -1,34 +1,47 @@
-"""The commands. Each imports its work only when it runs, so that `--help` is quick."""
+"""The commands. A module is imported only once it is chosen, and its work once it runs, so that `--help` is quick."""
 
 from cyclopts import App, Parameter
 
 from warmturn import __version__
-from warmturn.cli import fleets, measuring, planning, probes, traces
+
+_COMMANDS = {
+    "measuring:benchmark_live": "Compare mechanisms on real workers: launch, replay agent sessions, stop, report.",
+    "measuring:replay": "Send a trace to a running server or fleet, and record every request.",
+    "measuring:report": "Tables, one offline HTML page and CSV from any runs and probes.",
+    "traces:profile": "What a trace is like, what a run made of it, and how two runs differ.",
+    "planning:simulate": "Run a trace through the real router and scheduler, in virtual time on modelled GPUs.",
+    "planning:plan": "Rank the layouts of a GPU budget by the load that they sustain, and print how to launch the best.",
+    "planning:calibrate": "Fit a cost profile to running workers, or to the built-in model on this device.",
+    "fleets:serve": "Launch a fleet and its router, and keep them up.",
+    "fleets:print_launch": "Print every command of a fleet, shell-quoted, host by host.",
+    "fleets:route": "Run the router alone, in front of running built-in, vLLM or SGLang workers.",
+    "fleets:worker": "Run one built-in worker.",
+    "traces:sample_sessions": "Take whole sessions from a trace.",
+    "traces:normalize_trace_lengths": "Keep a trace's timing and sessions, and fix its lengths.",
+    "traces:make_small_append_trace": "Write sessions with a long first prompt and equal, short appends.",
+    "traces:make_agent_trace": "Write seeded synthetic sessions shaped like a coding agent's.",
+}
+_PROBES = {
+    "probes:transfer": "Hand-off time against KV size.",
+    "probes:interference": "What a large prefill does to running decodes.",
+    "probes:eviction": "Which cached prefixes survive pressure.",
+}
+
+
+def _add(parent: App, summaries: dict[str, str]) -> None:
+    for place, (function, summary) in enumerate(summaries.items()):
+        name = function.partition(":")[2].replace("_", "-")
+        parent.command(f"warmturn.cli.{function}", name=name, help=summary, sort_key=place)
+
 
 app = App(
     name="warmturn",
     help="KV-cache-centric serving for agent workloads.",
+    help_format="plaintext",
     version=__version__,
     default_parameter=Parameter(negative_iterable=()),
 )
-_probe = App(name="probe", help="Measure one thing about a server: transfer, interference or eviction.", sort_key=4)
-
-app.command(measuring.benchmark_live, sort_key=0)
-app.command(measuring.replay, sort_key=1)
-app.command(measuring.report, sort_key=2)
-app.command(traces.profile, sort_key=3)
-app.command(planning.simulate, sort_key=3.1)
-app.command(planning.plan, sort_key=3.2)
-app.command(planning.calibrate, sort_key=3.3)
+_probe = App(name="probe", help="Measure one thing about a server: transfer, interference or eviction.", sort_key=6.5)
 app.command(_probe)
-_probe.command(probes.transfer)
-_probe.command(probes.interference)
-_probe.command(probes.eviction)
-app.command(fleets.serve, sort_key=5)
-app.command(fleets.print_launch, sort_key=6)
-app.command(fleets.route, sort_key=7)
-app.command(fleets.worker, sort_key=8)
-app.command(traces.sample_sessions, sort_key=9)
-app.command(traces.normalize_trace_lengths, sort_key=10)
-app.command(traces.make_small_append_trace, sort_key=11)
-app.command(traces.make_agent_trace, sort_key=12)
+_add(app, _COMMANDS)
+_add(_probe, _PROBES)

@@ -20,7 +20,6 @@ def print_launch(
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Print every command of a fleet, shell-quoted, host by host."""
     from warmturn.fleet.commands import launch_script
     from warmturn.fleet.file import describe_fleet
 
@@ -41,7 +40,6 @@ def serve(
     worker_api_key: groups.WorkerKey = None,
     verbose: groups.Verbose = False,
 ) -> None:
-    """Launch a fleet and its router, and keep them up."""
     from warmturn.fleet.file import describe_fleet
     from warmturn.runs.lifetime import run_interruptibly
     from warmturn.runs.serve import serve
@@ -63,7 +61,6 @@ def route(
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Run the router alone, in front of running built-in, vLLM or SGLang workers."""
     from warmturn.gateway.server import run_gateway
 
     if fleet_file:
@@ -79,7 +76,6 @@ def worker(
     model: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Run one built-in worker."""
     from warmturn.worker.server import run_worker
 
     run_worker(model, settings)

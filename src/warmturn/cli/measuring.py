@@ -29,7 +29,6 @@ def benchmark_live(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """Compare mechanisms on real workers: launch, replay agent sessions, stop, report."""
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
@@ -67,7 +66,6 @@ def replay(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """Send a trace to a running server or fleet, and record every request."""
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
@@ -90,7 +88,6 @@ def report(
     csv: Annotated[Path | None, Parameter(help="The figures as CSV. Defaults to the page's path with .csv.")] = None,
     verbose: groups.Verbose = False,
 ) -> None:
-    """Tables, one offline HTML page and CSV from any runs and probes."""
     from warmturn.report.probes import group_probes, probe_exhibit
     from warmturn.report.runs import group_runs, run_exhibit
     from warmturn.report.terminal import print_exhibits

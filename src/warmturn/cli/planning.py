@@ -21,7 +21,6 @@ def simulate(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Run a trace through the real router and scheduler in virtual time, with a cost model for the GPUs."""
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
@@ -48,7 +47,6 @@ def plan(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """Rank the layouts that a GPU budget allows by the load that they sustain, and print the winner's commands."""
     from warmturn.fleet.file import describe_fleet
     from warmturn.report.plans import plan_exhibit, text_chart
     from warmturn.report.terminal import print_exhibits
@@ -75,7 +73,6 @@ def calibrate(
     model: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Fit a cost profile to running workers, or to the built-in model on this device."""
     from warmturn.report.calibration import calibration_exhibit
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.calibrate import Calibration

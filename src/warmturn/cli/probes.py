@@ -21,7 +21,6 @@ def transfer(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """Hand-off time against KV size."""
     from warmturn.runs.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).transfer(settings))
@@ -35,7 +34,6 @@ def interference(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """What a large prefill does to running decodes."""
     from warmturn.runs.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).interference(settings))
@@ -49,7 +47,6 @@ def eviction(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    """Which cached prefixes survive pressure."""
     from warmturn.runs.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).eviction(settings))

@@ -16,7 +16,6 @@ _Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our 
 
 
 def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Verbose = False) -> None:
-    """What a trace is like, what a run made of it, and how two runs differ."""
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.traces import profile
 
@@ -31,7 +30,6 @@ def sample_sessions(
     settings: groups.SessionSampling = groups.SessionSampleSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Take whole sessions from a trace."""
     from warmturn.runs.traces import derive_trace
     from warmturn.trace.sampling import sample_sessions
 
@@ -47,7 +45,6 @@ def normalize_trace_lengths(
     lengths: groups.Lengths = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Keep a trace's timing and sessions, and fix its lengths."""
     from warmturn.runs.traces import derive_trace
     from warmturn.trace.fixed_lengths import normalize_lengths
     from warmturn.trace.model import Trace
@@ -67,7 +64,6 @@ def make_small_append_trace(
     lengths: groups.Lengths = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    """Write sessions with a long first prompt and equal, short appends."""
     from warmturn.runs.traces import save_trace
     from warmturn.trace.fixed_lengths import make_small_append_trace
 
@@ -77,7 +73,6 @@ def make_small_append_trace(
 def make_agent_trace(
     *, output: _Output, settings: groups.AgentTrace = AgentTraceSettings(), verbose: groups.Verbose = False
 ) -> None:
-    """Write seeded synthetic sessions shaped like a coding agent's."""
     from warmturn.runs.traces import save_trace
     from warmturn.trace.agents import make_agent_trace
 
