@@ -20,7 +20,7 @@ import numpy as np
 from warmturn import connector
 from warmturn.connector import Blocks, BlockTable, Heads, Layout, Loan, Rank, Reader, Shard, Source, Strides, Terms
 from warmturn.transfer.plan.planner import plan_copies
-from warmturn.transfer.transports.host import COPY_THREADS
+from warmturn.transfer.transports.shares import COPY_THREADS
 
 TERMS = Terms("benchmark", timeout_s=120)
 BLOCK_TOKENS, CELL_BYTES = 16, 256

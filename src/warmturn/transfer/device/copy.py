@@ -26,8 +26,41 @@ def copy_together(parts: Sequence[Part]) -> None:
     for part in parts:
         by_blocks.setdefault((id(part[0].bases), id(part[2].bases)), []).append(part)
     for sharing in by_blocks.values():
-        sources, source_addresses, targets, target_addresses = zip(*sharing, strict=True)
-        _launch(_joined(sources, source_addresses), _joined(targets, target_addresses))
+        BlockCopy(sharing).launch(range(len(sharing[0][0].bases)))
+
+
+class BlockCopy:
+    """Parts that share their blocks, uploaded once on the current stream."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        sources, source_addresses, targets, target_addresses = zip(*parts, strict=True)
+        source, target = _joined(sources, source_addresses), _joined(targets, target_addresses)
+        self._unit_bytes = math.gcd(_TILE_BYTES, int(np.bitwise_or.reduce(source.lengths)))
+        source, target = source.in_units(self._unit_bytes), target.in_units(self._unit_bytes)
+        # In the target's order, so that short pieces from several ranks are written as long ones.
+        order = target.offsets.argsort(kind="stable")
+        columns = np.concatenate([source.bases, target.bases, source.offsets[order], target.offsets[order]])
+        self._alignment_bytes = math.gcd(_WIDEST_ACCESS_BYTES, self._unit_bytes, int(np.bitwise_or.reduce(columns)))
+        self._base_count, self._offset_count = len(source.bases), len(order)
+        self._columns = torch.from_numpy(columns).pin_memory().cuda(non_blocking=True)
+
+    def launch(self, bases: range, source_shift: int = 0, target_shift: int = 0) -> None:
+        """A shift is added to a side's addresses, and is a multiple of what one base copies."""
+        units_per_tile = min(_TILE_BYTES // self._unit_bytes, 1024)
+        grid = (triton.cdiv(len(bases) * self._offset_count, units_per_tile),)
+        _copy_units[grid](
+            self._columns,
+            self._base_count,
+            self._offset_count,
+            bases.start,
+            bases.stop,
+            source_shift,
+            target_shift,
+            units_per_tile,
+            self._unit_bytes,
+            self._alignment_bytes,
+            num_warps=8,
+        )
 
 
 def _joined(ranges: Sequence[Ranges], addresses: Sequence[int]) -> Ranges:
@@ -35,33 +68,26 @@ def _joined(ranges: Sequence[Ranges], addresses: Sequence[int]) -> Ranges:
     return Ranges(0, ranges[0].bases, offsets, np.concatenate([each.lengths for each in ranges]))
 
 
-def _launch(source: Ranges, target: Ranges) -> None:
-    unit_bytes = math.gcd(_TILE_BYTES, int(np.bitwise_or.reduce(source.lengths)))
-    source, target = source.in_units(unit_bytes), target.in_units(unit_bytes)
-    # In the target's order, so that short pieces from several ranks are written as long ones.
-    order = target.offsets.argsort(kind="stable")
-    columns = np.concatenate([source.bases, target.bases, source.offsets[order], target.offsets[order]])
-    alignment_bytes = math.gcd(_WIDEST_ACCESS_BYTES, unit_bytes, int(np.bitwise_or.reduce(columns)))
-    counts, units_per_tile = (len(source.bases), len(order)), min(_TILE_BYTES // unit_bytes, 1024)
-    uploaded = torch.from_numpy(columns).pin_memory().cuda(non_blocking=True)
-    grid = (triton.cdiv(math.prod(counts), units_per_tile),)
-    _copy_units[grid](uploaded, *counts, units_per_tile, unit_bytes, alignment_bytes, num_warps=8)
-
-
-@triton.jit(do_not_specialize=["base_count", "offset_count"])
+@triton.jit(do_not_specialize=["base_count", "offset_count", "first_base", "end_base", "source_shift", "target_shift"])
 def _copy_units(
     columns: tl.tensor,
     base_count: tl.tensor,
     offset_count: tl.tensor,
+    first_base: tl.tensor,
+    end_base: tl.tensor,
+    source_shift: tl.int64,
+    target_shift: tl.int64,
     units_per_tile: tl.constexpr,
     unit_bytes: tl.constexpr,
     alignment_bytes: tl.constexpr,
 ) -> None:
     units = tl.program_id(0).to(tl.int64) * units_per_tile + tl.arange(0, units_per_tile)
-    bases, offsets = units // offset_count, 2 * base_count + units % offset_count
-    inside = bases < base_count
-    source = tl.load(columns + bases, mask=inside) + tl.load(columns + offsets)
-    target = tl.load(columns + base_count + bases, mask=inside) + tl.load(columns + offset_count + offsets)
+    bases, offsets = first_base + units // offset_count, 2 * base_count + units % offset_count
+    inside = bases < end_base
+    source = source_shift + tl.load(columns + bases, mask=inside) + tl.load(columns + offsets)
+    target = (
+        target_shift + tl.load(columns + base_count + bases, mask=inside) + tl.load(columns + offset_count + offsets)
+    )
     element: tl.constexpr = tl.int32 if alignment_bytes >= 4 else tl.int8
     within = tl.arange(0, unit_bytes * 8 // element.primitive_bitwidth)[None, :]
     reads = tl.multiple_of(source.to(tl.pointer_type(element))[:, None] + within, (alignment_bytes, alignment_bytes))

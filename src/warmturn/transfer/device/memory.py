@@ -1,10 +1,9 @@
 """KV on a GPU. Its copies run on streams of their own, beside the forward passes."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
-from itertools import cycle
 
 import msgspec
 import numpy as np
@@ -13,14 +12,15 @@ import torch
 from warmturn.transfer.device import driver
 from warmturn.transfer.device.copy import copy_together
 from warmturn.transfer.device.ipc import CudaIpcHandle, export_allocation, map_allocation
+from warmturn.transfer.device.staging import STAGE_BYTES, SideStreams
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.transports.base import Batches, Link, Mapped, Memory, Transport, handle_in
 from warmturn.transfer.transports.host import HostMemory, SharedMemory, copy_between, new_host_tier
+from warmturn.transfer.transports.shares import in_shares
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
-_STAGE_BYTES = 8 * 2**20
 # A step's own small copies wait behind one batch at most.
 _BATCH_COPIES, _BATCH_BYTES = 1024, 128 * 2**20
 
@@ -39,7 +39,8 @@ class DeviceMemory:
                 raise ValueError(f"each region must be a contiguous tensor on one GPU, and this one of {size} bytes")
         self.addresses: Sequence[int] = [region.data_ptr() for region in self.regions]
         self.device_index: int | None = self.device.index
-        with self.own_stream():
+        self.streams = SideStreams(self.device)
+        with self.streams.take():
             self._warm_up()
 
     def select_device(self) -> None:
@@ -50,15 +51,15 @@ class DeviceMemory:
 
     def host_tier(self, layout: Layout) -> HostMemory:
         host = new_host_tier(layout)
-        with self.own_stream() as stream:
-            stream.synchronize()
+        with self.streams.take() as side:
+            side.stream.synchronize()
             for address, region in zip(host.addresses, host.regions, strict=True):
                 driver.pin(address, len(region))
                 weakref.finalize(host, driver.unpin, address).atexit = False
         return host
 
     def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
-        with self.own_stream() as stream:
+        with self.streams.take() as side:
             for copies in plan:
                 for on_host, on_device, lengths in copies.descriptors(_BATCH_COPIES, _BATCH_BYTES):
                     sides = [
@@ -66,11 +67,11 @@ class DeviceMemory:
                         on_device + self.addresses[copies.target.region],
                     ]
                     sources, targets = sides[::-1] if is_outgoing else sides
-                    stream.synchronize()
-                    driver.copy_batch(sources, targets, lengths, stream.cuda_stream)
+                    side.stream.synchronize()
+                    driver.copy_batch(sources, targets, lengths, side.stream.cuda_stream)
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
-        with self.own_stream():
+        with self.streams.take():
             copy_together(
                 [
                     (
@@ -84,66 +85,22 @@ class DeviceMemory:
                 ]
             )
 
-    @contextmanager
-    def own_stream(self) -> Iterator[torch.cuda.Stream]:
-        """However the block is left, all that it started has ended."""
-        stream = torch.cuda.Stream(self.device, priority=-1)
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
-            try:
-                yield stream
-            finally:
-                stream.synchronize()
-
     def outgoing(self, ranges: Ranges) -> Batches:
-        """While one batch is being sent, the next is packed and brought to the host."""
-        with self.own_stream():
-            ready: list[_Stage] = []
-            for batch, stage in self._staged(ranges, _STAGE_BYTES):
-                self._copy(batch, self.addresses[ranges.region], batch.packed(), stage.packed.data_ptr())
-                stage.pinned.copy_(stage.packed, non_blocking=True)
-                stage.idle.record()
-                yield from ([each.wait_for_host()] for each in ready)
-                ready = [stage]
-            yield from ([each.wait_for_host()] for each in ready)
+        with self.streams.take() as side:
+            yield from side.outgoing(ranges, self.addresses[ranges.region])
 
-    def incoming(self, ranges: Ranges, stage_bytes: int = _STAGE_BYTES) -> Batches:
-        with self.own_stream():
-            for batch, stage in self._staged(ranges, stage_bytes):
-                yield [stage.wait_for_host()]
-                stage.packed.copy_(stage.pinned, non_blocking=True)
-                self._copy(batch.packed(), stage.packed.data_ptr(), batch, self.addresses[ranges.region])
-                stage.idle.record()
-
-    def _staged(self, ranges: Ranges, stage_bytes: int) -> Iterator[tuple[Ranges, "_Stage"]]:
-        size = min(ranges.total_bytes, max(stage_bytes, ranges.bytes_per_base))
-        stages = [_Stage(size, self.device) for _ in range(2)]
-        for batch, stage in zip(ranges.batches(size), cycle(stages)):
-            stage.packed, stage.pinned = stage.packed[: batch.total_bytes], stage.pinned[: batch.total_bytes]
-            yield batch, stage
-
-    def _copy(self, source: Ranges, source_address: int, target: Ranges, target_address: int) -> None:
-        copy_together([(source, source_address, target, target_address)])
+    def incoming(self, ranges: Ranges) -> Batches:
+        with self.streams.take() as side:
+            yield from side.incoming(ranges, self.addresses[ranges.region])
 
     def _warm_up(self) -> None:
-        """Compile the kernel for whole blocks now, and not during the first pull."""
-        shards = self.layout.shards
-        block_bytes = sum(shard.cell_bytes * shard.heads.count * shard.strides.kernel_slots for shard in shards)
-        scratch = torch.empty(block_bytes, dtype=torch.uint8, device=self.device)
-        block = Ranges(0, np.zeros(1, np.int64), np.zeros(1, np.int64), np.array([block_bytes]))
-        self._copy(block, scratch.data_ptr(), block, scratch.data_ptr())
-
-
-class _Stage:
-    """A buffer on the device, and its twin in pinned memory."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.packed = torch.empty(size, dtype=torch.uint8, device=device)
-        self.pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        self.idle = torch.cuda.Event()
-
-    def wait_for_host(self) -> memoryview:
-        self.idle.synchronize()
-        return self.pinned.numpy().data
+        """Compile the kernel for each group's whole blocks now, and not during the first pull."""
+        for group in {shard.blocks.group for shard in self.layout.shards}:
+            shards = [shard for shard in self.layout.shards if shard.blocks.group == group]
+            lengths = np.array([shard.cell_bytes * shard.heads.count * shard.strides.kernel_slots for shard in shards])
+            block = Ranges(0, np.zeros(1, np.int64), np.zeros_like(lengths), lengths)
+            scratch = torch.empty(int(lengths.max()), dtype=torch.uint8, device=self.device)
+            copy_together([(block, scratch.data_ptr(), block, scratch.data_ptr())])
 
 
 class _CudaIpc:
@@ -153,16 +110,16 @@ class _CudaIpc:
         self._memory = memory
 
     def handle(self) -> bytes | None:
-        with self._memory.own_stream() as stream:
+        with self._memory.streams.take() as side:
             # Any runtime call gives this thread the context that the driver needs.
-            stream.synchronize()
+            side.stream.synchronize()
             handles = list(map(export_allocation, self._memory.addresses))
         return msgspec.msgpack.encode(handles) if all(handles) else None
 
     def attach(self, peer: RankCard, terms: Terms) -> Mapped | None:
         regions = zip(handle_in(peer, self.name, list[CudaIpcHandle]), peer.layout.region_bytes, strict=True)
-        with self._memory.own_stream() as stream:
-            stream.synchronize()
+        with self._memory.streams.take() as side:
+            side.stream.synchronize()
             mapped = [each for handle, size in regions if (each := map_allocation(handle, size))]
         return Mapped(mapped) if len(mapped) == len(peer.layout.region_bytes) else None
 
@@ -183,8 +140,11 @@ class _PeerHostTier:
         return partial(self._read, mapped) if mapped else None
 
     def _read(self, peer: Mapped, plan: Sequence[Copies], lease_id: str) -> None:
+        in_shares(plan, partial(self._read_share, peer), STAGE_BYTES)
+
+    def _read_share(self, peer: Mapped, plan: Sequence[Copies]) -> None:
         for copies in plan:
-            with closing(self._memory.incoming(copies.target, _BATCH_BYTES)) as stages:
-                for (stage,), batch in zip(stages, copies.source.batches(_BATCH_BYTES), strict=True):
+            with closing(self._memory.incoming(copies.target)) as stages:
+                for (stage,), batch in zip(stages, copies.source.merged().batches(STAGE_BYTES), strict=True):
                     packing = Copies(batch, batch.packed(), copies.selection)
                     copy_between(peer.regions[batch.region], np.frombuffer(stage, np.uint8), packing)

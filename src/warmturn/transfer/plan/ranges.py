@@ -26,9 +26,12 @@ class Ranges(Struct, frozen=True, eq=False):
     def total_bytes(self) -> int:
         return len(self.bases) * self.bytes_per_base
 
+    def bases_within(self, max_bytes: int) -> int:
+        """At least one."""
+        return max(1, max_bytes // self.bytes_per_base)
+
     def batches(self, max_bytes: int) -> Iterator["Ranges"]:
-        """Each has at least one base."""
-        step = max(1, max_bytes // self.bytes_per_base)
+        step = self.bases_within(max_bytes)
         for first in range(0, len(self.bases), step):
             yield replace(self, bases=self.bases[first : first + step])
 
@@ -39,6 +42,11 @@ class Ranges(Struct, frozen=True, eq=False):
         """Starts and lengths, merged."""
         lengths, starts = merge_adjacent(np.tile(self.lengths, len(self.bases)), self.starts())
         return starts, lengths
+
+    def merged(self) -> "Ranges":
+        """The same bytes in the same order, with the shortest template."""
+        lengths, offsets = merge_adjacent(self.lengths, self.offsets)
+        return replace(self, offsets=offsets, lengths=lengths)
 
     def in_units(self, unit_bytes: int) -> "Ranges":
         """The same bytes in equal ranges. The unit divides every length."""
@@ -64,12 +72,16 @@ class Copies(Struct, frozen=True, eq=False):
     def backwards(self) -> "Copies":
         return replace(self, source=self.target, target=self.source)
 
-    def shares(self, count: int) -> Iterator["Copies"]:
-        """For mapped memory, where the selection has no use."""
-        for reads, writes in zip(
-            *(np.array_split(side.bases, count) for side in (self.source, self.target)), strict=True
-        ):
-            yield replace(self, source=replace(self.source, bases=reads), target=replace(self.target, bases=writes))
+    def share(self, index: int, count: int) -> "Copies":
+        """One of so many that have nearly as many bases each."""
+        base_count = len(self.source.bases)
+        own = slice(index * base_count // count, (index + 1) * base_count // count)
+        first_slots = np.frombuffer(self.selection.first_slots, "<i8")[own].tobytes()
+        return Copies(
+            replace(self.source, bases=self.source.bases[own]),
+            replace(self.target, bases=self.target.bases[own]),
+            replace(self.selection, first_slots=first_slots),
+        )
 
     def descriptors(self, max_count: int, max_bytes: int) -> Iterator[tuple[Integers, Integers, Integers]]:
         """Batches of source offsets, target offsets and lengths. Copies that touch on both sides are merged."""

@@ -10,7 +10,6 @@ import secrets
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,13 +23,13 @@ from warmturn.common.units import format_bytes
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.transports.base import Batches, Mapped, Memory, handle_in
+from warmturn.transfer.transports.shares import in_shares
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _BATCH_BYTES = 4 * 2**20
-COPY_THREADS = min(4, os.cpu_count() or 1)
 # Within every system's limit on the buffers of one vectored call.
 _BUFFERS_PER_CALL = 128
 # Shorter ranges cost more to name one by one than to gather through a buffer.
@@ -80,8 +79,7 @@ class HostMemory:
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
         for peer, plan in parts:
-            for copies in plan:
-                copy_between(peer.regions[copies.source.region], self.regions[copies.target.region], copies)
+            in_shares(plan, partial(self._copy_from, peer), _BATCH_BYTES)
 
     def outgoing(self, ranges: Ranges) -> Batches:
         region = self.regions[ranges.region]
@@ -100,6 +98,10 @@ class HostMemory:
             arrived = np.empty(len(starts), units.dtype)
             yield [arrived.view(np.uint8).data]
             units[starts] = arrived
+
+    def _copy_from(self, peer: Mapped, plan: Sequence[Copies]) -> None:
+        for copies in plan:
+            copy_between(peer.regions[copies.source.region], self.regions[copies.target.region], copies)
 
     def _shared_region(self, files: _Files, size: int) -> Bytes:
         descriptor = os.memfd_create(files.name)
@@ -144,16 +146,6 @@ def new_host_tier(layout: Layout) -> HostMemory:
 
 
 def copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
-    """One core cannot keep enough scattered reads in flight, so a large copy is shared among a few."""
-    count = min(COPY_THREADS, len(copies.source.bases), copies.source.total_bytes // _BATCH_BYTES)
-    if count < 2:
-        _copy(source, target, copies)
-        return
-    with ThreadPoolExecutor(count, "kv-copy") as threads:
-        list(threads.map(partial(_copy, source, target), copies.shares(count)))
-
-
-def _copy(source: Bytes, target: Bytes, copies: Copies) -> None:
     if _is_fine_grained(copies.source):
         unit_bytes = _unit_bytes(copies.source)
         sides = _gathers(source, copies.source, unit_bytes), _gathers(target, copies.target, unit_bytes)

@@ -10,7 +10,11 @@ from warmturn.transfer.plan.tables import BlockTable
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import Terms, connect
 from warmturn.transfer.transports.base import Link, Memory
+from warmturn.transfer.transports.shares import in_shares
 from warmturn.wire.transfer import Address, Offer, RankCard, Read, Receipt
+
+# Less is not worth a connection of its own.
+_LEAST_SHARE_BYTES = 32 * 2**20
 
 
 class TcpTransport:
@@ -26,6 +30,9 @@ class TcpTransport:
         return partial(self._read, (peer.host or "", peer.port), terms)
 
     def _read(self, peer: Address, terms: Terms, plan: Sequence[Copies], lease_id: str) -> None:
+        in_shares(plan, partial(self._read_share, peer, terms, lease_id), _LEAST_SHARE_BYTES)
+
+    def _read_share(self, peer: Address, terms: Terms, lease_id: str, plan: Sequence[Copies]) -> None:
         with connect(peer, terms) as channel:
             for copies in plan:
                 channel.ask(Read(lease_id, copies.selection), Receipt)

@@ -1,0 +1,91 @@
+"""Streams beside the forward passes, and the buffers through which a stream's bytes reach the host."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle
+
+import torch
+
+from warmturn.transfer.device.copy import BlockCopy
+from warmturn.transfer.plan.ranges import Ranges
+from warmturn.transfer.transports.base import Batches
+
+STAGE_BYTES = 8 * 2**20
+
+
+class SideStreams:
+    """PyTorch caches memory for each stream apart. So streams are used again, and memory follows the copies at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._idle: deque[SideStream] = deque()
+
+    @contextmanager
+    def take(self) -> Iterator["SideStream"]:
+        """As the current stream. However the block is left, all that it started has ended."""
+        try:
+            side = self._idle.pop()
+        except IndexError:
+            side = SideStream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(side.stream):
+            try:
+                yield side
+            finally:
+                side.stream.synchronize()
+                self._idle.append(side)
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device, priority=-1)
+        self._packed = torch.empty(0, dtype=torch.uint8, device=device)
+        self._stages: list[_Stage] = []
+
+    def outgoing(self, ranges: Ranges, address: int) -> Batches:
+        """While one batch is being sent, the next is packed and brought to the host."""
+        packing = BlockCopy([(ranges, address, ranges.packed(), self._make_room(ranges))])
+        ready: list[memoryview] = []
+        earlier = self._stages[-1]
+        for bases, size, stage in self._batches(ranges):
+            packing.launch(bases, target_shift=-bases.start * ranges.bytes_per_base)
+            stage.pinned[:size].copy_(self._packed[:size], non_blocking=True)
+            stage.idle.record()
+            if ready:
+                earlier.idle.synchronize()
+                yield ready
+            ready, earlier = [stage.view[:size]], stage
+        earlier.idle.synchronize()
+        yield ready
+
+    def incoming(self, ranges: Ranges, address: int) -> Batches:
+        unpacking = BlockCopy([(ranges.packed(), self._make_room(ranges), ranges, address)])
+        for bases, size, stage in self._batches(ranges):
+            stage.idle.synchronize()
+            yield [stage.view[:size]]
+            self._packed[:size].copy_(stage.pinned[:size], non_blocking=True)
+            stage.idle.record()
+            unpacking.launch(bases, source_shift=-bases.start * ranges.bytes_per_base)
+
+    def _make_room(self, ranges: Ranges) -> int:
+        """Returns the address of the buffer on the device."""
+        size = max(STAGE_BYTES, ranges.bytes_per_base)
+        if size > len(self._packed):
+            self._packed = self._packed.new_empty(size)
+            self._stages = [_Stage(size), _Stage(size)]
+        return self._packed.data_ptr()
+
+    def _batches(self, ranges: Ranges) -> Iterator[tuple[range, int, "_Stage"]]:
+        """Each batch's bases and bytes."""
+        all_bases, base_bytes = range(len(ranges.bases)), ranges.bytes_per_base
+        step = ranges.bases_within(STAGE_BYTES)
+        for first, stage in zip(all_bases[::step], cycle(self._stages)):
+            bases = all_bases[first : first + step]
+            yield bases, len(bases) * base_bytes, stage
+
+
+class _Stage:
+    def __init__(self, size: int) -> None:
+        self.pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        self.view = self.pinned.numpy().data
+        self.idle = torch.cuda.Event()
