@@ -5,7 +5,7 @@ import time
 import uuid
 
 import pytest
-from support.engines import KV_BYTES_PER_TOKEN, served
+from support.engines import KV_BYTES_PER_TOKEN, ON_GPU, assert_unpinned, plugin_figure, served
 from support.exchanges import converse, use_other_apis
 from support.gateways import worker_of
 from support.http import call, complete, eventually, send
@@ -23,10 +23,6 @@ def prompt_of(length, seed):
     return random.Random(seed).choices(range(1000, 9000), k=length)
 
 
-def figure(worker, name):
-    return MetricsPage(call(f"{worker.url}/metrics").content).total(f"vllm:warmturn_{name}")
-
-
 def checked(fleet, url, prompt, **fields):
     reply = complete(url, prompt, 8, logprobs=0, **fields)
     afresh = complete(fleet.decode.url, prompt, 8, logprobs=0, cache_salt=uuid.uuid4().hex)
@@ -37,26 +33,21 @@ def checked(fleet, url, prompt, **fields):
 
 
 def assert_moved(worker, before, byte_count):
-    eventually(lambda: figure(worker, "pulled_bytes_total") - before == byte_count)
-
-
-def assert_unpinned(*workers):
-    """Well within a lease's length."""
-    eventually(lambda: not any(figure(worker, "pinned_blocks") for worker in workers), 10)
+    eventually(lambda: plugin_figure(worker, "pulled_bytes_total") - before == byte_count)
 
 
 @pytest.fixture(scope="class")
 def pair(tmp_path_factory):
     """Each with room for 16 blocks, one of which vLLM keeps back."""
     with served(tmp_path_factory.mktemp("plugin"), "auto", cache_tokens=16 * BLOCK, context=1536) as fleet:
-        fleet.pull = {"remote_host": "127.0.0.1", "remote_port": int(figure(fleet.prefill, "kv_port"))}
+        fleet.pull = {"remote_host": "127.0.0.1", "remote_port": int(plugin_figure(fleet.prefill, "kv_port"))}
         yield fleet
 
 
 class TestPair:
     def test_a_hand_off_and_then_one_that_moves_only_what_each_lacks(self, host, pair):
         router = host.router([pair.prefill], [pair.decode], mechanism="pd-disaggregation")
-        prompt, before = prompt_of(3 * BLOCK + 124, seed=1), figure(pair.decode, "pulled_bytes_total")
+        prompt, before = prompt_of(3 * BLOCK + 124, seed=1), plugin_figure(pair.decode, "pulled_bytes_total")
         first = checked(pair, router.url, prompt, session="s")
         assert (first.route, first.cached_tokens) == ("prefill", 0)
         assert_moved(pair.decode, before, 3 * BLOCK * KV_BYTES_PER_TOKEN)
@@ -71,18 +62,18 @@ class TestPair:
     def test_every_api_hands_off(self, host, pair):
         router = host.router([pair.prefill], [pair.decode], mechanism="pd-disaggregation")
         assert {reply.route for reply in [*converse(router.url, "owls"), *use_other_apis(router.url)]} == {"prefill"}
-        assert figure(pair.decode, "failed_pulls_total") == 0
+        assert plugin_figure(pair.decode, "failed_pulls_total") == 0
         assert_unpinned(pair.prefill, pair.decode)
 
     def test_the_router_moves_a_session_from_an_idle_source(self, host, pair):
         router = host.router(direct=[pair.prefill, pair.decode], policy="default")
-        prompt, before = prompt_of(5 * BLOCK + 9, seed=3), figure(pair.decode, "pulled_bytes_total")
-        dropped = figure(pair.prefill, "dropped_blocks_total")
+        prompt, before = prompt_of(5 * BLOCK + 9, seed=3), plugin_figure(pair.decode, "pulled_bytes_total")
+        dropped = plugin_figure(pair.prefill, "dropped_blocks_total")
         first = checked(pair, router.url, prompt, session="mover")
         moved = checked(pair, router.url, [*prompt, *first.token_ids, 77], session="mover")
         assert (moved.route, moved.cached_tokens) == ("move", 5 * BLOCK)
         assert_moved(pair.decode, before, 5 * BLOCK * KV_BYTES_PER_TOKEN)
-        eventually(lambda: figure(pair.prefill, "dropped_blocks_total") - dropped == 5)
+        eventually(lambda: plugin_figure(pair.prefill, "dropped_blocks_total") - dropped == 5)
         assert_unpinned(pair.prefill)
 
     @pytest.mark.parametrize("drops", [False, True])
@@ -93,7 +84,7 @@ class TestPair:
         complete(pair.prefill.url, mover, 1, kv_transfer_params=session)
         params = session | pair.pull | {"drop_source": drops}
         assert checked(pair, pair.decode.url, mover, kv_transfer_params=params).cached_tokens == 6 * BLOCK
-        eventually(lambda: not drops or figure(pair.prefill, "dropped_blocks_total") >= 11)
+        eventually(lambda: not drops or plugin_figure(pair.prefill, "dropped_blocks_total") >= 11)
         assert_unpinned(pair.prefill)
 
         complete(pair.prefill.url, newer, 1)
@@ -137,16 +128,17 @@ def test_the_host_tier_restores_lends_and_drops(host, tmp_path):
         complete(router.url, moving, 1, session="mover")
         push_out()
         assert checked(fleet, old.url, staying).cached_tokens == 3 * BLOCK
-        eventually(lambda: figure(old, "restored_blocks_total") == 3)
+        eventually(lambda: plugin_figure(old, "restored_blocks_total") == 3)
 
         moved = checked(fleet, router.url, [*moving, 77], session="mover")
         assert (moved.route, moved.cached_tokens) == ("move", 4 * BLOCK)
         assert_moved(new, 0, 4 * BLOCK * KV_BYTES_PER_TOKEN)
-        eventually(lambda: figure(old, "dropped_host_blocks_total") == 4)
+        eventually(lambda: plugin_figure(old, "dropped_host_blocks_total") == 4)
         assert complete(old.url, moving, 1).cached_tokens == 0
         assert_unpinned(old, new)
 
 
+@pytest.mark.skipif(ON_GPU, reason="vLLM wants a GPU for each rank")
 def test_two_ranks_hand_off_to_one_and_pull_back(host, tmp_path):
     flags = ["--model-path", GPT2, "--prefill-tp-size", 2, "--host-cache-bytes", "512MiB"]
     with served(tmp_path, "tcp", *flags, cache_tokens=4096, context=1024) as fleet:
@@ -183,7 +175,7 @@ def test_no_side_call_costs_a_conversation_its_cache_and_a_replaced_one_is_freed
         first = prompt_of(10 * BLOCK + 1, seed="first")
         for blocks in (3, 9, 11):
             ask("edited", first[: blocks * BLOCK], 0)
-        dropped = figure(workers[0], "dropped_blocks_total")
+        dropped = plugin_figure(workers[0], "dropped_blocks_total")
         edited = first[: 7 * BLOCK] + prompt_of(3 * BLOCK, seed="edit")
         assert ask("edited", edited, 1).cached_tokens == 7 * BLOCK
 
@@ -191,6 +183,6 @@ def test_no_side_call_costs_a_conversation_its_cache_and_a_replaced_one_is_freed
             edited.append(77)
             ask("edited", edited, 1)
             ask("other", prompt_of(8, seed=len(edited)), 0)
-            return figure(workers[0], "dropped_blocks_total") - dropped == 10
+            return plugin_figure(workers[0], "dropped_blocks_total") - dropped == 10
 
         eventually(is_freed, 120)

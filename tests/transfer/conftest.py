@@ -1,6 +1,9 @@
 import importlib.util
 
 import pytest
+from support.plugin import StandIn
+
+from warmturn.connector import Terms
 
 
 @pytest.fixture(params=["nixl", "mooncake"])
@@ -9,3 +12,16 @@ def library(request):
     if not importlib.util.find_spec(request.param):
         pytest.skip(f"needs the {request.param} extra")
     return request.param
+
+
+@pytest.fixture
+def stand_in():
+    started = []
+
+    def start_one(lease_s=30, **options):
+        started.append(StandIn(Terms("model", timeout_s=2, lease_s=lease_s), **options))
+        return started[-1]
+
+    yield start_one
+    for each in started:
+        each.close()

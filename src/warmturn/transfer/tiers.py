@@ -3,15 +3,16 @@
 A loan's tables say which tier it is in, so a reader needs no word for tiers and a read cannot cross between them.
 """
 
-import numpy as np
+from collections import Counter, defaultdict
+
 from msgspec.structs import replace
 
 from warmturn.engine.work import Move
-from warmturn.transfer.plan.planner import plan_copies
+from warmturn.transfer.plan.planner import plan_copies, planned_bytes
 from warmturn.transfer.plan.tables import BlockTable, Tables
 from warmturn.transfer.transports.base import Memory
 from warmturn.wire.kv import Tier
-from warmturn.wire.layouts import Layout, Strides
+from warmturn.wire.layouts import ATTENTION, Layout, Shard, Strides
 
 _HOST_PREFIX = "host/"
 
@@ -28,22 +29,26 @@ def on_host(layout: Layout) -> Layout:
 
 
 def block_bytes(layout: Layout) -> int:
-    return sum(shard.blocks.slot_count * shard.heads.count * shard.cell_bytes for shard in layout.shards)
-
-
-def packed_for_host(layout: Layout, block_count: int) -> Layout:
-    """For so many blocks of any attention cache. It keeps the order of heads and slots, for long copies."""
-    shards, offset_bytes = [], 0
+    """Of its largest group. The groups share one pool of blocks."""
+    sizes: Counter[str] = Counter()
     for shard in layout.shards:
-        slots, heads, cell = shard.strides.kernel_slots, shard.heads.count, shard.cell_bytes
-        has_heads_outside = shard.strides.head_bytes >= shard.strides.slot_bytes
-        head_bytes, slot_bytes = (slots * cell, cell) if has_heads_outside else (cell, heads * cell)
-        strides = Strides(
-            kernel_slots=slots, kernel_bytes=heads * slots * cell, head_bytes=head_bytes, slot_bytes=slot_bytes
-        )
-        shards.append(replace(shard, strides=strides, region=0, offset_bytes=offset_bytes))
-        offset_bytes += block_count * shard.blocks.slot_count * heads * cell
-    return on_host(Layout((offset_bytes,), tuple(shards)))
+        sizes[shard.blocks.group] += _shard_bytes(shard)
+    return max(sizes.values())
+
+
+def packed_for_host(layout: Layout, page_count: int) -> Layout:
+    """So many pages, each of which holds all layers of one block of any group, in one piece."""
+    shards, page_bytes = [], block_bytes(layout)
+    offsets: Counter[str] = Counter()
+    for shard in layout.shards:
+        slots, cell, strides = shard.blocks.slot_count, shard.cell_bytes, shard.strides
+        # It keeps the device's order of heads and slots, for long copies.
+        has_heads_outside = strides.kernel_slots > 1 and strides.head_bytes >= strides.slot_bytes
+        head_bytes, slot_bytes = (slots * cell, cell) if has_heads_outside else (cell, shard.heads.count * cell)
+        packed = Strides(kernel_slots=slots, kernel_bytes=page_bytes, head_bytes=head_bytes, slot_bytes=slot_bytes)
+        shards.append(replace(shard, strides=packed, region=0, offset_bytes=offsets[shard.blocks.group]))
+        offsets[shard.blocks.group] += _shard_bytes(shard)
+    return on_host(Layout((page_count * page_bytes,), tuple(shards)))
 
 
 class Mover:
@@ -52,15 +57,34 @@ class Mover:
     def __init__(self, device: Memory, host_layout: Layout) -> None:
         self.host = device.host_tier(host_layout)
         self._device = device
-        # A state lies in the same pages as KV does, so it moves as if it were that.
-        self._device_layout, self._host_layout = (
-            Layout(layout.region_bytes, tuple(each for each in layout.shards if not each.blocks.state_slots))
-            for layout in (device.layout, host_layout)
-        )
+        self._device_layouts = _pages_by_group(device.layout)
+        self._host_layouts = _pages_by_group(host_layout)
 
-    def carry_out(self, move: Move) -> None:
-        blocks, order = self._device_layout.shards[0].blocks, np.argsort(move.device_pages)
-        there = tables_in(Tier.HOST, {blocks.group: BlockTable(move.host_pages[order])})
-        here = {blocks.group: BlockTable(move.device_pages[order])}
-        plan = plan_copies([self._host_layout], there, self._device_layout, here, range(len(order) * blocks.tokens))
+    def carry_out(self, move: Move, group: str = ATTENTION) -> int:
+        """Returns the bytes."""
+        if group not in self._device_layouts:
+            # Its layers are on other pipeline stages.
+            return 0
+        device_layout, host_layout = self._device_layouts[group], self._host_layouts[_HOST_PREFIX + group]
+        # Neighbours become one copy.
+        order = move.device_pages.argsort()
+        there = tables_in(Tier.HOST, {group: BlockTable(move.host_pages[order])})
+        here = {group: BlockTable(move.device_pages[order])}
+        tokens = range(len(move.host_pages) * device_layout.shards[0].blocks.tokens)
+        plan = plan_copies([host_layout], there, device_layout, here, tokens)
         self._device.exchange_with(self.host, plan[0], is_outgoing=move.target is Tier.HOST)
+        return planned_bytes(plan)
+
+
+def _shard_bytes(shard: Shard) -> int:
+    return shard.blocks.slot_count * shard.heads.count * shard.cell_bytes
+
+
+def _pages_by_group(layout: Layout) -> dict[str, Layout]:
+    """A move names its pages, so no window narrows it. A state that is cut into pages of KV moves as those."""
+    shards = defaultdict(list)
+    for shard in layout.shards:
+        if not shard.blocks.state_slots:
+            whole = replace(shard.blocks, window_tokens=None, chunk_tokens=None)
+            shards[whole.group].append(replace(shard, blocks=whole))
+    return {group: Layout(layout.region_bytes, tuple(each)) for group, each in shards.items()}

@@ -59,12 +59,14 @@ class Blocks(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cp_rank: int = 0
     # Only so many of the last tokens are needed.
     window_tokens: int | None = None
+    # Only the tokens since the last multiple of this are needed.
+    chunk_tokens: int | None = None
     # A recurrent state has this many slots whatever its position, and is on the rank that has the last block.
     state_slots: int | None = None
 
     def __post_init__(self) -> None:
         _require_within(1, _MAX_COUNT, tokens=self.tokens, slots=self.slot_count, state_slots=self.state_slots)
-        _require_within(1, _MAX_BYTES, window_tokens=self.window_tokens)
+        _require_within(1, _MAX_BYTES, window_tokens=self.window_tokens, chunk_tokens=self.chunk_tokens)
         _require_within(1, _MAX_CP_SIZE, cp_size=self.cp_size)
         _require_within(0, self.cp_size - 1, cp_rank=self.cp_rank)
         if not self.state_slots and self.tokens % self.slot_count:
@@ -77,6 +79,16 @@ class Blocks(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def slot_tokens(self) -> int | None:
         return None if self.state_slots else self.tokens // self.slot_count
+
+    @property
+    def are_all_needed(self) -> bool:
+        return not (self.window_tokens or self.chunk_tokens or self.state_slots)
+
+    def first_needed_token(self, end_token: int) -> int:
+        """To go on from `end_token`."""
+        if self.chunk_tokens:
+            return end_token - end_token % self.chunk_tokens
+        return max(0, end_token - self.window_tokens) if self.window_tokens else 0
 
 
 class Strides(Struct, frozen=True, kw_only=True, array_like=True):

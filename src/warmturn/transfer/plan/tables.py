@@ -37,7 +37,7 @@ class BlockTable:
             return cls(whole[max(0, end + blocks.state_slots // -blocks.slot_count) : end], position=tokens)
         entry_tokens = blocks.tokens * blocks.cp_size
         end = -(-tokens // entry_tokens)
-        first = max(0, tokens - (blocks.window_tokens or tokens)) // entry_tokens
+        first = blocks.first_needed_token(tokens) // entry_tokens
         first += int(np.cumprod(whole[first:end] < 0).sum())
         return cls(whole[first:end], first)
 
@@ -61,11 +61,11 @@ def unpack_array(content: bytes, dtype: str) -> NDArray[Any]:
 
 
 def needed_slots(blocks: Blocks, first_token: int, end_token: int) -> range:
+    first_token = max(first_token, blocks.first_needed_token(end_token))
     if first_token >= end_token:
         return range(0)
     if blocks.slot_tokens is None:
         return range(blocks.state_slots or 0)
-    first_token = max(first_token, end_token - (blocks.window_tokens or end_token))
     return range(first_token // blocks.slot_tokens, -(-end_token // blocks.slot_tokens))
 
 

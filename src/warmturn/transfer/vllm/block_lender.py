@@ -6,68 +6,66 @@ Its block pool has no lock, so peers' calls wait in a queue for the scheduler's 
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, takewhile
-from typing import Any
-
-import numpy as np
+from itertools import count
 
 from warmturn.common.chains import KeyChain, shared_length
 from warmturn.engine.holds import HOLD_S, Holds
-from warmturn.engine.runs import Run
-from warmturn.transfer.plan.tables import BlockTable, unpack_array
+from warmturn.transfer.plan.tables import Tables, unpack_array
 from warmturn.transfer.protocol.lender import Loan
 from warmturn.transfer.tiers import tables_in
+from warmturn.transfer.vllm.device_blocks import DeviceBlocks, Prefix
+from warmturn.transfer.vllm.groups import KEY_DTYPE, CacheGroups
 from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.sessions import SessionPrefixes
 from warmturn.wire.kv import SessionTurn, Tier
-from warmturn.wire.layouts import ATTENTION
-
-# vLLM's hashes are SHA-256 or shorter, and a key is one padded to this.
-_KEY_BYTES = 32
-_KEY_DTYPE = f"V{_KEY_BYTES}"
-
-
-def keys_of(block_hashes: Sequence[bytes]) -> KeyChain:
-    return np.array(block_hashes, f"S{_KEY_BYTES}").view(_KEY_DTYPE)
 
 
 @dataclass(frozen=True)
 class _Pinned:
     keys: KeyChain
-    blocks: list[Any]
-    pages: Sequence[int]
-    # In place of blocks.
-    on_host: Run | None = None
+    tables: Tables
+    unpin: Callable[[], None]
+    # vLLM names a block when it is scheduled, and not when it has been written.
+    is_written: bool
+
+    @property
+    def block_count(self) -> int:
+        return sum(len(table.pages) for table in self.tables.values())
 
 
 class BlockLender:
-    """`lend` is for the listener's threads, and the rest for the scheduler's. `wake` makes an idle engine step."""
+    """`lend` is for the listener's threads, and the rest for the scheduler's. `wake` makes an idle engine step.
+
+    With `writes_late`, a step may still write to a block that no request has any more.
+    """
 
     def __init__(
         self,
-        pool: Any,
+        groups: CacheGroups,
+        device: DeviceBlocks,
         host: HostBlocks,
-        block_tokens: int,
+        *,
         rank_count: int,
         wake: Callable[[], None],
+        writes_late: bool,
         hold_s: float = HOLD_S,
     ) -> None:
         self.pinned_blocks = self.dropped_blocks = self.dropped_host_blocks = 0
-        self.sessions = SessionPrefixes(pool.num_gpu_blocks)
-        self.hash_bytes = _KEY_BYTES
-        self._pool = pool
+        self.sessions = SessionPrefixes(device.block_count * groups.unit_tokens // groups.key_tokens)
+        self._groups = groups
+        self._device = device
         self._host = host
-        self._block_tokens = block_tokens
         self._rank_count = rank_count
         self._wake = wake
+        self._writes_late = writes_late
         self._calls: deque[Callable[[], None]] = deque()
-        self._holds: Holds[_Pinned] = Holds(hold_s, lambda pinned: self._post(partial(self._unpin, pinned, None)))
+        self._holds: Holds[_Pinned] = Holds(hold_s, self._give_back)
         self._holds_lock = threading.Lock()
-        self._matches: list[tuple[Future[_Pinned], _Pinned]] = []
+        self._unwritten: list[tuple[Future[_Pinned], _Pinned]] = []
         self._behind_barriers: dict[int, list[tuple[Future[_Pinned], _Pinned]]] = {}
         self._passed: Counter[int] = Counter()
         self._barrier_numbers = count()
@@ -77,36 +75,36 @@ class BlockLender:
         return bool(self._calls or self._behind_barriers)
 
     def lend(self, packed_keys: bytes, hold_id: str | None) -> Loan:
-        keys = unpack_array(packed_keys, _KEY_DTYPE)
+        keys = unpack_array(packed_keys, KEY_DTYPE)
         with self._holds_lock:
-            pinned = self._holds.take(hold_id) if hold_id else None
+            held = self._holds.take(hold_id) if hold_id else None
         # A hand-off has its blocks ready, and so does not wait for the step that is running.
-        if pinned is None:
+        if held and held.is_written and shared_length(held.keys, keys) == len(held.keys):
+            pinned = held
+        else:
             match = Future[_Pinned]()
-            self._post(lambda: self._matches.append((match, self._pin_match(keys))))
+            self._post(partial(self._offer, keys, match))
+            if held:
+                self._give_back(held)
             pinned = match.result()
-        block_count = shared_length(pinned.keys, keys)
-        return Loan(
-            block_count * self._block_tokens,
-            tables_in(
-                Tier.HOST if pinned.on_host else Tier.DEVICE, {ATTENTION: BlockTable(pinned.pages[:block_count])}
-            ),
-            lambda drop: self._post(partial(self._unpin, pinned, drop)),
-        )
+        return Loan(self._groups.tokens_of(pinned.keys), pinned.tables, partial(self._give_back, pinned))
 
-    def note_hashes(self, block_hashes: Sequence[bytes]) -> None:
-        self.hash_bytes = len(block_hashes[0]) if block_hashes else self.hash_bytes
-
-    def hold(self, hold_id: str, keys: KeyChain, block_ids: Sequence[int]) -> None:
-        pinned = self._pin(keys, [self._pool.blocks[block_id] for block_id in block_ids[: len(keys)]])
+    def hold(self, hold_id: str, keys: KeyChain, written_ids: Collection[int]) -> None:
+        pinned = self._pin_on_device(self._device.match(keys), written_ids)
         with self._holds_lock:
             self._holds.grant(hold_id, pinned, time.monotonic())
 
-    def save(self, keys: KeyChain, block_ids: Sequence[int], session: SessionTurn | None) -> None:
-        pinned = self._pin(keys, [self._pool.blocks[block_id] for block_id in block_ids[: len(keys)]])
-        self._host.save(
-            keys, block_ids, session, lambda is_dropped: self._unpin(pinned, session if is_dropped else None)
-        )
+    def save(self, keys: KeyChain, session: SessionTurn | None) -> None:
+        prefix = self._device.match(keys)
+        if len(prefix.keys):
+            pinned = self._pin_on_device(prefix)
+            self._host.save(prefix, session, lambda is_dropped: self._unpin(pinned, session if is_dropped else None))
+
+    def drop(self, session: SessionTurn) -> None:
+        self.dropped_host_blocks += self._host.tier.drop(session)
+        # The end of a save comes back here.
+        if not self._host.tier.is_saving(session.session_id):
+            self.dropped_blocks += self._device.evict(self.sessions.drop(session))
 
     def expire_holds(self) -> None:
         """From any thread."""
@@ -114,13 +112,13 @@ class BlockLender:
             self._holds.expire(time.monotonic())
 
     def answer_calls(self) -> int | None:
-        """vLLM names a block when it is scheduled. So a match is offered once the ranks have passed this barrier."""
+        """Returns a barrier, if a match has to wait until the ranks have computed all that is scheduled."""
         for _ in range(len(self._calls)):
             self._calls.popleft()()
-        if not self._matches:
+        if not self._unwritten:
             return None
         barrier = next(self._barrier_numbers)
-        self._behind_barriers[barrier], self._matches = self._matches, []
+        self._behind_barriers[barrier], self._unwritten = self._unwritten, []
         return barrier
 
     def note_barriers(self, passed: Counter[int]) -> None:
@@ -134,41 +132,35 @@ class BlockLender:
         self._calls.append(call)
         self._wake()
 
-    def _block(self, key: bytes) -> Any:
-        found = self._pool.get_cached_block(key[: self.hash_bytes], [0])
-        return found[0] if found else None
+    def _give_back(self, pinned: _Pinned, drop: SessionTurn | None = None) -> None:
+        self._post(partial(self._unpin, pinned, drop))
 
-    def _pin_match(self, keys: KeyChain) -> _Pinned:
-        blocks = list(takewhile(bool, map(self._block, keys[: self._pool.num_gpu_blocks].tolist())))
-        if self._host.tier.cache.measure(keys)[1] <= len(blocks):
-            return self._pin(keys, blocks)
-        tip = self._host.tier.cache.pin_match(keys)
-        self.pinned_blocks += tip.end_block
-        return _Pinned(keys[: tip.end_block], [], tip.pages_from(0).tolist(), tip)
+    def _offer(self, keys: KeyChain, match: Future[_Pinned]) -> None:
+        """From the tier that has more."""
+        prefix = self._device.match(keys)
+        host_keys = self._host.match(keys)
+        pinned = self._pin_on_host(host_keys) if len(host_keys) > len(prefix.keys) else self._pin_on_device(prefix)
+        if pinned.is_written:
+            match.set_result(pinned)
+        else:
+            self._unwritten.append((match, pinned))
 
-    def _pin(self, keys: KeyChain, blocks: list[Any]) -> _Pinned:
-        self._pool.touch(blocks)
-        self.pinned_blocks += len(blocks)
-        return _Pinned(keys[: len(blocks)], blocks, [block.block_id for block in blocks])
+    def _pin_on_device(self, prefix: Prefix, written_ids: Collection[int] = ()) -> _Pinned:
+        is_settled = all(block.ref_cnt == 0 or block.block_id in written_ids for block in prefix.blocks)
+        self._device.pin(prefix)
+        unpin = partial(self._device.unpin, prefix)
+        return self._counted(_Pinned(prefix.keys, prefix.tables, unpin, is_settled and not self._writes_late))
+
+    def _pin_on_host(self, keys: KeyChain) -> _Pinned:
+        tables, unpin = self._host.pin(keys)
+        return self._counted(_Pinned(keys, tables_in(Tier.HOST, tables), unpin, is_written=True))
+
+    def _counted(self, pinned: _Pinned) -> _Pinned:
+        self.pinned_blocks += pinned.block_count
+        return pinned
 
     def _unpin(self, pinned: _Pinned, drop: SessionTurn | None) -> None:
-        # The tail first, as vLLM frees them, so that it is evicted first.
-        self._pool.free_blocks(reversed(pinned.blocks))
-        self.pinned_blocks -= len(pinned.keys)
-        if pinned.on_host:
-            self._host.tier.cache.unpin(pinned.on_host)
+        pinned.unpin()
+        self.pinned_blocks -= pinned.block_count
         if drop:
             self.drop(drop)
-
-    def drop(self, session: SessionTurn) -> None:
-        self.dropped_host_blocks += self._host.tier.drop(session)
-        if self._host.tier.is_saving(session.session_id):
-            # The end of that save comes back here.
-            return
-        cached = filter(None, map(self._block, self.sessions.drop(session)))
-        unused = list(takewhile(lambda block: block.ref_cnt == 0, cached))
-        # Evicting alone would leave them their places in the free queue, behind live sessions.
-        self._pool.touch(unused)
-        self._pool.evict_blocks({block.block_id for block in unused})
-        self._pool.free_blocks(unused)
-        self.dropped_blocks += len(unused)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from warmturn.transfer.errors import TransferError
 from warmturn.transfer.plan.cover import cover
-from warmturn.transfer.plan.tables import BlockTable
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lease import Lease, Ticket
 from warmturn.transfer.protocol.peers import Peers
+from warmturn.transfer.vllm.groups import CacheGroups
 from warmturn.transfer.vllm.steps import Load
 from warmturn.wire.kv import SessionTurn
 from warmturn.wire.layouts import Layout
@@ -71,12 +71,12 @@ class _Borrowing:
 class Borrower:
     """Only the scheduler's thread calls it."""
 
-    def __init__(self, terms: Terms, block_tokens: int, layouts: Sequence[Layout]) -> None:
+    def __init__(self, terms: Terms, groups: CacheGroups, layouts: Sequence[Layout]) -> None:
         self.failed_pulls = 0
         self._terms = terms
         self._layouts = layouts
         self._peers = Peers(terms)
-        self._block_tokens = block_tokens
+        self._groups = groups
         self._unasked: dict[str, Wish] = {}
         self._borrowings: dict[str, _Borrowing] = {}
         self._loads: list[Load] = []
@@ -105,13 +105,13 @@ class Borrower:
         if borrowing is None or borrowing.is_asking:
             return None if borrowing else 0
         borrowing.first_token, ticket = cached_tokens, borrowing.ticket
-        is_sound = ticket and ticket.end_token <= borrowing.wish.tokens and ticket.end_token % self._block_tokens == 0
-        if ticket is None or not is_sound or borrowing.has_lapsed:
+        sound_ends = range(0, borrowing.wish.tokens + 1, self._groups.unit_tokens)
+        if ticket is None or ticket.end_token not in sound_ends or borrowing.has_lapsed:
             self._end(request_id, has_succeeded=False)
             return 0
         return max(0, ticket.end_token - cached_tokens)
 
-    def allocated(self, request_id: str, block_ids: Sequence[int], offered_tokens: int) -> None:
+    def allocated(self, request_id: str, block_ids: Sequence[Sequence[int]], offered_tokens: int) -> None:
         borrowing = self._borrowings.get(request_id)
         if borrowing is None or borrowing.is_loading:
             return
@@ -120,9 +120,8 @@ class Borrower:
             return
         assert borrowing.ticket is not None
         borrowing.is_loading = True
-        first, end = (tokens // self._block_tokens for tokens in (borrowing.first_token, borrowing.ticket.end_token))
-        table = BlockTable(block_ids[first:end], first)
-        self._loads.append(Load(request_id, borrowing.ticket, table, borrowing.first_token))
+        tables = self._groups.tables(block_ids, range(borrowing.first_token, borrowing.ticket.end_token))
+        self._loads.append(Load(request_id, borrowing.ticket, tables, borrowing.first_token))
 
     def new_loads(self) -> list[Load]:
         loads, self._loads = self._loads, []

@@ -1,8 +1,6 @@
 """The class that vLLM loads. It only passes vLLM's hooks on, to the scheduler's side or to a rank's."""
 
 import logging
-import os
-import zlib
 from typing import Any
 
 import msgspec
@@ -12,43 +10,45 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from warmturn.common.errors import require
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine, listen, reachable_host
 from warmturn.engine.prefix_cache import Removed, Stored
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.vllm import releases
+from warmturn.transfer.vllm.config import fingerprint_of, groups_of, require_supported, writes_late
+from warmturn.transfer.vllm.groups import CacheGroups
 from warmturn.transfer.vllm.layouts import LayerCache, memory_of
 from warmturn.transfer.vllm.metrics import Figures, PrometheusFigures
 from warmturn.transfer.vllm.rank_side import RankSide
-from warmturn.transfer.vllm.scheduler_side import SchedulerSide
+from warmturn.transfer.vllm.scheduler_side import Scheduler, SchedulerSide
 from warmturn.transfer.vllm.settings import PluginSettings
 from warmturn.transfer.vllm.steps import Orders, Progress
 from warmturn.transfer.vllm.waking import waker
-from warmturn.transfer.vllm.weights import weights_digest
 from warmturn.wire.transfer import RankCard
 
 
-class WarmturnConnector(KVConnectorBase_V1):
+class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
     _cache_hit_source = CacheHitSource.P2P
+    # So that a load which ends during a step is not reported a step later.
+    supports_transfer_polling = True
     _scheduler: SchedulerSide
     _rank: RankSide
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _require_supported(vllm_config, kv_cache_config)
+        require_supported(vllm_config, kv_cache_config)
         logging.getLogger("warmturn").handlers = logging.getLogger("vllm").handlers
         self._settings = _settings_of(vllm_config.kv_transfer_config)
         self._port = self._settings.port + vllm_config.parallel_config.data_parallel_index
-        self._block_tokens = releases.block_tokens_of(kv_cache_config.kv_cache_groups[0])
-        self._terms = Terms(_fingerprint(vllm_config, self._block_tokens), timeout_s=self._settings.timeout_s)
-        self._orders = Orders()
+        self._groups = groups_of(kv_cache_config)
+        self._terms = Terms(fingerprint_of(vllm_config, self._groups), timeout_s=self._settings.timeout_s)
         self._figures: dict[str, int] = {}
         if role == KVConnectorRole.SCHEDULER:
             self._wake = waker()
@@ -85,9 +85,10 @@ class WarmturnConnector(KVConnectorBase_V1):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], list[RankCard]]) -> None:
         listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
-        self._scheduler = SchedulerSide(
-            self._terms, listening, cards, self._pool, self._block_tokens, self._wake, releases.skips_cache
+        scheduler = Scheduler(
+            self._groups, self._pool, self._wake, releases.skips_cache, writes_late(self._vllm_config)
         )
+        self._scheduler = SchedulerSide(self._terms, listening, cards, scheduler)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.note_arrival(request)
@@ -97,7 +98,7 @@ class WarmturnConnector(KVConnectorBase_V1):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        block_ids = blocks.get_block_ids()[0] if num_external_tokens else []
+        block_ids = blocks.get_block_ids() if num_external_tokens else []
         self._scheduler.allocated(request.request_id, block_ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
@@ -107,9 +108,15 @@ class WarmturnConnector(KVConnectorBase_V1):
         progress = connector_output.kv_connector_worker_meta or Progress()
         self._scheduler.note_step(progress, connector_output.finished_recving or set())
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
         has_answered = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
         return False, self._scheduler.note_end(request, block_ids, has_answered)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        """Called beside a connector that does not know the hybrid cache manager."""
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
         scheduler = self._scheduler
@@ -118,7 +125,7 @@ class WarmturnConnector(KVConnectorBase_V1):
 
     def take_events(self) -> list[Any]:
         changes = self._scheduler.host.changes
-        events = [_event_of(change, self._scheduler.lender.hash_bytes, self._block_tokens) for change in changes]
+        events = [_event_of(change, self._scheduler.device.hash_bytes, self._groups.unit_tokens) for change in changes]
         changes.clear()
         return events
 
@@ -135,7 +142,7 @@ class WarmturnConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, settings, tp_rank = self._vllm_config, self._settings, get_tensor_model_parallel_rank()
-        layers = _layers_of(config, self._kv_cache_config.kv_cache_groups[0], kv_caches)
+        layers = _layers_of(config, self._kv_cache_config, self._groups, kv_caches)
         tp_size = config.parallel_config.tensor_parallel_size
         memory = memory_of(layers, self._kv_cache_config.num_blocks, tp_size, tp_rank)
         # A worker's ranks may be on other machines than its scheduler.
@@ -150,25 +157,24 @@ class WarmturnConnector(KVConnectorBase_V1):
         return self._rank.cards
 
     def start_load_kv(self, forward_context: Any, **options: Any) -> None:
-        self._orders = self._get_connector_metadata()
-        self._rank.start(self._orders)
+        self._rank.start(self._get_connector_metadata())
+
+    def wait_for_save(self) -> None:
+        """It waits for nothing. Saves run beside the steps, and are reported with their progress."""
+        self._rank.finish(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended, failed = self._rank.ended_loads()
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Progress | None:
-        orders, self._orders = self._orders, Orders()
-        return self._rank.progress(orders)
+        return self._rank.progress()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Loads run beside the steps, and their requests wait outside."""
 
     def save_kv_layer(self, *arguments: Any, **options: Any) -> None:
         """Peers read from the pool itself."""
-
-    def wait_for_save(self) -> None:
-        """Saves to the host tier run beside the steps, and are reported with their progress."""
 
 
 def _settings_of(kv_transfer_config: Any) -> PluginSettings:
@@ -179,66 +185,36 @@ def _event_of(change: Stored | Removed, hash_bytes: int, block_tokens: int) -> A
     def named(key: Any) -> Any:
         return key and maybe_convert_block_hash(key[:hash_bytes])
 
-    common = {"block_hashes": list(map(named, change.keys.tolist())), "medium": change.tier.value}
+    # A key is there once for each of its pages.
+    keys = dict.fromkeys(change.keys.tolist())
+    common = {"block_hashes": list(map(named, keys)), "medium": change.tier.value}
     if isinstance(change, Removed):
         return BlockRemoved(**common)
     unknown: dict[str, Any] = {"token_ids": [], "lora_id": None, "lora_name": None}
     return BlockStored(parent_block_hash=named(change.parent_key), block_size=block_tokens, **common, **unknown)
 
 
-def _layers_of(config: Any, group: Any, tensors: dict[str, Any]) -> list[LayerCache]:
+def _layers_of(config: Any, kv_cache_config: Any, groups: CacheGroups, tensors: dict[str, Any]) -> list[LayerCache]:
     modules = config.compilation_config.static_forward_context
-    specs = releases.layer_specs(group)
+    layers = [
+        (name, spec, group)
+        for group_id, group in groups.by_id.items()
+        for name, spec in releases.layer_specs(kv_cache_config.kv_cache_groups[group_id]).items()
+    ]
+    shapes = {(spec.num_kv_heads, spec.head_size) for _, spec, _ in layers if hasattr(spec, "head_size")}
     # A draft model's layers, or layers of several shapes, have head counts that vLLM does not show.
-    are_alike = len(set(specs.values())) == 1 and not config.speculative_config
+    are_alike = len(shapes) == 1 and not config.speculative_config
     model_heads = config.model_config.get_total_num_kv_heads() if are_alike else None
     return [
         LayerCache(
             name=name,
             tensor=tensors[name],
             spec=spec,
+            group=group,
             is_plain_attention=releases.is_plain_attention(spec),
             backend=modules[name].get_attn_backend().get_name(),
             model_heads=model_heads,
         )
-        for name, spec in specs.items()
+        for name, spec, group in layers
         if name in tensors
     ]
-
-
-def _require_supported(config: Any, kv_cache_config: Any) -> None:
-    parallel = config.parallel_config
-    require(config.cache_config.enable_prefix_caching, "our plug-in works on the prefix cache, which is turned off")
-    groups = kv_cache_config.kv_cache_groups
-    require(
-        len(groups) == 1 and releases.keeps_every_block(groups[0]),
-        "our plug-in needs every block of a prompt, and this model has recurrent layers or only sliding windows",
-    )
-    require(
-        "xxhash" not in config.cache_config.prefix_caching_hash_algo or "PYTHONHASHSEED" in os.environ,
-        "with xxhash, vLLM's workers name blocks alike only if they share a PYTHONHASHSEED",
-    )
-    require(
-        parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
-        "our plug-in does not move KV under context parallelism",
-    )
-
-
-def _fingerprint(config: Any, block_tokens: int) -> str:
-    """A model's path differs between hosts, and one name can be given to different weights."""
-    model, cache = config.model_config, config.cache_config
-    is_dummy = config.load_config.load_format == "dummy"
-    traits = {
-        "model": model.served_model_name,
-        "revision": model.revision,
-        "dummy": is_dummy,
-        "weights": not is_dummy and weights_digest(model.model, model.revision, config.load_config.download_dir),
-        "dtype": model.dtype,
-        "quantization": model.quantization,
-        "kv": cache.cache_dtype,
-        "rope": getattr(model.hf_text_config, "rope_parameters", None),
-        "block": block_tokens,
-        "hash": cache.prefix_caching_hash_algo,
-        "seed": "PYTHONHASHSEED" in os.environ and zlib.crc32(os.environ["PYTHONHASHSEED"].encode()) + 1,
-    }
-    return " ".join(f"{name}={value}" for name, value in traits.items() if value)

@@ -29,6 +29,7 @@ RELIED_ON: dict[str, dict[str, tuple[str, ...]]] = {
             "supports_sleep_mode",
             "take_events",
         ),
+        "SupportsHMA": ("request_finished_all_groups",),
         "KVConnectorTransferResults": ("finished_recving", "failed_recving"),
     },
     f"{_CONNECTOR}.metrics": {
@@ -36,15 +37,19 @@ RELIED_ON: dict[str, dict[str, tuple[str, ...]]] = {
         "KVConnectorStats": ("aggregate", "reduce", "is_empty"),
     },
     "vllm.v1.core.block_pool": {
-        "BlockPool": ("blocks", "evict_blocks", "free_blocks", "get_cached_block", "num_gpu_blocks", "touch"),
+        "BlockPool": ("evict_blocks", "free_blocks", "get_cached_block", "num_gpu_blocks", "touch"),
     },
     "vllm.v1.core.kv_cache_utils": {"KVCacheBlock": ("block_id", "ref_cnt"), "maybe_convert_block_hash": ()},
-    "vllm.v1.core.single_type_kv_cache_manager": {"FullAttentionManager": ()},
+    "vllm.v1.core.single_type_kv_cache_manager": dict.fromkeys(
+        ("ChunkedLocalAttentionManager", "FullAttentionManager", "MambaManager", "SlidingWindowManager"), ()
+    ),
     "vllm.v1.engine": {"EngineCoreRequestType": ("WAKEUP",)},
     "vllm.v1.engine.core": {"EngineCoreProc": ("input_queue",)},
     "vllm.v1.kv_cache_interface": {
         "AttentionSpec": ("kv_quant_mode", "max_tp_shards", "num_head_slots"),
+        "KVCacheConfig": ("hash_block_size", "prefix_cacheable_group_ids"),
         "MLAAttentionSpec": (),
+        "MambaSpec": ("dtypes", "shapes"),
     },
     "vllm.v1.metrics.cache_hit_source": {"CacheHitSource": ("P2P",)},
     "vllm.v1.request": {"Request": ("block_hashes", "num_in_flight_tokens", "session_id")},

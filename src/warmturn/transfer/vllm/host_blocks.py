@@ -1,33 +1,48 @@
-"""The plug-in's host tier, as vLLM's scheduler sees it. It is the built-in worker's, with vLLM's blocks as pages."""
+"""The plug-in's host tier, as vLLM's scheduler sees it. It is the built-in worker's, with vLLM's blocks as pages.
+
+That tier has one page for each key. So a unit of tokens that has several blocks of full attention repeats its key.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import numpy as np
 
 from warmturn.common.chains import KeyChain
+from warmturn.common.errors import require
 from warmturn.engine.eviction import Retention
 from warmturn.engine.host_tier import DevicePrefix, HostTier
 from warmturn.engine.prefix_cache import Removed, Stored
 from warmturn.engine.runs import Run
 from warmturn.engine.work import Move
-from warmturn.transfer.vllm.steps import Orders, Progress
+from warmturn.transfer.plan.tables import BlockTable, Tables, needed_slots
+from warmturn.transfer.vllm.device_blocks import Prefix
+from warmturn.transfer.vllm.groups import CacheGroups
+from warmturn.transfer.vllm.steps import Moves, Orders, Progress
 from warmturn.wire.kv import SessionTurn, Tier
 
 
 class HostBlocks:
-    """Only the scheduler's thread calls it. With no blocks, it never has anything and never saves."""
+    """Only the scheduler's thread calls it. With no pages, it never has anything and never saves."""
 
-    def __init__(self, block_count: int, rank_count: int) -> None:
+    def __init__(self, groups: CacheGroups, page_count: int, rank_count: int) -> None:
+        require(
+            bool(groups.full) or not page_count,
+            "our plug-in has no host tier for a model without a layer of full attention: leave out --host-cache-bytes",
+        )
         self.changes: list[Stored | Removed] = []
-        self.tier = HostTier(block_count, self.changes.append)
+        self.tier = HostTier(page_count, self.changes.append, has_state=bool(groups.checkpointed))
         self.restored_blocks = 0
         # A copy within one machine that has failed would fail again, and its request would try for ever.
         self.may_restore = True
+        self._groups = groups
+        self._unit_pages = sum(groups.unit_tokens // group.tokens for group in groups.full.values()) or 1
+        self.capacity_tokens = page_count // self._unit_pages * groups.unit_tokens
         self._rank_count = rank_count
         self._orders = Orders()
-        self._restores: dict[str, tuple[Run, int]] = {}
+        self._restores: dict[str, tuple[Callable[[], None], int]] = {}
         self._saves: dict[int, Move] = {}
         self._save_numbers = count()
         self._progress = Progress()
@@ -36,20 +51,35 @@ class HostBlocks:
     def has_work(self) -> bool:
         return bool(self._saves)
 
-    def save(
-        self, keys: KeyChain, block_ids: Sequence[int], session: SessionTurn | None, unpin: Callable[[bool], None]
-    ) -> None:
-        prefix = DevicePrefix(keys, np.array(block_ids[: len(keys)], np.int32), {}, session, Retention())
-        if move := self.tier.save(prefix, unpin):
-            number = next(self._save_numbers)
-            self._saves[number] = self._orders.saves[number] = move
+    def match(self, keys: KeyChain) -> KeyChain:
+        """As far as a request could go on from this tier."""
+        _, page_count = self.tier.cache.measure(self._page_keys(keys))
+        return self._groups.keys_within(keys, page_count // self._unit_pages * self._groups.unit_tokens)
 
-    def restore(self, request_id: str, keys: KeyChain, first_block: int, block_ids: Sequence[int]) -> None:
-        tip = self.tier.cache.pin_match(keys)
-        assert tip.end_block == len(keys), "nothing is evicted between an offer and its blocks"
-        self._restores[request_id] = tip, first_block
-        device_pages = np.array(block_ids[first_block : len(keys)], np.int32)
-        self._orders.restores[request_id] = Move(Tier.DEVICE, device_pages, tip.pages_from(first_block))
+    def pin(self, keys: KeyChain) -> tuple[Tables, Callable[[], None]]:
+        """The tables of a match, and what unpins it."""
+        page_keys = self._page_keys(keys)
+        tip = self.tier.cache.pin_usable(page_keys)
+        assert tip.end_block == len(page_keys), "nothing is evicted between a match and its pin"
+        return self._tables_of(tip), partial(self.tier.cache.unpin, tip)
+
+    def save(self, prefix: Prefix, session: SessionTurn | None, unpin: Callable[[bool], None]) -> None:
+        groups, page_keys = self._groups, self._page_keys(prefix.keys)
+        unit_count = len(page_keys) // self._unit_pages
+        pages = np.hstack([prefix.tables[group.group].pages.reshape(unit_count, -1) for group in groups.full.values()])
+        last_pages = [prefix.tables[group.group].pages for group in groups.checkpointed.values()]
+        checkpoints = {len(page_keys): np.concatenate(last_pages, dtype=np.int32)} if last_pages else {}
+        on_device = DevicePrefix(page_keys, pages.ravel().astype(np.int32), checkpoints, session, Retention())
+        if move := self.tier.save(on_device, unpin):
+            number = next(self._save_numbers)
+            self._saves[number] = move
+            self._orders.saves[number] = _split(move, prefix.tables)
+
+    def restore(self, request_id: str, keys: KeyChain, wanted: Tables) -> None:
+        held, unpin = self.pin(keys)
+        moves = {group: _move_to(table, held[group]) for group, table in wanted.items()}
+        self._orders.restores[request_id] = moves
+        self._restores[request_id] = unpin, sum(len(move.host_pages) for move in moves.values())
 
     def clear(self) -> bool:
         self.tier.cache.clear()
@@ -62,11 +92,42 @@ class HostBlocks:
     def note_step(self, progress: Progress, loaded_requests: set[str]) -> None:
         self.may_restore &= not progress.failed_requests & self._restores.keys()
         for request_id in loaded_requests & self._restores.keys():
-            tip, first_block = self._restores.pop(request_id)
-            self.restored_blocks += tip.end_block - first_block if self.may_restore else 0
-            self.tier.cache.unpin(tip)
+            unpin, block_count = self._restores.pop(request_id)
+            self.restored_blocks += block_count if self.may_restore else 0
+            unpin()
         so_far = self._progress.aggregate(Progress(saved=Counter(progress.saved), failed_saves=progress.failed_saves))
         for number in [number for number, ranks in so_far.saved.items() if ranks == self._rank_count]:
             self.tier.finish_save(self._saves.pop(number), has_succeeded=number not in so_far.failed_saves)
             del so_far.saved[number]
             so_far.failed_saves.discard(number)
+
+    def _page_keys(self, keys: KeyChain) -> KeyChain:
+        return self._groups.last_keys(keys, self._groups.unit_tokens).repeat(self._unit_pages)
+
+    def _tables_of(self, tip: Run) -> Tables:
+        """It undoes the order that `save` has put the pages in."""
+        groups, tables = self._groups, {}
+        units = tip.pages_from(0).reshape(-1, self._unit_pages)
+        end_token, last_pages = len(units) * groups.unit_tokens, tip.state_pages
+        for group in groups.full.values():
+            own, units = np.hsplit(units, [groups.unit_tokens // group.tokens])
+            tables[group.group] = BlockTable(own.ravel())
+        for group in groups.checkpointed.values():
+            entries = needed_slots(group, 0, end_token)
+            own, last_pages = np.split(last_pages, [len(entries)])
+            tables[group.group] = BlockTable(own, entries.start)
+        return tables
+
+
+def _move_to(device: BlockTable, host: BlockTable) -> Move:
+    host_pages = host.pages[device.first_entry - host.first_entry :]
+    return Move(Tier.DEVICE, device.pages.astype(np.int32), host_pages.astype(np.int32))
+
+
+def _split(move: Move, device_tables: Tables) -> Moves:
+    owned = {group: np.isin(move.device_pages, table.pages) for group, table in device_tables.items()}
+    return {
+        group: Move(move.target, move.device_pages[is_own], move.host_pages[is_own])
+        for group, is_own in owned.items()
+        if is_own.any()
+    }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from warmturn.common.errors import require
 from warmturn.transfer.transports.base import Memory
@@ -18,6 +19,7 @@ class LayerCache:
     tensor: torch.Tensor
     # vLLM's description of it, and the attention backend that writes it.
     spec: Any
+    group: Blocks
     is_plain_attention: bool
     backend: str
     # The model's KV heads over all ranks, if this layer is sure to have as many.
@@ -56,6 +58,9 @@ def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, regi
         slot_count, cell_bytes, slot_bytes = 1, slot_count * cell_bytes, 0
     else:
         encoding += ", token by token"
+    if shapes := getattr(spec, "shapes", None):
+        # The tensor of a recurrent state is bytes, and says nothing of what lies where.
+        encoding += f", as {shapes} of {spec.dtypes}"
     if total_heads := _total_heads(layer, tp_size):
         heads = Heads.of_rank(total_heads, tp_size, tp_rank)
     else:
@@ -67,7 +72,7 @@ def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, regi
         encoding=encoding,
         cell_bytes=cell_bytes,
         heads=heads,
-        blocks=Blocks(tokens=spec.block_size, slots=kernel_count // block_count * slot_count),
+        blocks=replace(layer.group, slots=kernel_count // block_count * slot_count),
         strides=Strides(
             kernel_slots=slot_count, kernel_bytes=kernel_bytes, head_bytes=head_bytes, slot_bytes=slot_bytes
         ),
@@ -79,8 +84,9 @@ def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, regi
 def _total_heads(layer: LayerCache, tp_size: int) -> int | None:
     """None unless the second axis is surely the model's heads, each of which holds all that belongs to it."""
     spec, own_heads = layer.spec, layer.tensor.shape[1]
-    is_plain_number = spec.kv_quant_mode.name in ("NONE", "FP8_PER_TENSOR")
-    if not layer.is_plain_attention or spec.num_head_slots is not None or not is_plain_number:
+    if not layer.is_plain_attention or spec.num_head_slots is not None:
+        return None
+    if spec.kv_quant_mode.name not in ("NONE", "FP8_PER_TENSOR"):
         return None
     if spec.max_tp_shards or own_heads > 1 or tp_size == 1:
         return own_heads * min(tp_size, int(spec.max_tp_shards or tp_size))

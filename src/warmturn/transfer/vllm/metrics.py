@@ -13,6 +13,7 @@ _COUNTERS = {
     "dropped_blocks": "Blocks freed because their session had moved.",
     "dropped_host_blocks": "The same, in the host tier.",
     "restored_blocks": "Blocks brought back from the host tier.",
+    "restored_bytes": "Their bytes, over all ranks.",
 }
 
 

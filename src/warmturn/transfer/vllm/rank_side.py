@@ -10,16 +10,14 @@ import torch
 
 from warmturn.common.errors import require
 from warmturn.common.network import listen
-from warmturn.engine.work import Move
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.reader import Reader
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host
 from warmturn.transfer.vllm.borrower import MAX_BORROWINGS
-from warmturn.transfer.vllm.steps import Load, Orders, Progress
+from warmturn.transfer.vllm.steps import Load, Moves, Orders, Progress
 from warmturn.wire.kv import Tier
-from warmturn.wire.layouts import ATTENTION
 from warmturn.wire.transfer import Address, RankCard
 
 log = logging.getLogger(__name__)
@@ -41,7 +39,8 @@ class RankSide:
         self._reader = Reader(terms, rank)
         self._device_index = rank.memory.device_index
         self._threads = ThreadPoolExecutor(MAX_BORROWINGS, "kv-load")
-        self._loads: dict[str, Future[int]] = {}
+        # By request: the figure that its bytes count for, and those bytes.
+        self._loads: dict[str, tuple[str, Future[int]]] = {}
         self._barriers: deque[tuple[int, Any]] = deque()
         self._progress = Progress()
 
@@ -58,26 +57,32 @@ class RankSide:
 
     def start(self, orders: Orders) -> None:
         for load in orders.loads:
-            self._loads[load.request_id] = self._threads.submit(self._load, load, self._mark_work_so_far())
-        self._loads |= {request_id: self._start_move(move) for request_id, move in orders.restores.items()}
-        self._saves |= {number: self._start_move(move) for number, move in orders.saves.items()}
+            pull = self._threads.submit(self._load, load, self._mark_work_so_far())
+            self._loads[load.request_id] = "pulled_bytes", pull
+        for request_id, moves in orders.restores.items():
+            self._loads[request_id] = "restored_bytes", self._start_moves(Tier.DEVICE, moves)
+
+    def finish(self, orders: Orders) -> None:
+        """After the step's forward passes, a draft model's included."""
+        for number, moves in orders.saves.items():
+            self._saves[number] = self._start_moves(Tier.HOST, moves)
+        if orders.barrier is not None:
+            self._barriers.append((orders.barrier, self._mark_work_so_far()))
 
     def ended_loads(self) -> tuple[set[str], set[str]]:
         """All that have ended, and those of them that failed. Each is named once, even if its request is gone."""
-        ended, failed = {request_id for request_id, load in self._loads.items() if load.done()}, set()
+        ended, failed = {request_id for request_id, (_, load) in self._loads.items() if load.done()}, set()
         for request_id in ended:
+            figure, load = self._loads.pop(request_id)
             try:
-                self._progress.pulled_bytes += self._loads.pop(request_id).result()
+                self._progress.loaded_bytes[figure] += load.result()
             except Exception as error:
                 log.warning("a pull failed, so its tokens will be computed: %s", error)
                 failed.add(request_id)
         self._progress.failed_requests |= failed
         return ended, failed
 
-    def progress(self, orders: Orders) -> Progress | None:
-        """After the step's forward pass."""
-        if orders.barrier is not None:
-            self._barriers.append((orders.barrier, self._mark_work_so_far()))
+    def progress(self) -> Progress | None:
         while self._barriers and ((mark := self._barriers[0][1]) is None or mark.query()):
             self._progress.passed[self._barriers.popleft()[0]] += 1
         for number in [number for number, save in self._saves.items() if save.done()]:
@@ -88,21 +93,19 @@ class RankSide:
         progress, self._progress = self._progress, Progress()
         return None if progress == self._progress else progress
 
-    def _start_move(self, move: Move) -> Future[int]:
-        return self._move_threads[move.target].submit(self._move, move, self._mark_work_so_far())
+    def _start_moves(self, target: Tier, moves: Moves) -> Future[int]:
+        return self._move_threads[target].submit(self._move, moves, self._mark_work_so_far())
 
-    def _move(self, move: Move, earlier_work: Any) -> int:
+    def _move(self, moves: Moves, earlier_work: Any) -> int:
         if earlier_work:
             earlier_work.synchronize()
-        self._mover.carry_out(move)
-        return 0
+        return sum(self._mover.carry_out(move, group) for group, move in moves.items())
 
     def _load(self, load: Load, earlier_work: Any) -> int:
-        """Returns the bytes that came from a peer."""
         # A step that is still running may write to the blocks for their last owner.
         if earlier_work:
             earlier_work.synchronize()
-        return self._reader.read(load.ticket, {ATTENTION: load.table}, load.first_token).byte_count
+        return self._reader.read(load.ticket, load.tables, load.first_token).byte_count
 
     def _mark_work_so_far(self) -> Any:
         return None if self._device_index is None else torch.cuda.current_stream(self._device_index).record_event()

@@ -1,10 +1,10 @@
 """All that differs between the releases of vLLM that the plug-in runs on. Each difference is told by what is there."""
 
+from importlib import import_module
 from typing import Any
 
 from vllm.config import kv_transfer
 from vllm.v1 import kv_cache_interface
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from warmturn.wire.kv import Backend
 
@@ -24,16 +24,22 @@ def block_tokens_of(group: Any) -> int:
     return int((group.kv_cache_spec if _FULL_ATTENTION_SPEC else group).block_size)
 
 
-def keeps_every_block(group: Any) -> bool:
+def retention_of(group: Any) -> tuple[str, Any]:
+    """The name of the manager that decides which of a group's blocks are kept, and what has that manager's settings."""
     if _FULL_ATTENTION_SPEC is None:
-        return issubclass(group.manager_cls, FullAttentionManager)
-    return all(isinstance(spec, _FULL_ATTENTION_SPEC) for spec in layer_specs(group).values())
+        return group.manager_cls.__name__, group.manager_config.params
+    shared = group.kv_cache_spec
+    spec = next(iter(getattr(shared, "kv_cache_specs", {}).values()), shared)
+    registry = import_module("vllm.v1.kv_cache_spec_registry").KVCacheSpecRegistry
+    return registry.get_manager_class(spec).__name__, spec
 
 
 def is_plain_attention(spec: Any) -> bool:
-    """Subclasses pack their pages in ways that we do not know."""
-    plain = _FULL_ATTENTION_SPEC or kv_cache_interface.AttentionSpec
-    return type(spec) in (plain, kv_cache_interface.MLAAttentionSpec)
+    """Other subclasses pack their pages in ways that we do not know."""
+    if _FULL_ATTENTION_SPEC is None:
+        return type(spec) in (kv_cache_interface.AttentionSpec, kv_cache_interface.MLAAttentionSpec)
+    local = kv_cache_interface.SlidingWindowSpec, kv_cache_interface.ChunkedLocalAttentionSpec
+    return type(spec) in (_FULL_ATTENTION_SPEC, kv_cache_interface.MLAAttentionSpec, *local)
 
 
 def cache_access(backend: Backend) -> Any:

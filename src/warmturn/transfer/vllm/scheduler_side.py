@@ -4,8 +4,10 @@ import logging
 import socket
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -14,8 +16,10 @@ from warmturn.common.chains import KeyChain
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import block_bytes
-from warmturn.transfer.vllm.block_lender import BlockLender, keys_of
+from warmturn.transfer.vllm.block_lender import BlockLender
 from warmturn.transfer.vllm.borrower import Borrower, Wish
+from warmturn.transfer.vllm.device_blocks import DeviceBlocks
+from warmturn.transfer.vllm.groups import CacheGroups, keys_of
 from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.steps import Orders, Progress
 from warmturn.wire.kv import KvTransferParams, SessionTurn
@@ -26,29 +30,42 @@ log = logging.getLogger(__name__)
 _EXPIRY_INTERVAL_S = 1.0
 
 
+@dataclass(frozen=True)
+class Scheduler:
+    """What we take from vLLM's."""
+
+    groups: CacheGroups
+    pool: Any
+    wake: Callable[[], None]
+    skips_cache: Callable[[Any], bool]
+    # A step may still write to a block that no request has any more.
+    writes_late: bool
+
+
 class SchedulerSide:
     def __init__(
-        self,
-        terms: Terms,
-        listening: socket.socket,
-        rank_cards: Sequence[Sequence[RankCard]],
-        pool: Any,
-        block_tokens: int,
-        wake: Callable[[], None],
-        skips_cache: Callable[[Any], bool],
+        self, terms: Terms, listening: socket.socket, rank_cards: Sequence[Sequence[RankCard]], scheduler: Scheduler
     ) -> None:
         """Each rank has a card for its device, and then one for its host tier if there is one."""
         cards, host_cards = [each[0] for each in rank_cards], [card for each in rank_cards for card in each[1:]]
-        host_blocks = min((card.layout.region_bytes[0] // block_bytes(card.layout) for card in host_cards), default=0)
-        self.host = HostBlocks(host_blocks, len(cards))
-        self.borrower = Borrower(terms, block_tokens, [card.layout for card in cards])
-        self.lender = BlockLender(pool, self.host, block_tokens, len(cards), wake, terms.lease_s)
-        self._host_blocks = host_blocks
-        # The request that was last offered tokens from the host: its keys up to there, and its first missing block.
+        host_pages = min((card.layout.region_bytes[0] // block_bytes(card.layout) for card in host_cards), default=0)
+        self._groups = groups = scheduler.groups
+        self.device = DeviceBlocks(scheduler.pool, groups)
+        self.host = HostBlocks(groups, host_pages, len(cards))
+        self.borrower = Borrower(terms, groups, [card.layout for card in cards])
+        self.lender = BlockLender(
+            groups,
+            self.device,
+            self.host,
+            rank_count=len(cards),
+            wake=scheduler.wake,
+            writes_late=scheduler.writes_late,
+            hold_s=terms.lease_s,
+        )
+        # The request that was last offered tokens from the host: its keys up to there, and its first missing token.
         self._host_offer: tuple[str, KeyChain, int] | None = None
-        self._block_tokens = block_tokens
-        self._skips_cache = skips_cache
-        self._pulled_bytes = 0
+        self._skips_cache = scheduler.skips_cache
+        self._loaded_bytes: Counter[str] = Counter()
         self._source = Source(terms, listening, lend=self.lender.lend, cards=[*cards, *host_cards])
         self._closed = threading.Event()
         threading.Thread(target=self._expire_holds, name="kv-holds", daemon=True).start()
@@ -60,18 +77,19 @@ class SchedulerSide:
 
     def figures(self) -> dict[str, int]:
         return {
-            "pulled_bytes": self._pulled_bytes,
+            "pulled_bytes": self._loaded_bytes["pulled_bytes"],
+            "restored_bytes": self._loaded_bytes["restored_bytes"],
             "failed_pulls": self.borrower.failed_pulls,
             "dropped_blocks": self.lender.dropped_blocks,
             "restored_blocks": self.host.restored_blocks,
             "dropped_host_blocks": self.lender.dropped_host_blocks,
-            "host_capacity_tokens": self._host_blocks * self._block_tokens,
+            "host_capacity_tokens": self.host.capacity_tokens,
             "pinned_blocks": self.lender.pinned_blocks,
         }
 
     def note_arrival(self, request: Any) -> None:
         params = _params_of(request)
-        self.lender.note_hashes(request.block_hashes)
+        self.device.note_hashes(request.block_hashes)
         if session := _session_of(request, params):
             self.lender.sessions.note_arrival(session)
             self.host.tier.sessions.move_tip(session, None)
@@ -80,7 +98,7 @@ class SchedulerSide:
             wish = Wish(
                 source=(params.remote_host, params.remote_port),
                 keys=keys.tobytes(),
-                tokens=len(keys) * self._block_tokens,
+                tokens=self._groups.tokens_of(keys),
                 hold_id=params.remote_request_id if params.do_remote_prefill else None,
                 drop=session if params.drop_source else None,
             )
@@ -89,61 +107,69 @@ class SchedulerSide:
     def offered_tokens(self, request: Any, cached_tokens: int) -> int | None:
         """Beyond those on the device, from a peer or from the host, whichever has more. None is not known yet."""
         pulled_tokens, self._host_offer = self.borrower.offered_tokens(request.request_id, cached_tokens), None
-        if pulled_tokens is None or not self._host_blocks or not self.host.may_restore:
+        if pulled_tokens is None or not self.host.capacity_tokens or not self.host.may_restore:
             return pulled_tokens
-        keys = self._reusable_keys(request)
-        block_count = self.host.tier.cache.measure(keys)[1]
-        restored_tokens = block_count * self._block_tokens - cached_tokens
+        keys = self.host.match(self._reusable_keys(request))
+        restored_tokens = self._groups.tokens_of(keys) - cached_tokens
         if restored_tokens < max(pulled_tokens, 1):
             return pulled_tokens
-        self._host_offer = request.request_id, keys[:block_count], cached_tokens // self._block_tokens
+        self._host_offer = request.request_id, keys, cached_tokens
         return restored_tokens
 
-    def allocated(self, request_id: str, block_ids: Sequence[int], offered_tokens: int) -> None:
+    def allocated(self, request_id: str, block_ids: Sequence[Sequence[int]], offered_tokens: int) -> None:
         if offered_tokens and self._host_offer and self._host_offer[0] == request_id:
-            self.host.restore(*self._host_offer, block_ids)
+            _, keys, first_token = self._host_offer
+            wanted = self._groups.tables(block_ids, range(first_token, self._groups.tokens_of(keys)))
+            self.host.restore(request_id, keys, wanted)
             offered_tokens = 0
         self.borrower.allocated(request_id, block_ids, offered_tokens)
 
-    def note_end(self, request: Any, block_ids: Sequence[int], has_answered: bool) -> dict[str, Any] | None:
+    def note_end(self, request: Any, block_ids: Sequence[Sequence[int]], has_answered: bool) -> dict[str, Any] | None:
         """Returns the ticket, if the request's blocks are now held for a reader."""
         params = _params_of(request)
+        session = _session_of(request, params)
         self.borrower.forget(request.request_id)
-        self.lender.note_hashes(request.block_hashes)
+        self.device.note_hashes(request.block_hashes)
         computed_tokens = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
-        keys = keys_of(request.block_hashes[: computed_tokens // self._block_tokens])
-        self.lender.sessions.note_end(_session_of(request, params), keys)
+        keys = keys_of(request.block_hashes[: computed_tokens // self._groups.key_tokens])
+        self.lender.sessions.note_end(session, keys)
+        ticket = None
         # One that was given up may count tokens as computed that had yet to arrive.
-        if self._host_blocks and has_answered and len(keys):
-            self.lender.save(keys, block_ids, _session_of(request, params))
+        if params.do_remote_decode and has_answered:
+            ticket = self._hold(params.transfer_id or uuid.uuid4().hex, keys, block_ids, request.num_prompt_tokens)
+        if self.host.capacity_tokens and has_answered:
+            self.lender.save(keys, session)
         for retired in params.retire:
             self.lender.drop(retired)
-        if not (params.do_remote_decode and has_answered):
-            return None
-        hold_id, (host, port) = params.transfer_id or uuid.uuid4().hex, self._source.address
-        self.lender.hold(hold_id, keys, block_ids)
-        ticket = KvTransferParams(
-            do_remote_prefill=True,
-            remote_request_id=hold_id,
-            remote_host=host,
-            remote_port=port,
-            remote_num_tokens=request.num_prompt_tokens,
-        )
-        return dict(msgspec.to_builtins(ticket))
+        return ticket
 
     def orders(self) -> Orders:
         return replace(self.host.new_orders(), loads=self.borrower.new_loads(), barrier=self.lender.answer_calls())
 
     def note_step(self, progress: Progress, loaded_requests: set[str]) -> None:
-        self._pulled_bytes += progress.pulled_bytes
+        self._loaded_bytes += progress.loaded_bytes
         self.lender.note_barriers(progress.passed)
         self.borrower.note_loads(progress.failed_requests, loaded_requests)
         self.host.note_step(progress, loaded_requests)
 
+    def _hold(
+        self, hold_id: str, keys: KeyChain, block_ids: Sequence[Sequence[int]], prompt_tokens: int
+    ) -> dict[str, Any]:
+        self.lender.hold(hold_id, self._groups.keys_within(keys, prompt_tokens - 1), set(chain(*block_ids)))
+        host, port = self._source.address
+        ticket = KvTransferParams(
+            do_remote_prefill=True,
+            remote_request_id=hold_id,
+            remote_host=host,
+            remote_port=port,
+            remote_num_tokens=prompt_tokens,
+        )
+        return dict(msgspec.to_builtins(ticket))
+
     def _reusable_keys(self, request: Any) -> KeyChain:
         # The last token is always computed, for its logits.
-        block_count = 0 if self._skips_cache(request) else (request.num_tokens - 1) // self._block_tokens
-        return keys_of(request.block_hashes[:block_count])
+        tokens = 0 if self._skips_cache(request) else request.num_tokens - 1
+        return self._groups.keys_within(keys_of(request.block_hashes), tokens)
 
     def _expire_holds(self) -> None:
         while not self._closed.wait(_EXPIRY_INTERVAL_S):

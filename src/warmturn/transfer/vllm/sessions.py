@@ -7,9 +7,9 @@ from warmturn.wire.kv import SessionTurn
 
 
 class SessionPrefixes:
-    def __init__(self, block_count: int) -> None:
+    def __init__(self, key_count: int) -> None:
         # Pages that hold nothing. They bound the tree, and it forgets later than vLLM evicts.
-        self._tree = PrefixCache(2 * block_count, self._note_change)
+        self._tree = PrefixCache(2 * key_count, self._note_change)
         self._tips = SessionTips(self._tree)
         self._removed: list[KeyChain] = []
 

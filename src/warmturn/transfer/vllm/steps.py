@@ -2,20 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeAlias
 
 from warmturn.engine.work import Move
-from warmturn.transfer.plan.tables import BlockTable
+from warmturn.transfer.plan.tables import Tables
 from warmturn.transfer.protocol.lease import Ticket
 
-# vLLM keeps one block table for all layers, since the plug-in does not claim to know hybrid models.
+# By the name of their group.
+Moves: TypeAlias = dict[str, Move]
 
 
 @dataclass(frozen=True)
 class Load:
     request_id: str
     ticket: Ticket
-    table: BlockTable
+    tables: Tables
     first_token: int
 
 
@@ -25,8 +26,8 @@ class Orders:
     # Each rank reports this number once it has computed all that was scheduled up to this step.
     barrier: int | None = None
     # Between the tiers: by request those to the device, and by number those to the host.
-    restores: dict[str, Move] = field(default_factory=dict)
-    saves: dict[int, Move] = field(default_factory=dict)
+    restores: dict[str, Moves] = field(default_factory=dict)
+    saves: dict[int, Moves] = field(default_factory=dict)
 
 
 @dataclass
@@ -34,7 +35,8 @@ class Progress:
     # Ranks, by the barrier that they have passed.
     passed: Counter[int] = field(default_factory=Counter)
     failed_requests: set[str] = field(default_factory=set)
-    pulled_bytes: int = 0
+    # By the figure that they count for.
+    loaded_bytes: Counter[str] = field(default_factory=Counter)
     # Ranks, by the save that they have ended.
     saved: Counter[int] = field(default_factory=Counter)
     failed_saves: set[int] = field(default_factory=set)
@@ -42,7 +44,7 @@ class Progress:
     def aggregate(self, other: Self) -> Self:
         self.passed += other.passed
         self.failed_requests |= other.failed_requests
-        self.pulled_bytes += other.pulled_bytes
+        self.loaded_bytes += other.loaded_bytes
         self.saved += other.saved
         self.failed_saves |= other.failed_saves
         return self
