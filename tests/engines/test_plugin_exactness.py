@@ -19,7 +19,7 @@ from warmturn.wire.prometheus import MetricsPage
 
 pytestmark = pytest.mark.timeout(1200)
 
-DTYPE, ELEMENT_BYTES = ("bfloat16", 2) if ON_GPU else ("float32", 4)
+BACKEND, DTYPE, ELEMENT_BYTES = ("cuda-ipc", "bfloat16", 2) if ON_GPU else ("auto", "float32", 4)
 SHAPE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 # With larger weights one token is certain, whatever the cache holds.
 SHAPE |= {"initializer_range": 0.03}
@@ -77,7 +77,7 @@ def fleet(request, tmp_path_factory, checkpoint):
     sizes = {"dtype": DTYPE, "cache_tokens": 7000, "token_bytes": model.full_layers * TOKEN_BYTES, "context": 1536}
     environment = {"PYTHONPATH": f"{Path(__file__).parents[1]}:{os.environ.get('PYTHONPATH', '')}"}
     folder = tmp_path_factory.mktemp("exactness")
-    with served(folder, "auto", *flags, **sizes, vllm_arguments=arguments, environment=environment) as started:
+    with served(folder, BACKEND, *flags, **sizes, vllm_arguments=arguments, environment=environment) as started:
         started.model, started.source, started.reader = model, started.prefill, started.decode
         started.pull = {"remote_host": "127.0.0.1", "remote_port": started.bootstrap_port}
         yield started

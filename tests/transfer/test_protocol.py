@@ -24,6 +24,7 @@ from warmturn.engine.holds import Holds
 from warmturn.transfer.protocol import greeting
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import connect
+from warmturn.transfer.transports import shares, tcp
 from warmturn.wire.transfer import Ask, Challenge, Hello, Offer, Read, Receipt, Selection, Welcome
 from warmturn.worker.page_layout import PageLayout
 
@@ -219,13 +220,35 @@ def test_a_source_that_offers_more_than_was_asked_for_is_refused(shelf):
         new_reader()[0].pull(shelf.address, b"", {"attention": BlockTable(HERE[:2])})
 
 
-def test_a_source_on_another_host_is_read_over_tcp_or_refused(shelf):
+def test_a_source_on_another_host_is_read_over_tcp_or_refused(shelf, caplog):
     # Its numbers name a file here too, but not its pool.
     handles = shelf.source.card.handles
     handles["shm"] = msgspec.msgpack.encode(msgspec.msgpack.decode(handles["shm"]) | {"name": "warmturn-far"})
     assert pull(shelf).transport == "tcp"
+    assert "shm does not reach 127.0.0.1, so it is read over tcp" in caplog.text
     with pytest.raises(TransferError, match="out of reach for shm"):
         pull(shelf, "shm")
+
+
+def test_a_pool_that_cannot_be_shared_says_so_at_its_start(caplog):
+    memory = HostMemory(LAYOUT, [np.zeros(LAYOUT.region_bytes[0], np.uint8)])
+    with pytest.raises(UsageError, match="cannot be shared by shm"):
+        Rank(memory, "shm").handles()
+    assert (Rank(memory, "tcp").handles(), caplog.text) == ({"tcp": b""}, "")
+    Rank(memory).handles()
+    assert "peers will read this KV over TCP" in caplog.text
+
+
+@pytest.mark.parametrize("spare_threads", [0, 6])
+def test_a_large_read_takes_a_connection_for_each_thread_that_is_spare(shelf, monkeypatch, spare_threads):
+    monkeypatch.setattr(tcp, "_LEAST_SHARE_BYTES", 2 * PAGE.page_bytes)
+    monkeypatch.setattr(shares, "_spare_threads", threading.Semaphore(spare_threads))
+    stall_sending(shelf).go.set()
+    for _ in range(2):
+        reader, memory = new_reader("tcp")
+        reader.pull(shelf.address, b"", TABLES)
+        assert_arrived(memory, shelf)
+    assert (len(shelf.reads), sum(shelf.reads)) == (2 * (1 + spare_threads), 2 * LENT)
 
 
 def test_a_restarted_source_is_mapped_afresh_and_its_old_tickets_are_void(start):

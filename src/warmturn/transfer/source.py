@@ -15,8 +15,8 @@ from warmturn.transfer.rank import Rank
 from warmturn.transfer.transports.tcp import serve_reads
 from warmturn.wire.transfer import Address, Join, Message, Offer, RankCard, Read
 
-# Each may have staging buffers.
-_MAX_READS = 128
+# A large read takes several.
+_MAX_READS = 1024
 
 
 class Source:
@@ -69,7 +69,7 @@ class Source:
     def _serve(self, channel: Channel, opening: Message) -> None:
         if isinstance(opening, Read) and self._rank:
             with self._reads.taken(), self._joined(opening.lease_id) as offer:
-                serve_reads(channel, opening, offer, self._rank.memory)
+                serve_reads(channel, opening, offer, self._rank.memory, self._rank.senders)
         elif self._lender:
             self._lender.serve(channel, opening)
         else:

@@ -129,6 +129,7 @@ class Read(Struct, frozen=True, tag=True):
 
     lease_id: Name
     selection: Selection
+    transport: str = "tcp"
 
 
 Message: TypeAlias = (

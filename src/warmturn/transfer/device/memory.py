@@ -1,9 +1,8 @@
 """KV on a GPU. Its copies run on streams of their own, beside the forward passes."""
 
+import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,15 +11,17 @@ import torch
 from warmturn.transfer.device import driver
 from warmturn.transfer.device.copy import copy_together
 from warmturn.transfer.device.ipc import CudaIpcHandle, export_allocation, map_allocation
-from warmturn.transfer.device.staging import STAGE_BYTES, SideStreams
+from warmturn.transfer.device.relay import RelayReader, RelaySender
+from warmturn.transfer.device.staging import SideStreams
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Link, Mapped, Memory, Transport, handle_in
-from warmturn.transfer.transports.host import HostMemory, SharedMemory, copy_between, new_host_tier
-from warmturn.transfer.transports.shares import in_shares
+from warmturn.transfer.transports.base import Batches, Mapped, Memory, Transport, handle_in
+from warmturn.transfer.transports.host import HostMemory, require_host_memory
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
+# Each has buffers. Later ones wait.
+_MAX_SENDS = 64
 # A step's own small copies wait behind one batch at most.
 _BATCH_COPIES, _BATCH_BYTES = 1024, 128 * 2**20
 
@@ -39,6 +40,7 @@ class DeviceMemory:
                 raise ValueError(f"each region must be a contiguous tensor on one GPU, and this one of {size} bytes")
         self.addresses: Sequence[int] = [region.data_ptr() for region in self.regions]
         self.device_index: int | None = self.device.index
+        self._sending = threading.Semaphore(_MAX_SENDS)
         self.streams = SideStreams(self.device)
         with self.streams.take():
             self._warm_up()
@@ -47,16 +49,10 @@ class DeviceMemory:
         torch.cuda.set_device(self.device)
 
     def mappings(self) -> list[Transport]:
-        return [_CudaIpc(self), _PeerHostTier(self)]
+        return [_CudaIpc(self), RelayReader(self, self.streams)]
 
     def host_tier(self, layout: Layout) -> HostMemory:
-        host = new_host_tier(layout)
-        with self.streams.take() as side:
-            side.stream.synchronize()
-            for address, region in zip(host.addresses, host.regions, strict=True):
-                driver.pin(address, len(region))
-                weakref.finalize(host, driver.unpin, address).atexit = False
-        return host
+        return _PinnedTier(layout, self.streams)
 
     def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
         with self.streams.take() as side:
@@ -86,7 +82,7 @@ class DeviceMemory:
             )
 
     def outgoing(self, ranges: Ranges) -> Batches:
-        with self.streams.take() as side:
+        with self._sending, self.streams.take() as side:
             yield from side.outgoing(ranges, self.addresses[ranges.region])
 
     def incoming(self, ranges: Ranges) -> Batches:
@@ -101,6 +97,21 @@ class DeviceMemory:
             block = Ranges(0, np.zeros(1, np.int64), np.zeros_like(lengths), lengths)
             scratch = torch.empty(int(lengths.max()), dtype=torch.uint8, device=self.device)
             copy_together([(block, scratch.data_ptr(), block, scratch.data_ptr())])
+
+
+class _PinnedTier(HostMemory):
+    def __init__(self, layout: Layout, streams: SideStreams) -> None:
+        require_host_memory(layout)
+        super().__init__(layout)
+        self._streams = streams
+        with streams.take() as side:
+            side.stream.synchronize()
+            for address, region in zip(self.addresses, self.regions, strict=True):
+                driver.pin(address, len(region))
+                weakref.finalize(self, driver.unpin, address).atexit = False
+
+    def mappings(self) -> list[Transport]:
+        return [*super().mappings(), RelaySender(self, self._streams)]
 
 
 class _CudaIpc:
@@ -122,29 +133,3 @@ class _CudaIpc:
             side.stream.synchronize()
             mapped = [each for handle, size in regions if (each := map_allocation(handle, size))]
         return Mapped(mapped) if len(mapped) == len(peer.layout.region_bytes) else None
-
-
-class _PeerHostTier:
-    """Shared memory of another process. It is not pinned for us, so it passes through buffers that are."""
-
-    name = SharedMemory.name
-
-    def __init__(self, memory: DeviceMemory) -> None:
-        self._memory = memory
-
-    def handle(self) -> None:
-        return None
-
-    def attach(self, peer: RankCard, terms: Terms) -> Link | None:
-        mapped = SharedMemory(None).attach(peer, terms)
-        return partial(self._read, mapped) if mapped else None
-
-    def _read(self, peer: Mapped, plan: Sequence[Copies], lease_id: str) -> None:
-        in_shares(plan, partial(self._read_share, peer), STAGE_BYTES)
-
-    def _read_share(self, peer: Mapped, plan: Sequence[Copies]) -> None:
-        for copies in plan:
-            with closing(self._memory.incoming(copies.target)) as stages:
-                for (stage,), batch in zip(stages, copies.source.merged().batches(STAGE_BYTES), strict=True):
-                    packing = Copies(batch, batch.packed(), copies.selection)
-                    copy_between(peer.regions[batch.region], np.frombuffer(stage, np.uint8), packing)

@@ -11,7 +11,7 @@ from warmturn.transfer.device.copy import BlockCopy
 from warmturn.transfer.plan.ranges import Ranges
 from warmturn.transfer.transports.base import Batches
 
-STAGE_BYTES = 8 * 2**20
+_STAGE_BYTES = 16 * 2**20
 
 
 class SideStreams:
@@ -69,7 +69,7 @@ class SideStream:
 
     def _make_room(self, ranges: Ranges) -> int:
         """Returns the address of the buffer on the device."""
-        size = max(STAGE_BYTES, ranges.bytes_per_base)
+        size = max(_STAGE_BYTES, ranges.bytes_per_base)
         if size > len(self._packed):
             self._packed = self._packed.new_empty(size)
             self._stages = [_Stage(size), _Stage(size)]
@@ -77,11 +77,8 @@ class SideStream:
 
     def _batches(self, ranges: Ranges) -> Iterator[tuple[range, int, "_Stage"]]:
         """Each batch's bases and bytes."""
-        all_bases, base_bytes = range(len(ranges.bases)), ranges.bytes_per_base
-        step = ranges.bases_within(STAGE_BYTES)
-        for first, stage in zip(all_bases[::step], cycle(self._stages)):
-            bases = all_bases[first : first + step]
-            yield bases, len(bases) * base_bytes, stage
+        for bases, stage in zip(ranges.base_batches(_STAGE_BYTES), cycle(self._stages)):
+            yield bases, len(bases) * ranges.bytes_per_base, stage
 
 
 class _Stage:

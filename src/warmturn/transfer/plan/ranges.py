@@ -26,14 +26,13 @@ class Ranges(Struct, frozen=True, eq=False):
     def total_bytes(self) -> int:
         return len(self.bases) * self.bytes_per_base
 
-    def bases_within(self, max_bytes: int) -> int:
-        """At least one."""
-        return max(1, max_bytes // self.bytes_per_base)
+    def base_batches(self, max_bytes: int) -> Iterator[range]:
+        """Indices into `bases`, at least one at a time."""
+        step, count = max(1, max_bytes // self.bytes_per_base), len(self.bases)
+        return (range(first, min(first + step, count)) for first in range(0, count, step))
 
     def batches(self, max_bytes: int) -> Iterator["Ranges"]:
-        step = self.bases_within(max_bytes)
-        for first in range(0, len(self.bases), step):
-            yield replace(self, bases=self.bases[first : first + step])
+        return (replace(self, bases=self.bases[each.start : each.stop]) for each in self.base_batches(max_bytes))
 
     def starts(self) -> Integers:
         return (self.bases[:, None] + self.offsets).ravel()
@@ -42,11 +41,6 @@ class Ranges(Struct, frozen=True, eq=False):
         """Starts and lengths, merged."""
         lengths, starts = merge_adjacent(np.tile(self.lengths, len(self.bases)), self.starts())
         return starts, lengths
-
-    def merged(self) -> "Ranges":
-        """The same bytes in the same order, with the shortest template."""
-        lengths, offsets = merge_adjacent(self.lengths, self.offsets)
-        return replace(self, offsets=offsets, lengths=lengths)
 
     def in_units(self, unit_bytes: int) -> "Ranges":
         """The same bytes in equal ranges. The unit divides every length."""

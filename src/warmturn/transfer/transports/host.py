@@ -22,7 +22,7 @@ from warmturn.common.errors import require
 from warmturn.common.units import format_bytes
 from warmturn.transfer.plan.ranges import Copies, Ranges
 from warmturn.transfer.protocol.greeting import Terms
-from warmturn.transfer.transports.base import Batches, Mapped, Memory, handle_in
+from warmturn.transfer.transports.base import Batches, Mapped, Memory, Transport, handle_in
 from warmturn.transfer.transports.shares import in_shares
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
@@ -64,11 +64,12 @@ class HostMemory:
     def select_device(self) -> None:
         pass
 
-    def mappings(self) -> list["SharedMemory"]:
+    def mappings(self) -> list[Transport]:
         return [SharedMemory(self._files)]
 
     def host_tier(self, layout: Layout) -> "HostMemory":
-        return new_host_tier(layout)
+        require_host_memory(layout)
+        return HostMemory(layout)
 
     def exchange_with(self, host: Memory, plan: Sequence[Copies], is_outgoing: bool) -> None:
         assert isinstance(host, HostMemory)
@@ -101,7 +102,7 @@ class HostMemory:
 
     def _copy_from(self, peer: Mapped, plan: Sequence[Copies]) -> None:
         for copies in plan:
-            copy_between(peer.regions[copies.source.region], self.regions[copies.target.region], copies)
+            _copy_between(peer.regions[copies.source.region], self.regions[copies.target.region], copies)
 
     def _shared_region(self, files: _Files, size: int) -> Bytes:
         descriptor = os.memfd_create(files.name)
@@ -135,17 +136,16 @@ class SharedMemory:
         return Mapped(regions)
 
 
-def new_host_tier(layout: Layout) -> HostMemory:
-    """Its pages are taken as they are first written, so a size that cannot be met would show only under load."""
+def require_host_memory(layout: Layout) -> None:
+    """A tier's pages are taken as they are first written, so a size that cannot be met would show only under load."""
     size, memory_bytes = sum(layout.region_bytes), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     require(
         size <= memory_bytes,
         f"--host-cache-bytes is {format_bytes(size)}, and this machine has {format_bytes(memory_bytes)}",
     )
-    return HostMemory(layout)
 
 
-def copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
+def _copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
     if _is_fine_grained(copies.source):
         unit_bytes = _unit_bytes(copies.source)
         sides = _gathers(source, copies.source, unit_bytes), _gathers(target, copies.target, unit_bytes)
