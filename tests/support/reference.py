@@ -48,8 +48,8 @@ class Auditor:
     def _tap(self, runner):
         forward = runner.forward
 
-        def tapped(batch):
-            logits = forward(batch)
+        def tapped(batch, *token_ids):
+            logits = forward(batch, *token_ids)
             self.batch_sizes.append([len(work.token_ids) for work in batch])
             for row, work in enumerate(batch):
                 if work.sampling:

@@ -180,14 +180,14 @@ def test_the_check_fails_when_a_running_state_is_zeroed(start, moment):
     runner, ends = worker.core.model.runner, {}
     forward = runner.forward
 
-    def spoiling(batch):
+    def spoiling(batch, *token_ids):
         for work in batch:
             is_resumed = work.first_position != ends.get(work.sampling and work.sampling.seed, work.first_position)
             if len(work.state.before) and (is_resumed or (moment == "cold" and work.first_position == 90)):
                 zero_page(worker, work.state.before[0])
             if work.sampling:
                 ends[work.sampling.seed] = work.end_position
-        return forward(batch)
+        return forward(batch, *token_ids)
 
     runner.forward, prompts = spoiling, [random_prompt(100, seed) for seed in range(1 if moment == "cold" else 4)]
     with ThreadPoolExecutor(4) as threads, pytest.raises(AssertionError, match="the logits differ"):

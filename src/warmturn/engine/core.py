@@ -127,6 +127,21 @@ class Engine:
                 finished.append(request)
         return finished
 
+    def run_ahead(self, step: Step, now_s: float) -> Step | None:
+        """Complete a step of decodes that is still running, and return the next, over the same requests.
+
+        None if anything else could happen between the two. So no page changes hands that the first may still write.
+        """
+        running = [request for request in self._admitted if request.phase is Phase.RUNNING]
+        if step.repeats > 1 or running != [chunk.request for chunk in step.chunks]:
+            return None
+        if any(r.abandoned or not r.is_decoding or r.output_tokens + 1 == r.max_output_tokens for r in running):
+            return None
+        if sum(self._memory.missing_pages(r, r.known_tokens + 1) for r in running) > self._memory.cache.available_pages:
+            return None
+        self.complete(step, now_s)
+        return self.schedule(now_s)
+
     def stop(self, request: Request, now_s: float) -> None:
         """End a request in good order before its length, as at a stop token. Call it between steps."""
         if request.phase is not Phase.FINISHED:

@@ -93,10 +93,10 @@ class Generation:
         self._failure: ApiError | None = None
         self._changed = asyncio.Event()
 
-    def work(self, chunk: Chunk, repeats: int) -> Work:
+    def work(self, chunk: Chunk, repeats: int, follows: bool) -> Work:
         sampling = self._next_rule() if chunk.samples else None
         token_ids = self._token_ids[chunk.first_token : chunk.first_token + chunk.token_count]
-        return Work(token_ids, chunk.first_token, self.request.pages, sampling, chunk.state, repeats)
+        return Work(token_ids, chunk.first_token, self.request.pages, sampling, chunk.state, repeats, follows)
 
     def _next_rule(self) -> SamplingRule:
         job, rule = self.job, self.job.sampling
@@ -109,7 +109,9 @@ class Generation:
         return rule
 
     def accept(self, sampled: Sampled) -> None:
-        """Take the next token, before the engine hears of the step that chose it."""
+        """Take the next token. One that was chosen after a stop is nobody's."""
+        if self.matched_stop is not None:
+            return
         request = self.request
         self._token_ids[self._known_tokens] = sampled.token_id
         self._known_tokens += 1
@@ -117,7 +119,7 @@ class Generation:
         self._unread.tokens.append(sampled)
         if sampled.token_id in self.job.stop_ids:
             self.matched_stop = sampled.token_id
-        elif request.output_tokens < self.job.min_tokens:
+        elif self._known_tokens - request.prompt_tokens <= self.job.min_tokens:
             self._unread.text += self._detokenizer.push(sampled.token_id)
         else:
             self._unread.text += self._stop_scanner.push(self._detokenizer.push(sampled.token_id))

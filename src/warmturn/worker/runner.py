@@ -48,6 +48,11 @@ class SamplingRule:
     def has_penalty(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
+    @property
+    def is_plain(self) -> bool:
+        """A device can follow it without the host."""
+        return self.logprobs is None and not self.banned_ids and not self.has_penalty
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
@@ -60,6 +65,8 @@ class Work:
     state: StatePages | None = None
     # Of a decode, for a runner that can.
     repeats: int = 1
+    # Its one token is not known yet. It is what the batch before is choosing in the same row.
+    follows: bool = False
 
     @property
     def end_position(self) -> int:
@@ -79,6 +86,9 @@ class Runner(Protocol):
 
         That gives a token for each work that samples and each repeat.
         """
+
+    def can_be_followed(self, batch: Sequence[Work]) -> bool:
+        """Whether a batch that follows this one may begin before it has ended."""
 
 
 def new_step_thread() -> ThreadPoolExecutor:

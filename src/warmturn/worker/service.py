@@ -5,6 +5,7 @@ and transfers on their own, so the loop keeps answering, offering pages and star
 """
 
 import asyncio
+import dataclasses
 import logging
 import socket
 import time
@@ -22,13 +23,29 @@ from warmturn.wire.kv import Backend
 from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.exchange import Exchange
 from warmturn.worker.generation import Generation, Job
-from warmturn.worker.runner import LoadedModel
+from warmturn.worker.runner import LoadedModel, Sampled, Work
 
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 8192
 # How long a reader waits for the other leg of its hand-off to turn up at all.
 _HOLDER_ARRIVAL_S = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Running:
+    step: Step
+    generations: list[Generation]
+    batch: list[Work]
+    tokens: asyncio.Future[list[Sampled]]
+
+    @property
+    def sampling(self) -> list[Generation]:
+        return [generation for generation, work in zip(self.generations, self.batch, strict=True) if work.sampling]
+
+    async def accept_tokens(self) -> None:
+        for generation, sampled in zip(self.sampling * self.step.repeats, await self.tokens, strict=True):
+            generation.accept(sampled)
 
 
 class Worker:
@@ -58,7 +75,7 @@ class Worker:
                 self.poke()
                 self._may_have_work.clear()
                 if step := self.engine.schedule(time.monotonic(), self._most_repeats()):
-                    await self._run_step(step)
+                    await self._run_steps(step)
                 else:
                     await self._sleep_until_poked()
         finally:
@@ -131,24 +148,41 @@ class Worker:
             async with asyncio.timeout(None if deadline_s is None else deadline_s - time.monotonic()):
                 await self._may_have_work.wait()
 
-    async def _run_step(self, step: Step) -> None:
-        generations = [self._generations[chunk.request] for chunk in step.chunks]
-        batch = [
-            generation.work(chunk, step.repeats) for generation, chunk in zip(generations, step.chunks, strict=True)
+    async def _run_steps(self, step: Step) -> None:
+        """While only decodes go on, each step begins before the last has ended, so that the device never waits."""
+        running = self._begin(step, [self._generations[chunk.request] for chunk in step.chunks], follows=False)
+        while following := self._follow(running):
+            await running.accept_tokens()
+            running = following
+            self.poke()
+        # For those that have stopped, this step was one too many.
+        chunks = [
+            chunk if generation.matched_stop is None else dataclasses.replace(chunk, samples=False)
+            for generation, chunk in zip(running.generations, running.step.chunks, strict=True)
         ]
-        tokens = await self._loop.run_in_executor(self.model.step_thread, self.model.runner.begin(batch))
-        sampling = [generation for generation, work in zip(generations, batch, strict=True) if work.sampling]
-        for generation, sampled in zip(sampling * step.repeats, tokens, strict=True):
-            generation.accept(sampled)
+        await running.accept_tokens()
         now_s = time.monotonic()
-        self.engine.complete(step, now_s, step.repeats)
-        for generation in sampling:
+        self.engine.complete(Step(chunks, running.step.repeats), now_s, running.step.repeats)
+        for generation in running.sampling:
             request = generation.request
             if generation.matched_stop is not None:
                 self.engine.stop(request, now_s)
             if request.phase is Phase.FINISHED:
                 leg = request.report(now_s, generation.pulled_bytes if request.tally.pulled_tokens else 0)
                 generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
+
+    def _begin(self, step: Step, generations: list[Generation], follows: bool) -> _Running:
+        chunks = zip(generations, step.chunks, strict=True)
+        batch = [generation.work(chunk, step.repeats, follows) for generation, chunk in chunks]
+        tokens = self._loop.run_in_executor(self.model.step_thread, self.model.runner.begin(batch))
+        return _Running(step, generations, batch, tokens)
+
+    def _follow(self, running: _Running) -> _Running | None:
+        has_stop = any(generation.matched_stop is not None for generation in running.generations)
+        if has_stop or not self.model.runner.can_be_followed(running.batch):
+            return None
+        step = self.engine.run_ahead(running.step, time.monotonic())
+        return self._begin(step, running.generations, follows=True) if step else None
 
     async def _move(self, move: Move) -> None:
         has_succeeded = False

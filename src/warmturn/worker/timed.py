@@ -31,6 +31,9 @@ class TimedRunner:
     def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
         return partial(self.run, batch)
 
+    def can_be_followed(self, batch: Sequence[Work]) -> bool:
+        return False
+
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
         repeats, now_s = batch[0].repeats, time.monotonic()
         if repeats > 1:

@@ -45,13 +45,15 @@ class CudaForward:
     def is_one_launch(self, batch: Sequence[Work]) -> bool:
         return len(batch) <= self._graph_sizes[-1] and all(len(work.token_ids) == 1 for work in batch)
 
-    def __call__(self, batch: Sequence[Work]) -> Tensor:
+    def __call__(self, batch: Sequence[Work], token_ids: Tensor | None = None) -> Tensor:
         with torch.cuda.device(self._pool.device):
             if not self.is_one_launch(batch):
                 return self._forward(self._uploader.upload(batch))
             size = self._graph_sizes[bisect_left(self._graph_sizes, len(batch))]
             graph, logits = self._graphs[size]
-            self._uploader.upload(batch, padding_rows=size - len(batch))
+            uploaded = self._uploader.upload(batch, padding_rows=size - len(batch))
+            if token_ids is not None:
+                uploaded.token_ids[: len(batch)] = token_ids
             graph.replay()
             return logits[: len(batch)]
 

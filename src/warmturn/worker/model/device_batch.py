@@ -58,9 +58,10 @@ class BatchUploader:
         capacity = (4 + TILE_FIELDS + SEQUENCE_FIELDS) * rows + table_ints + 8 * _ALIGNMENT_INTS
         self._host = torch.zeros(capacity, dtype=torch.int32, pin_memory=True)
         self._device = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._copied = torch.cuda.Event()
 
     def upload(self, batch: Sequence[Work], padding_rows: int = 0) -> DeviceBatch:
-        """The batch before must have finished. Padding rows are decodes of nothing, which write to no page."""
+        """Padding rows are decodes of nothing, which write to no page."""
         tables = [work.pages[: -(-work.end_position // self._block_tokens)] for work in batch]
         table_starts = np.cumsum([0, *map(len, tables)]).tolist()
         decodes = [(work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) == 1]
@@ -111,6 +112,7 @@ class BatchUploader:
             sequences,
             np.concatenate(tables),
         ]
+        self._copied.synchronize()
         host, views, end = self._host.numpy(), [], 0
         for section in sections:
             values = np.asarray(section, np.int32).ravel()
@@ -119,6 +121,7 @@ class BatchUploader:
             host[start:end] = values
             views.append(self._device[start:end])
         self._device[:end].copy_(self._host[:end], non_blocking=True)
+        self._copied.record()
         return replace(DeviceBatch(*views), far=[(rows, views[-1][at : at + count]) for rows, at, count in far])  # type: ignore[arg-type]
 
 

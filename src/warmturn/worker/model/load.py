@@ -1,15 +1,12 @@
 """Putting the PyTorch runner together."""
 
-from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 import transformers
 import xxhash
-from torch import Tensor
 
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.estimate import Precision, estimate_step_times
@@ -22,14 +19,12 @@ from warmturn.worker.model.checkpoint import CheckpointWeights, RandomWeights, W
 from warmturn.worker.model.cpu import CpuForward, CpuOperations
 from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.placement import Placement, claim
-from warmturn.worker.model.sampling import sample
 from warmturn.worker.model.tokenizer import CheckpointTokenizer
+from warmturn.worker.model.torch_runner import TorchRunner
 from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.runner import (
     LoadedModel,
-    Sampled,
     SamplingRule,
-    Work,
     blank_work,
     new_step_thread,
 )
@@ -37,29 +32,11 @@ from warmturn.worker.settings import ModelSettings, WorkerSettings
 from warmturn.worker.sizing import engine_limits, page_layout
 from warmturn.worker.tokenizer import ByteTokenizer, Tokenizer
 
-# Next-token logits for each work of a batch.
-Forward = Callable[[Sequence[Work]], Tensor]
-
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 8192
 _CPU_CACHE_BYTES = 2 * 2**30
 # The rest of a card is for activations, CUDA graphs and the driver.
 _GPU_MEMORY_SHARE = 0.88
 _GPU_RESERVE_BYTES = 2**30
-
-
-class TorchRunner:
-    def __init__(self, forward: Forward, is_one_launch: Callable[[Sequence[Work]], bool] = lambda _: False) -> None:
-        self.forward = forward
-        self._is_one_launch = is_one_launch
-
-    @torch.inference_mode()
-    def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
-        """A graph is launched at once. The step thread would first wait for the last tokens to be streamed."""
-        return partial(sample, self.forward(batch), batch) if self._is_one_launch(batch) else partial(self.run, batch)
-
-    @torch.inference_mode()
-    def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        return sample(self.forward(batch), batch)
 
 
 def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:

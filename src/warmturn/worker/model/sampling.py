@@ -15,7 +15,13 @@ _GREEDY_TEMPERATURE = 1e-5
 @torch.inference_mode()
 def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
     """One token for each work that samples. Returns only once the device has finished the batch."""
-    rules = {row: work.sampling for row, work in enumerate(batch) if work.sampling}
+    token_ids = choose(logits, batch).tolist()
+    return [_with_logprobs(token_ids[row], logits, row, rule.logprobs) for row, rule in _rules_of(batch).items()]
+
+
+def choose(logits: Tensor, batch: Sequence[Work]) -> Tensor:
+    """A token for each row. With plain rules it waits for nothing."""
+    rules = _rules_of(batch)
     allowed = logits
     if any(rule.banned_ids or rule.history for rule in rules.values()):
         allowed = logits.to(torch.float32, copy=True)
@@ -26,9 +32,17 @@ def sample(logits: Tensor, batch: Sequence[Work]) -> list[Sampled]:
     # On a CPU `argmax` takes four times as long.
     chosen = allowed.max(dim=-1).indices
     if drawn := [row for row, rule in rules.items() if rule.temperature > _GREEDY_TEMPERATURE]:
-        chosen[drawn] = _draw(allowed[drawn], [(rules[row], batch[row].end_position) for row in drawn])
-    token_ids = chosen.tolist()
-    return [_with_logprobs(token_ids[row], logits, row, rule.logprobs) for row, rule in rules.items()]
+        rows = _upload(drawn, logits.device)
+        chosen[rows] = _draw(allowed[rows], [(rules[row], batch[row].end_position) for row in drawn])
+    return chosen
+
+
+def _rules_of(batch: Sequence[Work]) -> dict[int, SamplingRule]:
+    return {row: work.sampling for row, work in enumerate(batch) if work.sampling}
+
+
+def _upload(values: Sequence[object], device: torch.device) -> Tensor:
+    return torch.tensor(values, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
 def _penalise(logits: Tensor, rule: SamplingRule, history: History) -> None:
@@ -47,7 +61,7 @@ def _draw(logits: Tensor, draws: list[tuple[SamplingRule, int]]) -> Tensor:
         (rule.temperature, rule.min_p, rule.top_p, rule.top_k or vocab_size, _uniform(rule.seed, at))
         for rule, at in draws
     ]
-    temperature, min_p, top_p, top_k, uniform = torch.tensor(options, device=logits.device).T[:, :, None]
+    temperature, min_p, top_p, top_k, uniform = _upload(options, logits.device).T[:, :, None]
     shares, token_ids = (logits.float() / temperature).softmax(dim=-1).sort(dim=-1, descending=True, stable=True)
     # In vLLM's order: min-p, top-k, top-p.
     shares *= shares >= min_p * shares[:, :1]
