@@ -77,10 +77,10 @@ class CudaForward:
         if len(batch.prefill_tiles):
             qkv, own = qkv[prefills], attended[prefills]
             log_sums = own.new_empty(own.shape[:2], dtype=torch.float32) if self._has_far else None
-            for rows, pages in batch.far:
+            for far in batch.far:
                 assert log_sums is not None
-                queries = qkv[rows].unflatten(1, (-1, shape.head_width))[:, : shape.num_attention_heads]
-                far_attention.attend_far(queries, own[rows], log_sums[rows], layer_pool, pages)
+                queries = qkv.unflatten(1, (-1, shape.head_width))[:, : shape.num_attention_heads]
+                far_attention.attend_far(far, queries, own, log_sums, layer_pool)
             attend(qkv, own, tiles=batch.prefill_tiles, tiling=self._prefill_tiling, far_log_sums=log_sums)
         return attended.flatten(1)
 
@@ -90,8 +90,11 @@ class CudaForward:
         limits = self._limits
         context_tokens = min(limits.capacity_tokens, self._decoder.shape.max_position_embeddings)
         most_tokens = min(limits.max_step_tokens, context_tokens)
-        far_start = min(2 * far_attention.SEGMENT_TOKENS, context_tokens - most_tokens)
-        for cached_tokens, tokens in ((0, min(2, most_tokens)), (far_start, most_tokens)):
+        # Over one segment, cuDNN meets each of its shapes.
+        far_starts = range(far_attention.SEGMENT_TOKENS, 2 * far_attention.SEGMENT_TOKENS, most_tokens)
+        far_starts = far_starts if self._has_far and most_tokens > far_attention.PIECE_TOKENS // 2 else far_starts[:1]
+        longest = {(min(start, context_tokens - most_tokens), most_tokens) for start in far_starts}
+        for cached_tokens, tokens in ((0, min(2, most_tokens)), *longest):
             self([blank_work(limits, tokens, cached_tokens=cached_tokens)])
             torch.cuda.synchronize(self._pool.device)
 

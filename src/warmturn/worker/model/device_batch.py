@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.pages import PageIds
-from warmturn.worker.model.far_attention import far_tokens
+from warmturn.worker.model.far_attention import PIECE_TOKENS, Far, far_tokens
 from warmturn.worker.model.paged_attention import TILE_FIELDS
 from warmturn.worker.model.state_kernels import SEQUENCE_FIELDS
 from warmturn.worker.runner import Work
@@ -34,8 +34,8 @@ class DeviceBatch:
     sequences: Tensor
     # Last, since it alone varies in length between replays of one CUDA graph.
     tables: Tensor
-    # The rows of each long prefill, counted as its tiles count them, and the pages that are far behind it.
-    far: Sequence[tuple[slice, Tensor]] = ()
+    # Their rows count as the prefill tiles' do.
+    far: Sequence[Far] = ()
 
     @property
     def decode_rows(self) -> int:
@@ -83,18 +83,16 @@ class BatchUploader:
         for work, table_start, index in prefills:
             count, positions = len(work.token_ids), np.arange(work.first_position, work.end_position)
             token_columns.append(np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]]))
-            if far_keys := self._has_far * far_tokens(work.first_position, count):
-                far.append((slice(first_row, first_row + count), table_start, far_keys // self._block_tokens))
-            prefill_tiles += [
-                (
-                    first_row + offset,
-                    min(self._tile_tokens, count - offset),
-                    work.first_position + offset,
-                    table_start,
-                    far_keys,
-                )
-                for offset in range(0, count, self._tile_tokens)
-            ]
+            far_keys = []
+            for piece in _cut(range(count), PIECE_TOKENS):
+                far_keys.append(self._has_far * far_tokens(work.first_position + piece.start, len(piece)))
+                prefill_tiles += [
+                    (first_row + tile.start, len(tile), work.first_position + tile.start, table_start, far_keys[-1])
+                    for tile in _cut(piece, self._tile_tokens)
+                ]
+            if any(far_keys):
+                table = slice(table_start, table_start + max(far_keys) // self._block_tokens)
+                far.append((slice(first_row, first_row + count), far_keys, table))
             first_row += count
             last_rows[index] = len(decode_tiles) + first_row - 1
 
@@ -122,7 +120,11 @@ class BatchUploader:
             views.append(self._device[start:end])
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         self._copied.record()
-        return replace(DeviceBatch(*views), far=[(rows, views[-1][at : at + count]) for rows, at, count in far])  # type: ignore[arg-type]
+        return replace(DeviceBatch(*views), far=[Far(rows, keys, views[-1][table]) for rows, keys, table in far])  # type: ignore[arg-type]
+
+
+def _cut(tokens: range, size: int) -> list[range]:
+    return [tokens[first : first + size] for first in range(0, len(tokens), size)]
 
 
 def _describe_states(batch: Sequence[Work], last_rows: list[int], tables: list[PageIds]) -> list[tuple[int, ...]]:
