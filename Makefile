@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-engines test-releases bench lint clean
+.PHONY: install install-vllm demo test test-engines test-plugin test-releases bench lint clean
 
 install: $(INSTALLED)
 
@@ -24,13 +24,22 @@ test-engines: $(INSTALLED)
 
 VLLM ?= 0.36.0
 SGLANG ?= 1.0.1
-ENGINES ?= $(HOME)/.cache/warmturn-engines/$(VLLM)-$(SGLANG)
+ENGINES ?= $(HOME)/.cache/warmturn-engines
+VLLM_PREFIX = $(ENGINES)/vllm-$(VLLM)
+SGLANG_PREFIX = $(ENGINES)/sglang-$(SGLANG)
+WITH_VLLM = HF_HOME=$(VLLM_PREFIX)/models WARMTURN_VLLM=$(VLLM_PREFIX)/bin/vllm WARMTURN_VLLM_PYTHON=$(VLLM_PREFIX)/vllm/bin/python
 
-test-releases: $(INSTALLED)
-	CPU_ENGINES_PREFIX=$(ENGINES) scripts/engines/install vllm $(VLLM)
-	CPU_ENGINES_PREFIX=$(ENGINES) scripts/engines/install sglang $(SGLANG)
-	HF_HOME=$(ENGINES)/models WARMTURN_VLLM=$(ENGINES)/bin/vllm WARMTURN_VLLM_PYTHON=$(ENGINES)/vllm/bin/python \
-	WARMTURN_SGLANG_PYTHON=$(ENGINES)/bin/sglang-python scripts/engines/isolated $(MAKE) test-engines
+install-vllm:
+	CPU_ENGINES_PREFIX=$(VLLM_PREFIX) scripts/engines/install vllm $(VLLM)
+
+# The contract, a hand-off and a move.
+test-plugin: $(INSTALLED) install-vllm
+	$(WITH_VLLM) scripts/engines/isolated $(BIN)/pytest -v tests/engines/test_contract.py tests/engines/test_plugin.py \
+	-k "contract or test_a_hand_off_and_then or test_the_router_moves"
+
+test-releases: $(INSTALLED) install-vllm
+	CPU_ENGINES_PREFIX=$(SGLANG_PREFIX) scripts/engines/install sglang $(SGLANG)
+	$(WITH_VLLM) WARMTURN_SGLANG_PYTHON=$(SGLANG_PREFIX)/bin/sglang-python scripts/engines/isolated $(MAKE) test-engines
 
 # Run it on an idle machine. WARMTURN_TRACES has the folders claude-code, claude-code-all and mooncake. The peers are commands:
 # WARMTURN_VLLM and WARMTURN_AIPERF, and in WARMTURN_ROUTERS sglang-router, vllm-router and smg. Any may be left out.
