@@ -131,6 +131,7 @@ def vllm_with(part, **fields):
         (lambda host: vllm(host, ranks=2), DESCRIBING, "2 data-parallel ranks"),
         (vllm_with("parallel_config", data_parallel_size=4), (), "4 data-parallel ranks"),
         (lambda host: sglang(host, dp_size=2), (), "2 data-parallel ranks"),
+        (lambda host: sglang(host, dp_size=1, attn_dp_size=8), (), "8 data-parallel ranks"),
         (vllm_with("parallel_config", pipeline_parallel_size=2), (), "pipeline parallelism"),
         (vllm_with("parallel_config", enable_expert_parallel=True), (), "expert parallelism"),
         (vllm_with("speculative_config", method="ngram"), (), "speculative decoding"),

@@ -90,6 +90,7 @@ def sglang(host, completions=None, *, routes=None, **arguments):
 
     async def loads(request):
         load = {"num_running_reqs": counts.running, "num_waiting_reqs": 0}
+        load |= {"num_used_tokens": 0, "max_total_num_tokens": CAPACITY_TOKENS}
         load |= {"total_received_reqs": counts.requests, "total_received_tokens": counts.prompt_tokens}
         return web.json_response({"accelerator": "NVIDIA H200", "loads": [load]})
 

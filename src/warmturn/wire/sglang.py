@@ -1,9 +1,26 @@
-"""SGLang's `/v1/loads`. Its gauges on `/metrics` change only now and then, and this is each rank's present state."""
+"""What SGLang says of its data-parallel ranks: their number at `/server_info`, and their loads at `/v1/loads`."""
 
-from msgspec import Struct
+from typing import Annotated
 
+from msgspec import Meta, Struct
+
+# Its gauges on `/metrics` change only now and then, and this is each rank's present state.
 LOADS_PATH = "/v1/loads?include=core,disagg"
 _TRANSFER_QUEUES = ("decode_prealloc_queue_reqs", "decode_transfer_queue_reqs")
+
+_RankCount = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Ranks(Struct, kw_only=True):
+    """The part of `/server_info` that counts them."""
+
+    dp_size: _RankCount = 1
+    # With attention data parallelism, `--dp-size` becomes this, and the above 1.
+    attn_dp_size: _RankCount | None = None
+
+    @property
+    def rank_count(self) -> int:
+        return self.dp_size * (self.attn_dp_size or 1)
 
 
 class RankLoad(Struct):
@@ -14,6 +31,9 @@ class RankLoad(Struct):
     num_running_reqs: int = 0
     dp_rank: int | None = None
     disaggregation: dict[str, object] | None = None
+    # Since its start. Older releases lack them.
+    total_received_reqs: int | None = None
+    total_received_tokens: int | None = None
 
     @property
     def transfer_queue_requests(self) -> int:
@@ -27,3 +47,4 @@ class RankLoad(Struct):
 
 class Loads(Struct):
     loads: list[RankLoad]
+    accelerator: str | None = None

@@ -7,6 +7,7 @@ import re
 import sys
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from warmturn.common.errors import UsageError, require
 from warmturn.common.network import is_this_machine, url_of
@@ -45,6 +46,9 @@ def sglang_command(topology: Topology, seat: Seat, key: str | None) -> Command:
     fleet, mechanism = topology.fleet, topology.mechanism
     model, engine = fleet.model, fleet.engine
     tool_call_parser, reasoning_parser = parsers_of(fleet)
+    wants_decode_cache = seat.role is Role.DECODE and _wants_decode_cache(topology)
+    # The path may be one that only the worker's own machine can read, so it is left alone unless we need it.
+    config = find_config(model.model_path) if wants_decode_cache or model.kv_cache_bytes else None
     ranks_prefixes = fleet.routing.kvcache_prefill_priority_eviction and mechanism is Mechanism.KVCACHE_CENTRIC
     flags = options(
         model_path=model.model_path,
@@ -55,7 +59,7 @@ def sglang_command(topology: Topology, seat: Seat, key: str | None) -> Command:
         device=None if model.device == "auto" else model.device,
         dtype=None if model.dtype == "auto" else model.dtype,
         kv_cache_dtype={"auto": None, "fp8": "fp8_e4m3"}.get(engine.kv_cache_dtype, engine.kv_cache_dtype),
-        max_total_tokens=_cache_tokens(fleet, seat),
+        max_total_tokens=_cache_tokens(fleet, seat, config),
         load_format="dummy" if model.random_weights else None,
         trust_remote_code=engine.trust_remote_code,
         enable_cache_report=True,
@@ -73,7 +77,7 @@ def sglang_command(topology: Topology, seat: Seat, key: str | None) -> Command:
             disaggregation_transfer_backend=fleet.transfer_backend,
             disaggregation_bootstrap_port=seat.bootstrap_port,
             disaggregation_ib_device=engine.ib_device,
-            disaggregation_decode_enable_radix_cache=seat.role is Role.DECODE and _caches_on_decode(topology, seat),
+            disaggregation_decode_enable_radix_cache=wants_decode_cache and _can_cache_on_decode(fleet, seat, config),
         )
     _, extra_arguments = split_keys(seat.host.extra_arguments(seat.role))
     private_files = {}
@@ -105,13 +109,14 @@ def sglang_router_command(topology: Topology, settings: PrintSettings, key: str 
     return Command("router", arguments + options(api_key=key), topology.router_url())
 
 
-def _caches_on_decode(topology: Topology, seat: Seat) -> bool:
+def _wants_decode_cache(topology: Topology) -> bool:
     """That is experimental, so plain disaggregation stays as SGLang ships it. A host tier needs it."""
-    model = topology.fleet.model
-    if topology.mechanism is not Mechanism.KVCACHE_CENTRIC and not model.host_cache_bytes:
-        return False
-    config = find_config(model.model_path) or {}
-    name = str(config.get("architectures") or Path(model.model_path).name)
+    return topology.mechanism is Mechanism.KVCACHE_CENTRIC or bool(topology.fleet.model.host_cache_bytes)
+
+
+def _can_cache_on_decode(fleet: Fleet, seat: Seat, config: dict[str, Any] | None) -> bool:
+    model = fleet.model
+    name = str((config or {}).get("architectures") or Path(model.model_path).name)
     is_refused = _NO_DECODE_CACHE.search(name) or "--enable-hisparse" in seat.host.extra_arguments(seat.role)
     require(
         not (is_refused and model.host_cache_bytes),
@@ -143,11 +148,10 @@ def _program(fleet: Fleet) -> list[str]:
     return [*program, "serve"] if Path(program[-1]).name == "sglang" else [*program, "-m", _SERVER_MODULE]
 
 
-def _cache_tokens(fleet: Fleet, seat: Seat) -> int | None:
+def _cache_tokens(fleet: Fleet, seat: Seat, config: dict[str, Any] | None) -> int | None:
     model = fleet.model
     if model.kv_cache_bytes is None:
         return None
-    config = find_config(model.model_path)
     elements = kv_elements_per_token(config) if config else None
     if config is None or elements is None:
         raise UsageError(

@@ -29,7 +29,7 @@ from warmturn.routing.model import Role, WorkerSpec
 from warmturn.wire.bodies import Buffers, encode_fields
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
-from warmturn.wire.sglang import LOADS_PATH, Loads
+from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
 # Hexadecimal digits of the transfer id that make a room number, which must stay below 2 ** 63.
@@ -46,10 +46,7 @@ class _Events(msgspec.Struct):
         return event_source(url, self.endpoint_port_base + rank, replay_base and replay_base + rank, self.topic)
 
 
-class _ServerInfo(msgspec.Struct):
-    dp_size: int = 1
-    # With attention data parallelism, `--dp-size` becomes this, and the above 1.
-    attn_dp_size: int | None = None
+class _ServerInfo(Ranks):
     max_total_num_tokens: int = USUAL_CAPACITY_TOKENS
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int = 8998
@@ -76,7 +73,7 @@ class Sglang(Dialect):
         require(
             role is address.role, f"{address.url} was started as a {role} worker, and is named as a {address.role} one"
         )
-        rank_count = info.dp_size * (info.attn_dp_size or 1)
+        rank_count = info.rank_count
         keeps_cache = role is not Role.DECODE or info.disaggregation_decode_enable_radix_cache
         capacity_tokens = info.max_total_num_tokens if keeps_cache else 0
         able = replace(capabilities.SGLANG, evicts_by_priority=info.radix_eviction_policy == "priority")

@@ -5,9 +5,9 @@ from msgspec import Struct
 from warmturn.common.errors import UsageError
 from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
+from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_LOADS_PATH = "/v1/loads?include=core"
 
 
 class _MemoryUsage(Struct):
@@ -19,7 +19,7 @@ class _SchedulerState(Struct):
     memory_usage: _MemoryUsage | None = None
 
 
-class _SglangInfo(Struct):
+class _SglangInfo(Ranks):
     tp_size: Count
     max_total_num_tokens: Count
     model_path: str | None = None
@@ -31,8 +31,6 @@ class _SglangInfo(Struct):
     page_size: Count | None = None
     # -1 turns chunking off.
     chunked_prefill_size: int | None = None
-    dp_size: Count = 1
-    attn_dp_size: Count | None = None
     pp_size: Count | None = None
     ep_size: Count | None = None
     attn_cp_size: Count | None = None
@@ -40,18 +38,6 @@ class _SglangInfo(Struct):
     speculative_algorithm: str | None = None
     disaggregation_mode: str | None = None
     internal_states: list[_SchedulerState] = []
-
-
-class _SchedulerLoad(Struct):
-    num_running_reqs: int
-    num_waiting_reqs: int
-    total_received_reqs: int | None = None
-    total_received_tokens: int | None = None
-
-
-class _SglangLoads(Struct):
-    loads: list[_SchedulerLoad]
-    accelerator: str | None = None
 
 
 class SglangInspector(Inspector):
@@ -83,13 +69,13 @@ class SglangInspector(Inspector):
         return Description(
             facts=facts,
             versions={"sglang": info.version} if info.version else {},
-            dp_size=max(info.dp_size, info.attn_dp_size or 1),
+            dp_size=info.rank_count,
             unmodelled=_unmodelled(info),
             rank_cache_bytes=memory.kvcache * 2**30 if memory and memory.kvcache else None,
         )
 
     async def traffic(self) -> Traffic:
-        report = await self._document(_LOADS_PATH, _SglangLoads)
+        report = await self._document(LOADS_PATH, Loads)
         load = report.loads[0] if report and report.loads else None
         if load and load.total_received_tokens is not None and load.total_received_reqs is not None:
             in_flight = load.num_running_reqs + load.num_waiting_reqs
@@ -111,7 +97,7 @@ class SglangInspector(Inspector):
         return Traffic(int(in_flight), int(tokens - requests))
 
     async def _accelerator(self) -> str | None:
-        report = await self._document(_LOADS_PATH, _SglangLoads)
+        report = await self._document(LOADS_PATH, Loads)
         return report.accelerator if report else None
 
 
