@@ -20,6 +20,7 @@ from warmturn.fleet.launchers.command import OWN_PROGRAM, Command, Environment, 
 from warmturn.fleet.launchers.sglang import sglang_command, sglang_router_command
 from warmturn.fleet.launchers.vllm import vllm_command
 from warmturn.fleet.model import Fleet
+from warmturn.fleet.refusals import require_transfer_library
 from warmturn.fleet.settings import PrintSettings
 from warmturn.fleet.topology import Seat, Topology, number
 from warmturn.gateway.settings import KEY_VARIABLES, Keys, ServingSettings
@@ -59,6 +60,7 @@ def launchable(topology: Topology, seats: Sequence[Seat], keys: Keys | None = No
             bool(shutil.which(program)),
             f"{masked(program)} cannot be run: install {fleet.model.engine}, or give --engine-command",
         )
+    require_transfer_library(fleet, {seat.role for seat in seats})
     own_secrets = Environment()
     if commands and fleet.has_our_connector and (secret := kv_secret(topology, key)):
         own_secrets[SECRET_VARIABLE] = secret

@@ -5,6 +5,7 @@ group when the pipe closes. So even a SIGKILL of this process leaves nothing beh
 """
 
 import asyncio
+import math
 import os
 import shlex
 import shutil
@@ -24,6 +25,7 @@ from warmturn.common.errors import EXIT_BAD_USAGE, RunError, UsageError
 from warmturn.common.masking import holds_secret, masked
 from warmturn.fleet.keys import UNINHERITED
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command
+from warmturn.fleet.refusals import refusal_in
 
 Result = TypeVar("Result")
 
@@ -36,6 +38,8 @@ _LASTING_S = 600.0
 _LONGEST_PAUSE_S = 60.0
 _TAIL_LINES = 20
 _TAIL_BYTES = 16_384
+# After the cause, each of an engine's processes adds tracebacks of its own.
+_SEARCHED_BYTES = 2**22
 
 
 class _Child:
@@ -43,6 +47,7 @@ class _Child:
         self.command = command
         self.log_path = log_path
         self.started_s = time.monotonic()
+        self._has_answered = False
         log_path.parent.mkdir(parents=True, exist_ok=True)
         self._has_secret_argument = holds_secret(shlex.join(command.arguments))
         self._private_folder = tempfile.mkdtemp(prefix="warmturn-") if command.needs_private_folder else ""
@@ -70,6 +75,7 @@ class _Child:
         # An engine may log its own arguments.
         self.log_path.touch(0o600 if self._has_secret_argument or command.private_files else 0o666)
         with self.log_path.open("ab") as log_file:
+            self._log_start = log_file.tell()
             return subprocess.Popen(
                 [word.replace(PRIVATE_FOLDER, folder) for word in command.arguments],
                 env={name: value for name, value in environment.items() if value is not None},
@@ -86,6 +92,10 @@ class _Child:
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
+
+    async def until_answering(self, deadline_s: float = math.inf) -> bool:
+        self._has_answered = self._has_answered or await any_is_healthy([self.command.url], deadline_s)
+        return self._has_answered
 
     async def until_ended(self) -> None:
         while self.process.poll() is None:  # noqa: ASYNC110
@@ -104,16 +114,31 @@ class _Child:
         # A line, as opposed to the end of the pipe, dismisses the watchdog.
         self._watchdog.communicate(b"\n")
 
-    def log_tail(self) -> list[str]:
+    def _log_end(self, most_bytes: int) -> str:
+        """Of what it has written itself, after any earlier process of its name."""
         with suppress(OSError), self.log_path.open("rb") as log_file:
-            log_file.seek(max(0, self.log_path.stat().st_size - _TAIL_BYTES))
-            return log_file.read().decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
-        return []
+            size = self.log_path.stat().st_size
+            # A log that has been rotated starts again.
+            start = self._log_start if self._log_start <= size else 0
+            log_file.seek(max(start, size - most_bytes))
+            return log_file.read().decode(errors="replace")
+        return ""
+
+    def _printable(self, line: str) -> str:
+        return masked(line) if self._has_secret_argument or self.command.private_files else line
+
+    def refusal(self) -> UsageError | None:
+        """Of an engine that cannot start as it is installed or set."""
+        cause = None if self._has_answered else refusal_in(self._log_end(_SEARCHED_BYTES))
+        if cause is None:
+            return None
+        return UsageError(f"{self.command.name} failed to start: {self._printable(cause)} (log: {self.log_path})")
 
     def failure(self, what: str) -> Exception:
-        name, tail = self.command.name, self.log_tail()
-        if self._has_secret_argument or self.command.private_files:
-            tail = list(map(masked, tail))
+        if refusal := self.refusal():
+            return refusal
+        name = self.command.name
+        tail = list(map(self._printable, self._log_end(_TAIL_BYTES).strip().splitlines()[-_TAIL_LINES:]))
         if self.process.poll() == EXIT_BAD_USAGE and tail:
             return UsageError(f"{name} {what}: {tail[-1].removeprefix('warmturn: ')} (log: {self.log_path})")
         return RunError("\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)]))
@@ -143,7 +168,7 @@ class Supervisor:
             self._children.append(_Child(command, log_path))
         deadline_s = time.monotonic() + timeout_s
         for child in self._children[first:]:
-            if not await self._while_all_live(any_is_healthy([child.command.url], deadline_s), "failed to start"):
+            if not await self._while_all_live(child.until_answering(deadline_s), "failed to start"):
                 raise child.failure(f"was not ready after {timeout_s:g} s")
 
     async def watching(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -151,18 +176,23 @@ class Supervisor:
         return await self._while_all_live(work, "stopped")
 
     async def keep_up(self, tell: Callable[[str], None]) -> NoReturn:
-        """Start again each child that dies, waiting longer each time that it does not last."""
+        """Start again each child that dies, waiting longer each time that it does not last. A refusal is final."""
 
-        async def keep(index: int) -> NoReturn:
+        async def keep(index: int) -> None:
             pause_s = 0.0
             while True:
                 child = self._children[index]
+                answering = tasks.create_task(child.until_answering())
                 await child.until_ended()
+                answering.cancel()
+                # What is left of its group may hold its ports and its GPU.
+                child.signal(signal.SIGKILL)
+                if refusal := child.refusal():
+                    tell(f"{refusal}. It is not started again.")
+                    return
                 has_lasted = time.monotonic() - child.started_s > _LASTING_S
                 pause_s = 1.0 if has_lasted else min(max(1.0, 2 * pause_s), _LONGEST_PAUSE_S)
                 tell(f"{child.failure(f'stopped ({child.cause_of_end()})')}\nIt starts again in {pause_s:g} s.")
-                # What is left of its group may hold its ports and its GPU.
-                child.signal(signal.SIGKILL)
                 while self._children[index] is child:
                     await asyncio.sleep(pause_s)
                     try:
@@ -175,7 +205,7 @@ class Supervisor:
         async with asyncio.TaskGroup() as tasks:
             for index in range(len(self._children)):
                 tasks.create_task(keep(index))
-        raise AssertionError("there is at least one child")
+        raise RunError("no process is left that can be started")
 
     async def stop(self, name: str) -> None:
         """Ask one child to end, and wait for as long as it takes."""

@@ -1,0 +1,54 @@
+"""Why an engine cannot start, where its user can mend that. Its own account is one line among pages of tracebacks."""
+
+import importlib.util
+import re
+from dataclasses import dataclass
+
+from warmturn.common.errors import UsageError
+from warmturn.fleet.model import Fleet
+from warmturn.routing.model import Role
+
+
+@dataclass(frozen=True)
+class _Library:
+    name: str
+    package: str
+    # Any one of them will do.
+    modules: tuple[str, ...]
+    # What vLLM and SGLang raise without it. Both also warn of libraries that they then do not need.
+    error: str
+
+    @property
+    def remedy(self) -> str:
+        return f"hand-offs use {self.name}, which the engine cannot import: run `pip install {self.package}` beside it"
+
+
+# By transfer backend. Neither engine depends on them.
+_LIBRARIES = {
+    "nixl": _Library(
+        "NIXL", "nixl", ("nixl", "nixl_rocm"), "RuntimeError: NIXL is not available|ImportError: Please install NIXL"
+    ),
+    "mooncake": _Library(
+        "Mooncake",
+        "mooncake-transfer-engine",
+        ("mooncake",),
+        "RuntimeError: Mooncake is not available|ImportError: Please install mooncake",
+    ),
+}
+# As a traceback spells it. Inside an engine, only our plug-in raises one.
+_OUR_ERROR = re.compile(rf"{re.escape(UsageError.__module__)}\.{UsageError.__name__}: (.+)")
+
+
+def require_transfer_library(fleet: Fleet, roles: set[Role]) -> None:
+    """Before any weights are loaded, but only for an engine that is installed beside us. Another tells by its log."""
+    library = _LIBRARIES.get(fleet.transfer_backend)
+    if library is None or fleet.has_our_connector or roles <= {Role.DIRECT} or fleet.engine.engine_command:
+        return
+    if importlib.util.find_spec(fleet.model.engine) and not any(map(importlib.util.find_spec, library.modules)):
+        raise UsageError(library.remedy)
+
+
+def refusal_in(log: str) -> str | None:
+    if ours := _OUR_ERROR.search(log):
+        return ours[1].strip()
+    return next((library.remedy for library in _LIBRARIES.values() if re.search(library.error, log)), None)
