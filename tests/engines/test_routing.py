@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 from support.engines import KV_BYTES_PER_TOKEN, served
-from support.exchanges import converse, recording_proxy, use_other_apis
+from support.exchanges import converse, recording_proxy, thinking_requests, too_long_requests, use_other_apis
 from support.gateways import assert_idle
 from support.http import call, eventually
 from support.processes import succeed
+from support.threads import is_whole, metric
 
 from warmturn.trace.load import load_trace
 from warmturn.trace.profile import profile_of
 from warmturn.wire.prometheus import MetricsPage
+from warmturn.worker.settings import DEFAULT_MODEL
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -84,6 +86,33 @@ def test_kvcache_centric_seeds_and_then_moves_only_what_it_must(pair):
     found = profile_of(load_trace(pair.record), 2048)
     reported = sum(reply.usage.cached_tokens or 0 for reply in replies) / found.input_tokens
     assert found.ideal_reuse == pytest.approx(reported, abs=0.05)
+
+
+def test_a_prompt_that_is_too_long_is_refused_and_thinking_is_no_cause_to_refuse(host, pair):
+    router = host.router([pair.prefill], [pair.decode], mechanism="pd-disaggregation", **pair.options)
+    for name, (path, body) in too_long_requests().items():
+        assert call(router.url + path, body | {"model": DEFAULT_MODEL}).status == 400, name
+    for name, (path, body) in thinking_requests().items():
+        assert is_whole(call(router.url + path, body | {"model": DEFAULT_MODEL})), name
+    assert metric(router.url, "warmturn_requests_total", outcome="failed") == 0
+    if (folder := os.environ.get("WARMTURN_RECORD_EXCHANGES")) and pair.kind != "mooncake":
+        record_refusals(pair, Path(folder))
+
+
+def record_refusals(pair, folder):
+    """Those of the worker that answers, without the router."""
+    engine = "sglang" if pair.kind == "sglang" else "vllm"
+    refusals = {}
+    for room, (name, (path, body)) in enumerate((too_long_requests() | thinking_requests()).items(), 1):
+        if engine == "sglang" and name.startswith("thinking disabled"):
+            # It is not refused, and would wait for its KV.
+            continue
+        meeting = {"bootstrap_host": "127.0.0.1", "bootstrap_port": pair.bootstrap_port, "bootstrap_room": room}
+        reply = call(pair.decode.url + path, body | {"model": DEFAULT_MODEL} | (meeting if engine == "sglang" else {}))
+        if not is_whole(reply):
+            kind = reply.headers.get_content_type()
+            refusals[name] = {"status": reply.status, "type": kind, "reply": reply.content.decode()}
+    (folder / f"{engine}-refusals.json").write_text(json.dumps(refusals, indent=1) + "\n")
 
 
 def test_a_worker_says_how_it_stands(host, pair):

@@ -19,7 +19,7 @@ from warmturn.worker.settings import DEFAULT_MODEL
 RECORDINGS = Path(__file__).parents[1] / "gateway" / "recorded"
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}
 # Of descriptions, only what the router reads is kept. The rest names the machine.
-_KEPT_INFO = r"dp_size|max_total_num_tokens|disaggregation_(mode|bootstrap_port|decode_enable_radix_cache)"
+_KEPT_INFO = r"(attn_)?dp_size|max_total_num_tokens|disaggregation_(mode|bootstrap_port|decode_enable_radix_cache)"
 
 
 def converse(url, topic, turns=3, sentences=75):
@@ -41,6 +41,37 @@ def use_other_apis(url):
     yield ask(url, "/v1/completions", "plain", prompt="The sea is deep. " * 30, max_tokens=2)
     yield ask(url, "/v1/messages", "anthropic", messages=messages, max_tokens=2, stream=True)
     yield ask(url, "/v1/responses", "responses", input="Name one river. " * 35, max_output_tokens=8, store=False)
+
+
+def too_long_requests():
+    """For a context of 4,096 tokens, by a name for each."""
+    text = "word " * 5000
+    messages = [{"role": "user", "content": text}]
+    bodies = {
+        "/v1/completions": {"prompt": text, "max_tokens": 2},
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 2},
+        "/v1/messages": {"messages": messages, "max_tokens": 2},
+        "/v1/responses": {"input": text, "max_output_tokens": 2, "store": False},
+    }
+    return {
+        f"too long, {path}, {manner}": (path, body | {"stream": manner == "streamed"})
+        for path, body in bodies.items()
+        for manner in ("whole", "streamed")
+    }
+
+
+def thinking_requests():
+    """By a name for each. A budget must be below the limit, so a stop sequence keeps the answers short."""
+    body = {"messages": [{"role": "user", "content": "Name one river."}], "max_tokens": 1100, "temperature": 0}
+    body["stop_sequences"] = [" "]
+    requests = {}
+    for thinking in ({"type": "enabled", "budget_tokens": 1024}, {"type": "adaptive"}, {"type": "disabled"}):
+        asked = body | {"thinking": thinking}
+        name = f"thinking {thinking['type']}"
+        requests[f"{name}, whole"] = "/v1/messages", asked
+        requests[f"{name}, streamed"] = "/v1/messages", asked | {"stream": True}
+        requests[f"{name}, counted"] = "/v1/messages/count_tokens", asked
+    return requests
 
 
 def ask(url, path, session, **fields):
@@ -65,7 +96,7 @@ def recording_proxy(host, url, exchanges):
         async with aiohttp.request(request.method, url + request.path, data=body or None, headers=headers) as reply:
             content = await reply.text()
         exchange |= {"status": reply.status, "type": reply.content_type, "reply": _scrubbed(request.path, content)}
-        return web.Response(text=exchange["reply"], status=reply.status, content_type=reply.content_type)
+        return replayed(exchange)
 
     return host.mock({"/{path:.*}": forward})
 
@@ -80,10 +111,13 @@ def replaying_server(host, exchanges, received):
         if not recorded:
             return web.Response(status=404)
         received.append({"path": request.path, "request": json.loads(body) if body else None})
-        exchange = recorded[min(index, len(recorded) - 1)]
-        return web.Response(text=exchange["reply"], status=exchange["status"], content_type=exchange["type"])
+        return replayed(recorded[min(index, len(recorded) - 1)])
 
     return host.mock({"/{path:.*}": answer})
+
+
+def replayed(exchange):
+    return web.Response(text=exchange["reply"], status=exchange["status"], content_type=exchange["type"])
 
 
 def _scrubbed(path, content):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from aiohttp import web
+from support.exchanges import replayed
 from support.scripted_apis import CHARACTERS_PER_TOKEN, SPELLINGS, Answer, error_body, render
 
 MODEL = "base"
@@ -18,7 +19,7 @@ _BLOCK_CHARACTERS = BLOCK_TOKENS * CHARACTERS_PER_TOKEN
 
 
 class Fault(Enum):
-    """Beside these, a fault may be an HTTP status. `/health` passes under all of them."""
+    """Beside these, a fault may be an HTTP status or a recorded exchange. `/health` passes under all of them."""
 
     ERROR_BEFORE_TOKEN = auto()
     ERROR_AFTER_TOKEN = auto()
@@ -62,6 +63,8 @@ class ScriptedWorker:
         self.is_asleep = False
         self.answers_health = True
         self.can_reset = True
+        # SGLang draws it anew at each start.
+        self.random_seed = 1
         assert attributes.keys() <= vars(self).keys()
         vars(self).update(attributes)
         self.turns = []
@@ -120,6 +123,8 @@ class ScriptedWorker:
         fault = self.fault or self.fault_for(turn)
         if isinstance(fault, int):
             return self._error("It cannot be served.", fault)
+        if isinstance(fault, dict):
+            return replayed(fault)
         spelling = SPELLINGS[request.path](self.engine, body, Answer(self.script(turn), turn.prompt_tokens))
         self.running += 1
         try:
@@ -198,7 +203,8 @@ class ScriptedWorker:
 
     async def _server_info(self, request):
         mode = "null" if self.role == "direct" else self.role
-        info = {"disaggregation_mode": mode, "dp_size": 1, "max_total_num_tokens": CAPACITY_TOKENS, "random_seed": 1}
+        info = {"disaggregation_mode": mode, "dp_size": 1, "max_total_num_tokens": CAPACITY_TOKENS}
+        info["random_seed"] = self.random_seed
         # The router only passes this port on to the decode worker.
         return web.json_response(info | {"disaggregation_bootstrap_port": request.url.port})
 
@@ -248,6 +254,8 @@ class ScriptedWorker:
 
     async def _count_tokens(self, request):
         self.other_calls.append(request.path)
+        if isinstance(fault := self.fault_for(SeenTurn(request.path, {}, await request.read())), dict):
+            return replayed(fault)
         prompt = render(await request.json(), self.engine)
         return web.json_response({"input_tokens": len(prompt) // CHARACTERS_PER_TOKEN})
 

@@ -28,6 +28,7 @@ class _LogLine(msgspec.Struct, kw_only=True, gc=False):
     worker: str | None = None
     prefill_worker: str | None = None
     source_worker: str | None = None
+    failed_worker: str | None = None
     waited_s: float
     retry_after_s: int | None = None
     pause_s: float = 0.0
@@ -93,6 +94,7 @@ class Accounts:
                 worker=route.worker,
                 prefill_worker=route.prefill_worker,
                 source_worker=route.source,
+                failed_worker=attempt.failed_worker,
                 waited_s=round(waited_s, 4),
                 pause_s=round(pause_s, 4),
                 first_byte_s=ttft_s and round(ttft_s, 4),

@@ -38,6 +38,10 @@ class LegFailed(Exception):
         self.response = response
 
 
+class Mended(Exception):
+    """A worker refused a field that the body now lacks."""
+
+
 class Attempt:
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Attempt:
         self.sent_s = time.monotonic()
         self.first_token_s: float | None = None
         self.failed_worker: str | None = None
+        self.is_mended = False
         self._turn = turn
         self._router = router
         self._registry = registry
@@ -79,8 +84,11 @@ class Attempt:
         return Outcome.REFUSED if self._was_refused else Outcome.FAILED
 
     async def run(self) -> web.StreamResponse:
-        """Raises `LegFailed`."""
+        """Raises `LegFailed` or `Mended`."""
         legs = self.legs
+        for worker in (legs.prefill_worker, legs.worker):
+            if worker and (server := self._registry.server_of.get(worker.spec.name)):
+                server.refused_thinking.leave_out_of(legs.body)
         for lender in (legs.prefill_worker, legs.source):
             if lender and (server := self._registry.server_of.get(lender.spec.name)):
                 server.awaited_reads += 1
@@ -92,14 +100,34 @@ class Attempt:
                 return await self._both_legs_at_once(legs.prefill_worker)
             return await self._answer(await self._prefill(legs.prefill_worker))
         except LegFailed as failure:
-            self.failed_worker = failure.worker
             self._was_refused = 400 <= failure.response.status < 500
+            self.failed_worker = await self._culprit(failure.worker)
+            server = self._registry.server_of.get(failure.worker)
+            if server and server.refused_thinking.learn(legs.body, failure.response):
+                self.is_mended = True
+                raise Mended from failure
             raise
         finally:
             self.answer.read_ending()
             self._note_reads_over()
             if legs.prefill_worker and self.first_token_s is None:
                 self._release_hold(legs.prefill_worker)
+
+    async def _culprit(self, failed: str) -> str:
+        """A worker that failed while it read KV may be sound, and its lender not."""
+        route = self.legs.route
+        is_prefill_leg = failed == route.prefill_worker
+        reader = self.legs.prefill_worker if is_prefill_leg else self.legs.worker
+        lender = route.source if is_prefill_leg else route.prefill_worker or route.source
+        if lender is None or reader is None or not reader.dialect.fails_with_its_lender:
+            return failed
+        if self._was_refused or self._has_missed_worker or self.first_token_s is not None:
+            return failed
+        if not await self._registry.is_up_now(lender):
+            return lender
+        # A lease may have run out. Where no other worker is left, the turn's last chance is this one without a lender.
+        is_last_chance = not self._router.can_retry(self._turn, failed) and self._router.can_retry(self._turn, lender)
+        return lender if is_last_chance and await self._registry.is_up_now(failed) else failed
 
     async def _prefill(self, worker: RemoteWorker) -> Buffers:
         """Returns the answering leg's body."""

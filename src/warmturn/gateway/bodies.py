@@ -81,14 +81,17 @@ class RequestBody:
     def parse(self) -> None:
         self.fields = split_fields(self._content)
         for name in _ROUTER_FIELDS.intersection(self.fields):
-            del self.fields[name]
-            self._is_changed = True
+            self.remove(name)
         extra = fields_within(self.fields, _EXTRA_ARGUMENTS)
         if not _ROUTER_FIELDS.isdisjoint(extra):
             self.set(_EXTRA_ARGUMENTS, {name: raw for name, raw in extra.items() if name not in _ROUTER_FIELDS})
 
     def set(self, name: str, value: object) -> None:
         self.fields[name] = msgspec.Raw(msgspec.json.encode(value))
+        self._is_changed = True
+
+    def remove(self, name: str) -> None:
+        del self.fields[name]
         self._is_changed = True
 
     def encoded(self, added: Mapping[str, object] | None = None) -> Buffers:

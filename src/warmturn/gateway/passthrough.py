@@ -13,6 +13,7 @@ from warmturn.gateway.limits import Limits
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.worker_registry import WorkerRegistry
+from warmturn.gateway.worker_server import WorkerServer
 from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.bodies import Buffers
@@ -67,11 +68,20 @@ class Passthrough:
                 await body.read(request)
                 await self._parser.split(body)
                 needs, _ = await self._parser.needs_of(body)
-                urls = self._urls_for(Needs(adapter=needs.adapter, stored_on=needs.stored_on))
-                for url in urls:
-                    if response := await self._forward(request, url, body.encoded(), is_last=url is urls[-1]):
+                servers = self._servers_for(Needs(adapter=needs.adapter, stored_on=needs.stored_on))
+                for server in servers:
+                    if response := await self._ask(request, server, body, is_last=server is servers[-1]):
                         return response
                 raise ApiError("No worker answers", status=503)
+
+    async def _ask(
+        self, request: web.Request, server: WorkerServer, body: RequestBody, is_last: bool
+    ) -> web.StreamResponse | None:
+        server.refused_thinking.leave_out_of(body)
+        response = await self._forward(request, server.address.url, body.encoded(), is_last)
+        if isinstance(response, web.Response) and server.refused_thinking.learn(body, response):
+            return await self._forward(request, server.address.url, body.encoded(), is_last)
+        return response
 
     async def _to_owner(self, request: web.Request) -> web.StreamResponse:
         async with self._limits:
@@ -83,16 +93,16 @@ class Passthrough:
                 return response
             raise ApiError(f"The worker {stored.worker}, which has this response, does not answer", status=503)
 
-    def _urls_for(self, needs: Needs) -> list[str]:
+    def _servers_for(self, needs: Needs) -> list[WorkerServer]:
         """In turn, since such requests are not counted in a worker's load."""
         try:
             eligible = self._router.workers.eligible(needs, suspect=self._router.health.suspended(time.monotonic()))
         except NoRoute as error:
             raise ApiError(f"The request cannot be served: {error}", status=503) from error
-        urls = list(dict.fromkeys(self._registry.workers[spec.name].url for spec in eligible.answering))
-        first = self._requests % len(urls)
+        servers = list(dict.fromkeys(self._registry.server_of[spec.name] for spec in eligible.answering))
+        first = self._requests % len(servers)
         self._requests += 1
-        return (urls[first:] + urls[:first])[: self._max_attempts]
+        return (servers[first:] + servers[:first])[: self._max_attempts]
 
     async def _forward(self, request: web.Request, url: str, body: Buffers, is_last: bool) -> web.StreamResponse | None:
         """None if the worker fails, and another may do better."""
@@ -112,6 +122,9 @@ class Passthrough:
             async with reply:
                 if reply.status >= 400 and reply.status not in CLIENT_STATUSES and not is_last:
                     return None
+                if reply.status == 400:
+                    # Whole, so that it can be read before the client gets it.
+                    return web.Response(body=await reply.read(), status=400, content_type=reply.content_type)
                 return await _relay(request, reply)
         return None
 

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.accounts import Accounts
-from warmturn.gateway.attempt import Attempt, LegFailed
+from warmturn.gateway.attempt import Attempt, LegFailed, Mended
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.dialects.base import Legs
 from warmturn.gateway.discovery import fetcher
@@ -24,7 +24,7 @@ from warmturn.gateway.limits import Limits
 from warmturn.gateway.parsing import ParsedRequest, RequestParser
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.worker_registry import WorkerRegistry
-from warmturn.routing.model import Route, RouteKind
+from warmturn.routing.model import Outcome, Route, RouteKind
 from warmturn.routing.router import Router
 from warmturn.routing.seeding import backpressure_s
 from warmturn.routing.turn import Turn
@@ -99,6 +99,8 @@ class Proxy:
                 raise ApiError(message, status=503).with_headers(headers.waited(waited_s)) from error
             try:
                 return await self._attempt(request, turn, waited_s, is_last=len(errors) + 1 == self._max_attempts)
+            except Mended:
+                continue
             except LegFailed as failure:
                 if failure.response.status in RETRY_STATUSES:
                     failure.response.headers.setdefault("Retry-After", str(SHORTEST_RETRY_AFTER_S))
@@ -108,7 +110,7 @@ class Proxy:
         return errors[0]
 
     async def _attempt(self, request: ParsedRequest, turn: Turn, waited_s: float, is_last: bool) -> web.StreamResponse:
-        """Raises `LegFailed` while the client has been sent nothing."""
+        """Raises `LegFailed` or `Mended` while the client has been sent nothing."""
         pause_s = await self._ask_worker(turn) if self._router.config.asks_worker_first else 0.0
         answer_headers = _route_headers(turn.route, pause_s) | headers.waited(waited_s)
         answer = ClientAnswer(request.http, request.api, answer_headers, request.hides_usage)
@@ -121,7 +123,9 @@ class Proxy:
             cause = str(failure)
         finally:
             self._accounts.settle(request, turn, attempt, waited_s, pause_s)
-            self._router.release(turn, attempt.outcome, time.monotonic(), answer.final_usage(), attempt.failed_worker)
+            # Nobody is to blame for a refusal that has been mended.
+            outcome = Outcome.ABANDONED if attempt.is_mended else attempt.outcome
+            self._router.release(turn, outcome, time.monotonic(), answer.final_usage(), attempt.failed_worker)
         # This waits for the client, so the worker has been released first.
         return await answer.end_with(ApiError(cause, status=502))
 

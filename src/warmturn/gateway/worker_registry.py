@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 MAX_SERVERS = 4096
 
 _DRAIN_POLL_S = 0.05
+_QUICK_CHECK_S = 1.0
 _RECALL_POLL_S = 0.002
 _RECALL_TIMEOUT_S = 10.0
 # SGLang takes over a second for any health check.
@@ -97,6 +98,17 @@ class WorkerRegistry:
 
     def live_servers(self) -> list[WorkerServer]:
         return [server for server in self.servers.values() if not server.trouble]
+
+    async def is_up_now(self, worker: str) -> bool:
+        """Without waiting for its next health check."""
+        server = self.server_of.get(worker)
+        if server is None or server.trouble:
+            return False
+        fetch = fetcher(server.address.url, self.http, _QUICK_CHECK_S)
+        try:
+            return await fetch(f"{server.address.url}/health") is not None
+        except UsageError:
+            return False
 
     async def add(self, address: ServerAddress) -> WorkerServer:
         server = self._enrol(address)
@@ -192,6 +204,7 @@ class WorkerRegistry:
         may_have_restarted = worker.engine_id is None and server.trouble is not None
         if known is None or may_have_restarted or _has_restarted(worker, known):
             self._router.add_worker(worker.spec)
+            server.refused_thinking.forget()
             self._stop_following(name)
             self._recalling.add(name)
             self._followers[name] = self.in_background(self._follow_cache(worker))

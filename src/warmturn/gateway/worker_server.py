@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from warmturn.gateway.dialects.base import RemoteWorker, ServerAddress
 from warmturn.gateway.http_client import Reply
 from warmturn.gateway.streaming import ClientAnswer
+from warmturn.gateway.thinking import RefusedThinking
 from warmturn.routing.model import State
 from warmturn.routing.router import Router
 
@@ -52,6 +53,7 @@ class WorkerServer:
         # Turns that have yet to read KV from it.
         self.awaited_reads = 0
         self.answered_legs = 0
+        self.refused_thinking = RefusedThinking(name)
         self._router = router
         self.least_stall_s = least_stall_s
         self._legs: set[OpenLeg] = set()

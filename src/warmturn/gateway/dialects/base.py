@@ -105,6 +105,8 @@ class Dialect(ABC):
     is_concurrent = False
     # The answering worker reports what it was handed as cache hits.
     counts_transfers_as_hits = False
+    # It may fail a request whose KV it cannot read from a peer, with an error that does not say so.
+    fails_with_its_lender = False
     # It leaves Claude Code's billing line in the prompt.
     shows_billing_line = False
     flush_path = "/reset_prefix_cache"

@@ -52,6 +52,8 @@ class _Publisher(msgspec.Struct):
 class VllmRelayed(Dialect):
     # NIXL relays the prefill worker's own count. The Mooncake connectors do not.
     counts_transfers_as_hits = True
+    # Unless its `kv_load_failure_policy` is `recompute`, which is not the default.
+    fails_with_its_lender = True
 
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:
         page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")

@@ -37,7 +37,7 @@ class _SglangInfo(Ranks):
     dcp_size: Count | None = None
     speculative_algorithm: str | None = None
     disaggregation_mode: str | None = None
-    internal_states: list[_SchedulerState] = []
+    internal_states: tuple[_SchedulerState, ...] = ()
 
 
 class SglangInspector(Inspector):

@@ -1,5 +1,6 @@
 """What each API is asked: what the model sees, which event is the first token, what the usage is, and if it failed."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Annotated, Any
 
@@ -28,6 +29,8 @@ _STATUS_OF_ERROR_TYPE = {
     "rate_limit_exceeded": 429,
     "overloaded_error": 503,
 }
+# In a stream of Responses, SGLang calls every error a `server_error`. These say that the prompt is too long.
+_TOO_LONG = re.compile(r"(Input length|The input) \(\d+ tokens\) (exceeds|is longer)|Requested token count exceeds")
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -130,7 +133,7 @@ def failure_from(error: Any) -> ApiError:
             return ApiError(message, status=cause)
         if isinstance(cause, str) and cause in _STATUS_OF_ERROR_TYPE:
             return ApiError(message, status=_STATUS_OF_ERROR_TYPE[cause])
-    return ApiError(message, status=502)
+    return ApiError(message, status=400 if _TOO_LONG.match(message) else 502)
 
 
 def _larger(earlier: int | None, later: int | None) -> int | None:
