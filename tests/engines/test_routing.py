@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.engines import KV_BYTES_PER_TOKEN, served
-from support.exchanges import converse, recording_proxy, thinking_requests, too_long_requests, use_other_apis
+from support.exchanges import ask, converse, recording_proxy, thinking_requests, too_long_requests, use_other_apis
 from support.gateways import assert_idle
 from support.http import call, eventually
 from support.processes import succeed
@@ -113,6 +113,23 @@ def record_refusals(pair, folder):
             kind = reply.headers.get_content_type()
             refusals[name] = {"status": reply.status, "type": kind, "reply": reply.content.decode()}
     (folder / f"{engine}-refusals.json").write_text(json.dumps(refusals, indent=1) + "\n")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_several_samples(host, pair, stream):
+    router = host.router([pair.prefill], [pair.decode], mechanism="pd-disaggregation", **pair.options)
+    fields = {"n": 3, "max_tokens": 3, "ignore_eos": True, "temperature": 1, "stream": stream}
+    fields |= {"stream_options": {"include_usage": True}} if stream else {}
+    chat = ask(router.url, "/v1/chat/completions", "chat", messages=[{"role": "user", "content": "Hi."}], **fields)
+    batch = ask(router.url, "/v1/completions", "batch", prompt=[[5, 6, 7], [8, 9]], **fields)
+    for reply, count in ((chat, 3), (batch, 6)):
+        answers = reply.events or [reply.json]
+        ended = [choice["index"] for answer in answers for choice in answer["choices"] if choice["finish_reason"]]
+        assert sorted(ended) == list(range(count))
+        assert len({answer["id"] for answer in answers}) == 1
+        assert reply.usage.output_tokens == 3 * count
+    assert batch.usage.prompt_tokens == 5
+    assert_idle(router)
 
 
 def test_a_worker_says_how_it_stands(host, pair):

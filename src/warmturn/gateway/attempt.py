@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from warmturn.gateway.dialects.base import Legs, RemoteWorker, WorkerCall
 from warmturn.gateway.http_client import BrokenReply, HttpClient, NoConnection, Reply
+from warmturn.gateway.samples import AnyReply, Samples
 from warmturn.gateway.streaming import ClientAnswer, read_leniently
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import OpenLeg, WorkerServer
@@ -95,10 +97,10 @@ class Attempt:
                 self._lenders.append(server)
         try:
             if legs.prefill_worker is None:
-                return await self._answer(legs.worker.dialect.direct_body(legs))
+                return await self._answer([legs.worker.dialect.direct_body(legs)])
             if legs.prefill_worker.dialect.is_concurrent:
                 return await self._both_legs_at_once(legs.prefill_worker)
-            return await self._answer(await self._prefill(legs.prefill_worker))
+            return await self._answer([await self._prefill(legs.prefill_worker, [legs])])
         except LegFailed as failure:
             self._was_refused = 400 <= failure.response.status < 500
             self.failed_worker = await self._culprit(failure.worker)
@@ -129,10 +131,11 @@ class Attempt:
         is_last_chance = not self._router.can_retry(self._turn, failed) and self._router.can_retry(self._turn, lender)
         return lender if is_last_chance and await self._registry.is_up_now(failed) else failed
 
-    async def _prefill(self, worker: RemoteWorker) -> Buffers:
+    async def _prefill(self, worker: RemoteWorker, handoffs: list[Legs]) -> Buffers:
         """Returns the answering leg's body."""
         dialect = worker.dialect
-        content = await self._send_leg(worker, self._open_leg(worker), dialect.prefill_body(self.legs), Reply.read)
+        bodies = list(map(dialect.prefill_body, handoffs))
+        content = await self._send_leg(worker, self._open_leg(worker), bodies, lambda reply: reply.read())
         reply = read_leniently(self.legs.api.read_answer, content)
         try:
             if reply.failure:
@@ -150,8 +153,11 @@ class Attempt:
 
     async def _both_legs_at_once(self, prefill_worker: RemoteWorker) -> web.StreamResponse:
         """When one fails the other is cancelled, since it would wait minutes for its partner."""
-        prefill = asyncio.create_task(self._prefill(prefill_worker))
-        answer = asyncio.create_task(self._answer(prefill_worker.dialect.handoff_body(self.legs, b"")))
+        dialect = prefill_worker.dialect
+        handoffs = dialect.handoffs(self.legs)
+        bodies = [dialect.handoff_body(each, b"") for each in handoffs]
+        prefill = asyncio.create_task(self._prefill(prefill_worker, handoffs))
+        answer = asyncio.create_task(self._answer(bodies))
         try:
             await asyncio.wait([prefill, answer], return_when=asyncio.FIRST_COMPLETED)
             if prefill.done() and self.first_token_s is None:
@@ -162,22 +168,22 @@ class Attempt:
             answer.cancel()
             await asyncio.gather(prefill, answer, return_exceptions=True)
 
-    async def _answer(self, body: Buffers) -> web.StreamResponse:
+    async def _answer(self, bodies: list[Buffers]) -> web.StreamResponse:
         leg = self._answering_leg = self._open_leg(self.legs.worker)
         leg.answer = self.answer
         leg.is_waiting = self.legs.prefill_worker is None or self._prefill_reply is not None
         if not self.legs.is_streamed:
             self._allow_silence()
         if self.legs.body.is_large or not self.legs.is_streamed:
-            self.legs.body.yield_to_others(body, lambda: leg.reply is not None and leg.reply.is_sent)
+            self.legs.body.yield_to_others(bodies, lambda: leg.reply is not None and leg.reply.is_sent)
         try:
-            return await self._send_leg(self.legs.worker, leg, body, self._pass_on)
+            return await self._send_leg(self.legs.worker, leg, bodies, self._pass_on)
         finally:
             self.legs.body.stop_yielding()
             # It refers back to us, and a cycle would keep the request until a collection.
             self._answering_leg = None
 
-    async def _pass_on(self, reply: Reply) -> web.StreamResponse:
+    async def _pass_on(self, reply: AnyReply) -> web.StreamResponse:
         if reply.content_type == sse.CONTENT_TYPE:
             first = await self.answer.until_first_token(reply, on_generating=self._allow_silence)
             self._require_no_failure(reply)
@@ -191,7 +197,7 @@ class Attempt:
         self._note_first_token(is_timed=False)
         return response
 
-    def _require_no_failure(self, reply: Reply) -> None:
+    def _require_no_failure(self, reply: AnyReply) -> None:
         """Engines send their headers early, so they report many failures under a 200. Tokens are never thrown away."""
         if (failure := self.answer.failure) and not self.answer.has_token:
             response = self.answer.error(failure, reply)
@@ -225,7 +231,7 @@ class Attempt:
         return OpenLeg(worker=name, prompt_tokens=self._turn.prompt.tokens, can_be_retried=can_be_retried)
 
     async def _send_leg(
-        self, worker: RemoteWorker, leg: OpenLeg, body: Buffers, take: Callable[[Reply], Awaitable[Taken]]
+        self, worker: RemoteWorker, leg: OpenLeg, bodies: list[Buffers], take: Callable[[AnyReply], Awaitable[Taken]]
     ) -> Taken:
         server = self._registry.server_of.get(leg.worker)
         if server is None or server.trouble:
@@ -233,7 +239,7 @@ class Attempt:
             raise self._failure(leg.worker, "it is down")
         server.begin_leg(leg)
         try:
-            with await self._send(WorkerCall(worker, self.legs.api.path, body), leg.attach) as reply:
+            with await self._send_all(worker, leg, bodies) as reply:
                 if reply.status != 200:
                     refusal = self.answer.whole(reply, await reply.read())
                     raise self._failure(leg.worker, f"HTTP {reply.status}", refusal)
@@ -255,7 +261,15 @@ class Attempt:
             response = self.answer.error(ApiError(message, status=502))
         return LegFailed(message, worker, response)
 
-    def _send(self, call: WorkerCall, on_sent: Callable[[Reply], None]) -> Awaitable[Reply]:
+    def _send_all(self, worker: RemoteWorker, leg: OpenLeg, bodies: list[Buffers]) -> Awaitable[AnyReply]:
+        calls = [WorkerCall(worker, self.legs.api.path, body) for body in bodies]
+        if len(calls) == 1:
+            return self._send(calls[0], leg.attach)
+        samples = Samples([partial(self._send, call) for call in calls])
+        leg.attach(samples)
+        return samples.until_headers()
+
+    def _send(self, call: WorkerCall, on_sent: Callable[[Reply], None]) -> Coroutine[Any, Any, Reply]:
         conversation = self.legs.route.conversation
         named = self.legs.passed_headers | {
             headers.SESSION_ID: conversation.session_id,

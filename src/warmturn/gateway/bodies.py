@@ -111,12 +111,13 @@ class RequestBody:
         self._content = b""
         self._keep_only(0)
 
-    def yield_to_others(self, sent: Buffers, is_sent: Callable[[], bool]) -> None:
+    def yield_to_others(self, sent: list[Buffers], is_sent: Callable[[], bool]) -> None:
         """A whole answer or a long queue can take minutes. Being able to retry is not worth refusing others for."""
 
         def look() -> None:
             if self._budget and self._budget.has_waiters and is_sent():
-                sent.clear()
+                for body in sent:
+                    body.clear()
                 self.let_go()
             else:
                 self.yield_to_others(sent, is_sent)

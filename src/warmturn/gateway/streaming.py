@@ -14,7 +14,8 @@ from aiohttp import web
 
 from warmturn import httpd
 from warmturn.gateway.cached_tokens import with_cached_tokens_capped
-from warmturn.gateway.http_client import BrokenReply, ChunkRelay, Reply
+from warmturn.gateway.http_client import BrokenReply, ChunkRelay
+from warmturn.gateway.samples import AnyReply
 from warmturn.wire import sse
 from warmturn.wire.apis import Api, Event, Usage
 from warmturn.wire.errors import ApiError
@@ -60,7 +61,7 @@ class ClientAnswer:
             return self.usage
         return self.usage.merged(Usage(output_tokens=max(0, self.event_count - self._tokenless_events)))
 
-    def whole(self, reply: Reply, content: bytes) -> web.Response:
+    def whole(self, reply: AnyReply, content: bytes) -> web.Response:
         if reply.status == 200:
             content = self._capped(content)
             self._note(read_leniently(self._api.read_answer, content))
@@ -68,12 +69,12 @@ class ClientAnswer:
         headers = self._headers | reply.passed_headers
         return web.Response(body=content, status=reply.status, content_type=reply.content_type, headers=headers)
 
-    def error(self, failure: ApiError, reply: Reply | None = None) -> web.Response:
+    def error(self, failure: ApiError, reply: AnyReply | None = None) -> web.Response:
         response = httpd.json_response(self._api.error_body(failure), failure.status)
         response.headers.update(self._headers | (reply.passed_headers if reply else {}))
         return response
 
-    async def until_first_token(self, reply: Reply, on_generating: Callable[[], None]) -> bytes:
+    async def until_first_token(self, reply: AnyReply, on_generating: Callable[[], None]) -> bytes:
         """Returns all that has come. `failure` is set if the stream reports one instead."""
         held = []
         held_bytes = 0
@@ -93,7 +94,7 @@ class ClientAnswer:
                 raise BrokenReply("its stream has no token")
         raise BrokenReply("its stream ended before any token")
 
-    async def pass_on(self, first: bytes, reply: Reply) -> web.StreamResponse:
+    async def pass_on(self, first: bytes, reply: AnyReply) -> web.StreamResponse:
         """Reads only as fast as the client does."""
         request = self._request
         stream = self.stream = httpd.event_stream()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmturn.gateway.dialects.base import RemoteWorker, ServerAddress
-from warmturn.gateway.http_client import Reply
+from warmturn.gateway.samples import AnyReply
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.thinking import RefusedThinking
 from warmturn.routing.model import State
@@ -24,7 +24,7 @@ class OpenLeg:
     is_waiting: bool = True
     # Until then it may be generating with nothing to show, as a whole answer is.
     may_be_silent_until_s: float = 0.0
-    reply: Reply | None = None
+    reply: AnyReply | None = None
     # For a leg whose answer goes to the client.
     answer: ClientAnswer | None = None
 
@@ -32,7 +32,7 @@ class OpenLeg:
     def event_count(self) -> int:
         return self.answer.event_count if self.answer else 0
 
-    def attach(self, reply: Reply) -> None:
+    def attach(self, reply: AnyReply) -> None:
         self.reply = reply
 
     def give_up(self) -> None:

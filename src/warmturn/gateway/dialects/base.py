@@ -89,6 +89,8 @@ class Legs(msgspec.Struct, frozen=True, kw_only=True):
     source: RemoteWorker | None
     # Empty for a turn that moves nothing.
     transfer_id: str
+    # Where each sample of a request has a hand-off of its own, which one this is.
+    sample: int | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,10 @@ class Dialect(ABC):
 
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded()
+
+    def handoffs(self, legs: Legs) -> list[Legs]:
+        """Those that the turn needs. Only with concurrent legs may they be several."""
+        return [legs]
 
     @abstractmethod
     def prefill_body(self, legs: Legs) -> Buffers: ...

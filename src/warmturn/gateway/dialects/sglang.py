@@ -3,6 +3,7 @@
 Its prefill and decode workers take no plain request, and none pulls or drops.
 """
 
+import secrets
 from dataclasses import replace
 
 import msgspec
@@ -26,7 +27,10 @@ from warmturn.gateway.dialects.base import (
 )
 from warmturn.routing import capabilities
 from warmturn.routing.model import Role, WorkerSpec
-from warmturn.wire.bodies import Buffers, encode_fields
+from warmturn.wire.apis import CHAT, COMPLETIONS
+from warmturn.wire.apis.base import count_in
+from warmturn.wire.bodies import Buffers, decode_body, encode_fields
+from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
 from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
@@ -34,6 +38,8 @@ from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
 # Hexadecimal digits of the transfer id that make a room number, which must stay below 2 ** 63.
 _ROOM_DIGITS = 15
+# Each takes two connections, and counts toward no limit.
+_MAX_SAMPLES = 16
 
 
 class _Events(msgspec.Struct):
@@ -105,18 +111,27 @@ class Sglang(Dialect):
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded(_addressed_to(legs.worker, legs))
 
+    def handoffs(self, legs: Legs) -> list[Legs]:
+        """Its samples would share one room. It refuses that, from 1.0."""
+        count = count_in(legs.body.fields, "n") or 1
+        if count == 1 or legs.api not in (CHAT, COMPLETIONS):
+            return [legs]
+        if count > _MAX_SAMPLES:
+            raise ApiError(f"n may be at most {_MAX_SAMPLES} where SGLang hands off", param="n")
+        return [msgspec.structs.replace(legs, sample=each, transfer_id=secrets.token_hex(16)) for each in range(count)]
+
     def prefill_body(self, legs: Legs) -> Buffers:
         """It limits itself to one token. Whole, so that its failure is a status."""
         assert legs.prefill_worker is not None
         body = without(legs.body.fields, ("stream", "stream_options"))
         if legs.route.prefill_priority is not None:
             body["priority"] = legs.route.prefill_priority
-        return encode_fields(body | _room(legs) | _addressed_to(legs.prefill_worker, legs))
+        return encode_fields(body | _room(legs) | _one_sample(legs) | _addressed_to(legs.prefill_worker, legs))
 
     def handoff_body(self, legs: Legs, prefill_reply: bytes) -> Buffers:
         assert legs.prefill_worker is not None
         hint = {} if legs.prefill_worker.rank is None else {"disagg_prefill_dp_rank": legs.prefill_worker.rank}
-        return legs.body.encoded({**_room(legs), **_addressed_to(legs.worker, legs), **hint})
+        return legs.body.encoded({**_room(legs), **_one_sample(legs), **_addressed_to(legs.worker, legs), **hint})
 
     def release(self, legs: Legs, unused_reply: bytes | None, other_reader: RemoteWorker | None) -> WorkerCall | None:
         """Closing a leg's connection aborts it."""
@@ -128,6 +143,14 @@ def _room(legs: Legs) -> dict[str, object]:
     bootstrap = URL(legs.prefill_worker.bootstrap_url or "")
     room = int(legs.transfer_id[-_ROOM_DIGITS:], 16)
     return {"bootstrap_host": bootstrap.host, "bootstrap_port": bootstrap.port, "bootstrap_room": room}
+
+
+def _one_sample(legs: Legs) -> dict[str, object]:
+    if legs.sample is None:
+        return {}
+    seed = decode_body(legs.body.fields.get("seed", b"null"), object)
+    # With one seed they would all be alike.
+    return {"n": 1, "seed": seed ^ legs.sample} if isinstance(seed, int) else {"n": 1}
 
 
 def _addressed_to(worker: RemoteWorker, legs: Legs) -> dict[str, object]:
