@@ -30,6 +30,32 @@ def test_a_chat_server_that_refuses_extensions_gets_plain_requests(host, replay,
     assert replay(trace_file(tmp_path, session("s", [10, 30])), *flags).status == 0
 
 
+@pytest.mark.parametrize("lists_models", [True, False])
+@pytest.mark.parametrize(
+    ("given", "served"),
+    [
+        ("/api/openai", "/api/openai"),
+        ("/v1beta/openai/", "/v1beta/openai"),
+        ("/api/openai/chat/completions", "/api/openai"),
+        ("", ""),
+        ("/proxy", "/proxy/v1"),
+        ("/proxy/v1/", "/proxy/v1"),
+    ],
+)
+def test_any_base_url_of_openais_client(host, replay, tmp_path, given, served, lists_models):
+    async def chat(request):
+        if not await request.read():
+            return web.Response(status=400)
+        return web.json_response({"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]})
+
+    routes = {f"{served}/chat/completions": chat}
+    if lists_models:
+        routes[f"{served}/models"] = fixed('{"data": [{"id": "m"}]}')
+    flags = ["--router-url", host.mock(routes).url + given, "--prompt-format", "chat"]
+    result = replay(trace_file(tmp_path, session("s", [10])), *flags, *([] if lists_models else ["--model", "m"]))
+    assert (result.status, result.summary["failed"]) == (0, 0)
+
+
 @pytest.mark.parametrize(
     ("mode", "has_sessions", "key_count"),
     [("auto", True, 2), ("auto", False, 0), ("none", True, 0), ("routing-key", False, 2)],

@@ -68,7 +68,7 @@ class Client:
         on_first_token: Callable[[], None] | None = None,
     ) -> Exchange:
         """Never raises for what the server does. An answer without tokens or without an end is a failure."""
-        api = next(api for path, api in APIS.items() if url.endswith(path))
+        api = APIS[max((path for path in APIS if url.endswith(path.removeprefix("/v1"))), key=len)]
         if api is MESSAGES:
             headers = {**_MESSAGES_HEADERS, **(headers or {})}
         exchange = Exchange(sent_s=time.monotonic(), api=api)

@@ -57,7 +57,7 @@ class Sender:
             if hint.on_first_token:
                 hint.on_first_token()
 
-        url = self.server.url + self.prompt_format.api.path
+        url = self.server.url_of(self.prompt_format.api.path)
         exchange = await self.client.generate(url, body, sent_headers, on_first_token)
         if hint.on_end:
             hint.on_end(None if exchange.error else exchange.output_tokens or output_tokens)

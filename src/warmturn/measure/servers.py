@@ -17,6 +17,8 @@ from warmturn.wire.prometheus import MetricsPage
 _REST_POLLS = 50
 _REST_POLL_S = 0.1
 _NO_KEYS = Keys()
+_VERSION = "/v1"
+_ENDPOINTS = sorted((path.removeprefix(_VERSION) for path in APIS), key=len, reverse=True)
 _ENGINE_COUNTS = {
     "vllm:computed_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_compute"}),
     "vllm:cached_tokens": ("vllm:prompt_tokens_by_source_total", {"source": "local_cache_hit"}),
@@ -40,6 +42,11 @@ class Server:
     # A router of ours, which lists its workers only to some callers.
     is_router: bool = False
     lists_workers: bool = False
+    # Empty for a gateway that serves the APIs right under its URL.
+    api_prefix: str = _VERSION
+
+    def url_of(self, path: str) -> str:
+        return self.url + self.api_prefix + path.removeprefix(_VERSION)
 
     @property
     def context_tokens(self) -> int | None:
@@ -59,9 +66,13 @@ class Server:
 async def describe_server(client: Client, url: str, model_name: str | None = None, keys: Keys = _NO_KEYS) -> Server:
     """`client` and its key are for `url` alone. `keys` are for a router's list of workers, and for those workers."""
     url = url.rstrip("/")
-    for path in (*APIS, "/v1"):
+    for path in (*_ENDPOINTS, _VERSION):
         url = url.removesuffix(path)
     models = await get_if_served(client, f"{url}/v1/models", ModelList)
+    api_prefix = _VERSION
+    if models is None and await _has_endpoints(client, url) and not await _has_endpoints(client, url + _VERSION):
+        api_prefix = ""
+        models = await get_if_served(client, f"{url}/models", ModelList)
     listed_cards = models.data if models else []
     cards = [card for card in listed_cards if model_name in (None, card.id, card.root)]
     require(bool(cards) or model_name is not None, f"{url} lists no model: name one with --model")
@@ -75,14 +86,23 @@ async def describe_server(client: Client, url: str, model_name: str | None = Non
     listed = await _list_workers(client, url, keys) if is_router else []
     if card.warmturn:
         workers = listed or [WorkerEntry("worker", "direct", url, 0, card.warmturn)]
-        return Server(url, card, workers, card.warmturn.versions, is_router, bool(listed))
+        return Server(url, card, workers, card.warmturn.versions, is_router, bool(listed), api_prefix)
     versions = {}
     if card.engine and listed:
         async with client_for_workers(keys) as worker_client:
             versions = await _engine_version(worker_client, listed[0].url, card.engine)
     elif card.engine:
         versions = await _engine_version(client, url, card.engine)
-    return Server(url, card, listed, versions, is_router, bool(listed))
+    return Server(url, card, listed, versions, is_router, bool(listed), api_prefix)
+
+
+async def _has_endpoints(client: Client, base_url: str) -> bool:
+    """Not every gateway lists its models. A request with no body generates nothing."""
+    for endpoint in _ENDPOINTS:
+        status, _ = await client.control("POST", base_url + endpoint)
+        if status not in (404, 405):
+            return True
+    return False
 
 
 def client_for_workers(keys: Keys) -> Client:

@@ -90,7 +90,7 @@ class TextPrompts:
 async def measure_text_costs(client: Client, server: Server, sending: ClientSettings, salt: int) -> TextPrompts:
     """One request at a time, and all over before a run's clock starts."""
     prompts = TextPrompts(api=_APIS[sending.prompt_format], moves_marks="moving-marks" in sending.habit)
-    url = server.url + prompts.api.path
+    url = server.url_of(prompts.api.path)
 
     async def ask(*word_counts: int) -> Exchange:
         texts = [_words(salt % 2**63, count) for count in word_counts]
