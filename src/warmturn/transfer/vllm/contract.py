@@ -36,6 +36,9 @@ RELIED_ON: dict[str, dict[str, tuple[str, ...]]] = {
         "KVConnectorPromMetrics": ("_counter_cls", "_gauge_cls", "_labelnames", "per_engine_labelvalues"),
         "KVConnectorStats": ("aggregate", "reduce", "is_empty"),
     },
+    f"{_CONNECTOR}.multi_connector": {"MultiConnector": ("_connectors", "_requests_to_connector")},
+    f"{_CONNECTOR}.simple_cpu_offload_connector": {"SimpleCPUOffloadConnector": ("worker_handler",)},
+    "vllm.v1.simple_kv_offload.worker": {"SimpleCPUOffloadWorker": ("disk_mode", "disk_path", "use_page_cache")},
     "vllm.v1.core.block_pool": {
         "BlockPool": ("evict_blocks", "free_blocks", "get_cached_block", "num_gpu_blocks", "touch"),
     },

@@ -10,6 +10,6 @@ if "warmturn" not in sys.modules:
     sys.modules["warmturn"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["warmturn"])
 
-from warmturn.vllm import WarmturnConnector
+from warmturn.vllm import MultiConnector, WarmturnConnector
 
-__all__ = ["WarmturnConnector"]
+__all__ = ["MultiConnector", "WarmturnConnector"]
