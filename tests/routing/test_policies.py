@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from support.cores import new_router, reserved, serve
 
-from warmturn.routing.latency_model import LatencyModel
+from warmturn.routing.latency_model import Fetched, LatencyModel
 from warmturn.routing.load import WorkerLoad
 from warmturn.routing.model import Role, WorkerSpec
 from warmturn.routing.policies.base import Candidate, PrefixHit, Situation
@@ -76,8 +76,8 @@ def test_on_a_slow_link_a_long_pull_counts_for_more_than_its_seconds():
     speeds = LatencyModel()
     speeds.note_prompt(PROMPT)
     for _ in range(50):
-        speeds.observe(PROMPT, 10, PROMPT, 0, 3.3)
-        speeds.observe(0, PROMPT, 0, 0, 10.6)
+        speeds.observe(PROMPT, 10, Fetched(from_peer=PROMPT), 3.3)
+        speeds.observe(0, PROMPT, Fetched(), 10.6)
     queued = HOME | {"queued_prefill_s": 20.0}
     assert pick("cost", queued, AWAY, speeds=speeds) == "home"
     assert pick("cost", queued, AWAY, speeds=speeds, weights="long-pull=0") == "away"
@@ -131,7 +131,9 @@ def test_speeds_are_learnt_from_noisy_first_tokens_on_hardware_forty_times_slowe
     for _ in range(400):
         cached, new = generator.randrange(50_000), generator.choice([50, 500, 5000, 20_000])
         pulled = cached * (generator.random() < 0.2)
-        speeds.observe(cached, new, pulled, 0, true_s(cached, new, pulled) * generator.uniform(0.9, 1.1))
+        speeds.observe(
+            cached, new, Fetched(from_peer=pulled), true_s(cached, new, pulled) * generator.uniform(0.9, 1.1)
+        )
     for cached, new in ((0, 30_000), (40_000, 1000)):
         assert speeds.prefill_s(cached, new) == pytest.approx(true_s(cached, new, 0), rel=0.05)
     assert speeds.pull_s(40_000) == pytest.approx(4, rel=0.1)

@@ -14,6 +14,7 @@ from warmturn.routing.kv_events import KvEventIndex
 from warmturn.routing.router import Router
 from warmturn.wire.events import END_OF_REPLAY, KvEvent, KvEventBatch
 from warmturn.wire.info import KvEventSource
+from warmturn.wire.kv import Tier
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,9 @@ class EventFollower:
             self._apply(event, is_history)
 
     def _apply(self, event: KvEvent, is_history: bool) -> None:
+        # The router keeps its own count of a disk tier that it knows of, and takes events for what is in memory.
+        if event.medium == Tier.DISK and self._router.workers.specs[self._worker].disk_capacity_tokens:
+            return
         place = event.medium, event.group_idx or 0
         if event.type == "BlockStored":
             losses = self._index.store(

@@ -210,8 +210,8 @@ class WorkerRegistry:
             self._followers[name] = self.in_background(self._follow_cache(worker))
         elif (flush := worker.card.warmturn_last_flush) and flush.number != known.flush_count:
             self._router.note_emptied(name, time.monotonic() - flush.age_s)
-        if known is None or known.spec.adapters != worker.spec.adapters:
-            self._router.workers.add(worker.spec)
+        if known is None or known.spec != worker.spec:
+            self._router.describe_anew(worker.spec)
             self._sum_up_workers()
 
     def _sum_up_workers(self) -> None:

@@ -36,6 +36,8 @@ class Options:
         ready_tokens = list(map(lookup.ready.get, map(_name_of, eligible.sources), repeat(0)))
         self.richest_tokens = max(ready_tokens, default=0)
         self.richest = eligible.sources[ready_tokens.index(self.richest_tokens)] if ready_tokens else None
+        # A pull is served whole from the tier that has more.
+        self.is_richest_on_host = bool(self.richest and lookup.on_host.get(self.richest.name))
 
 
 class RouteChooser:
@@ -115,7 +117,7 @@ class RouteChooser:
             prefill_worker = self._prefill_worker(situation, options)
             route = self._through(prefill_worker, route)
             can_pull = prefill_worker.capabilities.pulls and source.capabilities.pulls
-            has_more = options.lookup.ready.get(source.name, 0) > options.lookup.cached(prefill_worker.name)
+            has_more = options.lookup.is_worth_pulling(source.name, prefill_worker.name)
             if can_pull and (leaves_home or has_more):
                 return replace(route, source=source.name, drop_source=drops)
             return route
@@ -128,19 +130,21 @@ class RouteChooser:
         """Where the most of the prompt can be had from, which may be the worker itself."""
         if not worker.capabilities.pulls or self._config.mechanism is Mechanism.PD_COLO:
             return worker
-        ready = options.lookup.ready
-        own_tokens = options.lookup.cached(worker.name)
+        lookup = options.lookup
         source = worker
         home = self._workers.specs.get(options.turn.home or "")
         if home and home.capabilities.pulls and self._can_be_read(home.name):
             # Whatever the home is believed to have, since asking is how it learns to drop. Unless it is lost.
             conversation = options.turn.conversation
             must_drop = home.capabilities.drops and conversation.home and not conversation.is_lost
-            if must_drop or ready.get(home.name, 0) > own_tokens:
+            if must_drop or lookup.is_worth_pulling(home.name, worker.name):
                 source = home
         # Another conversation's worker must save a large prefill.
-        worthwhile_tokens = max(own_tokens, ready.get(source.name, 0)) + self._config.direct_max_uncached_tokens
-        return options.richest if options.richest and options.richest_tokens > worthwhile_tokens else source
+        own_tokens = max(lookup.cached(worker.name), lookup.ready.get(source.name, 0))
+        saves_much = options.richest_tokens > own_tokens + self._config.direct_max_uncached_tokens
+        if options.richest and saves_much and lookup.is_worth_pulling(options.richest.name, worker.name):
+            return options.richest
+        return source
 
     def _can_be_read(self, worker: str) -> bool:
         """A draining worker can, and so can one that fails its turns. A pull from a stalled one would stall too."""
@@ -191,29 +195,42 @@ class RouteChooser:
             map(lookup.ready.get, names, repeat(0)),
             map(lookup.on_host.get, names, repeat(0)),
             map(lookup.pending.get, names, repeat(0)),
+            map(lookup.on_disk.get, names, repeat(0)),
             map(_pulls, specs),
             strict=True,
         )
-        hits = map(_Hits(turn.prompt.tokens, peer_tokens).__getitem__, counts)
+        hits = map(_Hits(turn.prompt.tokens, peer_tokens, options.is_richest_on_host).__getitem__, counts)
         loads = map(self._loads.__getitem__, names)
         return list(map(Candidate, specs, loads, hits, map(eq, names, repeat(familiar)), repeat(options.now_s)))
 
 
-class _Hits(dict[tuple[int, int, int, bool], PrefixHit]):
+class _Hits(dict[tuple[int, int, int, int, bool], PrefixHit]):
     """In a large fleet nearly all workers have the same of a prompt, and they share one hit."""
 
-    def __init__(self, prompt_tokens: int, peer_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, peer_tokens: int, is_peer_on_host: bool) -> None:
         self._prompt_tokens = prompt_tokens
         self._peer_tokens = peer_tokens
+        self._is_peer_on_host = is_peer_on_host
 
-    def __missing__(self, counts: tuple[int, int, int, bool]) -> PrefixHit:
-        ready_tokens, host_tokens, pending_tokens, pulls = counts
+    def __missing__(self, counts: tuple[int, int, int, int, bool]) -> PrefixHit:
+        hit = self[counts] = self._hit(*counts)
+        return hit
+
+    def _hit(self, ready_tokens: int, host_tokens: int, pending_tokens: int, on_disk: int, pulls: bool) -> PrefixHit:
         cached_tokens = ready_tokens + pending_tokens
-        hit = self[counts] = PrefixHit(
+        host_tokens = min(host_tokens, ready_tokens)
+        pullable_tokens = max(0, self._peer_tokens - cached_tokens) if pulls else 0
+        if on_disk > cached_tokens + pullable_tokens:
+            # The longest hit is loaded whole, so nothing comes from the host tier or from a peer.
+            on_device = ready_tokens - host_tokens
+            return PrefixHit(
+                cached_tokens=on_disk, uncached_tokens=self._prompt_tokens - on_disk, disk_tokens=on_disk - on_device
+            )
+        return PrefixHit(
             cached_tokens=cached_tokens,
             uncached_tokens=self._prompt_tokens - cached_tokens,
-            host_tokens=min(host_tokens, ready_tokens),
+            host_tokens=host_tokens,
             pending_tokens=pending_tokens,
-            pullable_tokens=max(0, self._peer_tokens - cached_tokens) if pulls else 0,
+            pullable_tokens=pullable_tokens,
+            pulls_from_host=self._is_peer_on_host and pullable_tokens > 0,
         )
-        return hit

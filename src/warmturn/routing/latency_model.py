@@ -1,11 +1,13 @@
 """How fast the fleet prefills and fetches, learnt from the first tokens of turns that met no queue."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-# A 30B model on an H100: for a request, a new token, a pair that attends, a pulled token and a restored one.
-_PRIOR_S = np.array([0.03, 16e-6, 1.8e-9, 4e-6, 2.5e-6])
+# A 30B model on an H100: for a request, a new token, a pair that attends, and a token from each place of `Fetched`.
+_PRIOR_S = np.array([0.03, 16e-6, 1.8e-9, 4e-6, 4e-6, 2.5e-6, 16e-6])
+_TERMS = len(_PRIOR_S)
 # The fit follows about the last thousand observations, and the prior counts as this share of one.
 _MEMORY = 0.999
 _PRIOR_WEIGHT = 0.05
@@ -16,11 +18,20 @@ _MARGIN = 3
 _UNLEARNT_MARGIN = 100
 
 
+class Fetched(NamedTuple):
+    """A turn's tokens, by where they came from."""
+
+    from_peer: int = 0
+    from_peer_host: int = 0
+    from_host: int = 0
+    from_disk: int = 0
+
+
 class LatencyModel:
     def __init__(self) -> None:
-        self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s = map(float, _PRIOR_S)
-        self._products = np.zeros((5, 5))
-        self._sums = np.zeros(5)
+        self._take(_PRIOR_S)
+        self._products = np.zeros((_TERMS, _TERMS))
+        self._sums = np.zeros(_TERMS)
         self._pending: list[tuple[float, ...]] = []
         self._observations = self._prompts = 0
         self._log_scale = self._typical_tokens = 0.0
@@ -38,22 +49,24 @@ class LatencyModel:
         """With nothing cached, and a wide margin."""
         return self.prefill_s(0, tokens) * (_MARGIN if self.has_learnt else _UNLEARNT_MARGIN)
 
-    def pull_s(self, tokens: int) -> float:
-        return self._pulled_s * tokens
+    def pull_s(self, tokens: int, is_from_host: bool = False) -> float:
+        return (self._host_pulled_s if is_from_host else self._pulled_s) * tokens
 
     def restore_s(self, tokens: int) -> float:
         return self._restored_s * tokens
+
+    def disk_read_s(self, tokens: int) -> float:
+        """It may be more than computing them takes. A worker reads its longest hit all the same."""
+        return self._disk_read_s * tokens
 
     def note_prompt(self, tokens: int) -> None:
         self._prompts = min(self._prompts + 1, _PROMPT_MEMORY)
         self._typical_tokens += (tokens - self._typical_tokens) / self._prompts
         self.typical_prefill_s = self.prefill_s(0, round(self._typical_tokens))
 
-    def observe(
-        self, cached_tokens: int, new_tokens: int, pulled_tokens: int, restored_tokens: int, ttft_s: float
-    ) -> None:
+    def observe(self, cached_tokens: int, new_tokens: int, fetched: Fetched, ttft_s: float) -> None:
         pairs = new_tokens * (cached_tokens + new_tokens / 2)
-        self._pending.append((1, new_tokens, pairs, pulled_tokens, restored_tokens, max(ttft_s, 1e-6)))
+        self._pending.append((1, new_tokens, pairs, *fetched, max(ttft_s, 1e-6)))
         if len(self._pending) > min(self._observations // 4, _LONGEST_WAIT_FOR_A_FIT):
             self._fit(np.array(self._pending))
             self._pending.clear()
@@ -67,7 +80,7 @@ class LatencyModel:
         self._observations += count
         log_ratio = float(np.log(seen_s / terms_s.sum(1)).mean())
         self._log_scale += (log_ratio - self._log_scale) * count / min(self._observations, 1000)
-        expected_s = rows[:, :-1] @ [self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s]
+        expected_s = rows[:, :-1] @ self._fitted_s
         # A turn that hit or missed against belief is then off by a factor of one at most, and cannot swamp the rest.
         sizes_s = seen_s if is_first else np.maximum(seen_s, expected_s / 2)
         shares = terms_s / sizes_s[:, None]
@@ -75,6 +88,13 @@ class LatencyModel:
         self._products = _MEMORY**count * self._products + shares.T @ shares
         self._sums = _MEMORY**count * self._sums + shares.T @ (seen_s / sizes_s)
         weight = _PRIOR_WEIGHT / scale**2
-        multiples = np.linalg.solve(self._products + weight * np.eye(5), self._sums + weight * scale)
-        fitted_s = np.maximum(multiples, scale / 100) * _PRIOR_S
-        self._request_s, self._token_s, self._pair_s, self._pulled_s, self._restored_s = fitted_s.tolist()
+        multiples = np.linalg.solve(self._products + weight * np.eye(_TERMS), self._sums + weight * scale)
+        self._take(np.maximum(multiples, scale / 100) * _PRIOR_S)
+
+    def _take(self, fitted_s: np.ndarray) -> None:
+        self._fitted_s = fitted_s
+        terms_s: list[float] = fitted_s.tolist()
+        self._request_s, self._token_s, self._pair_s = terms_s[:3]
+        self._pulled_s, host_pulled_s, self._restored_s, self._disk_read_s = terms_s[3:]
+        # Such a pull crosses both the link and a bus, and there may have been few to learn from.
+        self._host_pulled_s = max(host_pulled_s, self._pulled_s, self._restored_s)

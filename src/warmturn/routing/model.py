@@ -1,5 +1,6 @@
 """What the router is told, and what it answers."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -40,11 +41,23 @@ class WorkerSpec:
     # Its host tier holds what the device does, and older prefixes besides.
     host_capacity_tokens: int = 0
     adapters: frozenset[str] = frozenset()
-    # Of its largest tier. A field, since a policy reads it for each worker and turn.
+    # So does its disk tier, which no peer can pull from and in which nothing is dropped.
+    disk_capacity_tokens: int = 0
+    # Of its largest tier in memory, and of its largest. Fields, since a policy reads them for each worker and turn.
     total_capacity_tokens: int = field(init=False)
+    any_tier_capacity_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "total_capacity_tokens", max(self.capacity_tokens, self.host_capacity_tokens))
+        object.__setattr__(self, "any_tier_capacity_tokens", max(self.total_capacity_tokens, self.disk_capacity_tokens))
+
+    def with_tiers_of(self, earlier: "WorkerSpec") -> "WorkerSpec":
+        """Where it states none itself."""
+        return dataclasses.replace(
+            self,
+            host_capacity_tokens=self.host_capacity_tokens or earlier.host_capacity_tokens,
+            disk_capacity_tokens=self.disk_capacity_tokens or earlier.disk_capacity_tokens,
+        )
 
     @property
     def serves_alone(self) -> bool:

@@ -49,9 +49,8 @@ class PrefixIndex:
         self.workers = self._holdings.keys()
 
     def track(self, worker: str, capacity_tokens: int) -> None:
-        """From now on, with an empty cache."""
-        self.forget(worker)
-        self._holdings[worker] = _Holdings(capacity_tokens)
+        """One that is tracked already keeps what it has."""
+        self._holdings.setdefault(worker, _Holdings(capacity_tokens)).capacity_tokens = capacity_tokens
 
     def forget(self, worker: str) -> None:
         for node in list(self._holdings[worker].nodes) if worker in self._holdings else ():

@@ -162,7 +162,7 @@ class Pressure:
     def _cache_limit(self, specs: list[WorkerSpec]) -> float:
         # A conversation is on one worker, so each has on average half of one in room that nothing fits.
         unused_tokens = self.working_set.typical_tokens / 2
-        sizes = (spec.total_capacity_tokens for spec in specs)
+        sizes = (spec.any_tier_capacity_tokens for spec in specs)
         return self._stretch.factor * sum(max(size - unused_tokens, size / 2) for size in sizes) or inf
 
     def _device_limit(self) -> float:

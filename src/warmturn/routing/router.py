@@ -13,13 +13,13 @@ from math import inf
 
 from msgspec.structs import replace
 
-from warmturn.routing.caches import CacheLookup, Caches
+from warmturn.routing.caches import CacheLookup, Caches, ExpectedHit
 from warmturn.routing.choosing import Options, RouteChooser
 from warmturn.routing.config import RouterConfig
 from warmturn.routing.conversations import Conversations, Identity
 from warmturn.routing.health import STRIKES_TO_SUSPEND, Health
 from warmturn.routing.kv_events import Losses
-from warmturn.routing.latency_model import LatencyModel
+from warmturn.routing.latency_model import Fetched, LatencyModel
 from warmturn.routing.load import Charge, Loads, WorkerLoad
 from warmturn.routing.model import Outcome, Prompt, Route, WorkerSpec
 from warmturn.routing.policies.base import TurnEnd
@@ -236,6 +236,12 @@ class Router:
         self.caches.reset(spec)
         self.note_emptied(spec.name)
 
+    def describe_anew(self, spec: WorkerSpec) -> None:
+        """It keeps its cache. An engine states a lower tier only from its first step, and not on a page that failed."""
+        spec = spec.with_tiers_of(self.workers.specs[spec.name])
+        self.workers.add(spec)
+        self.caches.resize(spec)
+
     def remove_worker(self, name: str) -> None:
         assert self.loads[name].requests == 0, "its turns end first"
         self.conversations.leave(name)
@@ -291,7 +297,7 @@ class Router:
     ) -> None:
         prompt = turn.prompt
         first_worker = route.first_worker
-        cached_tokens = max(lookup.cached(first_worker), lookup.ready.get(route.source or first_worker, 0))
+        cached_tokens = lookup.reusable(first_worker, route.source)
         new_tokens = prompt.tokens - cached_tokens
         prefill_s = self.latency.prefill_s(cached_tokens, new_tokens)
         charges = [Charge(first_worker, prompt.tokens, new_tokens, prefill_s)]
@@ -317,12 +323,13 @@ class Router:
         self.loads.release(turn, now_s)
         turn.reservation = None
 
-    def _expected_hit(self, route: Route, lookup: CacheLookup, prompt: Prompt) -> tuple[str, int] | None:
-        holder = route.source or route.first_worker
-        if route.prefill_worker or lookup.ready.get(holder, 0) < _LEAST_EXPECTED_TOKENS:
+    def _expected_hit(self, route: Route, lookup: CacheLookup, prompt: Prompt) -> ExpectedHit | None:
+        is_on_disk = lookup.read_from_disk(route.worker, route.source) > 0
+        holder = route.worker if is_on_disk else route.source or route.worker
+        tokens = (lookup.on_disk if is_on_disk else lookup.ready).get(holder, 0)
+        if route.prefill_worker or tokens < _LEAST_EXPECTED_TOKENS:
             return None
-        used_at = self.caches.last_use(holder, prompt)
-        return None if used_at is None else (holder, used_at)
+        return self.caches.expected_hit(holder, tokens, prompt, is_on_disk)
 
     def _update_caches(self, turn: Turn) -> None:
         route = turn.route
@@ -369,29 +376,36 @@ class Router:
 
     def _learn(self, turn: Turn, reservation: Reservation, usage: Usage) -> None:
         route = reservation.route
-        ready = reservation.lookup.ready
-        if reservation.expected_hit and usage.cached_tokens is not None:
-            holder, used_at = reservation.expected_hit
-            self.caches.note_hit(holder, used_at, usage.cached_tokens >= _LEAST_SHARE_FOUND * ready[holder])
+        lookup = reservation.lookup
+        if (expected := reservation.expected_hit) and usage.cached_tokens is not None:
+            expected.note_outcome(is_hit=usage.cached_tokens >= _LEAST_SHARE_FOUND * expected.tokens)
         if reservation.first_leg_s is None:
             return
-        own_tokens = ready.get(route.first_worker, 0)
-        cached_tokens = max(own_tokens, ready.get(route.source or route.first_worker, 0))
-        if usage.cached_tokens is not None:
-            cached_tokens = usage.cached_tokens
+        worker = route.first_worker
+        cached_tokens = usage.cached_tokens
+        if cached_tokens is None:
+            in_memory = max(lookup.ready.get(worker, 0), lookup.ready.get(route.source or worker, 0))
+            cached_tokens = max(in_memory, lookup.on_disk.get(worker, 0))
         prompt_tokens = max(usage.prompt_tokens or turn.prompt.tokens, cached_tokens)
+        fetched = _fetched(route, lookup, cached_tokens)
         if reservation.ttft_s is not None and self.latency.has_learnt:
             own_s = self.latency.prefill_s(cached_tokens, prompt_tokens - cached_tokens)
+            own_s += self.latency.disk_read_s(fetched.from_disk)
             turn.queued_s = reservation.ttft_s - _OWN_PREFILL_MARGIN * own_s
-        if not reservation.is_unqueued:
-            return
-        self.latency.observe(
-            cached_tokens=cached_tokens,
-            new_tokens=prompt_tokens - cached_tokens,
-            pulled_tokens=max(0, cached_tokens - own_tokens) if route.source else 0,
-            restored_tokens=min(reservation.lookup.on_host.get(route.first_worker, 0), cached_tokens),
-            ttft_s=reservation.first_leg_s,
-        )
+        if reservation.is_unqueued:
+            self.latency.observe(cached_tokens, prompt_tokens - cached_tokens, fetched, reservation.first_leg_s)
+
+
+def _fetched(route: Route, lookup: CacheLookup, cached_tokens: int) -> Fetched:
+    """Where the tokens that the first leg reused are believed to have come from."""
+    worker = route.first_worker
+    if disk_tokens := lookup.read_from_disk(worker, route.source):
+        return Fetched(from_disk=min(disk_tokens, cached_tokens))
+    restored_tokens = min(lookup.on_host.get(worker, 0), cached_tokens)
+    pulled_tokens = max(0, cached_tokens - lookup.ready.get(worker, 0)) if route.source else 0
+    if route.source and lookup.on_host.get(route.source):
+        return Fetched(from_host=restored_tokens, from_peer_host=pulled_tokens)
+    return Fetched(from_host=restored_tokens, from_peer=pulled_tokens)
 
 
 def _ending_of(turn: Turn, reservation: Reservation, outcome: Outcome, now_s: float) -> TurnEnd:

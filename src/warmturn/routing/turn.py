@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from warmturn.routing.caches import CacheLookup
+from warmturn.routing.caches import CacheLookup, ExpectedHit
 from warmturn.routing.conversation import Conversation
 from warmturn.routing.model import Outcome, Prompt, Route
 from warmturn.routing.workers import Needs
@@ -19,8 +19,7 @@ class Reservation:
     routed_s: float
     # Its first leg met no queue, so the time to its first token says how fast the fleet is.
     is_unqueued: bool
-    # For a turn that should hit: the worker that is to have the prefix, and when that last used it.
-    expected_hit: tuple[str, int] | None
+    expected_hit: ExpectedHit | None
     is_prefilled: bool = False
     first_leg_s: float | None = None
     ttft_s: float | None = None

@@ -25,6 +25,7 @@ class Tier(StrEnum):
 
     DEVICE = "GPU"
     HOST = "CPU"
+    DISK = "STORAGE"
 
 
 class SessionTurn(Struct, frozen=True):
@@ -46,8 +47,9 @@ class LegReport(Struct, frozen=True, omit_defaults=True):
     compute_wait_s: float
     prefill_s: float
     decode_s: float
-    # Of the cached tokens, those that came back from the host tier.
+    # Of the cached tokens, those that came back from a lower tier, and of those the ones from disk.
     restored_tokens: int = 0
+    disk_tokens: int = 0
     # Tokens whose KV was here. A hybrid model can use them only up to a checkpoint, so fewer may count as cached.
     matched_tokens: int = 0
     transport: str | None = None

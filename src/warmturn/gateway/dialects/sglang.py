@@ -33,6 +33,7 @@ from warmturn.wire.bodies import Buffers, decode_body, encode_fields
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
+from warmturn.wire.prometheus import MetricsPage, sglang_host_tokens
 from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
@@ -57,6 +58,7 @@ class _ServerInfo(Ranks):
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int = 8998
     disaggregation_decode_enable_radix_cache: bool = False
+    enable_hierarchical_cache: bool = False
     # Drawn anew at each start, unless it is given.
     random_seed: int | None = None
     radix_eviction_policy: str = "lru"
@@ -84,9 +86,13 @@ class Sglang(Dialect):
         capacity_tokens = info.max_total_num_tokens if keeps_cache else 0
         able = replace(capabilities.SGLANG, evicts_by_priority=info.radix_eviction_policy == "priority")
         bootstrap = URL(address.url).with_port(address.bootstrap_port or info.disaggregation_bootstrap_port)
+        has_host_tier = keeps_cache and info.enable_hierarchical_cache
+        page = MetricsPage((await fetch(f"{address.url}/metrics") or b"") if has_host_tier else b"")
         return [
             RemoteWorker(
-                spec=WorkerSpec(rank_name(name, rank, rank_count), role, capacity_tokens, able),
+                spec=WorkerSpec(
+                    rank_name(name, rank, rank_count), role, capacity_tokens, able, sglang_host_tokens(page, rank)
+                ),
                 url=address.url,
                 card=card,
                 dialect=self,

@@ -31,7 +31,7 @@ from warmturn.routing.model import WorkerSpec
 from warmturn.wire.bodies import Buffers, encode_fields
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
-from warmturn.wire.prometheus import MetricsPage, vllm_capacity_tokens
+from warmturn.wire.prometheus import MetricsPage, vllm_capacity_tokens, vllm_disk_tokens, vllm_host_tokens
 
 HOLD: dict[str, object] = {"do_remote_decode": True, "do_remote_prefill": False}
 
@@ -69,7 +69,14 @@ class VllmRelayed(Dialect):
         publishers = decoded(await fetch(f"{address.url}/kv_event_sources"), dict[int, _Publisher]) or {}
         return [
             RemoteWorker(
-                spec=WorkerSpec(rank_name(name, rank, len(capacities)), address.role, capacity, capabilities.VLLM),
+                spec=WorkerSpec(
+                    rank_name(name, rank, len(capacities)),
+                    address.role,
+                    capacity,
+                    capabilities.VLLM,
+                    host_capacity_tokens=vllm_host_tokens(page, rank, len(capacities)),
+                    disk_capacity_tokens=vllm_disk_tokens(page, rank, len(capacities)),
+                ),
                 url=address.url,
                 card=card,
                 dialect=self,

@@ -12,14 +12,16 @@ from warmturn.routing.model import Outcome, WorkerSpec
 class PrefixHit(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
     """How a worker would come by a prompt's tokens."""
 
-    # In either tier, or being computed for an earlier turn, and the rest.
+    # In any tier, or being computed for an earlier turn, and the rest.
     cached_tokens: int
     uncached_tokens: int
-    # Of the cached ones, those that it has to bring back from its host tier, and those that are not computed yet.
+    # Of the cached ones, those that it has to bring back from each lower tier, and those that are not computed yet.
     host_tokens: int = 0
+    disk_tokens: int = 0
     pending_tokens: int = 0
-    # Of the uncached ones, those that it would pull from a peer.
+    # Of the uncached ones, those that it would pull from a peer, and whether from that one's host tier.
     pullable_tokens: int = 0
+    pulls_from_host: bool = False
 
 
 class Candidate(Struct, frozen=True, eq=False, gc=False):
@@ -57,12 +59,20 @@ class Candidate(Struct, frozen=True, eq=False, gc=False):
         return self.hit.host_tokens
 
     @property
+    def disk_tokens(self) -> int:
+        return self.hit.disk_tokens
+
+    @property
     def pending_tokens(self) -> int:
         return self.hit.pending_tokens
 
     @property
     def pullable_tokens(self) -> int:
         return self.hit.pullable_tokens
+
+    @property
+    def pulls_from_host(self) -> bool:
+        return self.hit.pulls_from_host
 
     @property
     def requests(self) -> int:

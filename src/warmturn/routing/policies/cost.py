@@ -79,8 +79,12 @@ class Cost(Policy):
                 # Even after a hand-off, since it computes the last tokens itself.
                 price_s += self._queue_s(worker, work)
 
-            fullness = (load.live_tokens + prompt_tokens) / (spec.total_capacity_tokens or inf)
-            pressed = fullness if fullness < _MAX_FULLNESS else _MAX_FULLNESS
+            live_tokens = load.live_tokens + prompt_tokens
+            fullness = live_tokens / (spec.total_capacity_tokens or inf)
+            # What leaves memory for a disk is not computed again.
+            pressed = live_tokens / (spec.any_tier_capacity_tokens or inf)
+            if pressed > _MAX_FULLNESS:
+                pressed = _MAX_FULLNESS
             price_s += typical_s * (self.balance * fullness + self.pressure * pressed**_PRESSURE_POWER)
             running_tokens = load.context_tokens - load.awaited_tokens
             if running_tokens + prompt_tokens > spec.capacity_tokens > 0 and running_tokens:
@@ -128,15 +132,16 @@ class Cost(Policy):
 
     def _work(self, hit: PrefixHit, situation: Situation) -> _Work:
         speeds = situation.speeds
-        pull_s = speeds.pull_s(hit.pullable_tokens)
+        pull_s = speeds.pull_s(hit.pullable_tokens, hit.pulls_from_host)
         pull_weight = self.pull + self.long_pull * pull_s / speeds.typical_prefill_s
         ready_tokens = hit.cached_tokens - hit.pending_tokens
         return _Work(
-            fetch_s=pull_weight * pull_s + speeds.restore_s(hit.host_tokens),
+            fetch_s=pull_weight * pull_s + speeds.restore_s(hit.host_tokens) + speeds.disk_read_s(hit.disk_tokens),
             prefill_s=speeds.prefill_s(
                 hit.cached_tokens + hit.pullable_tokens, hit.uncached_tokens - hit.pullable_tokens
             ),
-            handoff_s=self.pull * speeds.pull_s(hit.uncached_tokens) + speeds.prefill_s(0, 1),
+            # A hand-off is the longer hit, so it also brings what the worker's disk has.
+            handoff_s=self.pull * speeds.pull_s(hit.uncached_tokens + hit.disk_tokens) + speeds.prefill_s(0, 1),
             own_queue_s=speeds.prefill_s(ready_tokens, hit.pending_tokens) if hit.pending_tokens else 0.0,
         )
 
@@ -151,8 +156,10 @@ def _with_opening(hit: PrefixHit, opening_tokens: int) -> PrefixHit:
         cached_tokens=cached_tokens,
         uncached_tokens=hit.uncached_tokens - gained_tokens,
         host_tokens=min(hit.host_tokens, own_tokens),
+        disk_tokens=min(hit.disk_tokens, own_tokens),
         pending_tokens=min(hit.pending_tokens, own_tokens),
         pullable_tokens=max(0, hit.pullable_tokens - gained_tokens),
+        pulls_from_host=hit.pulls_from_host,
     )
 
 

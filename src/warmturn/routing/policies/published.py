@@ -47,12 +47,14 @@ class DynamoKv(Policy):
 
     def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
         scores = [
-            self.prefill_scale
-            * (each.queued_prefill_tokens + each.uncached_tokens + (1 - self.host_credit) * each.host_tokens)
+            self.prefill_scale * (each.queued_prefill_tokens + each.uncached_tokens + self._restoring_tokens(each))
             + each.context_tokens
             for each in candidates
         ]
         return least(candidates, scores)
+
+    def _restoring_tokens(self, worker: Candidate) -> float:
+        return (1 - self.host_credit) * (worker.host_tokens + worker.disk_tokens)
 
 
 @dataclass
@@ -68,7 +70,8 @@ class LeastTtft(Policy):
         scores = [
             each.queued_prefill_s
             + speeds.restore_s(each.host_tokens)
-            + self.pull_weight * speeds.pull_s(each.pullable_tokens)
+            + speeds.disk_read_s(each.disk_tokens)
+            + self.pull_weight * speeds.pull_s(each.pullable_tokens, each.pulls_from_host)
             + speeds.prefill_s(each.cached_tokens + each.pullable_tokens, each.uncached_tokens - each.pullable_tokens)
             for each in candidates
         ]

@@ -39,7 +39,7 @@ class Sticky(Policy):
 class KvAware(Policy):
     """The least work between a turn and its answer, counted in prefill tokens."""
 
-    # What a token weighs beside one to prefill: in the running batch, and in the host tier.
+    # What a token weighs beside one to prefill: in the running batch, and in a lower tier.
     context_weight: float = 0.05
     host_weight: float = 0.05
 
@@ -55,7 +55,7 @@ class KvAware(Policy):
             + (0 if each.is_familiar or each.cached_tokens > at_home else each.cached_tokens)
             + max(0, each.queued_prefill_tokens - each.pending_tokens)
             + self.context_weight * each.context_tokens
-            + self.host_weight * each.host_tokens
+            + self.host_weight * (each.host_tokens + each.disk_tokens)
             for each in candidates
         ]
         return least(candidates, work_tokens)
