@@ -88,6 +88,36 @@ def test_built_in_workers_share_cards_within_the_budget(printed):
     assert printed("--kv-events")["decode-0"]["--kv-events-port"] == "0"
 
 
+@pytest.mark.parametrize("mechanism", ["kvcache-centric", "pd-colo"])
+def test_a_disk_tier_is_vllms_own_behind_our_plugin(printed, mechanism):
+    tiers = "--host-cache-bytes 8GB --disk-cache-bytes 4TB --disk-cache-path /nvme/kv"
+    fleet = printed(VLLM, "--kv-plugin --direct-workers 2 --direct-tp-size 2 --mechanism", mechanism, tiers)
+    for name in ("direct-0", "direct-1"):
+        whole = fleet[name].connector
+        ours, disk = whole.pop("kv_connector_extra_config")["connectors"]
+        assert whole == {
+            "kv_connector": "MultiConnector",
+            "kv_connector_module_path": "warmturn_vllm",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",
+        }
+        assert (ours["kv_connector"], disk["kv_connector"]) == ("WarmturnConnector", "SimpleCPUOffloadConnector")
+        assert ours["kv_connector_extra_config"]["host_cache_bytes"] == 8 * 10**9
+        assert disk["kv_connector_extra_config"] == {
+            "kv_offload_backend": "disk",
+            "disk_path": f"/nvme/kv/{name}",
+            "disk_capacity_bytes": 2 * 10**12,
+        }
+
+
+def test_a_fleet_file_has_a_disk_tier_and_keeps_its_simulated_speed_from_the_workers(printed, tmp_path):
+    path = tmp_path / "fleet.toml"
+    path.write_text('engine = "vllm"\ndisk-cache-bytes = 5_000_000_000\ndisk-cache-path = "/kv"\ndisk-gb-per-s = 3\n')
+    by_flags = printed(VLLM, "--disk-cache-bytes 5GB --disk-cache-path /kv")
+    assert printed("--fleet", path) == by_flags
+    assert by_flags["decode-0"].connector["kv_connector"] == "MultiConnector"
+
+
 def test_vllms_connectors(printed):
     nixl = printed(VLLM, "--bootstrap-port-base 5600")
     assert [nixl[name]["VLLM_NIXL_SIDE_CHANNEL_PORT"] for name in ("prefill-0", "decode-0")] == ["5600", "5601"]

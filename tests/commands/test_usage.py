@@ -15,6 +15,8 @@ from warmturn.trace.load import load_trace
 COMMANDS = {name: app[name] for name in app if name[0] != "-"}
 COMMANDS |= {f"probe {name}": COMMANDS["probe"][name] for name in COMMANDS["probe"] if name[0] != "-"}
 del COMMANDS["probe"]
+ON_ANY_PORTS = "--router-port 0 --prefill-port-base 0 --decode-port-base 0 --bootstrap-port-base 0"
+WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-cache-bytes"
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,18 @@ del COMMANDS["probe"]
         ("benchmark-live --use-trace-as-sample --min-turns 2", "excludes the sampling options"),
         ("benchmark-live --min-turns 999", "--min-turns 999 excludes"),
         ("benchmark-live --output-root /dev/null/runs", "/dev/null/runs: Not a directory"),
+        ("serve --disk-cache-bytes 1GB", "--disk-cache-bytes is for vllm, not builtin"),
+        ("simulate --engine sglang --disk-cache-bytes 1GB", "--disk-cache-bytes is for vllm, not sglang"),
+        ("print-launch --engine vllm --disk-cache-path /kv", "--disk-cache-path needs --disk-cache-bytes"),
+        ("print-launch --engine vllm --disk-cache-bytes 0", "--disk-cache-bytes must be above 0"),
+        ("print-launch --engine vllm --disk-cache-bytes 4", "at least 100MB for each rank"),
+        ("print-launch --engine vllm --disk-cache-bytes 1GB --device cpu", "does not start on a CPU"),
+        ("print-launch --engine vllm --disk-cache-bytes 1GB --disk-gb-per-s 6", "is for simulations"),
+        (f"{WITH_DISK} 1GB --disk-cache-path /dev/null/kv", "/dev/null is no folder that can be written to"),
+        (f"{WITH_DISK} 900000TB", "2 worker(s) take 1637090.5 TiB, and "),
+        ("simulate --engine vllm --disk-gb-per-s 6", "--disk-gb-per-s needs --disk-cache-bytes"),
+        ("simulate --engine vllm --disk-cache-bytes 1KB", "a simulated tier holds from 1 to"),
+        ("plan --engine vllm --disk-gb-per-s 6", "needs --disk-cache-bytes or --kv-plugin"),
         ("simulate --hardware h9000", "neither a calibration file nor one of h100"),
         ("simulate --engine vllm --extra-server-args=--enable-expert-parallel", "does not know expert parallelism"),
         ("simulate --engine sglang --extra-server-args=--speculative-algorithm=EAGLE", "speculative decoding"),

@@ -13,6 +13,7 @@ from warmturn.wire.kv import SessionTurn, Tier
 
 PROMPTS = st.text("ab", max_size=6)
 NAMES = st.sampled_from("xyz")
+TIER_SIZES = st.sampled_from([0, 9, 40])
 SESSIONS = st.builds(SessionTurn, NAMES, st.integers(1, 3))
 
 
@@ -31,9 +32,10 @@ def state_at(keys, position):
 
 
 class EngineMachine(RuleBasedStateMachine):
-    @initialize(state_pages=st.sampled_from([0, 2]), host_pages=st.sampled_from([0, 9, 40]))
-    def start(self, state_pages, host_pages):
-        self.engine = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, host_page_count=host_pages)
+    @initialize(state_pages=st.sampled_from([0, 2]), host_pages=TIER_SIZES, disk_pages=TIER_SIZES)
+    def start(self, state_pages, host_pages, disk_pages):
+        tiers = {"host_page_count": host_pages, "disk_page_count": disk_pages}
+        self.engine = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, **tiers)
         self.tiers, self.now_s = self.engine.tiers, 0.0
         self.requests, self.pulls, self.moves, self.step = [], [], [], None
         self.offers = {}
@@ -106,8 +108,8 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 3), has_succeeded=st.sampled_from([True, True, False]))
     def finish_move(self, index, has_succeeded):
         move = self.moves.pop(index % len(self.moves))
-        sides = [(self.device, move.device_pages), (self.content[Tier.HOST], move.host_pages)]
-        (source, reads), (target, writes) = sides if move.target is Tier.HOST else sides[::-1]
+        sides = [(self.device, move.device_pages), (self.content[move.lower_tier], move.host_pages)]
+        (source, reads), (target, writes) = sides[::-1] if move.target is Tier.DEVICE else sides
         target |= {write: has_succeeded and source[read] for read, write in zip(reads, writes, strict=True)}
         self.engine.finish_move(move, self.now_s, has_succeeded)
 
@@ -178,6 +180,7 @@ class EngineMachine(RuleBasedStateMachine):
         assert self.engine.clear_cache()
         for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
             assert pages.free == pages.total
+        assert not self.tiers._disk or self.tiers._disk.cache.pool.free_count == self.engine.limits.disk_page_count
 
 
 TestEngine = EngineMachine.TestCase

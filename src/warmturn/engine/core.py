@@ -22,7 +22,7 @@ from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.tiers import Tiers, page_counts
 from warmturn.engine.work import Chunk, Fetch, Move, Step
-from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens
+from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens, Tier
 
 _LEAST_PAUSE_S = 0.05
 _by_rank = attrgetter("rank")
@@ -78,6 +78,7 @@ class Engine:
                 tally.pulled_tokens = tokens
             elif tally.started_s is None:
                 tally.restored_tokens = tokens
+                tally.disk_tokens = tokens if each.tier is Tier.DISK else 0
         request.phase, request.wants_pull = Phase.RUNNING, False
         if tally.started_s is None:
             tally.ready_s = now_s
@@ -193,7 +194,7 @@ class Engine:
         )
 
     def _fetches_for(self, request: Request) -> list[Fetch]:
-        """From the host, and then from a peer. Both run at once."""
+        """From a lower tier, and then from a peer. Both run at once."""
         keys = request.keys[: self._memory.reusable_blocks(request)]
         restore = self.tiers.restore(request, keys)
         fetches, first = ([restore], len(restore.keys)) if restore else ([], request.shared_blocks)

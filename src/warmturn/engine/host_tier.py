@@ -2,6 +2,7 @@
 
 Each turn's new pages are copied here in the background as it ends. So the device can evict at once, and a session
 that comes back costs only the copy back. This tier holds what the device does too, and so has to be the larger.
+A simulated disk tier is another of these.
 """
 
 from collections.abc import Callable, Mapping
@@ -41,8 +42,10 @@ class _Save:
 
 
 class HostTier:
-    def __init__(self, page_count: int, listener: CacheListener | None = None, has_state: bool = False) -> None:
-        self.cache = PrefixCache(page_count, listener, has_state, Tier.HOST)
+    def __init__(
+        self, page_count: int, listener: CacheListener | None = None, has_state: bool = False, tier: Tier = Tier.HOST
+    ) -> None:
+        self.cache = PrefixCache(page_count, listener, has_state, tier)
         self.sessions = SessionTips(self.cache)
         self._saves: dict[Move, _Save] = {}
 
@@ -62,7 +65,7 @@ class HostTier:
             blocks = sorted(prefix.checkpoints.keys() - {run.end_block for run in base.lineage() if run.checkpoint})
             missing = np.concatenate([missing, *(prefix.checkpoints[block] for block in blocks)])
         if len(missing) and (host_pages := cache.allocate(len(missing))) is not None:
-            move = Move(Tier.HOST, missing, host_pages)
+            move = Move(cache.tier, missing, host_pages, cache.tier)
             self._saves[move] = _Save(prefix, base, blocks, unpin_device)
             return move
         self._settle(base, prefix)

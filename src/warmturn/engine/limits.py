@@ -18,6 +18,8 @@ class EngineLimits:
     # Of one recurrent state. Only hybrid models have any.
     state_pages: int = 0
     host_page_count: int = 0
+    # Only in a simulation, where it stands for vLLM's disk connector.
+    disk_page_count: int = 0
     prefill_order: PrefillOrder = "arrival"
 
     @property

@@ -29,6 +29,7 @@ class Tally:
     matched_tokens: int = 0
     cached_tokens: int = 0
     restored_tokens: int = 0
+    disk_tokens: int = 0
     pulled_tokens: int = 0
     prefilled_tokens: int = 0
     preemptions: int = 0
@@ -45,6 +46,8 @@ class Request:
     priority: int = 0
     # Ask a peer for the missing prefix before computing.
     wants_pull: bool = False
+    # What that peer is known to have. The disk tier is read only if it has more.
+    offered_blocks: int = 0
     # On finishing, keep the blocks for a reader under a lease of this name.
     hold_id: str | None = None
     retention: Retention = field(default_factory=Retention)
@@ -109,5 +112,6 @@ class Request:
             prefill_s=tally.first_token_s - tally.started_s,
             decode_s=finished_s - tally.first_token_s,
             restored_tokens=tally.restored_tokens,
+            disk_tokens=tally.disk_tokens,
             matched_tokens=tally.matched_tokens,
         )

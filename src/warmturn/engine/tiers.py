@@ -1,4 +1,7 @@
-"""The device's cache and the host's as one: the three verbs on both, and the moves between them."""
+"""The device's cache and the host's as one: the three verbs on both, and the moves between them.
+
+A disk tier is as vLLM's: it saves every turn and restores, but knows no sessions, lends nothing and sends no events.
+"""
 
 from dataclasses import dataclass
 
@@ -35,14 +38,22 @@ class Tiers:
         self._host = (
             HostTier(limits.host_page_count, listener, bool(limits.state_pages)) if limits.host_page_count else None
         )
+        self._disk = (
+            HostTier(limits.disk_page_count, None, bool(limits.state_pages), Tier.DISK)
+            if limits.disk_page_count
+            else None
+        )
+        # The quicker first.
+        self._lower = {tier.cache.tier: tier for tier in (self._host, self._disk) if tier}
         self._new_moves: list[Move] = []
         self._restores: dict[Move, tuple[Fetch, Run]] = {}
 
+    def lendable_blocks(self, keys: KeyChain) -> int:
+        return self._lending_cache(keys).measure(keys)[1]
+
     def lend(self, keys: KeyChain, hold_id: str | None = None) -> Lent:
         """Pin the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
-        cache = self._device
-        if self._host and self._host.cache.measure(keys)[1] > cache.measure(keys)[1]:
-            cache = self._host.cache
+        cache = self._lending_cache(keys)
         lent = Lent(cache.pin_usable(keys), cache)
         self.loan_count += 1
         if hold_id:
@@ -71,11 +82,11 @@ class Tiers:
 
     def clear(self) -> bool:
         """Refused while a peer or a copy is using any of it."""
-        if self.holds or self.loan_count or (self._host and self._host.arriving_pages):
+        if self.holds or self.loan_count or any(tier.arriving_pages for tier in self._lower.values()):
             return False
         self._device.clear()
-        if self._host:
-            self._host.cache.clear()
+        for tier in self._lower.values():
+            tier.cache.clear()
         return True
 
     def note_arrival(self, turn: SessionTurn) -> None:
@@ -91,22 +102,28 @@ class Tiers:
         if request.session:
             self._sessions.move_tip(request.session, request.pinned)
         if self._host and not request.retention.goes_first:
-            self._save(self._host, request, request.pinned)
+            self._save(self._host, request, request.pinned, request.session)
+        if self._disk:
+            self._save(self._disk, request, request.pinned, session=None)
         for retired in request.retires:
             self.drop(retired)
 
     def restore(self, request: Request, keys: KeyChain) -> Fetch | None:
-        """Bring back what the host has of `keys` beyond the request's hit on the device."""
-        if self._host is None:
+        """Bring back what lies beyond the request's hit on the device, from the lower tier that has most of `keys`."""
+        first = usable = request.shared_blocks
+        richest = None
+        for tier in self._lower.values():
+            matched, own = tier.cache.measure(keys)
+            request.matched_blocks = max(request.matched_blocks, matched)
+            is_outdone = tier is self._disk and request.wants_pull and own <= request.offered_blocks
+            if own > usable and not is_outdone:
+                richest, usable = tier.cache, own
+        if richest is None:
             return None
-        matched, usable = self._host.cache.measure(keys)
-        request.matched_blocks, first = max(request.matched_blocks, matched), request.shared_blocks
-        if usable <= first:
-            return None
-        tip, state = self._host.cache.pin_usable(keys), self._memory.promised_state()
-        fetch = Fetch(request, keys[:usable], first, request.pages[first:usable], state, Tier.HOST)
-        host_pages = np.concatenate([tip.pages_from(first), tip.state_pages])
-        self._new_moves.append(Move(Tier.DEVICE, np.concatenate([fetch.pages, state]), host_pages))
+        tip, state = richest.pin_usable(keys), self._memory.promised_state()
+        fetch = Fetch(request, keys[:usable], first, request.pages[first:usable], state, richest.tier)
+        lower_pages = np.concatenate([tip.pages_from(first), tip.state_pages])
+        self._new_moves.append(Move(Tier.DEVICE, np.concatenate([fetch.pages, state]), lower_pages, richest.tier))
         self._restores[self._new_moves[-1]] = fetch, tip
         return fetch
 
@@ -116,20 +133,25 @@ class Tiers:
 
     def finish_move(self, move: Move, has_succeeded: bool) -> Fetch | None:
         """Returns the fetch that it was for, if it was one to the device."""
-        assert self._host is not None
-        if move.target is Tier.HOST:
-            self._host.finish_save(move, has_succeeded)
+        lower = self._lower[move.lower_tier]
+        if move.target is not Tier.DEVICE:
+            lower.finish_save(move, has_succeeded)
             return None
         fetch, tip = self._restores.pop(move)
-        self._host.cache.unpin(tip)
+        lower.cache.unpin(tip)
         return fetch
+
+    def _lending_cache(self, keys: KeyChain) -> PrefixCache:
+        if self._host and self._host.cache.measure(keys)[1] > self._device.measure(keys)[1]:
+            return self._host.cache
+        return self._device
 
     def _pin_for_reader(self, request: Request) -> Run:
         # A reader computes the prompt's last token, so it needs a state from before that.
         tokens = request.prompt_tokens - 1 if self._device.has_state else request.computed_tokens
         return self._device.pin_usable(request.keys[: tokens // self._memory.block_tokens])
 
-    def _save(self, host: HostTier, request: Request, tip: Run) -> None:
+    def _save(self, lower: HostTier, request: Request, tip: Run, session: SessionTurn | None) -> None:
         cache, pins = self._device, [tip]
         if cache.has_state:
             pins = [run for run in tip.lineage() if run.checkpoint and not run.checkpoint.is_spare]
@@ -145,8 +167,8 @@ class Tiers:
         for run in pins:
             cache.pin(run)
         end, checkpoints = pins[0].end_block, {run.end_block: run.state_pages for run in pins if run.checkpoint}
-        prefix = DevicePrefix(request.keys[:end], request.pages[:end], checkpoints, request.session, request.retention)
-        if move := host.save(prefix, unpin):
+        prefix = DevicePrefix(request.keys[:end], request.pages[:end], checkpoints, session, request.retention)
+        if move := lower.save(prefix, unpin):
             self._new_moves.append(move)
 
 

@@ -56,8 +56,10 @@ class Fetch:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Move:
-    """Whole pages to copy, one for one, between the device and the host."""
+    """Whole pages to copy, one for one, between the device and a lower tier."""
 
     target: Tier
     device_pages: PageIds
     host_pages: PageIds
+    # Whose `host_pages` those are.
+    lower_tier: Tier = Tier.HOST

@@ -20,7 +20,7 @@ from warmturn.fleet.launchers.command import OWN_PROGRAM, Command, Environment, 
 from warmturn.fleet.launchers.sglang import sglang_command, sglang_router_command
 from warmturn.fleet.launchers.vllm import vllm_command
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.refusals import require_transfer_library
+from warmturn.fleet.refusals import require_room_on_disk, require_transfer_library
 from warmturn.fleet.settings import PrintSettings
 from warmturn.fleet.topology import Seat, Topology, number
 from warmturn.gateway.settings import KEY_VARIABLES, Keys, ServingSettings
@@ -61,6 +61,7 @@ def launchable(topology: Topology, seats: Sequence[Seat], keys: Keys | None = No
             f"{masked(program)} cannot be run: install {fleet.model.engine}, or give --engine-command",
         )
     require_transfer_library(fleet, {seat.role for seat in seats})
+    require_room_on_disk(fleet, len(seats))
     own_secrets = Environment()
     if commands and fleet.has_our_connector and (secret := kv_secret(topology, key)):
         own_secrets[SECRET_VARIABLE] = secret

@@ -66,13 +66,15 @@ def describe_fleet(
         name: getattr(model, name) for name in ("hardware", "link_gb_per_s") if getattr(model, name)
     }
     for flag in (*changed_flags(model), *changed_flags(engine), *changed_flags(host)):
-        require(is_simulated and _field(flag) in modelled, f"--fleet takes the place of {flag}: put that in {path}")
+        is_modelled = _field(flag) in modelled or flag == "--disk-gb-per-s"
+        require(is_simulated and is_modelled, f"--fleet takes the place of {flag}: put that in {path}")
     if not is_simulated:
         return load_fleet(path).routed_by(routing)
     fleet = _read_fleet(path).routed_by(routing)
     if fleet.model.hardware and model.hardware and fleet.model.engine != "timed":
         _require_same_device(path, fleet.model.hardware, model.hardware)
-    return replace(fleet, model=replace(fleet.model, **modelled), is_simulated=True)
+    engine = replace(fleet.engine, disk_gb_per_s=engine.disk_gb_per_s or fleet.engine.disk_gb_per_s)
+    return replace(fleet, model=replace(fleet.model, **modelled), engine=engine, is_simulated=True)
 
 
 def load_fleet(path: Path) -> Fleet:

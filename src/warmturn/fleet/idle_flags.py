@@ -16,7 +16,7 @@ def require_every_flag_used(fleet: Fleet, mechanisms: Sequence[Mechanism]) -> No
     is_used = {f"--{role}-extra-server-args": role in roles for role in Role} | {
         "--transfer-backend": moves_kv,
         "--ib-device": moves_kv,
-        "--kv-plugin": moves_kv,
+        "--kv-plugin": moves_kv or fleet.engine.disk_bytes > 0,
         "--bootstrap-port-base": has_event_ports(fleet) or any(has_side_channel(fleet, *each) for each in seated),
     }
     fleet.routing.require_effect(has_prefill_workers=Role.PREFILL in roles)

@@ -31,6 +31,7 @@ class Fleet:
     def __post_init__(self) -> None:
         model = self.model
         for flag in changed_flags(self.engine):
+            require(model.engine == "vllm" or not flag.startswith("--disk-"), f"{flag} is for vllm, not {model.engine}")
             is_for_any = flag in _FOR_ANY_ENGINE or (self.is_simulated and flag == "--kv-cache-dtype")
             require(not model.is_ours or is_for_any, f"{flag} is for vllm and sglang, not {model.engine}")
         require(
@@ -63,9 +64,8 @@ class Fleet:
 
     @property
     def has_plugin(self) -> bool:
-        return self.model.engine == "vllm" and (
-            self.engine.kv_plugin or self.model.transfer_backend in ("auto", "tcp", "cuda-ipc")
-        )
+        is_implied = self.engine.disk_bytes > 0 or self.model.transfer_backend in ("auto", "tcp", "cuda-ipc")
+        return self.model.engine == "vllm" and (self.engine.kv_plugin or is_implied)
 
     @property
     def has_our_connector(self) -> bool:
@@ -92,7 +92,8 @@ class Fleet:
         if self.model.engine == "timed":
             return self
         model = replace(self.model, hardware=None, link_gb_per_s=None)
-        return replace(self, model=model, planned_hardware=self.model.hardware)
+        engine = replace(self.engine, disk_gb_per_s=None)
+        return replace(self, model=model, engine=engine, planned_hardware=self.model.hardware)
 
     def why_not(self, mechanism: Mechanism) -> str | None:
         roles, engine = self.roles, self.model.engine

@@ -1,10 +1,14 @@
 """Why an engine cannot start, where its user can mend that. Its own account is one line among pages of tracebacks."""
 
 import importlib.util
+import os
 import re
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
-from warmturn.common.errors import UsageError
+from warmturn.common.errors import UsageError, require
+from warmturn.common.units import format_bytes
 from warmturn.fleet.model import Fleet
 from warmturn.routing.model import Role
 
@@ -46,6 +50,26 @@ def require_transfer_library(fleet: Fleet, roles: set[Role]) -> None:
         return
     if importlib.util.find_spec(fleet.model.engine) and not any(map(importlib.util.find_spec, library.modules)):
         raise UsageError(library.remedy)
+
+
+def require_room_on_disk(fleet: Fleet, worker_count: int) -> None:
+    """For the disk tiers of so many workers on this machine. Each would otherwise find out after loading its model."""
+    needed_bytes = worker_count * fleet.engine.disk_bytes
+    if not needed_bytes:
+        return
+    # `Path.expanduser` would raise for an unknown user.
+    folder = Path(os.path.expanduser(fleet.engine.disk_cache_path)).absolute()  # noqa: PTH111
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    require(
+        existing.is_dir() and os.access(existing, os.W_OK | os.X_OK),
+        f"--disk-cache-path: {existing} is no folder that can be written to",
+    )
+    free_bytes = shutil.disk_usage(existing).free
+    require(
+        needed_bytes <= free_bytes,
+        f"--disk-cache-bytes: {worker_count} worker(s) take {format_bytes(needed_bytes)}, "
+        f"and {existing} has {format_bytes(free_bytes)} free",
+    )
 
 
 def refusal_in(log: str) -> str | None:

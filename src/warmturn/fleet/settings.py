@@ -17,6 +17,7 @@ from warmturn.common.errors import (
     require_positive,
 )
 from warmturn.common.network import LOOPBACK
+from warmturn.common.units import parse_bytes
 
 MAX_LOCAL_WORKERS = 256
 # `Role`'s values, in its order. Importing that would bring NumPy into `--help`.
@@ -35,6 +36,12 @@ class EngineSettings:
     """Have workers publish what they evict, for the router to follow. vLLM's and SGLang's events hold token ids."""
     kv_plugin: bool = False
     """Move vLLM's KV with our plug-in, which can also pull and drop. A backend of auto, tcp or cuda-ipc implies it."""
+    disk_cache_bytes: str | None = None
+    """A last tier of KV cache per vLLM worker, on a local disk, such as 4TB. It implies --kv-plugin."""
+    disk_cache_path: str = "outputs/disk-cache"
+    """A folder on that disk."""
+    disk_gb_per_s: float | None = None
+    """For simulations: each worker's bandwidth to that disk. Defaults to 6."""
     kv_cache_dtype: str = "auto"
     """Such as fp8."""
     tool_call_parser: str | None = None
@@ -51,6 +58,20 @@ class EngineSettings:
     def __post_init__(self) -> None:
         require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device")
         require(self.engine_command is None or bool(self.program()), "--engine-command is empty")
+        require(self.disk_cache_bytes is None or self.disk_bytes > 0, "--disk-cache-bytes must be above 0")
+        require(
+            self.disk_cache_path.isprintable() and bool(self.disk_cache_path.strip()),
+            f"--disk-cache-path takes a folder, not {self.disk_cache_path!r}",
+        )
+        require(
+            self.disk_bytes > 0 or self.disk_cache_path == EngineSettings.disk_cache_path,
+            "--disk-cache-path needs --disk-cache-bytes",
+        )
+        require_positive(self, "disk_gb_per_s")
+
+    @property
+    def disk_bytes(self) -> int:
+        return 0 if self.disk_cache_bytes is None else parse_bytes(self.disk_cache_bytes)
 
     def program(self) -> list[str]:
         words = _split(self, "engine_command")

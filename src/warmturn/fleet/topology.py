@@ -154,7 +154,8 @@ def has_event_ports(fleet: Fleet) -> bool:
 
 def has_side_channel(fleet: Fleet, mechanism: Mechanism, role: Role) -> bool:
     if fleet.has_plugin:
-        return mechanism is not Mechanism.PD_COLO
+        # Where nothing moves, the plug-in still keeps the host tier above a disk tier.
+        return mechanism is not Mechanism.PD_COLO or fleet.engine.disk_bytes > 0
     if role is Role.PREFILL or fleet.model.engine != "vllm":
         return role is Role.PREFILL
     if role is Role.DECODE:

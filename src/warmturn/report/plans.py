@@ -9,12 +9,13 @@ from typing import Any
 from warmturn.common.errors import flag_name
 from warmturn.common.masking import masked
 from warmturn.cost.lookup import USUAL_HARDWARE
+from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.settings import LIVE_MAX_THINK_S, LoadSettings, TargetSettings
 from warmturn.report.exhibit import Cell, Exhibit, Row
 from warmturn.report.narrative import VIRTUAL_CAVEAT
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.causes import GATE
-from warmturn.sim.ranking import Ranked, Ranking
+from warmturn.sim.ranking import DiskGain, Ranked, Ranking
 from warmturn.sim.tally import MOST_WAITED_SHARE
 
 _CHART_COLUMNS = 64
@@ -48,10 +49,12 @@ def plan_exhibit(ranking: Ranking) -> Exhibit:
         caveats.append(f"{ranking.skipped_share:.1%} of the turns are longer than the context, and count as missed.")
     if winner.sessions_per_hour:
         caveats.append(_how_to_check(ranking))
+    if winner.sessions_per_hour and ranking.has_follow_ups and ranking.disk_gain is None:
+        caveats.append("With --engine vllm --kv-plugin, `plan` also says what a disk tier would gain.")
     return Exhibit(
         title=f"Simulated plan: {settings['model']} "
         f"within {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
-        verdict=" ".join([_verdict(ranking), *_changes_to_trace(ranking)]),
+        verdict=" ".join([_verdict(ranking), *_on_disk_tier(ranking.disk_gain), *_changes_to_trace(ranking)]),
         facts={
             "Workload": f"{settings['trace'] or 'generated agent trace'}, {_pauses(ranking)}",
             "Types": settings["data_types"],
@@ -136,6 +139,18 @@ def _verdict(ranking: Ranking) -> str:
         )
     ties = [name_of(each) for each in ranking.candidates if each.ties_with_winner]
     return f"{verdict} It ties with {'; '.join(ties)}." if ties else verdict
+
+
+def _on_disk_tier(gain: DiskGain | None) -> list[str]:
+    if gain is None:
+        return []
+    tier = f"disk tier of {gain.disk_cache_bytes / 1e12:.3g} TB at {gain.disk_gb_per_s:g} GB/s for each worker"
+    if not gain.without_disk:
+        return [f"Without its {tier}, it meets the targets at no load that was tried."]
+    ratio = gain.with_disk / gain.without_disk
+    effect = "a tie" if 1 / TIE_RATIO <= ratio <= TIE_RATIO else f"{ratio:.2f} times as many"
+    rates = f"{_rate(gain.with_disk)} sessions an hour against {_rate(gain.without_disk)} without, which is {effect}"
+    return [f"Its {tier} gives {rates}." if gain.is_planned else f"A {tier} (--disk-cache-bytes) would give {rates}."]
 
 
 def _on_waiting(settings: dict[str, Any]) -> str:

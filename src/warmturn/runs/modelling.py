@@ -110,6 +110,8 @@ def modelled_settings(fleet: FleetModel) -> dict[str, Any]:
     link = profile.link_in_words
     if worker.limits.host_page_count:
         link += f", and {profile.host_bytes_per_s / 1e9:.3g} GB/s to the host tier, assumed"
+    if worker.limits.disk_page_count:
+        link += f", and {worker.disk_bytes_per_s / 1e9:.3g} GB/s to the disk tier, assumed"
     return {
         "model": profile.model,
         "gpu": profile.hardware,

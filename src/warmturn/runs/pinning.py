@@ -34,11 +34,12 @@ def pinned(fleet: Fleet, simulated: FleetModel) -> Fleet:
         hardware = str(Path(hardware).absolute())
     types = simulated.workers[0].profile.types
     assert types is not None
+    disk_gb_per_s = fleet.engine.disk_gb_per_s if fleet.engine.disk_bytes else None
     return replace(
         fleet,
         hosts=(replace(host, **changes),),
         model=replace(fleet.model, hardware=hardware, dtype=types.dtype),
-        engine=replace(fleet.engine, kv_cache_dtype=types.kv_cache_dtype),
+        engine=replace(fleet.engine, kv_cache_dtype=types.kv_cache_dtype, disk_gb_per_s=disk_gb_per_s),
     )
 
 

@@ -1,11 +1,12 @@
 """Searching for the layout that sustains the most sessions."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from warmturn import __version__
-from warmturn.common.errors import RunError, UsageError, changed_flags
+from warmturn.common.errors import RunError, UsageError, changed_flags, require
 from warmturn.common.files import Companion, prepare_companion, require_other_files, write_json
 from warmturn.common.processes import process_pool
 from warmturn.fleet.commands import launch_script
@@ -18,6 +19,7 @@ from warmturn.measure.workload import Workload, pacing_of
 from warmturn.report.page import write_plan_page
 from warmturn.report.progress import note, progress
 from warmturn.routing.config import Mechanism
+from warmturn.runs.disk_gain import disk_gain
 from warmturn.runs.layouts import fleet_of, layouts_of
 from warmturn.runs.modelling import block_tokens_for, model_fleet, modelled_settings, require_simulable
 from warmturn.runs.pinning import pinned, require_context_of_model
@@ -27,7 +29,7 @@ from warmturn.runs.simulate import prepare_output, trace_to_simulate
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.planner import Planner
-from warmturn.sim.ranking import Layout, Ranked, Ranking
+from warmturn.sim.ranking import DiskGain, Layout, Ranked, Ranking
 from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
@@ -56,8 +58,10 @@ class Planning:
         fitting = leave_out_too_long(trace, self.load, longest_context)
         test = LoadTest(fitting, self.load, self.targets)
         fleets = self._able_to_meet_target(fleets, test.trace)
-        candidates = self._rank(test, fleets)
-        ranking = self._ranking(test, fleets, candidates, left_out=len(trace.requests) - len(fitting.requests))
+        with self._planner(test, fleets) as planner:
+            candidates = planner.rank()
+            gain = disk_gain(self.fleet, candidates[0], planner)
+        ranking = self._ranking(test, fleets, candidates, gain, left_out=len(trace.requests) - len(fitting.requests))
         if settings.output and settings.page:
             write_json(settings.output, ranking)
             write_plan_page(ranking, settings.page)
@@ -75,6 +79,10 @@ class Planning:
                 f"{flag.replace('--pace', '--no-pace')} sets the load of one run, and plan searches for the load"
             )
         self.fleet.routing.require_no_oracle()
+        require(
+            self.fleet.engine.disk_gb_per_s is None or self.fleet.has_plugin,
+            "--disk-gb-per-s needs --disk-cache-bytes or --kv-plugin",
+        )
 
     def _prepare_outputs(self) -> None:
         settings = self.settings
@@ -126,7 +134,8 @@ class Planning:
         most_share = least_share + _MOST_SKIPPED_SHARE
         return {layout: fleet for layout, fleet in fleets.items() if shares[fleet.context_tokens] <= most_share}
 
-    def _rank(self, test: LoadTest, fleets: dict[Layout, FleetModel]) -> list[Ranked]:
+    @contextmanager
+    def _planner(self, test: LoadTest, fleets: dict[Layout, FleetModel]) -> Iterator[Planner]:
         settings = self.settings
         with process_pool(carry_out, test, settings.jobs) as map_jobs:
 
@@ -136,7 +145,7 @@ class Planning:
                         on_step(False)
                         yield finding
 
-            return Planner(
+            yield Planner(
                 test=test,
                 fleets=fleets,
                 attainment=settings.attainment,
@@ -144,10 +153,15 @@ class Planning:
                 confirm_turns=settings.confirm_turns,
                 seeds=range(self.load.seed, self.load.seed + settings.seeds),
                 carry_out_all=carry_out_all,
-            ).rank()
+            )
 
     def _ranking(
-        self, test: LoadTest, fleets: dict[Layout, FleetModel], candidates: list[Ranked], left_out: int
+        self,
+        test: LoadTest,
+        fleets: dict[Layout, FleetModel],
+        candidates: list[Ranked],
+        gain: DiskGain | None,
+        left_out: int,
     ) -> Ranking:
         best = fleets[candidates[0].layout]
         day = working_day(test, self.settings.confirm_turns)
@@ -164,6 +178,7 @@ class Planning:
             pauses_cut=workload.pauses_cut,
             longest_pause_s=max(each.think_s or 0.0 for each in test.trace.requests) if has_pauses else None,
             has_follow_ups=bool(test.trace.follow_ups()),
+            disk_gain=gain,
             settings={name: str(value) if isinstance(value, Path) else value for name, value in stated.items()},
             versions={"warmturn": __version__},
         )

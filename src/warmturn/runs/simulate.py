@@ -104,6 +104,9 @@ class SimulatedRun(ModelRun):
 
 
 def simulate_to_files(settings: SimulateSettings, fleet: Fleet, load: LoadSettings, targets: TargetSettings) -> Run:
+    require(
+        fleet.engine.disk_gb_per_s is None or fleet.engine.disk_bytes > 0, "--disk-gb-per-s needs --disk-cache-bytes"
+    )
     output = settings.output
     if output:
         prepare_output(output, settings.trace)

@@ -25,6 +25,8 @@ VLLM_OVERHEAD_SHARE = 0.07
 _MAX_PAGES = 2**26
 # About what our TCP transport reaches between two processes.
 _TCP_BYTES_PER_S = 3e9
+# One NVMe drive on PCIe 4.
+_USUAL_DISK_GB_PER_S = 6.0
 
 
 def model_worker(
@@ -40,7 +42,13 @@ def model_worker(
     # As it ships, an SGLang decode worker has no prefix cache.
     is_plain_split = fleet.model.engine == "sglang" and mechanism is Mechanism.PD_DISAGGREGATION
     lacks_cache = is_plain_split and spec.role is Role.DECODE and not (told.has_decode_cache or limits.host_page_count)
-    return WorkerModel(_with_cache(fleet, spec, limits), limits, profile, pulls_whole_prompts=lacks_cache)
+    return WorkerModel(
+        _with_cache(fleet, spec, limits),
+        limits,
+        profile,
+        pulls_whole_prompts=lacks_cache,
+        disk_bytes_per_s=1e9 * (fleet.engine.disk_gb_per_s or _USUAL_DISK_GB_PER_S),
+    )
 
 
 def _profile(fleet: Fleet, told: ServerArguments, tp_size: int) -> CostProfile:
@@ -97,6 +105,7 @@ def _limits(fleet: Fleet, told: ServerArguments, profile: CostProfile, block_tok
         max_running_requests=told.max_running_requests or WorkerSettings.max_running_requests,
         state_pages=-(-profile.state_bytes // page_bytes),
         host_page_count=_host_bytes(fleet, told, profile.tp_size) // page_bytes,
+        disk_page_count=fleet.engine.disk_bytes // page_bytes,
         prefill_order=told.prefill_order,
     ).capped_at(told.max_cache_tokens)
     require(
@@ -106,6 +115,10 @@ def _limits(fleet: Fleet, told: ServerArguments, profile: CostProfile, block_tok
     require(
         max(limits.page_count, limits.host_page_count) <= _MAX_PAGES,
         f"a simulated cache has at most {_MAX_PAGES} pages, and {fleet.model.hardware or 'this one'} would have more",
+    )
+    require(
+        not fleet.engine.disk_bytes or 0 < limits.disk_page_count <= _MAX_PAGES,
+        f"--disk-cache-bytes: a simulated tier holds from 1 to {_MAX_PAGES} pages of {format_bytes(page_bytes)}",
     )
     return limits
 
@@ -154,5 +167,6 @@ def _with_cache(fleet: Fleet, spec: WorkerSpec, limits: EngineLimits) -> WorkerS
         spec,
         capacity_tokens=limits.capacity_tokens,
         host_capacity_tokens=limits.host_page_count * limits.block_tokens,
+        disk_capacity_tokens=limits.disk_page_count * limits.block_tokens,
         capabilities=fleet.capabilities(spec.role),
     )

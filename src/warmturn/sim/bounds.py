@@ -52,7 +52,7 @@ class Estimator:
 
         # A prefill worker that cannot pull has to keep every session too.
         keepers = [answerers, prefillers] if is_split and not prefillers[0].spec.capabilities.pulls else [answerers]
-        room = min(sum(each.spec.total_capacity_tokens for each in group) for group in keepers)
+        room = min(sum(each.spec.any_tier_capacity_tokens for each in group) for group in keepers)
         cached_rate = 3600 * room / (fmean(turn[0] for turn in turns) * max(self._mix.mean_length_s, 1.0))
         return min(busy_rate(True), max(cached_rate, busy_rate(False)))
 

@@ -12,7 +12,7 @@ _MOST_RECOMPUTED_SHARE = 0.35
 
 
 def cause_of_miss(records: Sequence[Record], missed: Sequence[Record], targets: TargetSettings) -> Iterator[str]:
-    """For each missed turn: gate, memory, prefill, decode or link."""
+    """For each missed turn: gate, memory, disk, prefill, decode or link."""
     computed = sum(each.input_length - (each.cached_tokens or 0) for each in records)
     needed = sum(each.input_length - each.ideal_cached_tokens for each in records)
     prefill = "memory" if computed - needed > _MOST_RECOMPUTED_SHARE * computed else "prefill"
@@ -31,7 +31,8 @@ def cause_of_miss(records: Sequence[Record], missed: Sequence[Record], targets: 
             (record.waited_s or 0.0, GATE),
             (sum(leg.admission_wait_s + leg.preemptions * leg.decode_s for leg in legs), "memory"),
             (sum(leg.pull_s for leg in legs if leg.pulled_tokens), "link"),
-            (sum(leg.pull_s for leg in legs if not leg.pulled_tokens), "memory"),
+            (sum(leg.pull_s for leg in legs if not (leg.pulled_tokens or leg.disk_tokens)), "memory"),
+            (sum(leg.pull_s for leg in legs if leg.disk_tokens), "disk"),
             (sum(leg.compute_wait_s + leg.prefill_s for leg in legs) - (record.ideal_prefill_s or 0), prefill),
         ]
         yield max(waits_s)[1]

@@ -18,6 +18,7 @@ class WorkerModel:
     profile: CostProfile
     # It has no prefix cache, so each hand-off to it carries the whole prompt.
     pulls_whole_prompts: bool = False
+    disk_bytes_per_s: float = 0.0
 
     @property
     def page_bytes(self) -> int:

@@ -73,6 +73,12 @@ class Planner:
             )
         return ranked
 
+    def held_for_a_day(self, stage: str, fleet: FleetModel, guess: float) -> Finding:
+        day = working_day(self.test, self.confirm_turns)
+        return sustained(
+            hold_for_a_day(fleet, day, self.seeds, self.attainment, guess, partial(self.carry_out_all, stage))
+        )
+
     def _screen(self, estimates: dict[Layout, float]) -> dict[Layout, Finding]:
         """The likeliest two go first, since they show how far off the estimates are."""
 
@@ -124,16 +130,13 @@ class Planner:
 
     def _hold(self, confirmed_rates: dict[Layout, float]) -> dict[Layout, Finding]:
         """The best leader runs for a working day. So does each that might then beat it by more than a tie."""
-        day = working_day(self.test, self.confirm_turns)
-        carry_out_all = partial(self.carry_out_all, "holding for a day")
         held: dict[Layout, Finding] = {}
         best_rate = 0.0
         for layout in sorted(confirmed_rates, key=lambda each: -confirmed_rates[each]):
             guess = _USUAL_DAY_SHARE * confirmed_rates[layout]
             if guess <= TIE_RATIO * best_rate:
                 break
-            findings = hold_for_a_day(self.fleets[layout], day, self.seeds, self.attainment, guess, carry_out_all)
-            held[layout] = sustained(findings)
+            held[layout] = self.held_for_a_day("holding for a day", self.fleets[layout], guess)
             best_rate = max(best_rate, held[layout].passed_rate)
         return held
 

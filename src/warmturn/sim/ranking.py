@@ -56,6 +56,18 @@ class Ranked(Layout, frozen=True, kw_only=True):
         return Layout(**{name: getattr(self, name) for name in Layout.__struct_fields__})
 
 
+class DiskGain(Struct, frozen=True, kw_only=True):
+    """The winner's sessions an hour with a disk tier and with none, by the same rule."""
+
+    # For each worker.
+    disk_cache_bytes: int
+    disk_gb_per_s: float
+    # The ranking is of fleets that have it.
+    is_planned: bool
+    with_disk: float
+    without_disk: float
+
+
 class Ranking(Struct, frozen=True, kw_only=True):
     format: Literal["warmturn-plan"] = "warmturn-plan"
     format_version: int = FORMAT_VERSION
@@ -71,5 +83,7 @@ class Ranking(Struct, frozen=True, kw_only=True):
     longest_pause_s: float | None = None
     # False for a trace of single requests.
     has_follow_ups: bool = True
+    # Where the engine can have such a tier.
+    disk_gain: DiskGain | None = None
     settings: dict[str, Any]
     versions: dict[str, str]

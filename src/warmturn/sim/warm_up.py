@@ -39,4 +39,4 @@ def _retention_s(trace: Trace, load: LoadSettings, fleet: FleetModel) -> float:
     all_tokens = sum(request.input_length + request.output_length for request in trace.requests)
     new_tokens = max(1, all_tokens - sum(trace.reusable_tokens().values()))
     tokens_per_s = new_tokens / len(trace.families()) * sessions_per_hour(trace, load) / 3600
-    return sum(worker.spec.total_capacity_tokens for worker in fleet.workers) / tokens_per_s
+    return sum(worker.spec.any_tier_capacity_tokens for worker in fleet.workers) / tokens_per_s

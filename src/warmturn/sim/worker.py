@@ -40,7 +40,10 @@ class VirtualWorker:
         self._times = model.profile.step_times
         self._legs: dict[Request, Leg] = {}
         self._inward, self._outward = (Wire(model.profile.link_bytes_per_s) for _ in range(2))
-        self._buses = {tier: Wire(model.profile.host_bytes_per_s / model.profile.kv_copies) for tier in Tier}
+        copies = model.profile.kv_copies
+        # One for each direction, by its target. The disk's reads and writes share one.
+        self._buses = {tier: Wire(model.profile.host_bytes_per_s / copies) for tier in (Tier.DEVICE, Tier.HOST)}
+        self._disk = Wire(model.disk_bytes_per_s / copies)
         self._step: Step | None = None
         # Of the step that is running: its start, its context, and how many of its repeats it is going to run.
         self._started_s, self._context_tokens, self._repeats = 0.0, 0, 0
@@ -57,6 +60,8 @@ class VirtualWorker:
         self._agenda.at(self._agenda.now_s + intake_seconds(self._times, leg.request.prompt_tokens), self._submit, leg)
 
     def _submit(self, leg: Leg) -> None:
+        if leg.source and self.model.limits.disk_page_count:
+            leg.request.offered_blocks = leg.source.engine.tiers.lendable_blocks(leg.request.keys)
         self.engine.submit(leg.request, self._agenda.now_s)
         self._poke()
 
@@ -67,7 +72,8 @@ class VirtualWorker:
         for pull in engine.admit(now_s):
             self._start_pull(pull)
         for move in engine.tiers.new_moves():
-            ended_s = carry(len(move.host_pages) * self.model.page_bytes, now_s, self._buses[move.target])
+            wire = self._disk if move.lower_tier is Tier.DISK else self._buses[move.target]
+            ended_s = carry(len(move.host_pages) * self.model.page_bytes, now_s, wire)
             self._agenda.at(ended_s, self._finish_move, move)
         if self._step is None:
             self._start_step(now_s)

@@ -33,6 +33,8 @@ _EVENTS = {
 _PLUGIN_FOLDER = Path(plugin_settings.__file__).with_name("path")
 _GUARD_FOLDER = Path(__file__).with_name("path")
 _GUARD = "warmturn_guard.KeyGuard"
+# vLLM would take a smaller size for one block, or 0 for a tier in memory.
+_LEAST_DISK_BYTES = 10**8
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.DIRECT: "kv_both"}
 
 
@@ -43,6 +45,9 @@ def vllm_command(fleet: Fleet, seat: Seat, is_here: bool, key: str | None) -> Co
     require(not model.model_path.startswith("-"), "--model-path may not start with a dash")
     has_plugin = fleet.has_plugin and seat.bootstrap_port is not None
     connector = _plugin(fleet, seat, is_here) if has_plugin else _connector(fleet, seat)
+    require(engine.disk_gb_per_s is None, "--disk-gb-per-s is for simulations: the router learns a disk's speed")
+    if connector and engine.disk_bytes:
+        connector = _beside_disk_tier(connector, fleet, seat)
     environment = _environment(fleet, seat)
     folders = [str(folder) for folder, is_used in ((_PLUGIN_FOLDER, has_plugin), (_GUARD_FOLDER, key)) if is_used]
     if folders and is_here:
@@ -111,6 +116,22 @@ def _plugin(fleet: Fleet, seat: Seat, is_here: bool) -> Json:
     module = "warmturn_vllm" if is_here else "warmturn.vllm"
     config = _config("WarmturnConnector", "kv_both", **{name: value for name, value in given.items() if value})
     return config | {"kv_connector_module_path": module} | _RECOMPUTE
+
+
+def _beside_disk_tier(plugin: Json, fleet: Fleet, seat: Seat) -> Json:
+    """Of vLLM's own connectors, only this one keeps to a size on disk. Ours goes first, and so wins a tie."""
+    require(fleet.model.device != "cpu", "--disk-cache-bytes: vLLM's disk connector does not start on a CPU")
+    rank_bytes = fleet.engine.disk_bytes // seat.tp_size
+    require(rank_bytes >= _LEAST_DISK_BYTES, "--disk-cache-bytes: give at least 100MB for each rank")
+    disk = _config(
+        "SimpleCPUOffloadConnector",
+        "kv_both",
+        kv_offload_backend="disk",
+        disk_path=str(Path(fleet.engine.disk_cache_path, seat.name)),
+        disk_capacity_bytes=rank_bytes,
+    )
+    both = _config("MultiConnector", "kv_both", connectors=[plugin, disk])
+    return both | {"kv_connector_module_path": plugin["kv_connector_module_path"]} | _RECOMPUTE
 
 
 def _handoff(fleet: Fleet, seat: Seat) -> Json | None:
