@@ -9,7 +9,7 @@ import msgspec
 
 from warmturn.measure.client import COMPLETIONS_PATH
 
-ROUNDS = 5
+ROUNDS = 3
 SHORT_ANSWER, LONG_ANSWER = 32, 160
 
 
