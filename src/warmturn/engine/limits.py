@@ -21,6 +21,8 @@ class EngineLimits:
     # Only in a simulation, where it stands for vLLM's disk connector.
     disk_page_count: int = 0
     prefill_order: PrefillOrder = "arrival"
+    # A branch that its session has left goes before other blocks. vLLM and SGLang go by age alone.
+    evicts_left_branches_first: bool = True
 
     @property
     def capacity_tokens(self) -> int:

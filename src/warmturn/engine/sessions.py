@@ -26,8 +26,9 @@ class _Session:
 
 
 class SessionTips:
-    def __init__(self, cache: PrefixCache) -> None:
+    def __init__(self, cache: PrefixCache, evicts_left_branches_first: bool = True) -> None:
         self._cache = cache
+        self._evicts_left_branches_first = evicts_left_branches_first
         self._sessions: OrderedDict[str, _Session] = OrderedDict()
 
     def __iter__(self) -> Iterator[str]:
@@ -57,10 +58,11 @@ class SessionTips:
         branch = list(takewhile(lambda run: run not in path, left.lineage()))
         if not branch:
             return
-        if session.tip.end_block >= REWRITE_SHARE * branch[0].end_block:
+        if self._evicts_left_branches_first and session.tip.end_block >= REWRITE_SHARE * branch[0].end_block:
             for run in takewhile(lambda run: not run.tips and len(run.children) <= (run is not branch[0]), branch):
                 self._cache.evict_first(run)
-        if branch[0].end_block - branch[-1].first_block > _STUB_SHARE * branch[0].end_block:
+        is_stub = branch[0].end_block - branch[-1].first_block <= _STUB_SHARE * branch[0].end_block
+        if not (is_stub and self._evicts_left_branches_first):
             session.side_tips = [*(run for run in session.side_tips[-_MAX_SIDE_TIPS:] if len(run.pages)), left]
             return
         session.stubs.append(left)

@@ -34,7 +34,7 @@ class Tiers:
         self.loan_count = 0
         self._memory = memory
         self._device = memory.cache
-        self._sessions = SessionTips(memory.cache)
+        self._sessions = SessionTips(memory.cache, limits.evicts_left_branches_first)
         self._host = (
             HostTier(limits.host_page_count, listener, bool(limits.state_pages)) if limits.host_page_count else None
         )

@@ -107,6 +107,7 @@ def _limits(fleet: Fleet, told: ServerArguments, profile: CostProfile, block_tok
         host_page_count=_host_bytes(fleet, told, profile.tp_size) // page_bytes,
         disk_page_count=fleet.engine.disk_bytes // page_bytes,
         prefill_order=told.prefill_order,
+        evicts_left_branches_first=fleet.model.is_ours,
     ).capped_at(told.max_cache_tokens)
     require(
         limits.capacity_tokens > 0,
