@@ -32,7 +32,7 @@ def comparisons():
     published = {2048: 0.143, 8192: 0.583, 32_768: 4.52, 65_536: 15.6, 131_072: 57.0}
     yield "Fitted: H20, Qwen3-Coder-30B-A3B, prefill", [(n, s, ttft_s(times, n)) for n, s in published.items()]
     for title, model, published in (
-        ("Fitted: H100, Qwen3-8B", "Qwen/Qwen3-8B", {8: 8.2, 32: 10.6, 64: 14.0, 128: 20.7, 256: 31.4}),
+        ("H100, Qwen3-8B", "Qwen/Qwen3-8B", {8: 8.2, 32: 10.6, 64: 14.0, 128: 20.7, 256: 31.4}),
         ("H100, Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B", {8: 12.9, 16: 17.6, 32: 22.6, 64: 28.9}),
     ):
         times = times_of("h100", model)

@@ -162,7 +162,7 @@ def quark(**activations):
 )
 def test_eight_bit_weights_multiply_faster_only_with_eight_bit_activations(checkpoint, files, speed):
     wide = find_profile("h200", checkpoint({}), Precision(), 2, None).step_times
-    wide_multiplying_s = 2 * 68.45e9 / (2 * 680e12)
+    wide_multiplying_s = 2 * 68.45e9 / (2 * 630e12)
     narrow = find_profile("h200", checkpoint(files), Precision(), 2, None).step_times
     assert wide.per_token_s - narrow.per_token_s == pytest.approx(wide_multiplying_s * (1 - 1 / speed), rel=0.01)
     assert narrow.weights_s == pytest.approx(wide.weights_s / 2, rel=0.02)

@@ -45,6 +45,9 @@ def estimate_step_times(shape: ModelShape, hardware: Hardware, precision: Precis
         least_prefill_s=layers * hardware.prefill_layer_s,
         request_s=hardware.request_s,
         per_prompt_token_s=hardware.prompt_token_s,
+        echo_share=hardware.echo_share,
+        per_admitted_token_s=hardware.admitted_token_s,
+        has_async_scheduling=hardware.has_async_scheduling,
     )
 
 

@@ -24,8 +24,12 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     prefill_layer_s: float = 0.0
     # Sampling and sending one token.
     sequence_s: float = 0.0
+    # The engine and its host. `StepTimes` says what each is.
     request_s: float = 0.0
     prompt_token_s: float = 0.0
+    echo_share: float = 0.0
+    admitted_token_s: float = 0.0
+    has_async_scheduling: bool = False
     # Between the ranks of one worker.
     all_reduce_s: float = 8e-6
     all_reduce_bytes_per_s: float = 300e9

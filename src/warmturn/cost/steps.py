@@ -6,8 +6,13 @@ from collections.abc import Iterable
 from warmturn.wire.info import StepTimes
 
 
-def step_seconds(times: StepTimes, chunks: Iterable[tuple[int, int]]) -> float:
-    """A pass over pairs of cached and new token counts."""
+def step_seconds(
+    times: StepTimes, chunks: Iterable[tuple[int, int]], admitted_tokens: int = 0, last_step_s: float = 0.0
+) -> float:
+    """A pass over pairs of cached and new token counts, from the end of one that took `last_step_s`.
+
+    `admitted_tokens` are the whole prompts of the requests that have their first pass in it.
+    """
     tokens = sequences = 0
     attention_s = 0.0
     for cached, new in chunks:
@@ -15,8 +20,10 @@ def step_seconds(times: StepTimes, chunks: Iterable[tuple[int, int]]) -> float:
         # Attention is bound by arithmetic or by memory, not by both.
         arithmetic_s = times.per_attended_pair_s * new * (cached + new / 2) if new > 1 else 0.0
         attention_s += max(arithmetic_s, times.per_context_token_s * cached)
-    seconds = _without_attention_s(times, tokens, sequences) + attention_s
-    return max(seconds, times.least_prefill_s) if tokens > sequences else seconds
+    device_s = _without_attention_s(times, tokens, sequences) + attention_s
+    launch_start_s = times.per_admitted_token_s * admitted_tokens - last_step_s * times.has_async_scheduling
+    launch_s = times.least_prefill_s if tokens > sequences else 0.0
+    return max(max(launch_start_s, 0.0) + device_s, launch_start_s + launch_s)
 
 
 def decode_seconds(times: StepTimes, batch: int, context_tokens: int, steps: int = 1) -> float:
@@ -37,6 +44,11 @@ def prefill_seconds(times: StepTimes, cached_tokens: int, new_tokens: int, step_
 
 
 def intake_seconds(times: StepTimes, prompt_tokens: int) -> float:
+    """On an idle worker, all of a TTFT but its passes."""
+    return front_end_seconds(times, prompt_tokens) + times.per_admitted_token_s * prompt_tokens
+
+
+def front_end_seconds(times: StepTimes, prompt_tokens: int) -> float:
     return times.request_s + times.per_prompt_token_s * prompt_tokens
 
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from warmturn.cost.steps import decode_seconds, intake_seconds, step_seconds
+from warmturn.cost.steps import decode_seconds, step_seconds
 from warmturn.engine.core import Engine
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.tiers import Lent
-from warmturn.engine.work import Fetch, Move, Step
+from warmturn.engine.work import Chunk, Fetch, Move, Step
 from warmturn.sim.agenda import Agenda, Wire, carry
 from warmturn.sim.fleet import WorkerModel
 from warmturn.wire.kv import LegReport, Tier
@@ -30,6 +31,8 @@ class Leg:
     # It stands for turns from before the run, so its prompt takes no time.
     is_free: bool = False
     pulled_bytes: int = 0
+    # When the front end has written its first chunk.
+    echoed_s: float = 0.0
 
 
 class VirtualWorker:
@@ -47,6 +50,11 @@ class VirtualWorker:
         self._step: Step | None = None
         # Of the step that is running: its start, its context, and how many of its repeats it is going to run.
         self._started_s, self._context_tokens, self._repeats = 0.0, 0, 0
+        # When the last step ended, and how long its last pass took.
+        self._ended_s, self._last_pass_s = 0.0, 0.0
+        self._front_end_free_s = 0.0
+        # They came when the next step had been scheduled.
+        self._latecomers: list[Leg] = []
         self._alarm_s: float | None = None
         self._is_lost = False
 
@@ -57,15 +65,29 @@ class VirtualWorker:
 
     def receive(self, leg: Leg) -> None:
         self._legs[leg.request] = leg
-        self._agenda.at(self._agenda.now_s + intake_seconds(self._times, leg.request.prompt_tokens), self._submit, leg)
+        read_s = self._through_front_end(leg.request, 1 - self._times.echo_share)
+        self._agenda.at(read_s + self._times.request_s, self._arrive, leg)
+
+    def _through_front_end(self, request: Request, share: float) -> float:
+        """When it has done this share of its work on a prompt. It does one thing at a time."""
+        work_s = share * self._times.per_prompt_token_s * request.prompt_tokens
+        self._front_end_free_s = max(self._front_end_free_s, self._agenda.now_s) + work_s
+        return self._front_end_free_s
+
+    def _arrive(self, leg: Leg) -> None:
+        now_s = self._agenda.now_s
+        if self._step and self._times.has_async_scheduling and self._passes_begun(self._step, now_s) >= self._repeats:
+            self._latecomers.append(leg)
+            return
+        self._submit(leg)
+        self._poke(passes_ahead=int(self._times.has_async_scheduling))
 
     def _submit(self, leg: Leg) -> None:
         if leg.source and self.model.limits.disk_page_count:
             leg.request.offered_blocks = leg.source.engine.tiers.lendable_blocks(leg.request.keys)
         self.engine.submit(leg.request, self._agenda.now_s)
-        self._poke()
 
-    def _poke(self) -> None:
+    def _poke(self, passes_ahead: int = 0) -> None:
         if self._is_lost:
             return
         now_s, engine = self._agenda.now_s, self.engine
@@ -78,7 +100,7 @@ class VirtualWorker:
         if self._step is None:
             self._start_step(now_s)
         elif self._repeats > 1 and engine.running_count > len(self._step.chunks):
-            self._cut_jump_short(self._step, now_s)
+            self._cut_jump_short(self._step, now_s, passes_ahead)
 
     def _start_step(self, now_s: float) -> None:
         step = self._step = self.engine.schedule(now_s, _MAX_REPEATS)
@@ -93,15 +115,22 @@ class VirtualWorker:
             seconds = decode_seconds(self._times, len(step.chunks), self._context_tokens, step.repeats)
         else:
             timed = [each for each in step.chunks if each.token_count == 1 or not self._legs[each.request].is_free]
-            seconds = step_seconds(self._times, [(chunk.first_token, chunk.token_count) for chunk in timed])
+            admitted_tokens = sum(each.request.prompt_tokens for each in timed if _is_first_pass(each, now_s))
+            last_pass_s = self._last_pass_s if now_s == self._ended_s else 0.0
+            chunks = [(chunk.first_token, chunk.token_count) for chunk in timed]
+            seconds = step_seconds(self._times, chunks, admitted_tokens, last_pass_s)
         self._agenda.at(now_s + seconds, self._finish_step, step, step.repeats)
 
-    def _cut_jump_short(self, step: Step, now_s: float) -> None:
-        """A newcomer waits only for the pass that is running."""
-        elapsed_s, repeats = now_s - self._started_s, 1
-        for _ in range(2):
-            mean_s = decode_seconds(self._times, len(step.chunks), self._context_tokens, repeats) / repeats
-            repeats = max(1, math.ceil(elapsed_s / mean_s))
+    def _passes_begun(self, step: Step, now_s: float) -> int:
+        passes = 1
+        for _ in range(2 if step.repeats > 1 else 0):
+            mean_s = decode_seconds(self._times, len(step.chunks), self._context_tokens, passes) / passes
+            passes = max(1, math.ceil((now_s - self._started_s) / mean_s))
+        return passes
+
+    def _cut_jump_short(self, step: Step, now_s: float, passes_ahead: int) -> None:
+        """A newcomer waits only for the pass that is running, and for any that is scheduled."""
+        repeats = self._passes_begun(step, now_s) + passes_ahead
         if repeats < self._repeats:
             self._repeats = repeats
             seconds = decode_seconds(self._times, len(step.chunks), self._context_tokens, repeats)
@@ -111,14 +140,39 @@ class VirtualWorker:
         if step is not self._step or repeats != self._repeats:
             return
         now_s, self._step = self._agenda.now_s, None
+        self._ended_s, self._last_pass_s = now_s, (now_s - self._started_s) / repeats
         self.engine.complete(step, now_s, repeats)
         for chunk in step.chunks:
             request = chunk.request
-            if request.output_tokens == 1 and chunk.samples and (on_first_token := self._legs[request].on_first_token):
-                on_first_token()
+            if request.output_tokens == 1 and chunk.samples:
+                self._open_answer(self._legs[request])
             if request.phase is Phase.FINISHED:
                 leg = self._legs.pop(request)
-                leg.on_end(request.report(now_s, leg.pulled_bytes))
+                self._tell(leg, partial(leg.on_end, request.report(now_s, leg.pulled_bytes)))
+        self._poke()
+        if self._latecomers:
+            self._submit_latecomers()
+
+    def _open_answer(self, leg: Leg) -> None:
+        if self._times.echo_share:
+            leg.echoed_s = self._through_front_end(leg.request, self._times.echo_share)
+        if leg.on_first_token:
+            self._tell(leg, leg.on_first_token)
+
+    def _tell(self, leg: Leg, news: Callable[[], None]) -> None:
+        """Nothing of an answer leaves before its first chunk does."""
+        if leg.echoed_s > self._agenda.now_s:
+            self._agenda.at(leg.echoed_s, self._tell, leg, news)
+        elif not self._is_lost:
+            news()
+
+    def _submit_latecomers(self) -> None:
+        if self._step is None:
+            # They are scheduled only now, so nothing of their launch is hidden.
+            self._last_pass_s = 0.0
+        for leg in self._latecomers:
+            self._submit(leg)
+        self._latecomers.clear()
         self._poke()
 
     def _start_pull(self, pull: Fetch) -> None:
@@ -144,3 +198,7 @@ class VirtualWorker:
     def _finish_move(self, move: Move) -> None:
         self.engine.finish_move(move, self._agenda.now_s)
         self._poke()
+
+
+def _is_first_pass(chunk: Chunk, now_s: float) -> bool:
+    return chunk.request.tally.started_s == now_s

@@ -28,6 +28,12 @@ class StepTimes(Struct, frozen=True, kw_only=True):
     # Outside any pass: to take a request in, and for each token of its prompt.
     request_s: Seconds = 0.0
     per_prompt_token_s: Seconds = 0.0
+    # This share of the latter comes after the first token, where the answer repeats the prompt's ids.
+    echo_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # For each token of a new prompt, what the engine's own loop spends on it, and so launches no pass.
+    per_admitted_token_s: Seconds = 0.0
+    # The next pass is scheduled and launched while this one runs, so a newcomer is too late for it.
+    has_async_scheduling: bool = False
 
 
 class WorkerProfile(Struct, frozen=True):
