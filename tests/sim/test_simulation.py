@@ -77,7 +77,8 @@ def test_an_idle_fleet_matches_the_closed_form():
     times, link_s = profile.step_times, 4000 * profile.kv_bytes_per_token / profile.link_bytes_per_s
     compute_s = prefill_seconds(times, 0, 4001) + prefill_seconds(times, 4000, 1)
     assert record.ttft_s == pytest.approx(2 * intake_seconds(times, 4001) + compute_s + profile.link_latency_s + link_s)
-    assert record.latency_s - record.ttft_s == pytest.approx(decode_seconds(times, 1, 4001, OUTPUT - 1))
+    echo_s = times.echo_share * times.per_prompt_token_s * 4001
+    assert record.latency_s - record.ttft_s == pytest.approx(decode_seconds(times, 1, 4001, OUTPUT - 1) - echo_s)
 
 
 def test_pulls_over_one_link_wait_for_each_other():
@@ -107,6 +108,15 @@ def test_a_seed_repeats_and_another_differs(tmp_path):
         run_command(tmp_path, "--trace", trace, "--session-rate", 3600, "--seed", seed)[0] for seed in (1, 1, 2)
     )
     assert first == again != other
+
+
+def test_with_a_cold_start_sessions_under_way_pay_for_their_history(tmp_path, capsys):
+    trace = trace_file(tmp_path, session("a", range(30_000, 36_000, 100), think_s=1), has_common_clock=False)
+    load = ["--trace", trace, "--direct-workers", 1, "--no-gate", "--session-rate", 400, "--steady-s", 3]
+    usual, cold = (run_command(tmp_path, *load, "--warm-up-s", 2, *flag)[1] for flag in ([], ["--cold-start"]))
+    assert cold["requests"] < usual["requests"]
+    assert main.run(["simulate", *map(str, load), "--warm-up-s", "0", "--cold-start"]) == 2
+    assert "--cold-start needs a warm-up" in capsys.readouterr().err
 
 
 def test_a_turn_past_the_context_is_skipped_and_the_report_says_so(tmp_path, capsys):

@@ -54,6 +54,8 @@ class SimulateSettings:
     """One JSON line for each request. The summary goes to this path plus .summary.json."""
     label: str | None = None
     """What reports call this run. Defaults to the mechanism and the policy."""
+    cold_start: bool = False
+    """Sessions that are under way compute their history in the warm-up, as in `replay`. Otherwise it takes no time."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ class Simulation:
         self.schedule = Schedule(workload, fleet.workers[-1].profile.step_times)
         # Called when the gate holds or refuses a turn's first send.
         self.on_wait: Callable[[], None] | None = None
+        # Sessions that are under way pay for their first prompts, as they do live.
+        self.starts_cold = False
         self._on_record = on_record
         self._pacing = workload.pacing
         self._block_tokens = fleet.block_tokens
@@ -91,7 +93,8 @@ class Simulation:
         )
         sent = SimulatedTurn(keys, prompt, request.output_length, partial(self._note_answered, turn))
         # A session that was under way when the run began would have had its cache.
-        sent.is_free = turn.is_opening and request.turn > 1 and turn.due_s < self._pacing.recorded_from_s
+        is_resumed = turn.is_opening and request.turn > 1 and turn.due_s < self._pacing.recorded_from_s
+        sent.is_free = is_resumed and not self.starts_cold
         return sent
 
     def _send(self, turn: DueTurn, sent: SimulatedTurn) -> None:
