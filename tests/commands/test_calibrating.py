@@ -19,6 +19,7 @@ from warmturn.cli.main import run
 from warmturn.cost.dtypes import DataTypes
 from warmturn.cost.lookup import load_calibration, types_of
 from warmturn.cost.shapes import find_config
+from warmturn.cost.steps import decode_seconds
 from warmturn.probes import idleness, timings
 
 KV_BYTES = 147_456
@@ -30,6 +31,8 @@ def _quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(idleness, "_SETTLE_S", 0.3)
     monkeypatch.setattr(timings, "_DECODED_TOKENS", 12)
+    monkeypatch.setattr(timings, "_MIXED_TOKENS", (64,))
+    monkeypatch.setattr(timings, "_MIXED_REPEATS", 1)
 
 
 def calibrate(*workers_and_flags):
@@ -69,6 +72,18 @@ def test_vllm_in_development_mode_is_read_whole(host, capsys):
     assert profile.cache_bytes == 2 * 2000 * KV_BYTES
     assert max(point.cached_tokens for point in profile.points if point.kind == "prefill") == 512
     assert "25 GB/s after 5 ms, assumed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_vllm_says_whether_it_schedules_ahead_and_is_timed_beside_decodes(host, capsys, is_async):
+    profile = profile_of(vllm(host, config={"scheduler_config": {"async_scheduling": is_async}}))
+    assert profile.step_times.has_async_scheduling == is_async
+    assert {point.kind for point in profile.points} == {"prefill", "decode", "mixed_prefill", "mixed_step"}
+    assert "Step, 64 new tokens after" in capsys.readouterr().out
+
+
+def test_a_timed_worker_is_not_taken_to_schedule_ahead(host):
+    assert not profile_of(small_worker(host)).step_times.has_async_scheduling
 
 
 def test_sglang_is_read_whole(host):
@@ -217,7 +232,7 @@ def test_a_batch_that_the_worker_would_queue_is_no_point(host):
 
 
 def test_a_hybrid_model_is_calibrated(host):
-    assert profile_of(small_worker(host, model_path="Qwen/Qwen3.5-0.8B", max_cache_tokens=None), "--longest-s", 0.05)
+    assert profile_of(small_worker(host, model_path="Qwen/Qwen3.5-0.8B", max_cache_tokens=None), "--longest-s", 0.2)
 
 
 @pytest.mark.parametrize(
@@ -252,6 +267,29 @@ def test_a_link_holds_only_for_workers_like_those_that_it_was_measured_on(host, 
         assert f"differ in their {cause}" in refusal(small_worker(host, **options), "--transfer", "link.json")
     assert profile_of(source, "--transfer", "link.json").is_link_measured
     assert "assumed: --transfer" not in capsys.readouterr().out
+
+
+def link_with(transfers_s, followups_s):
+    link = json.loads((Path(__file__).parents[1] / "stored" / "version-1" / "transfer.json").read_text())
+    for size, tokens, *seconds in zip(link["summary"], (500, 1000), transfers_s, followups_s, strict=True):
+        size.update(zip(("moved_tokens", "transfer_s_p50", "followup_s_p50"), (tokens, *seconds), strict=True))
+    Path("link.json").write_text(json.dumps(link))
+    return "--transfer", "link.json"
+
+
+def test_a_link_gets_only_what_the_pull_adds_to_a_request(host, refusal):
+    worker = small_worker(host)
+    profile = profile_of(worker, *link_with((0.030, 0.036), (0.015, 0.020)))
+    assert profile.link_latency_s == pytest.approx(0.014)
+    assert profile.link_bytes_per_s == pytest.approx(500 * profile.kv_bytes_per_token / 0.001)
+    assert "a larger pull takes no longer" in refusal(worker, *link_with((0.030, 0.034), (0.015, 0.020)))
+
+
+def test_without_follow_ups_the_rest_of_a_hand_off_is_what_was_calibrated(host):
+    profile = profile_of(small_worker(host), *link_with((2.0, 3.0), (None, None)))
+    times = profile.step_times
+    assert profile.link_latency_s == pytest.approx(1 - times.request_s - decode_seconds(times, 1, 0), abs=1e-3)
+    assert profile.link_latency_s < 1
 
 
 def test_a_link_from_the_first_release_is_checked_by_what_it_has(host, refusal):

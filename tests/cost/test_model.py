@@ -113,6 +113,23 @@ def test_a_fit_finds_another_device_and_its_error_is_of_points_left_out():
     assert spoilt.predicted_s == pytest.approx(spoilt.measured_s / 3, rel=0.1)
 
 
+def test_a_turns_floor_comes_from_requests_beside_decodes_and_not_from_lone_ones():
+    truth = profile_of(DENSE).step_times
+    lone = msgspec.structs.replace(truth, least_prefill_s=truth.least_prefill_s * 0.6)
+    shapes = [{"cached_tokens": cached, "new_tokens": new} for cached, new in product((0, 30_000), (16, 64, 4096))]
+    asked = [Point(kind="prefill", measured_s=0, **shape) for shape in shapes]
+    asked += [Point(kind="decode", batch=batch, cached_tokens=9000, measured_s=0) for batch in (1, 8, 32)]
+    for kind, shape in product(("mixed_prefill", "mixed_step"), shapes):
+        asked.append(Point(kind=kind, batch=2, batch_tokens=600, measured_s=0, **shape))
+    points = [
+        msgspec.structs.replace(each, measured_s=predict_s(lone if each.kind == "prefill" else truth, each, 8192))
+        for each in asked
+    ]
+    fitted = fit_step_times(msgspec.structs.replace(lone, per_admitted_token_s=1e-7), points, 8192)
+    assert fitted.least_prefill_s == pytest.approx(truth.least_prefill_s, rel=0.05)
+    assert fitted.per_admitted_token_s == pytest.approx(truth.per_admitted_token_s, rel=0.1)
+
+
 def calibration_in(folder, types, is_named=True):
     profile = find_profile("h200", DENSE, types.precision, 1, None)
     path = folder / "calibration.json"

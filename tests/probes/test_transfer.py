@@ -175,6 +175,8 @@ def test_the_fit_finds_latency_and_bandwidth():
     fit = fit_link([size(tokens, 0.004 + tokens * 1000 / 2e9) for tokens in (512, 4096, 65536)], 1000)
     assert (fit.latency_s, fit.gb_per_s) == pytest.approx((0.004, 2))
     assert fit_link([size(512, 0.2), size(1024, 0.1)], 1000) is None
+    pull = fit_link([size(512, 0.030), size(1024, 0.036)], 1000, lambda each: 0.010 + each.moved_tokens / 102_400)
+    assert (pull.latency_s, pull.tokens_per_s) == pytest.approx((0.014, 512_000))
 
 
 def test_with_no_endpoint_it_starts_workers_and_takes_the_sizes_that_fit(tmp_path, monkeypatch):

@@ -20,10 +20,15 @@ _Rate = Annotated[float, Meta(ge=1, le=1e18)]
 
 
 class Point(Struct, frozen=True, kw_only=True):
-    """One measurement: the TTFT of a lone request, or the time between tokens in a batch."""
+    """One measurement: the TTFT of a lone request, or the time between tokens in a batch.
 
-    kind: Literal["prefill", "decode"]
+    Or of a request beside a batch of decodes: its TTFT, or the step in which it is served with them.
+    """
+
+    kind: Literal["prefill", "decode", "mixed_prefill", "mixed_step"]
     batch: int = 1
+    # The context of the decodes beside a request, in all.
+    batch_tokens: int = 0
     cached_tokens: int
     new_tokens: int = 1
     measured_s: float
@@ -72,7 +77,7 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 class _SpeltRight(Struct):
     """Workers may tell each other of new coefficients, but in a file an unknown one is a misspelling."""
 
-    step_times: dict[str, float]
+    step_times: dict[str, float | bool]
 
     def __post_init__(self) -> None:
         if unknown := self.step_times.keys() - StepTimes.__struct_fields__:

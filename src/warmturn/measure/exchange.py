@@ -72,7 +72,8 @@ class Exchange:
     kv_transfer_params: dict[str, Any] | None = None
     report: RequestReport | None = None
     error: str | None = None
-    _chunks: int = 0
+    # When each chunk with tokens came, and how many there had been by then: 0 where the server does not say.
+    chunks: list[tuple[float, int]] = field(default_factory=list)
     _characters: int = 0
     # What came together with the first token.
     _opening: _Progress | None = None
@@ -133,7 +134,7 @@ class Exchange:
             return opening.tokens
         # With only text to go by, a chunk has its share of the characters, and every chunk has a token.
         by_share = round(output_tokens * opening.characters / max(self._characters, 1))
-        most = output_tokens - (self._chunks - opening.chunks)
+        most = output_tokens - (len(self.chunks) - opening.chunks)
         return max(1, min(max(by_share, opening.chunks), most))
 
     def take(self, payload: bytes, now_s: float) -> None:
@@ -193,9 +194,9 @@ class Exchange:
         elif now_s - self.last_token_s > (self.longest_chunk_gap_s or 0):
             self.longest_chunk_gap_s = now_s - self.last_token_s
         self.last_token_s = now_s
-        self._chunks += 1
+        self.chunks.append((now_s, self.output_tokens or 0))
         if now_s == self.first_token_s:
-            self._opening = _Progress(self.output_tokens or 0, self._chunks, self._characters)
+            self._opening = _Progress(self.output_tokens or 0, len(self.chunks), self._characters)
 
 
 def _amount(text: str) -> float | None:

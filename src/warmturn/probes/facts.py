@@ -33,6 +33,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     max_step_tokens: Count | None = None
     # vLLM's --enforce-eager.
     is_eager: bool | None = None
+    has_async_scheduling: bool | None = None
 
     @property
     def model(self) -> str:

@@ -101,7 +101,9 @@ class TransferResult(_Result, frozen=True, kw_only=True, tag="warmturn-probe-tra
     dst_engine_id: str | None
     raw: list[TransferRow]
     summary: list[TransferSize]
+    # Of the whole request, and of what the pull adds to it.
     fit: LinkFit | None
+    pull_fit: LinkFit | None = None
 
     @property
     def label(self) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -85,9 +85,9 @@ class Target:
         body |= EXACT_OUTPUT | (STREAMING if stream else {}) | fields
         return PreparedRequest(COMPLETIONS_PATH, msgspec.json.encode(body), len(prompt))
 
-    async def send(self, request: PreparedRequest) -> Exchange:
+    async def send(self, request: PreparedRequest, on_first_token: Callable[[], None] | None = None) -> Exchange:
         self.idle.note_sent(request.prompt_tokens)
-        exchange = await self.client.generate(self.url + request.path, request.content)
+        exchange = await self.client.generate(self.url + request.path, request.content, on_first_token=on_first_token)
         if exchange.error is None:
             self.idle.note_answered(request.prompt_tokens)
         return exchange

@@ -94,6 +94,7 @@ class TransferProbe:
             raw=self._rows,
             summary=sizes,
             fit=fit_link(sizes, self._bytes_per_token),
+            pull_fit=fit_link(sizes, self._bytes_per_token, lambda size: size.followup_s_p50),
         )
 
     async def _measure(self, size: int) -> TransferRow:
@@ -169,9 +170,15 @@ class TransferProbe:
         )
 
 
-def fit_link(sizes: list[TransferSize], bytes_per_token: int) -> LinkFit | None:
-    """None with fewer than two sizes, or where time does not grow with size."""
-    points = {size.moved_tokens: size.transfer_s_p50 for size in sizes if size.transfer_s_p50 is not None}
+def fit_link(
+    sizes: list[TransferSize], bytes_per_token: int, other_s: Callable[[TransferSize], float | None] = lambda _: 0.0
+) -> LinkFit | None:
+    """Of each size's time less `other_s`. None with fewer than two sizes, or where time does not grow with size."""
+    points = {
+        size.moved_tokens: size.transfer_s_p50 - left_out_s
+        for size in sizes
+        if size.transfer_s_p50 is not None and (left_out_s := other_s(size)) is not None
+    }
     if len(points) < 2:
         return None
     per_token_s, latency_s = statistics.linear_regression(list(points), list(points.values()))

@@ -7,6 +7,13 @@ from warmturn.cost.lookup import types_in_words
 from warmturn.cost.profile import CostProfile, Point
 from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds
 
+_SECTIONS = {
+    "prefill": "prefill",
+    "decode": "decode",
+    "mixed_prefill": "prefill beside decodes",
+    "mixed_step": "decodes beside a prefill",
+}
+
 
 def calibration_exhibit(profile: CostProfile) -> Exhibit:
     errors = [abs(_error(point)) for point in profile.points]
@@ -26,15 +33,22 @@ def calibration_exhibit(profile: CostProfile) -> Exhibit:
         },
         columns=["", "measured", "left out of the fit", "error"],
         sections={
-            kind: [_row(point) for point in profile.points if point.kind == kind] for kind in ("prefill", "decode")
+            title: rows
+            for kind, title in _SECTIONS.items()
+            if (rows := [_row(point) for point in profile.points if point.kind == kind])
         },
     )
 
 
 def _row(point: Point) -> Row:
-    name = f"TTFT, {point.new_tokens:,} new tokens after {point.cached_tokens:,}"
-    if point.kind == "decode":
-        name = f"Decode step, batch {point.batch} at {point.cached_tokens:,} tokens"
+    prefill = f"{point.new_tokens:,} new tokens after {point.cached_tokens:,}"
+    beside = f"batch {point.batch} at {point.batch_tokens // point.batch:,}"
+    name = {
+        "prefill": f"TTFT, {prefill}",
+        "decode": f"Decode step, batch {point.batch} at {point.cached_tokens:,} tokens",
+        "mixed_prefill": f"TTFT, {prefill}, {beside}",
+        "mixed_step": f"Step, {prefill}, {beside}",
+    }[point.kind]
     times = [cell(each, format_seconds) for each in (point.measured_s, point.predicted_s)]
     return Row(name, [*times, Cell(f"{_error(point):+.0%}")])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from warmturn.common.units import format_bytes
 from warmturn.measure.summary import MAX_LATENESS_S
 from warmturn.probes.facts import WorkerFacts
-from warmturn.probes.results import EvictionResult, InterferenceResult, Probed, ProbeResult, TransferResult
+from warmturn.probes.results import EvictionResult, InterferenceResult, LinkFit, Probed, ProbeResult, TransferResult
 from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds, format_share
 from warmturn.report.narrative import TIMED_CAVEAT
 
@@ -41,6 +41,10 @@ def probe_exhibit(group: Sequence[ProbeResult]) -> Exhibit:
     return _eviction([result for result in group if isinstance(result, EvictionResult)])
 
 
+def _rate_of(fit: LinkFit) -> str:
+    return f"{fit.gb_per_s:.3g} GB/s" if fit.gb_per_s else f"{fit.tokens_per_s:,.0f} tokens a second"
+
+
 def _transfer(result: TransferResult) -> Exhibit:
     rows = [
         Row(
@@ -59,8 +63,9 @@ def _transfer(result: TransferResult) -> Exhibit:
     ]
     verdict = None
     if fit := result.fit:
-        rate = f"{fit.gb_per_s:.3g} GB/s" if fit.gb_per_s else f"{fit.tokens_per_s:,.0f} tokens a second"
-        verdict = f"Fitted: {format_seconds(fit.latency_s)} for any hand-off, then {rate}."
+        verdict = f"Fitted: {format_seconds(fit.latency_s)} for any hand-off, then {_rate_of(fit)}."
+        if pull := result.pull_fit:
+            verdict += f" The pull alone: {format_seconds(pull.latency_s)}, then {_rate_of(pull)}."
     size = f"{format_bytes(result.kv_bytes_per_token)} of KV a token" if result.kv_bytes_per_token else None
     counted = all(row.pulled_tokens is not None for row in result.raw if row.ok)
     applying = {

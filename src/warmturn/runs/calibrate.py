@@ -1,23 +1,25 @@
 """A cost profile from workers that run, or from a built-in one that is started for it."""
 
 import math
+import statistics
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from warmturn.common.errors import UsageError, flag_name, require
+from warmturn.common.errors import UsageError, flag_name, given_or, require
 from warmturn.common.files import fresh_path, prepare_to_write, require_other_files, write_json
 from warmturn.cost.fit import cross_validate, fit_step_times, predict_s
 from warmturn.cost.profile import USUAL_HOST_BYTES_PER_S, CostProfile, Point
 from warmturn.engine.limits import STATES_PER_REQUEST
 from warmturn.fleet.settings import FleetSettings
 from warmturn.probes.connecting import connect
-from warmturn.probes.facts import TYPES, first_difference
-from warmturn.probes.results import TransferResult
+from warmturn.probes.facts import TYPES, WorkerFacts, first_difference
+from warmturn.probes.results import TransferResult, TransferSize
 from warmturn.probes.target import Target
 from warmturn.probes.timings import TimingProbe
+from warmturn.probes.transfer import fit_link
 from warmturn.probes.worker_setup import WorkerSetup, setup_of
 from warmturn.report.progress import progress
 from warmturn.runs.calibrate_settings import CalibrateSettings
@@ -28,7 +30,7 @@ from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings
 
 _USUAL_OUTPUT = Path("calibration.json")
 _LEAST_POINTS = 8
-_USUAL_POINTS = 26
+_USUAL_POINTS = 45
 _REPORTED_IN_DEV_MODE = {"tp_size": "TP size", "max_step_tokens": "chunk size", "dtype": "data type"}
 
 
@@ -53,11 +55,8 @@ class Calibration:
             if transfer:
                 _require_same_workers(transfer, targets[0], setup)
             profile = await self._measure(targets, setup)
-        if transfer and transfer.fit:
-            rate = transfer.fit.tokens_per_s * profile.kv_bytes_per_token
-            profile = replace(
-                profile, link_latency_s=transfer.fit.latency_s, link_bytes_per_s=rate, is_link_measured=True
-            )
+        if transfer:
+            profile = _with_link(profile, transfer)
         # Chosen again, since another calibration may have taken the default name meanwhile.
         output = self._output()
         write_json(output, profile)
@@ -110,7 +109,13 @@ class Calibration:
             await target.require_reported_hits()
         with progress("calibrate", _USUAL_POINTS * len(targets), "points") as on_step:
             probes = [
-                TimingProbe(target, setup.capacity_tokens, self.settings.longest_s, lambda: on_step(False))
+                TimingProbe(
+                    target,
+                    setup.capacity_tokens,
+                    setup.max_step_tokens,
+                    self.settings.longest_s,
+                    lambda: on_step(False),
+                )
                 for target in targets
             ]
             for probe in probes:
@@ -124,7 +129,9 @@ class Calibration:
             f"{targets[0].url} sends each answer in one piece: start it with --stream-interval 1, behind no proxy",
         )
         facts, step_tokens = targets[0].facts, setup.max_step_tokens
-        estimate = _nearest(setup.estimates, points, step_tokens)
+        estimate = _scheduled_as(facts, _nearest(setup.estimates, points, step_tokens))
+        times = fit_step_times(estimate, points, step_tokens)
+        echo_s = statistics.mean(probe.per_echoed_token_s for probe in probes)
         has_long_blocks = probes[0].block_tokens > BLOCK_TOKENS and not targets[0].profile
         kv_bytes = setup.capacity_tokens * setup.kv_bytes_per_token * setup.kv_copies
         return CostProfile(
@@ -135,7 +142,7 @@ class Calibration:
             types=setup.types,
             is_eager=bool(facts.is_eager),
             tp_size=setup.tp_size,
-            step_times=fit_step_times(estimate, points, step_tokens),
+            step_times=replace(times, echo_share=min(1.0, echo_s / times.per_prompt_token_s)),
             max_step_tokens=step_tokens,
             block_tokens=probes[0].block_tokens if has_long_blocks else None,
             context_tokens=setup.context_tokens,
@@ -156,6 +163,20 @@ def _load_transfer(path: Path) -> TransferResult:
     return result
 
 
+def _with_link(profile: CostProfile, transfer: TransferResult) -> CostProfile:
+    """The link gets only what a pull adds to a request, since a simulation counts the rest from the step times."""
+
+    def without_pull_s(size: TransferSize) -> float:
+        hit = Point(kind="prefill", cached_tokens=size.input_tokens - 1, measured_s=0)
+        return size.followup_s_p50 or predict_s(profile.step_times, hit, profile.max_step_tokens)
+
+    fit = fit_link(transfer.summary, profile.kv_bytes_per_token, without_pull_s)
+    if fit is None:
+        raise UsageError("in --transfer a larger pull takes no longer: run `probe transfer` with larger --sizes")
+    rate = fit.tokens_per_s * profile.kv_bytes_per_token
+    return replace(profile, link_latency_s=fit.latency_s, link_bytes_per_s=rate, is_link_measured=True)
+
+
 def _require_same_workers(transfer: TransferResult, target: Target, setup: WorkerSetup) -> None:
     """The two ends of a link may have different cards or TP sizes, so one of them must be like this worker."""
     aspects = ("engine", "device", "TP size", *TYPES)
@@ -173,3 +194,9 @@ def _nearest(estimates: list[StepTimes], points: list[Point], step_tokens: int) 
         return sum(abs(math.log(predict_s(times, point, step_tokens) / point.measured_s)) for point in points)
 
     return min(estimates, key=distance)
+
+
+def _scheduled_as(facts: WorkerFacts, estimate: StepTimes) -> StepTimes:
+    """Times cannot tell async scheduling from a slow host. Unreported, it is the default on such a device."""
+    is_default = facts.engine in ("vllm", "sglang") and estimate.has_async_scheduling
+    return replace(estimate, has_async_scheduling=given_or(facts.has_async_scheduling, is_default))

@@ -32,6 +32,7 @@ class _SchedulerConfig(Struct):
     max_num_batched_tokens: Count
     # Above 0, the most that one prompt gets of a step.
     long_prefill_token_threshold: int = 0
+    async_scheduling: bool | None = None
 
 
 class _DeviceConfig(Struct):
@@ -118,6 +119,7 @@ def _with_config(facts: WorkerFacts, config: _VllmConfig, system: _SystemEnv) ->
         quantization=config.model_config.quantization or "none",
         max_step_tokens=step_tokens,
         is_eager=config.model_config.enforce_eager,
+        has_async_scheduling=config.scheduler_config.async_scheduling,
     )
 
 
