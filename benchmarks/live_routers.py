@@ -33,6 +33,7 @@ from warmturn.trace.reshape import keep_requests
 SPEED_UP = 3
 CLIENTS_HABITS = ["moving-marks", "side-calls", "title-call"]
 WARMTURN = (sys.executable, "-m", "warmturn")
+HEADING = " turns failed side calls failed attainment goodput/s  TTFT p50    p99  reused  CPU busy"
 PROFILE = find_profile(MODEL.hardware, MODEL.model_path, Precision(), 1, None)
 
 
@@ -41,14 +42,17 @@ def parse_options():
     parser.add_argument("trace", type=Path)
     for peer in ("sglang_router", "vllm_router", "smg"):
         parser.add_argument(peer, nargs="?")
-    parser.add_argument("--habit", nargs="*", choices=get_args(Habit), default=CLIENTS_HABITS, help="Or name none.")
-    parser.add_argument("--session-rate", type=float, default=140)
-    parser.add_argument("--warm-up-s", type=float, default=300)
-    parser.add_argument("--steady-s", type=float, default=420)
+    add_load_options(parser, session_rate=140, warm_up_s=300, steady_s=420)
     return parser.parse_args()
 
 
-def routers(options):
+def add_load_options(parser, **defaults):
+    parser.add_argument("--habit", nargs="*", choices=get_args(Habit), default=CLIENTS_HABITS, help="Or name none.")
+    for name, default in defaults.items():
+        parser.add_argument(flag_name(name), type=float, default=default)
+
+
+def routers(sglang_router, vllm_router=None, smg=None):
     """Each one's command, which the workers' URLs complete."""
 
     def peer(*words, log_level="warn"):
@@ -56,15 +60,15 @@ def routers(options):
         return lambda urls: [*words, "--log-level", log_level, *metrics, "--worker-urls", *urls]
 
     commands = {"warmturn": lambda urls: [*WARMTURN, "route", *(f"--direct-url={url}" for url in urls)]}
-    if program := options.sglang_router:
+    if program := sglang_router:
         commands["sglang-router cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
         # By default it would place a new session at random.
         commands["sglang-router manual"] = peer(
             program, "launch", "--policy", "manual", "--assignment-mode", "min_load"
         )
-    if program := options.vllm_router:
+    if program := vllm_router:
         commands["vllm-router cache_aware"] = peer(program, "--policy", "cache_aware", log_level="warning")
-    if program := options.smg:
+    if program := smg:
         commands["smg cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
     return commands
 
@@ -77,8 +81,10 @@ def start(stack, command):
     return f"http://{LOOPBACK}:{port}"
 
 
-def wait_for(url):
-    for _ in range(600):
+def wait_for(url, limit_s=120, process=None):
+    """Gives up at once if the process that should answer has ended."""
+    deadline_s = time.monotonic() + limit_s
+    while time.monotonic() < deadline_s and (process is None or process.poll() is None):
         with suppress(OSError), urllib.request.urlopen(url, timeout=5):
             return
         time.sleep(0.2)
@@ -93,59 +99,69 @@ def start_worker(stack):
     return url
 
 
-def replay(router_command, trace, output, options):
+def load_flags(options):
+    flags = ["--prompt-format", "chat", *(f"--habit={habit}" for habit in options.habit)]
+    for name in ("session_rate", "warm_up_s", "steady_s"):
+        flags += [flag_name(name), getattr(options, name)]
+    return flags
+
+
+def emulation_flags():
+    flags = ["--time-scale", SPEED_UP, "--model", MODEL.model_path]
+    flags += ["--model-path", MODEL.model_path, "--hardware", MODEL.hardware]
+    # The targets, on the faster clock.
+    for name in ("slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms"):
+        flags += [flag_name(name), getattr(TargetSettings, name) / SPEED_UP]
+    return flags
+
+
+def replay(router_command, flags, output):
+    """Returns the run, and how busy the machine's cores were."""
     with ExitStack() as stack:
-        url = start(stack, router_command([start_worker(stack) for _ in range(GPUS)]))
+        url = start(stack, router_command)
         wait_for(f"{url}/v1/models")
-        flags = ["--trace", trace, "--router-url", url, "--output", output, "--prompt-format", "chat"]
-        flags += [f"--habit={habit}" for habit in options.habit]
-        for name in ("session_rate", "warm_up_s", "steady_s"):
-            flags += [flag_name(name), getattr(options, name)]
-        flags += ["--time-scale", SPEED_UP, "--model", MODEL.model_path]
-        flags += ["--model-path", MODEL.model_path, "--hardware", MODEL.hardware]
-        # The targets, on the faster clock.
-        for name in ("slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms"):
-            flags += [flag_name(name), getattr(TargetSettings, name) / SPEED_UP]
         psutil.cpu_percent()
-        subprocess.run([*WARMTURN, "replay", *map(str, flags)], stdout=subprocess.DEVNULL, check=False)
+        words = ["replay", "--router-url", url, "--output", output, *flags]
+        subprocess.run([*WARMTURN, *map(str, words)], stdout=subprocess.DEVNULL, check=False)
         return load_run(output), psutil.cpu_percent()
 
 
-def fitting_turns(trace):
+def write_fitting_trace(source, output, context_tokens):
     """A session ends at its first turn that is too long. The chat template adds a few tokens to each message."""
-    longest = 0.95 * PROFILE.context_tokens
+    trace = held_out_half(load_trace(source))
+    longest = 0.95 * context_tokens
     fitting = set()
     for each in trace.requests:
         if each.input_length + each.output_length <= longest and (each.after is None or each.after in fitting):
             fitting.add(each.request_id)
-    return keep_requests(trace, fitting)
+    write_trace(keep_requests(trace, fitting), output)
 
 
-def figures_of(run, steady_s):
+def figures_of(run, speed_up=1):
     summary = run.summary
     if summary.ttft_s is None:
         return f" answered no turn: {next((record.error for record in run.records), 'none was due')}"
-    goodput = summary.attainment * summary.turns / steady_s
-    reused = summary.tokens.reused / summary.tokens.input_counted
+    reused = (summary.tokens.reused or 0) / summary.tokens.input_counted
     return (
         f"{summary.turns:6}{summary.turns_not_served:7}{summary.side_calls:11}{summary.side_calls_failed:7}"
-        f"{summary.attainment:11.1%}{goodput:10.2f}"
-        f"{SPEED_UP * summary.ttft_s.p50:10.2f}{SPEED_UP * summary.ttft_s.p99:7.1f}{reused:8.1%}"
+        f"{summary.attainment:11.1%}{summary.goodput_rps / speed_up:10.2f}"
+        f"{speed_up * summary.ttft_s.p50:10.2f}{speed_up * summary.ttft_s.p99:7.1f}{reused:8.1%}"
     )
 
 
 def main():
     options = parse_options()
     print(f"Habits: {', '.join(options.habit) or 'none'}")
-    print(
-        f"{'timed workers':26} turns failed side calls failed attainment goodput/s  TTFT p50    p99  reused  CPU busy"
-    )
+    print(f"{'timed workers':26}{HEADING}")
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.jsonl")
-        write_trace(fitting_turns(held_out_half(load_trace(options.trace))), trace)
-        for name, command in routers(options).items():
-            run, busy = replay(command, trace, Path(folder, name, "metrics.jsonl"), options)
-            print(f"{name:26}{figures_of(run, options.steady_s)}{busy:9.0f}%", flush=True)
+        write_fitting_trace(options.trace, trace, PROFILE.context_tokens)
+        flags = ["--trace", trace, *load_flags(options), *emulation_flags()]
+        for name, command in routers(options.sglang_router, options.vllm_router, options.smg).items():
+            with ExitStack() as stack:
+                worker_urls = [start_worker(stack) for _ in range(GPUS)]
+                run, busy = replay(command(worker_urls), flags, Path(folder, name, "metrics.jsonl"))
+            print(f"{name:26}{figures_of(run, SPEED_UP)}{busy:9.0f}%", flush=True)
 
 
 if __name__ == "__main__":
