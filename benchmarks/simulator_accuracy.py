@@ -1,96 +1,121 @@
 """The simulator beside real runs that it was not fitted to: calibrate one worker, then replay and simulate alike.
 
-python benchmarks/simulator_accuracy.py gpu claude-code/ --model-path Qwen/Qwen3-8B --random-weights
+python benchmarks/simulator_accuracy.py gpu claude-code-all/ --worker-url http://127.0.0.1:8100
+python benchmarks/simulator_accuracy.py gpu claude-code-all/ --model-path Qwen/Qwen3-8B --random-weights
 python benchmarks/simulator_accuracy.py cpu claude-code/ --engine-command VLLM
 
-Pauses are cut to 300 s in both runs.
+Without --worker-url, `serve` starts the worker, and gets all other flags. The loads of `gpu` suit an H200 with Qwen3-8B
+and 54 GiB of KV cache. Both runs are without the gate, and with pauses cut to 300 s.
 """
 
-import json
-import socket
+import argparse
 import subprocess
-import sys
-import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from warmturn.trace.formats.native import write_trace
-from warmturn.trace.load import load_trace
-from warmturn.trace.reshape import keep_requests
+from live_routers import WARMTURN, start, wait_for
+from overload_live import LOAD
 
-# The length scale, the time scale, the seconds of each run in the trace's time, and a light and a heavy session rate.
-LOADS = {"gpu": (0.25, 10, 450, (12, 30)), "cpu": (0.02, 5, 1800, (4, 9))}
-LONGEST_TOKENS = 160_000
+from warmturn.common.network import LOOPBACK, free_port
+from warmturn.measure.stored import load_run
+
+LOADS = {
+    "gpu": LOAD | {"--steady-s": 700},
+    "cpu": {"--length-scale": 0.02, "--time-scale": 5, "--warm-up-s": 0, "--steady-s": 1800},
+}
+# In sessions an hour: a light load, and the knee.
+RATES = {"gpu": (12, 26), "cpu": (4, 9)}
 VLLM_ON_A_CPU = (
     *("--engine", "vllm", "--device", "cpu", "--dtype", "float32", "--kv-cache-bytes", "2GiB", "--extra-server-args"),
     "--enforce-eager --max-num-batched-tokens 2048 --max-model-len 8192 --gpu-memory-utilization 0.1",
 )
 # What vLLM does not report outside its development mode, and longer prefills for a slow device.
 VLLM_FACTS = ("--tp-size", 1, "--max-step-tokens", 2048, "--dtype", "float32", "--longest-s", 10)
-ROUTER_PORT, WORKER_PORT = 18_000, 18_001
-WARMTURN = (sys.executable, "-m", "warmturn")
+START_S = 900
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("kind", choices=LOADS)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--worker-url", help="Of an idle worker. A vLLM needs the flags of docs/calibrating.md.")
+    parser.add_argument("--rates", nargs="+", type=float, help="Sessions an hour.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--output", type=Path, default=Path("outputs/simulator-accuracy"), help="A folder.")
+    return parser.parse_known_args()
 
 
 def warmturn(*arguments):
     return subprocess.run([*WARMTURN, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def wait_for_router(server):
-    while server.poll() is None:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", ROUTER_PORT)) == 0:
-                return time.sleep(2)
-        time.sleep(0.5)
-    raise SystemExit("the fleet did not start")
+def start_worker(stack, output, fleet_flags):
+    port = free_port()
+    flags = ["--direct-workers=1", f"--direct-port-base={port}", f"--router-port={free_port()}"]
+    server = stack.enter_context(subprocess.Popen([*WARMTURN, "serve", *flags, "--output-root", output, *fleet_flags]))
+    stack.callback(server.terminate)
+    url = f"http://{LOOPBACK}:{port}"
+    wait_for(f"{url}/health", START_S, server)
+    return url
 
 
-def means_ms(records):
-    summary = json.loads(Path(f"{records}.summary.json").read_text())
-    return summary["requests"], [1000 * summary[name]["mean"] for name in ("ttft_s", "tpot_s", "latency_s")]
+def load_flags(kind, trace, rate, seed):
+    flags = LOADS[kind] | {"--trace": trace, "--session-rate": rate, "--seed": seed, "--max-think-s": 300}
+    return ["--leave-out-too-long", *(f"{name}={value}" for name, value in flags.items())]
 
 
-def compare(folder, kind, calibration):
-    length_scale, time_scale, steady_s, rates = LOADS[kind]
-    for seed, rate in enumerate(rates):
-        load = ["--trace", folder / "trace.jsonl", "--length-scale", length_scale, "--time-scale", time_scale]
-        load += ["--session-rate", rate, "--steady-s", steady_s, "--warm-up-s", 0, "--seed", seed]
-        load += ["--max-think-s", 300]
-        warmturn("replay", *load, "--router-url", f"http://127.0.0.1:{ROUTER_PORT}", "--output", folder / "live")
-        warmturn("simulate", *load, "--hardware", calibration, "--direct-workers", 1, "--output", folder / "virtual")
-        (turns, live), (_, virtual) = means_ms(folder / "live"), means_ms(folder / "virtual")
-        print(f"{rate} sessions an hour, {turns} turns; means in ms, live and simulated (target: within 15%)")
-        for name, measured, simulated in zip(("TTFT", "TPOT", "latency"), live, virtual, strict=True):
-            print(f"  {name:8}{measured:9.1f}{simulated:9.1f}{simulated / measured - 1:+7.0%}")
+def replay(worker_url, load, output):
+    with ExitStack() as stack:
+        router_url = start(stack, [*WARMTURN, "route", "--direct-url", worker_url, "--no-gate"])
+        wait_for(f"{router_url}/v1/models")
+        warmturn("replay", *load, "--router-url", router_url, "--output", output)
+    return load_run(output).summary
 
 
-def main(kind, trace_path, *fleet_flags):
-    trace = load_trace(Path(trace_path))
-    fitting = [
-        family
-        for family in trace.families()
-        if all(each.input_length + each.output_length <= LONGEST_TOKENS for each in family)
-    ]
-    if kind == "cpu":
-        fleet_flags = (*VLLM_ON_A_CPU, *fleet_flags)
-    ports = ["--router-port", str(ROUTER_PORT), "--direct-port-base", str(WORKER_PORT)]
-    with tempfile.TemporaryDirectory() as name:
-        folder, calibration = Path(name), Path(f"outputs/{kind}-calibration.json")
-        write_trace(
-            keep_requests(trace, {each.request_id for family in fitting for each in family}), folder / "trace.jsonl"
-        )
-        with subprocess.Popen(
-            [*WARMTURN, "serve", "--direct-workers", "1", *ports, "--output-root", name, *fleet_flags]
-        ) as server:
-            try:
-                wait_for_router(server)
-                stated = VLLM_FACTS if kind == "cpu" else ()
-                print(
-                    warmturn("calibrate", "--url", f"http://127.0.0.1:{WORKER_PORT}", "--output", calibration, *stated)
-                )
-                compare(folder, kind, calibration)
-            finally:
-                server.terminate()
+def simulate(calibration, load, start_flags, output):
+    fleet = ["--hardware", calibration, "--direct-workers", 1, "--no-gate"]
+    warmturn("simulate", *load, *fleet, *start_flags, "--output", output)
+    return load_run(output).summary
+
+
+def figures_of(summary):
+    return {
+        "Good turns a second": summary.goodput_rps,
+        "TTFT p50, ms": 1000 * summary.ttft_s.p50,
+        "TTFT p90, ms": 1000 * summary.ttft_s.p90,
+        "TPOT p50, ms": 1000 * summary.tpot_s.p50,
+        "TPOT p90, ms": 1000 * summary.tpot_s.p90,
+    }
+
+
+def print_comparison(rate, live, simulated):
+    if live.settings["workload_id"] != simulated.settings["workload_id"]:
+        raise SystemExit("the two runs were not given the same requests")
+    print(f"{rate:g} sessions an hour: {live.turns} turns, {live.attainment:.0%} good. Live and simulated (goal: 15%)")
+    for name, measured in figures_of(live).items():
+        modelled = figures_of(simulated)[name]
+        error = f"{modelled / measured - 1:+7.0%}" if measured else ""
+        print(f"  {name:20}{measured:9.2f}{modelled:9.2f}{error}", flush=True)
+
+
+def main():
+    options, fleet_flags = parse_options()
+    if options.worker_url and fleet_flags:
+        raise SystemExit(f"--worker-url excludes {fleet_flags[0]}")
+    is_cpu = options.kind == "cpu"
+    calibration = options.output / "calibration.json"
+    start_flags = ["--cold-start"] if LOADS[options.kind]["--warm-up-s"] else []
+    with ExitStack() as stack:
+        url = options.worker_url or start_worker(stack, options.output, [*VLLM_ON_A_CPU * is_cpu, *fleet_flags])
+        print(warmturn("calibrate", "--url", url, "--output", calibration, *VLLM_FACTS * is_cpu))
+        for rate in options.rates or RATES[options.kind]:
+            load = load_flags(options.kind, options.trace, rate, options.seed)
+            live = replay(url, load, options.output / f"live-{rate:g}.jsonl")
+            simulated = simulate(calibration, load, start_flags, options.output / f"simulated-{rate:g}.jsonl")
+            print_comparison(rate, live, simulated)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
