@@ -444,3 +444,7 @@ def test_a_port_picked_for_a_launch_goes_to_nobody_else_until_its_server_listens
             assert port_of(stranger) not in picked
     for port in picked:
         listen("127.0.0.1", port).close()
+
+
+def test_a_host_tier_of_no_bytes_is_none(printed):
+    assert printed(VLLM, "--host-cache-bytes 0") == printed(VLLM)

@@ -26,7 +26,7 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("benchmark-live --mechanism teleport", "--mechanism must be one of"),
         ("benchmark-live --policy fastest", "--policy"),
         ("benchmark-live --trace missing.json", "missing.json does not exist"),
-        ("benchmark-live --trace . --output-root ../runs", "has no .json files"),
+        ("benchmark-live --trace . --output-root ../runs", "has no sessions or traces"),
         ("benchmark-live --time-scale 0", "--time-scale must be a number above 0"),
         ("benchmark-live --length-scale nan", "--length-scale must be a number above 0"),
         ("benchmark-live --no-pace --time-scale 2", "--no-pace excludes"),

@@ -3,98 +3,23 @@
 support/agent_clients.py says how they are found.
 """
 
-import re
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
-from support import agent_clients
+from support import agent_clients, session_files
 from support.full_fleets import add_worker, fill, keep_residents, stalled_uploads
 from support.hosting import Host
 from support.http import eventually
 from support.namespaces import on_private_network
+from support.orchard import CLIENTS, MAIN_REPORT, MAIN_TASK, SUB_REPORT, plant_orchard
 from support.scripted import ScriptedWorker, scripted_fleet
-from support.scripted_apis import ToolCall
 from support.threads import prose
 
 from warmturn.routing.gate import Gate, Patience
+from warmturn.trace.load import load_trace
 
 pytestmark = pytest.mark.timeout(300)
-
-MAIN_TASK = "Survey the orchard."
-SUB_TASK = "Count the quinces."
-SUB_REPORT = "There are 41 quinces."
-MAIN_REPORT = "The survey is complete."
-FILES = ["apples", "pears", "plums", "quinces", "medlars"]
-
-
-class Model:
-    """The main agent reads two files, has a sub-agent read two, reads one more, and reports."""
-
-    def __init__(self, project):
-        self.project = project
-        self.conversations = defaultdict(list)
-        self._steps = {"main": self._main(), "sub": self._sub()}
-
-    def __call__(self, turn):
-        if not turn.body.get("tools"):
-            return "Orchard survey"
-        name = "main" if MAIN_TASK in turn.prompt else "sub"
-        self.conversations[name].append(turn)
-        return next(self._steps[name], MAIN_REPORT)
-
-    def _main(self):
-        yield self.read("apples")
-        yield self.read("pears")
-        yield from self.delegate()
-        yield self.read("plums")
-
-    def _sub(self):
-        yield self.read("quinces")
-        yield self.read("medlars")
-        yield SUB_REPORT
-
-
-class ClaudeCodeModel(Model):
-    def read(self, name):
-        return ToolCall("Read", {"file_path": str(self.project / name)})
-
-    def delegate(self):
-        yield ToolCall("Agent", {"description": "Count", "prompt": SUB_TASK, "run_in_background": False})
-
-
-class CodexModel(Model):
-    def read(self, name):
-        return ToolCall("exec_command", {"cmd": f"cat {name}", "login": False})
-
-    def delegate(self):
-        yield ToolCall("spawn_agent", {"message": SUB_TASK}, "multi_agent_v1")
-        spawned = self.conversations["main"][-1].body["input"][-1]["output"]
-        agent_id = re.search(r"[0-9a-f-]{36}", spawned)[0]
-        yield ToolCall("wait_agent", {"targets": [agent_id], "timeout_ms": 120_000}, "multi_agent_v1")
-
-
-class OpenCodeModel(Model):
-    def read(self, name):
-        return ToolCall("read", {"filePath": str(self.project / name)})
-
-    def delegate(self):
-        yield ToolCall("task", {"description": "Count", "prompt": SUB_TASK, "subagent_type": "general"})
-
-
-CLIENTS = {
-    "claude": ("WARMTURN_CLAUDE_CODE", agent_clients.claude_code, ClaudeCodeModel),
-    "codex": ("WARMTURN_CODEX", agent_clients.codex, CodexModel),
-    "opencode": ("WARMTURN_OPENCODE", agent_clients.opencode, OpenCodeModel),
-}
-
-
-def plant_orchard(project):
-    project.mkdir()
-    for name in FILES:
-        (project / name).write_text("".join(f"Row {row} has {name}.\n" for row in range(300)))
-    return project
 
 
 # The engines spell chat alike, and OpenCode is slow to start.
@@ -173,3 +98,11 @@ def test_a_client_that_is_refused_comes_back_and_names_its_sub_agents_parent(
     main, sub = dict(arrivals)
     assert arrivals[:2] == [(main, None)] * 2
     assert set(arrivals) == {(main, None), (sub, main)}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_clients_own_files_have_the_turns_that_the_worker_saw(client, tmp_path):
+    command = agent_clients.find_client(CLIENTS[client][0], client)
+    seen = session_files.record(client, command, tmp_path)
+    session_files.assert_has_turns_seen(load_trace(tmp_path), seen)

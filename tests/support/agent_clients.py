@@ -6,9 +6,11 @@ WARMTURN_CLAUDE_CODE, WARMTURN_CODEX and WARMTURN_OPENCODE name their commands. 
 import json
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
+from support.http import eventually
 from support.scripted import MODEL
 
 KEY = "made-up-key"
@@ -18,7 +20,7 @@ def find_client(variable, command):
     return os.environ.get(variable) or shutil.which(command) or pytest.skip(f"install {command}, or set {variable}")
 
 
-def claude_code(command, url, task, home):
+def claude_code(command, url, task, home, options=(), stop_when=None):
     environment = {
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_API_KEY": KEY,
@@ -28,12 +30,12 @@ def claude_code(command, url, task, home):
         "DISABLE_TELEMETRY": "1",
         "DISABLE_AUTOUPDATER": "1",
     }
-    return _run([command, "--print", task], home, environment)
+    return _run([command, "--print", *options, task], home, environment, stop_when)
 
 
-def codex(command, url, task, home):
+def codex(command, url, task, home, options=(), stop_when=None):
     settings = home / ".codex"
-    settings.mkdir()
+    settings.mkdir(exist_ok=True)
     (settings / "config.toml").write_text(f"""
         model = "{MODEL}"
         model_provider = "router"
@@ -46,14 +48,15 @@ def codex(command, url, task, home):
         env_key = "ROUTER_KEY"
         wire_api = "responses"
     """)
-    return _run([command, "exec", "--skip-git-repo-check", task], home, {"ROUTER_KEY": KEY})
+    return _run([command, "exec", "--skip-git-repo-check", *options, task], home, {"ROUTER_KEY": KEY}, stop_when)
 
 
-def opencode(command, url, task, home):
+def opencode(command, url, task, home, options=(), stop_when=None, context_tokens=None):
+    limit = {"limit": {"context": context_tokens, "output": 1000}} if context_tokens else {}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{url}/v1", "apiKey": KEY},
-        "models": {MODEL: {"name": MODEL}},
+        "models": {MODEL: {"name": MODEL} | limit},
     }
     settings = {"provider": {"router": provider}, "model": f"router/{MODEL}", "autoupdate": False, "share": "disabled"}
     environment = {
@@ -63,19 +66,28 @@ def opencode(command, url, task, home):
         "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
         "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
     }
-    return _run([command, "run", task], home, environment)
+    return _run([command, "run", *options, task], home, environment, stop_when)
 
 
-def _run(arguments, home, environment):
-    """In `home`'s folder `project`, with none of the caller's settings or keys."""
-    finished = subprocess.run(
+def _run(arguments, home, environment, stop_when):
+    """In `home`'s folder `project`, with none of the caller's settings or keys. At `stop_when` it gets Ctrl-C."""
+    with subprocess.Popen(
         arguments,
         cwd=home / "project",
         env={"PATH": os.environ["PATH"], "HOME": str(home)} | environment,
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=240,
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout
+        start_new_session=True,
+    ) as client:
+        try:
+            if stop_when:
+                eventually(stop_when, 240)
+                os.killpg(client.pid, signal.SIGINT)
+            printed, errors = client.communicate(timeout=240)
+        except BaseException:
+            os.killpg(client.pid, signal.SIGKILL)
+            raise
+    assert stop_when or client.returncode == 0, printed + errors
+    return printed

@@ -198,3 +198,41 @@ def with_few_hashes():
 def test_what_could_mean_two_things_is_refused(read, content, cause):
     with pytest.raises(UsageError, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize(("scope", "shared_tokens"), [("local", [0, 0, 192]), ("global", [0, 128, 192])])
+def test_block_ids_may_hold_across_sessions(read, scope, shared_tokens):
+    sessions = [[call_entry(0, [1, 2, 3])], [call_entry(0, [1, 2, 4]), call_entry(5, [1, 2, 4, 3])]]
+    trace = read(json_lines(*({"block_size": 64, "hash_id_scope": scope, "requests": each} for each in sessions)))
+    assert column(trace, "shared_tokens") == shared_tokens
+
+
+def test_vidurs_table(read):
+    trace = read("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,4808,10\n5e-05,3180.0,8\n4.314579,110,27\n")
+    assert (trace.origin.format, column(trace, "arrival_s")) == ("Vidur", [0, 0.00005, 4.314579])
+    assert (column(trace, "input_length"), column(trace, "output_length")) == ([4808, 3180, 110], [10, 8, 27])
+
+
+def copilot_call(second, prompt, cached=0, model="Model A"):
+    tokens = {"prompt": prompt, "completion": 50, "cached": cached}
+    return {
+        "timestamp": f"2026-06-01T00:00:{second:02}.1234567Z",
+        "duration_ms": 2000,
+        "model": model,
+        "tokens": tokens,
+    }
+
+
+def test_copilots_sessions(read):
+    first = [copilot_call(0, 1000), copilot_call(3, 300, model="tool-model"), copilot_call(6, 1200, 900)]
+    second = [copilot_call(20, None), copilot_call(30, 800, 500)]
+    trace = read(json_lines({"session_id": "s", "turns": [{"llm_calls": first}, {"llm_calls": second}]}))
+    assert (column(trace, "after"), column(trace, "think_s")) == ([None, "1", "1", "3"], [None, 1, 4, 22])
+    assert (column(trace, "shared_tokens"), column(trace, "turn")) == ([0, 0, 1000, 500], [1, 1, 2, 3])
+    assert trace.origin.skipped_rows == 1
+
+
+@pytest.mark.parametrize("seconds", ["1,200.125", "1.200,125", "1 200,125", "1.200125E+03"])
+def test_seconds_as_a_spreadsheet_shows_them(read, seconds):
+    trace = read(f"arrived_at;num_prefill_tokens;num_decode_tokens\n0;5;5\n{seconds};5;5")
+    assert column(trace, "arrival_s") == [0, 1200.125]

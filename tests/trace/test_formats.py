@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import tarfile
 
 import pytest
 from support.samples import AZURE, SAMPLES, bailian_row, json_lines, tracelab_row
@@ -74,6 +73,7 @@ def test_every_format_reads_the_same_gzipped_or_from_windows_and_survives_our_ow
         "17.11.2023 00:00:01;30;8\n",
         '"GeneratedTokens","TIMESTAMP","ContextTokens",\n10,11/16/23 11:59:58.5 PM,"4,808",\n'
         "8.0,11/17/23 12:00:01 AM,30,",
+        AZURE.replace("4808", "4.808E+03").replace(",30,", ",3e1,"),
         "\tTIMESTAMP\tContextTokens\tGeneratedTokens\n0\tNov 16, 2023 23:59:58.5\t4808\t10\n"
         "\tTIMESTAMP\tContextTokens\tGeneratedTokens\n1\t2023-11-17T01:00:01+01:00\t30\t8\n",
     ],
@@ -152,17 +152,18 @@ def test_a_parent_may_stand_after_its_child_and_a_loop_ends(read):
         (AZURE.replace("2023-11-16 23:59:58.5000000", "45246.99"), "line 2: `TIMESTAMP`"),
         (AZURE.replace("4808", "4,808"), "line 2: the row has 4 fields"),
         (AZURE.replace(",30,", ",3.5,"), "line 3: `ContextTokens` is '3.5'"),
+        (AZURE.replace(",30,", ",3.05E+01,"), "line 3: `ContextTokens` is '3.05E"),
         (AZURE.replace(",30,8", ",30"), "line 3: `GeneratedTokens` is ''"),
         (AZURE.replace("GeneratedTokens", "Other"), "line 1: .*`GeneratedTokens` column"),
         ('Timestamp,Request tokens,Response tokens\n"1,234",5,5', "line 2: .*decimals or thousands"),
         ("Timestamp;Request tokens;Response tokens\n995;5;5\n1.445;5;5", "line 3: .*decimals or thousands"),
         (AZURE.replace("2023-11-", "23/11/"), "or year first"),
         ('{"block_size": 64, "requests": [{"t": 0, "in": 200, "out": 1, "hash_ids": []}]}', "`hash_ids` does not have"),
-        ('{"block_size": 64, "requests": [], "hash_id_scope": "global"}', "hash_id_scope"),
-        (json_lines({"timestamp": 1, "body": {"model": "m"}}), "line 1: the request has no `messages`"),
+        ('{"block_size": 64, "requests": [], "hash_id_scope": "team"}', "hash_id_scope"),
+        (json_lines({"timestamp": 1, "body": {"model": "m"}}), "has no requests: its 1 rows"),
         (json_lines({"messages": ["hi"]}), "line 1: .*`timestamp`"),
         (json_lines({"some": "thing"}), "line 1: neither"),
-        pytest.param(gzip.compress(AZURE.encode())[:-9], "damaged gzip", id="cut gzip"),
+        pytest.param(gzip.compress(AZURE.encode())[:-9], "damaged compressed file", id="cut gzip"),
     ],
 )
 def test_a_bad_file_gets_one_line_with_its_line_and_field(read, content, cause):
@@ -253,12 +254,8 @@ def test_an_anthropic_log_matches_through_cache_marks_and_the_billing_line(read)
         ("azure/AzureLLMInferenceTrace_code.csv", (8819, None, 18_059_974, 245_896), None, None),
     ],
 )
-def test_public_traces_give_their_known_figures(real_traces, tmp_path, name, totals, reuse, follow_ups):
-    path = real_traces / name
-    if name.endswith(".tar.xz"):
-        with tarfile.open(path) as archive:
-            archive.extractall(path := tmp_path, filter="data")
-    found = profile_of(load_trace(path), 2048)
+def test_public_traces_give_their_known_figures(real_traces, name, totals, reuse, follow_ups):
+    found = profile_of(load_trace(real_traces / name), 2048)
     assert (found.requests, found.sessions, found.input_tokens, found.output_tokens) == totals
     assert found.ideal_reuse == pytest.approx(reuse, abs=5e-5)
     if follow_ups:

@@ -128,7 +128,11 @@ def test_a_failed_attempt_is_no_turn(read, failure):
     "other",
     [
         {"path": "/v1/models", "body": None},
+        {"method": "GET", "path": "/health", "timestamp": None},
         {"body": {"messages": []}},
+        {"body": {"model": "m"}},
+        {"body": {"messages": "no list"}},
+        {"body": '{"messages": [{"role": "us'},
         {"path": "/v1/messages/count_tokens?beta=true", "body": body(5)},
         {"body": body(5), "response": {"input_tokens": 500}},
         {"request": {"url": "http://localhost/v1/embeddings", "body": {"input": "text"}}},
@@ -175,3 +179,37 @@ def test_turns_whose_history_is_missing_share_nothing(read):
 def test_only_the_billing_line_of_a_system_prompt_is_dropped(read):
     row = {"timestamp": 1, "system": "x-anthropic-billing-header: 1\n" + "r" * 400, "messages": ["four"]}
     assert read(json_lines(row)).requests[0].input_length == 101
+
+
+def test_a_list_of_prompts_counts_as_one(read):
+    def row(prompt):
+        return json_lines({"timestamp": 1, "body": {"prompt": prompt}})
+
+    assert read(row(["word" * 50])) == read(row(["word" * 20, "word" * 30])) == read(row("word" * 50))
+    assert read(row([[7] * 50])) == read(row([7] * 50))
+
+
+@pytest.mark.parametrize(
+    ("clean", "written"),
+    [('"timestamp"', '"cost": NaN, "rate": -Infinity, "timestamp"'), ("0 0 0", "0 \\ud83d 0")],
+)
+def test_json_as_python_and_javascript_write_it(read, clean, written):
+    content = json_lines(answered(1, 1), answered(2, 2))
+    assert read(content.replace(clean, written)) == read(content)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(
+    "torn",
+    [b'{"timestamp": 3, "bo', b'{"body": {"messages": [{}', '{"body": "é'.encode()[:-1], b'ens": 10}}}', b"null"],
+)
+def test_a_torn_line_is_skipped_and_counted(read, torn, place):
+    lines = json_lines(answered(1, 1), answered(2, 2)).encode().splitlines()
+    trace = read(b"\n".join([*lines[:place], torn, *lines[place:]]))
+    assert (lengths(trace), trace.origin.skipped_rows) == ([(100, 10), (200, 10)], 1)
+
+
+def test_a_log_with_usage_and_no_text(read):
+    rows = [answered(turn, turn) | {"body": None, "session_id": "s"} for turn in (1, 2)]
+    trace = read(json_lines(*rows))
+    assert ([each.shared_tokens for each in trace.requests], trace.origin.sharing) == ([0, 100], "inferred")

@@ -1,4 +1,3 @@
-import io
 import itertools
 import json
 import statistics
@@ -11,10 +10,8 @@ from msgspec.structs import replace
 from support.traces import call_entry, session, trace_of
 
 from warmturn.common.errors import UsageError
-from warmturn.common.lines import Lines
 from warmturn.measure.prompts import IdPrompts, PromptTree
 from warmturn.trace.agents import make_agent_trace
-from warmturn.trace.formats.claude_code import read_document
 from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.model import Trace
@@ -49,13 +46,15 @@ def common_prefix(left, right):
     st.lists(st.tuples(st.text("ab", min_size=1, max_size=6), st.booleans()), min_size=1, max_size=10),
     st.sampled_from([1, 0.25]),
 )
-def test_any_two_prompts_share_what_they_did_after_sampling_and_scaling(prompts, scale):
+def test_any_two_prompts_share_what_they_did_after_sampling_and_scaling(tmp_path_factory, prompts, scale):
     ids = {}
     entries = [
         call_entry(index, [ids.setdefault(blocks[: end + 1], len(ids)) for end in range(len(blocks))], tail=0)
         for index, (blocks, _) in enumerate(prompts)
     ]
-    requests = read_document(Lines(io.BytesIO(json.dumps({"block_size": 64, "requests": entries}).encode())), "s")
+    path = tmp_path_factory.getbasetemp() / "shared.json"
+    path.write_text(json.dumps({"block_size": 64, "requests": entries}))
+    requests = load_trace(path).requests
     kept = {request.request_id: blocks for request, (blocks, keeps) in zip(requests, prompts, strict=True) if keeps}
     kept = kept or {requests[0].request_id: prompts[0][0]}
     independent = [replace(each, after=None) for each in requests]

@@ -16,6 +16,7 @@ _COMMANDS = {
     "fleets:print_launch": "Print every command of a fleet, shell-quoted, host by host.",
     "fleets:route": "Run the router alone, in front of running built-in, vLLM or SGLang workers.",
     "fleets:worker": "Run one built-in worker.",
+    "traces:convert_trace": "Write sessions, a log or any trace in our format, which holds no text.",
     "traces:sample_sessions": "Take whole sessions from a trace.",
     "traces:normalize_trace_lengths": "Keep a trace's timing and sessions, and fix its lengths.",
     "traces:make_small_append_trace": "Write sessions with a long first prompt and equal, short appends.",

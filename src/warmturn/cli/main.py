@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from typing import Any, NoReturn
@@ -45,7 +46,9 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(cause + _ADVICE.get(error.errno or 0, ""), EXIT_BAD_USAGE)
     except RunError as error:
         return _fail(str(error), EXIT_FAILED)
-    except MemoryError:
+    except MemoryError as error:
+        # What was built goes first, or there is no room to say so.
+        traceback.clear_frames(error.__traceback__)
         return _fail("out of memory: give it more, or a smaller trace or load", EXIT_FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", EXIT_INTERRUPTED)

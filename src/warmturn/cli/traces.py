@@ -22,6 +22,12 @@ def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Ver
     print_exhibits(profile(settings))
 
 
+def convert_trace(*, trace: _Source, output: _Output, verbose: groups.Verbose = False) -> None:
+    from warmturn.runs.traces import derive_trace
+
+    print(derive_trace(trace, output, lambda whole: whole))
+
+
 def sample_sessions(
     *,
     trace: _Source,

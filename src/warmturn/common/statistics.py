@@ -18,7 +18,7 @@ class Distribution(Struct, frozen=True):
 
 
 def distribution(values: Iterable[float | None]) -> Distribution | None:
-    measured = np.array([value for value in values if value is not None], float)
+    measured = np.fromiter((value for value in values if value is not None), float)
     if len(measured) == 0:
         return None
     return Distribution(

@@ -106,12 +106,15 @@ def _caveats(profile: Profile) -> list[str]:
             origin.sessions == "inferred"
         ),
         "The format records no sharing, so reuse cannot be told.": origin.sharing == "unknown",
+        "The files have no prompts' hashes. One that has grown is taken to extend its session's last.": (
+            origin.sharing == "inferred"
+        ),
         "Reuse comes from the provider's cache counter, and not from an ideal cache.": origin.sharing == "counted",
         "Lengths without a logged usage are estimates, at 4 bytes a token.": origin.has_estimated_lengths,
         f"{origin.missing_parents} requests name a parent that the file lacks. Each starts a session.": (
             origin.missing_parents > 0
         ),
-        f"{origin.skipped_rows} rows are no turns: failed, retried or logged twice, or asking for no answer.": (
+        f"{origin.skipped_rows} rows are no turns: failed, retried, torn or logged twice, or asking for no answer.": (
             origin.skipped_rows > 0
         ),
         f"In {profile.negative_append_share or 0:.1%} of follow-ups the prompt grew by less than the last answer.": (

@@ -28,7 +28,8 @@ PROFILE_FORMAT_VERSION = 1
 def save_trace(trace: Trace, output: Path) -> str:
     """Returns a line for the user."""
     write_trace(trace, output)
-    return f"Wrote {trace.session_count()} sessions with {len(trace.requests)} turns to {output}"
+    skipped = f". {trace.origin.skipped_rows} rows of the source were no turns" if trace.origin.skipped_rows else ""
+    return f"Wrote {trace.session_count()} sessions with {len(trace.requests)} turns to {output}{skipped}"
 
 
 def derive_trace(source: Path, output: Path, derive: Callable[[Trace], Trace]) -> str:

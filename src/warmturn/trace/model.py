@@ -5,27 +5,31 @@ prompt, and the rest is new. That describes the whole prefix tree in constant sp
 survives scaling.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+import numpy as np
 from msgspec import Meta, Struct
 
 # Ten times the longest prompt in any public trace.
 MAX_REQUEST_TOKENS = 10**7
 # Room for Unix time.
 MAX_SECONDS = 1e10
+NO_INDEX = -1
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 BlockTokens = Annotated[int, Meta(ge=1, le=2**20)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Identifier = Annotated[str, Meta(min_length=1, max_length=1024)]
-# How a trace knows its sharing: to the token, from ids of full blocks, from a provider's cache counter, or not at all.
-Sharing = Literal["exact", "blocks", "counted", "unknown"]
+# How a trace knows its sharing: to the token, from ids of full blocks, from how its sessions' prompts grow, from a
+# provider's cache counter, or not at all.
+Sharing = Literal["exact", "blocks", "inferred", "counted", "unknown"]
 
 
-class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     request_id: Identifier
     session_id: Identifier
     # From 1.
@@ -87,6 +91,14 @@ class Trace:
 
     def session_count(self) -> int:
         return len({request.session_id for request in self.requests})
+
+    def indices_of(self, link: Literal["after", "shares_with"]) -> "array[int]":
+        """For each request, the place in `requests` of the one that it names. It takes far less room than a dict."""
+        hashes = np.fromiter((hash(request.request_id) for request in self.requests), np.int64)
+        named = np.fromiter((hash(getattr(request, link)) for request in self.requests), np.int64)
+        order = np.argsort(hashes)
+        found = order[np.searchsorted(hashes, named, sorter=order).clip(max=len(order) - 1)]
+        return array("q", np.where(hashes[found] == named, found, NO_INDEX).tobytes())
 
     def follow_ups(self) -> list[tuple[Request, Request]]:
         """Each turn that has one before it in its own session, after that one."""

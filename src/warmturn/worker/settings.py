@@ -51,9 +51,10 @@ class ModelSettings:
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
             f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",
         )
-        for name in ("kv_cache_bytes", "host_cache_bytes"):
-            size = getattr(self, name)
-            require(size is None or parse_bytes(size) > 0, f"{flag_name(name)} must be above 0")
+        require(self.kv_cache_bytes is None or parse_bytes(self.kv_cache_bytes) > 0, "--kv-cache-bytes must be above 0")
+        if self.host_cache_bytes is not None and parse_bytes(self.host_cache_bytes) == 0:
+            # No tier has one spelling from here on.
+            object.__setattr__(self, "host_cache_bytes", None)
         require_positive(self, "link_gb_per_s", "speed_up")
         require(self.speed_up is None or self.engine == "timed", "--speed-up is for timed workers")
         if backends := _BACKENDS.get(self.engine):

@@ -10,6 +10,8 @@ from warmturn.common.chains import ATTACHMENT_TOKENS, CHAIN_PART_BYTES, TEXT_BYT
 from warmturn.trace.model import MAX_REQUEST_TOKENS
 from warmturn.wire.apis.content import Attachment, visible_content
 
+_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+
 
 class LoggedBody(Struct, kw_only=True):
     tools: Any = None
@@ -17,13 +19,18 @@ class LoggedBody(Struct, kw_only=True):
     instructions: Any = None
     messages: list[Any] | None = None
     input: str | list[Any] | None = None
-    prompt: str | list[Annotated[int, Meta(ge=0, lt=2**31)]] | None = None
+    # Completions takes a list of prompts too, which count as one.
+    prompt: str | list[_TokenId | str | list[_TokenId]] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     max_output_tokens: int | None = None
     # With either, the server has the history, and `input` is only what the turn adds.
     previous_response_id: str | None = None
     conversation: Any = None
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.content or self.previous_response_id)
 
     @property
     def content(self) -> list[Any]:
@@ -46,11 +53,9 @@ class HashedPrompt:
 
 
 def hashed_prompt(body: LoggedBody) -> HashedPrompt:
-    """The body has some `content`."""
     content = _parts(body.content)
     if isinstance(body.prompt, list) and body.prompt:
-        # At four bytes each, token ids need no estimate.
-        content = [(False, array("i", body.prompt).tobytes())]
+        content = [(False, b"".join(map(_bytes_of, body.prompt)) or b" ")]
     # In the order of chat templates.
     parts = _parts([body.tools, body.system, body.instructions]) + content or [(False, b" ")]
     # Each part fills whole blocks, so that a prompt's end is a block's end.
@@ -72,6 +77,13 @@ def hashed_prompt(body: LoggedBody) -> HashedPrompt:
         content_tokens=sum(_estimated_tokens(len(text)) for _, text in content),
         answer_tokens=answer_tokens,
     )
+
+
+def _bytes_of(piece: int | str | list[int]) -> bytes:
+    """At four bytes each, token ids need no estimate."""
+    if isinstance(piece, str):
+        return piece.encode()
+    return array("i", piece if isinstance(piece, list) else [piece]).tobytes()
 
 
 def _parts(values: list[Any]) -> list[tuple[bool, bytes]]:

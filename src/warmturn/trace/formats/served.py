@@ -19,7 +19,9 @@ def read(lines: Lines) -> Trace:
             require_version(row.format_version, FORMAT_VERSION)
     calls = in_arrival_order(calls)
     chain_sessions(calls)
-    origin = Origin("recorded by the router", "blocks", has_estimated_lengths=is_estimated)
+    origin = Origin(
+        "recorded by the router", "blocks", has_estimated_lengths=is_estimated, skipped_rows=lines.skipped_count
+    )
     return Trace(link(calls), has_common_clock=True, prefers_think_time=True, origin=origin)
 
 

@@ -1,12 +1,14 @@
 """Claude Code sessions as WEKA's kv-cache-tester and SemiAnalysis's AgentX publish them: a JSON object for each.
 
-Block ids restart in every session, and sessions share no clock. A sub-agent's times count from its own start in
-WEKA's files, and from the session's in AgentX's.
+Block ids restart in every session, unless their scope is global, and sessions share no clock. A sub-agent's times count
+from its own start in WEKA's files, and from the session's in AgentX's.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import pairwise
+from typing import Literal
 
 import msgspec
 
@@ -36,36 +38,53 @@ class _Entry(msgspec.Struct):
 class _Session(msgspec.Struct):
     requests: list[_Entry]
     block_size: BlockTokens
-    hash_id_scope: msgspec.Raw = msgspec.Raw(b'"local"')
+    hash_id_scope: Literal["local", "global"] | None = None
 
 
-def trace_of(requests: list[Request]) -> Trace:
-    return Trace(requests, has_common_clock=False, prefers_think_time=True, origin=Origin("Claude Code", "blocks"))
+class Sessions:
+    """Collects the sessions of any number of files."""
+
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+        self._names: set[str] = set()
+        # Of the sessions whose ids hold across sessions, by block size.
+        self._first_users: defaultdict[int, dict[int, Call]] = defaultdict(dict)
+
+    def read(self, lines: Lines, name: str) -> None:
+        for number, session in enumerate(lines.rows(_Session), 1):
+            self._add(session, f"{name}-{number}" if number > 1 else name)
+
+    def trace(self) -> Trace:
+        origin = Origin("Claude Code", "blocks")
+        return Trace(self._requests, has_common_clock=False, prefers_think_time=True, origin=origin)
+
+    def _add(self, session: _Session, name: str) -> None:
+        if name in self._names:
+            raise ValueError(f"another file is the session {name} too: remove one")
+        self._names.add(name)
+        reader = _SessionReader(session.block_size, _has_own_clocks(session.requests))
+        calls = in_arrival_order(reader.calls(session.requests, name, 0.0, None, "$"))
+        if session.hash_id_scope != "global":
+            self._requests += _link_alone(calls)
+            return
+        _chain_ids(calls)
+        self._requests += link(calls, first_users=self._first_users[session.block_size])
+        for call in calls:
+            call.keys = None
 
 
-def read_document(lines: Lines, name: str) -> list[Request]:
-    """One session, over any number of lines."""
-    return _requests(lines.document(_Session), name)
-
-
-def read_lines(lines: Lines, name: str) -> Trace:
-    """A session on each line."""
-    sessions = enumerate(lines.rows(_Session), 1)
-    return trace_of([each for n, session in sessions for each in _requests(session, f"{name}-{n}" if n > 1 else name)])
-
-
-def _requests(session: _Session, name: str) -> list[Request]:
-    if session.hash_id_scope != msgspec.Raw(b'"local"'):
-        raise ValueError('`hash_id_scope` must be "local": ids that hold across sessions are not read')
-    reader = _SessionReader(session.block_size, _has_own_clocks(session.requests))
-    calls = in_arrival_order(reader.calls(session.requests, name, 0.0, None, "$"))
+def _link_alone(calls: list[Call]) -> list[Request]:
     requests = link(calls)
     if _match_along_whole_paths(calls, requests):
         return requests
     # Each id stands for one block alone. Chaining every session's would take longer than reading it.
+    _chain_ids(calls)
+    return link(calls)
+
+
+def _chain_ids(calls: list[Call]) -> None:
     for call in calls:
         call.keys = chain_of_ids(_ids_of(call))
-    return link(calls)
 
 
 def _match_along_whole_paths(calls: Sequence[Call], requests: Sequence[Request]) -> bool:
