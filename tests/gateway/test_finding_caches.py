@@ -107,6 +107,16 @@ def test_a_gap_is_filled_from_the_replay_socket_and_garbage_is_passed_over(follo
     eventually(lambda: lost_tokens(router, "s") == 1000)
 
 
+def test_blocks_of_no_session_count_for_one_that_goes_on_from_them_and_copies_misplace_none(followed):
+    router, publisher = followed
+    publisher.publish("BlockStored", 11, 12, 13, 14, 15, 16, block_size=64)
+    # So vLLM's host tier tells of a copy.
+    publisher.publish("BlockStored", 15, block_size=0, medium="CPU")
+    publisher.publish("BlockStored", 21, parent_block_hash=15, block_size=64, session_id="s")
+    publisher.publish("BlockRemoved", 21, 16, 15, 14, 13)
+    eventually(lambda: lost_tokens(router, "s") == 4 * 64)
+
+
 def test_after_a_gap_that_cannot_be_filled_nothing_is_taken_for_certain(followed):
     router, publisher = followed
     publisher.publish("BlockRemoved", 3)

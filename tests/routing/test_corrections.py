@@ -57,7 +57,7 @@ def test_a_block_is_lost_only_when_every_tier_has_lost_it_and_old_history_is_no_
     index = KvEventIndex()
     index.store("s", None, [1, 2], 128, "GPU")
     index.store("s", None, [3, 4], 128, "GPU")
-    index.store(None, None, [3, 4], 128, "CPU")
+    index.copy([3, 4], "CPU")
     assert index.remove([1, 2, 3, 4], "GPU") == {}
     assert [index.remove([block], "CPU") for block in (4, 3)] == [{"s": 128}, {"s": 256}]
     assert index == KvEventIndex()
@@ -70,6 +70,16 @@ def test_a_prompt_that_branches_off_inside_a_stretch_is_counted_from_there():
     assert index.resident_tokens() == {"long": 1600, "sibling": 23 * 16}
     index.store("long", 19, [301], 16, "GPU")
     assert index.resident_tokens()["long"] == 20 * 16, "it was compacted"
+
+
+def test_a_conversation_that_goes_on_from_a_request_with_no_session_has_that_requests_blocks_too():
+    index = KvEventIndex()
+    assert index.store(None, None, range(1, 281), 1, "GPU") == {}
+    index.store("s", 274, range(301, 313), 1, "GPU")
+    assert index.resident_tokens() == {"s": 286}
+    assert index.remove(range(301, 313), "GPU") == {"s": 12}
+    index.remove(range(1, 281), "GPU")
+    assert index == KvEventIndex()
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(-30, 30)), max_size=30))
@@ -101,7 +111,7 @@ def test_a_host_tier_lengthens_the_routers_memory_and_a_device_is_preferred():
 def test_a_session_that_came_back_from_the_host_is_not_lost_when_the_device_evicts_it_again():
     index, blocks = KvEventIndex(), list(range(100))
     index.store("s", None, blocks, 16, "GPU")
-    index.store(None, None, blocks, 16, "CPU")
+    index.copy(blocks, "CPU")
     index.remove(blocks[13:], "GPU")
     index.store("s", 12, blocks[13:], 16, "GPU")
     assert index.remove(blocks, "GPU") == {}

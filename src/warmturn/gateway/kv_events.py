@@ -85,7 +85,10 @@ class EventFollower:
         if event.medium == Tier.DISK and self._router.workers.specs[self._worker].disk_capacity_tokens:
             return
         place = event.medium, event.group_idx or 0
-        if event.type == "BlockStored":
+        is_copy = event.session_id is None and event.medium not in (None, Tier.DEVICE)
+        if event.type == "BlockStored" and is_copy:
+            self._index.copy(event.block_hashes, place)
+        elif event.type == "BlockStored":
             losses = self._index.store(
                 event.session_id, event.parent_block_hash, event.block_hashes, event.block_size, place
             )

@@ -46,16 +46,22 @@ class KvEventIndex:
     def resident_tokens(self) -> dict[str, int]:
         return {conversation: chain.tip.end_token for conversation, chain in self._chains.items()}
 
-    def store(
-        self, conversation: str | None, parent: Hashable, hashes: Sequence[Hashable], block_tokens: int, place: Hashable
-    ) -> Losses:
+    def copy(self, hashes: Sequence[Hashable], place: Hashable) -> None:
+        """To another tier, whose events may not say where in a prompt its blocks stand."""
         for block in self._marks.keys() & hashes:
             mark = self._marks[block]
             mark.places = tuple({*mark.places, place})
-        if conversation is None or not hashes:
+
+    def store(
+        self, conversation: str | None, parent: Hashable, hashes: Sequence[Hashable], block_tokens: int, place: Hashable
+    ) -> Losses:
+        """Blocks of no conversation are marked too, since one may go on from them."""
+        self.copy(hashes, place)
+        if not hashes:
             return {}
         losses = self.clear() if len(self._marks) > _MAX_MARKS else {}
-        chain, above = self._chains.get(conversation), self._mark_at(parent, block_tokens)
+        chain = None if conversation is None else self._chains.get(conversation)
+        above = self._mark_at(parent, block_tokens)
         if above is None and parent is not None and chain and chain.tip.end_token < chain.stored_tokens:
             # It goes on from what is left of the stretch after its last mark.
             above = chain.tip
@@ -66,6 +72,8 @@ class KvEventIndex:
             *inner, last = hashes[start:end]
             end_token = first_token + (start + len(inner) + 1) * block_tokens
             above = self._marks.setdefault(last, _BlockMark(above, end_token, (place,), array("q", map(hash, inner))))
+        if conversation is None:
+            return losses
         assert above is not None
         self._end_chain(conversation)
         self._chains[conversation] = _Chain(above, above.end_token)

@@ -15,7 +15,7 @@ class Ranks(Struct, kw_only=True):
     """The part of `/server_info` that counts them."""
 
     dp_size: _RankCount = 1
-    # With attention data parallelism, `--dp-size` becomes this, and the above 1.
+    # `--attn-dp-size`. Before 1.0, `--dp-size` became this with `--enable-dp-attention`, and the above 1.
     attn_dp_size: _RankCount | None = None
 
     @property

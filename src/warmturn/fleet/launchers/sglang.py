@@ -33,6 +33,8 @@ _NO_DECODE_CACHE = re.compile(r"gemma.?4|mimo.?v2|deepseek.?v4|inkling", re.IGNO
 _SPREADING_FLAGS = (
     "--dp",
     "--data-parallel",
+    "--attn-dp",
+    "--attention-data-parallel",
     "--nnodes",
     "--dist-init",
     "--nccl-init",
