@@ -448,3 +448,12 @@ def test_a_port_picked_for_a_launch_goes_to_nobody_else_until_its_server_listens
 
 def test_a_host_tier_of_no_bytes_is_none(printed):
     assert printed(VLLM, "--host-cache-bytes 0") == printed(VLLM)
+
+
+@pytest.mark.parametrize("flag", ["--attn-dp-size=4", "--dp-size 4"])
+def test_each_of_sglangs_data_parallel_ranks_has_its_own_ports_for_kv_events(printed, flag):
+    fleet = printed(SGLANG, f"--direct-workers 2 --direct-tp-size 4 --kv-events --extra-server-args='{flag}'")
+    configs = [json.loads(fleet[name]["--kv-events-config"]) for name in ("direct-0", "direct-1")]
+    bases = [int(config[kind].rpartition(":")[2]) for config in configs for kind in ("endpoint", "replay_endpoint")]
+    assert bases == [8998, 9002, 9006, 9010]
+    assert fleet["direct-0"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] is None, "its groups cannot meet in one file"

@@ -47,7 +47,8 @@ def relaying(url, reports_hits=True):
 def vllm(host, completions=None, *, cache=None, config=None, card=None, ranks=1, routes=None, key=None):
     """`config` is None outside development mode, and otherwise changes parts of `vllm_config`."""
     counts = Counts()
-    labels = {"block_size": 16, "cache_dtype": "auto", "num_gpu_blocks": CAPACITY_TOKENS // 16} | (cache or {})
+    # Each rank's line has the blocks of them all.
+    labels = {"block_size": 16, "cache_dtype": "auto", "num_gpu_blocks": ranks * CAPACITY_TOKENS // 16} | (cache or {})
     spelt = ",".join(f'{name}="{value}"' for name, value in labels.items())
 
     async def metrics(request):

@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from warmturn.common.errors import flag_name
@@ -80,6 +81,12 @@ def options(**values: object) -> list[str]:
             # Apart, a value that starts with a dash would be read as a flag.
             words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
     return words
+
+
+def last_value(arguments: list[str], *spellings: str) -> str | None:
+    words = [part for word in arguments for part in word.split("=", 1)]
+    values = [value for name, value in pairwise(words) if name in spellings]
+    return values[-1] if values else None
 
 
 def flags_of(*groups: Any) -> list[str]:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from warmturn.cost.dtypes import element_bytes_of
 from warmturn.cost.quantization import kv_cache_dtype_in
 from warmturn.cost.shapes import find_config, kv_elements_per_token
 from warmturn.fleet.keys import split_keys
-from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, Environment, options
+from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, Environment, last_value, options
 from warmturn.fleet.launchers.listeners import interface_variables, ip_address_of, mooncake_variables
 from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
@@ -161,8 +160,8 @@ def _cache_tokens(fleet: Fleet, seat: Seat, config: dict[str, Any] | None) -> in
             "not known here. Pass --max-total-tokens in --extra-server-args"
         )
     arguments = seat.host.extra_arguments(seat.role)
-    dtype = _last_value(arguments, "--dtype") or model.dtype
-    kv_flag = _last_value(arguments, "--kv-cache-dtype") or fleet.engine.kv_cache_dtype
+    dtype = last_value(arguments, "--dtype") or model.dtype
+    kv_flag = last_value(arguments, "--kv-cache-dtype") or fleet.engine.kv_cache_dtype
     kv_dtype = kv_cache_dtype_in(config, kv_flag, "sglang")
     if kv_dtype == "auto":
         kv_dtype = "float32" if dtype in ("float", "float32") else "bfloat16"
@@ -173,12 +172,6 @@ def _cache_tokens(fleet: Fleet, seat: Seat, config: dict[str, Any] | None) -> in
             "known here. Pass --max-total-tokens in --extra-server-args"
         )
     return max(1, parse_bytes(model.kv_cache_bytes) // (elements * element_bytes))
-
-
-def _last_value(arguments: list[str], flag: str) -> str | None:
-    words = [part for word in arguments for part in word.split("=", 1)]
-    values = [value for name, value in pairwise(words) if name == flag]
-    return values[-1] if values else None
 
 
 def _host_gigabytes(fleet: Fleet, seat: Seat) -> int | None:
