@@ -23,6 +23,8 @@ from warmturn.cost.steps import decode_seconds
 from warmturn.probes import idleness, timings
 
 KV_BYTES = 147_456
+DRAFTS = 'vllm:spec_decode_num_drafts_total{engine="0"}'
+DRAFTS_AT_A_POSITION = 'vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="0"}'
 DESCRIBING = ("--tp-size", 2, "--max-step-tokens", 512, "--dtype", "bfloat16")
 
 
@@ -150,6 +152,8 @@ def vllm_with(part, **fields):
         (vllm_with("parallel_config", pipeline_parallel_size=2), (), "pipeline parallelism"),
         (vllm_with("parallel_config", enable_expert_parallel=True), (), "expert parallelism"),
         (vllm_with("speculative_config", method="ngram"), (), "speculative decoding"),
+        (lambda host: vllm(host, line=f"{DRAFTS} 5"), DESCRIBING, "speculative decoding"),
+        (lambda host: vllm(host, line=f"{DRAFTS_AT_A_POSITION} 0"), DESCRIBING, "speculative decoding"),
         (lambda host: sglang(host, speculative_algorithm="EAGLE"), (), "speculative decoding"),
         (lambda host: sglang(host, disaggregation_mode="prefill"), (), "--disaggregation-mode prefill"),
         (lambda host: vllm(host, config={}, cache={"cache_dtype": "nvfp4"}), (), "--kv-cache-dtype nvfp4"),
@@ -170,6 +174,11 @@ def vllm_with(part, **fields):
 )
 def test_what_would_be_a_guess_is_refused_with_its_mend(host, refusal, start, flags, cause):
     assert cause in refusal(start(host), *flags)
+
+
+def test_vllms_rust_front_end_is_calibrated_although_it_always_has_a_count_of_drafts(host):
+    server = vllm(host, config={}, card={"owned_by": "vllm-frontend-rs"}, line=f"{DRAFTS} 0")
+    assert profile_of(server).engine == "vllm"
 
 
 def test_an_older_sglang_shows_its_traffic_in_its_metrics(host, refusal):

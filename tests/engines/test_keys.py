@@ -62,6 +62,8 @@ def test_a_worker_demands_its_own_key_on_all_but_health_and_metrics(fleet, port)
     assert call(f"{url}/v1/models", None, bearer(fleet.worker_key)).status == 200
     assert call(f"{url}/tokenize", {"prompt": "x"}, bearer(fleet.worker_key)).status == 200
     assert [call(url + path).status for path in ("/health", "/metrics")] == [200, 200]
+    if fleet.kind != "sglang":
+        assert call(f"{url}/health_generate").status == 401, "it runs the model"
 
 
 def test_no_key_is_on_a_command_line_in_a_log_or_in_the_wrong_process(fleet):

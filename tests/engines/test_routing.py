@@ -146,6 +146,12 @@ def test_a_worker_says_how_it_stands(host, pair):
 
 def test_events_tell_a_new_router_where_a_session_is_and_then_that_it_is_gone(host, pair):
     earlier = host.router([pair.prefill], [pair.decode], threshold=200, **pair.options)
+    if pair.kind == "sglang":
+        # On this route it drops the session, so the opening's blocks are nobody's.
+        messages = [{"role": "user", "content": "Hi."}]
+        ask(
+            earlier.url, "/v1/messages", "other", system="You know about moths. " * 100, messages=messages, max_tokens=2
+        )
     tokens = next(converse(earlier.url, "moths", sentences=100)).usage.prompt_tokens
     earlier.stop()
     router = host.router([pair.prefill], [pair.decode], threshold=200, **pair.options)

@@ -44,8 +44,11 @@ def relaying(url, reports_hits=True):
     return answer
 
 
-def vllm(host, completions=None, *, cache=None, config=None, card=None, ranks=1, routes=None, key=None):
-    """`config` is None outside development mode, and otherwise changes parts of `vllm_config`."""
+def vllm(host, completions=None, *, cache=None, config=None, card=None, ranks=1, line="", routes=None, key=None):
+    """`config` is None outside development mode, and otherwise changes parts of `vllm_config`.
+
+    `line` is added to its metrics.
+    """
     counts = Counts()
     # Each rank's line has the blocks of them all.
     labels = {"block_size": 16, "cache_dtype": "auto", "num_gpu_blocks": ranks * CAPACITY_TOKENS // 16} | (cache or {})
@@ -58,6 +61,7 @@ def vllm(host, completions=None, *, cache=None, config=None, card=None, ranks=1,
             'vllm:num_requests_waiting{engine="0"} 0',
             f'vllm:prompt_tokens_total{{engine="0"}} {counts.prompt_tokens}',
             f'vllm:prompt_tokens_by_source_total{{source="external_kv_transfer"}} {counts.pulled_tokens}',
+            line,
         ]
         return web.Response(text="\n".join(lines))
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from warmturn.common.errors import UsageError
 from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
-from warmturn.wire.prometheus import count_in, vllm_capacity_tokens
+from warmturn.wire.prometheus import MetricsPage, count_in, vllm_capacity_tokens
 
 _SPECULATION = "speculative decoding"
 
@@ -82,7 +82,7 @@ class VllmInspector(Inspector):
             block_tokens=count_in(cache, "block_size"),
         )
         dp_size = len(caches)
-        unmodelled = [_SPECULATION] if metrics.samples("vllm:spec_decode_num_drafts_total") else []
+        unmodelled = [_SPECULATION] if _speculates(metrics) else []
         info = await self._document("/server_info?config_format=json", _VllmInfo)
         if info and isinstance(config := info.vllm_config, _VllmConfig):
             facts = _with_config(facts, config, info.system_env)
@@ -105,6 +105,12 @@ class VllmInspector(Inspector):
             f"{self._url}/metrics does not describe {subject}: start vLLM without --disable-log-stats, "
             "and name the worker itself, not a router or a proxy"
         )
+
+
+def _speculates(metrics: MetricsPage) -> bool:
+    """Without speculation the Rust front end still has a count of drafts, at 0, but none by position."""
+    has_positions = bool(metrics.samples("vllm:spec_decode_num_accepted_tokens_per_pos_total"))
+    return has_positions or bool(metrics.total("vllm:spec_decode_num_drafts_total"))
 
 
 def _with_config(facts: WorkerFacts, config: _VllmConfig, system: _SystemEnv) -> WorkerFacts:
