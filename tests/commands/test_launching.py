@@ -457,3 +457,9 @@ def test_each_of_sglangs_data_parallel_ranks_has_its_own_ports_for_kv_events(pri
     bases = [int(config[kind].rpartition(":")[2]) for config in configs for kind in ("endpoint", "replay_endpoint")]
     assert bases == [8998, 9002, 9006, 9010]
     assert fleet["direct-0"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] is None, "its groups cannot meet in one file"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are cores given out")
+def test_on_a_cpu_each_of_sglangs_replicas_gets_cores_for_its_ranks(printed):
+    fleet = printed(SGLANG, "--device cpu --direct-workers 1 --direct-tp-size 2 --extra-server-args='--dp-size 3'")
+    assert len(fleet["direct-0"]["SGLANG_CPU_OMP_THREADS_BIND"].split("|")) == 6

@@ -1,7 +1,6 @@
 """Which workers a fleet has under a mechanism, and where each listens."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from itertools import count, islice, repeat
 from warmturn.common.errors import given_or, require
 from warmturn.common.network import free_port, is_this_machine, listen, reachable_host, url_of
 from warmturn.fleet.gpus import assign_gpus
-from warmturn.fleet.launchers.command import last_value
+from warmturn.fleet.launchers.command import size_given
 from warmturn.fleet.model import Fleet, roles_on
 from warmturn.fleet.settings import FleetSettings
 from warmturn.gateway.settings import USUAL_PORT, GatewaySettings
@@ -21,7 +20,8 @@ from warmturn.routing.model import Role
 _BOOTSTRAP_PORT_BASE = 8998
 _PORT_BASES = {Role.PREFILL: 30000, Role.DECODE: 31000, Role.DIRECT: 32000}
 # SGLang's two kinds of data parallelism, in each spelling.
-_RANK_FLAGS = (("--dp-size", "--dp", "--data-parallel-size"), ("--attn-dp-size", "--attention-data-parallel-size"))
+SGLANG_DP_FLAGS = ("--dp-size", "--dp", "--data-parallel-size")
+_SGLANG_ATTENTION_DP_FLAGS = ("--attn-dp-size", "--attention-data-parallel-size")
 
 # From a host and a port to the port to use there. 0 asks for any.
 _Claim = Callable[[str, int], int]
@@ -153,9 +153,8 @@ def _lay_out(
 
 
 def _event_ports(side: Iterator[int], arguments: list[str]) -> tuple[int, int]:
-    """Each data-parallel rank adds its number to both. A count that is no number is left for SGLang to refuse."""
-    sizes = [last_value(arguments, *spellings) or "" for spellings in _RANK_FLAGS]
-    rank_count = max((int(size) for size in sizes if re.fullmatch(r"[1-9][0-9]{0,2}", size)), default=1)
+    """Each data-parallel rank adds its number to both."""
+    rank_count = max(size_given(arguments, SGLANG_DP_FLAGS), size_given(arguments, _SGLANG_ATTENTION_DP_FLAGS))
     ports = list(islice(side, 2 * rank_count))
     return ports[0], ports[rank_count]
 

@@ -89,6 +89,12 @@ def last_value(arguments: list[str], *spellings: str) -> str | None:
     return values[-1] if values else None
 
 
+def size_given(arguments: list[str], spellings: tuple[str, ...]) -> int:
+    """Of a kind of parallelism. One that is no sensible number is left for the engine to refuse."""
+    size = last_value(arguments, *spellings) or ""
+    return int(size) if re.fullmatch(r"[1-9][0-9]{0,2}", size) else 1
+
+
 def flags_of(*groups: Any) -> list[str]:
     """What gives a process of ours these settings, and our own verbosity."""
     words = options(verbose=logging.getLogger("warmturn").isEnabledFor(logging.DEBUG))
