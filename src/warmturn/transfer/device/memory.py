@@ -104,8 +104,7 @@ class _PinnedTier(HostMemory):
         require_host_memory(layout)
         super().__init__(layout)
         self._streams = streams
-        with streams.take() as side:
-            side.stream.synchronize()
+        with streams.take():
             for address, region in zip(self.addresses, self.regions, strict=True):
                 driver.pin(address, len(region))
                 weakref.finalize(self, driver.unpin, address).atexit = False
@@ -121,15 +120,12 @@ class _CudaIpc:
         self._memory = memory
 
     def handle(self) -> bytes | None:
-        with self._memory.streams.take() as side:
-            # Any runtime call gives this thread the context that the driver needs.
-            side.stream.synchronize()
+        with self._memory.streams.take():
             handles = list(map(export_allocation, self._memory.addresses))
         return msgspec.msgpack.encode(handles) if all(handles) else None
 
     def attach(self, peer: RankCard, terms: Terms) -> Mapped | None:
         regions = zip(handle_in(peer, self.name, list[CudaIpcHandle]), peer.layout.region_bytes, strict=True)
-        with self._memory.streams.take() as side:
-            side.stream.synchronize()
+        with self._memory.streams.take():
             mapped = [each for handle, size in regions if (each := map_allocation(handle, size))]
         return Mapped(mapped) if len(mapped) == len(peer.layout.region_bytes) else None

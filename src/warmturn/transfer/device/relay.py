@@ -46,7 +46,6 @@ class RelaySender:
     def handle(self) -> bytes | None:
         with self._streams.take() as side:
             self._slots = torch.empty((2, self._slot_bytes), dtype=torch.uint8, device=side.stream.device)
-            side.stream.synchronize()
             exported = export_allocation(self._slots.data_ptr())
         return msgspec.msgpack.encode(exported) if exported else None
 
@@ -88,8 +87,7 @@ class RelayReader:
 
     def attach(self, peer: RankCard, terms: Terms) -> Link | None:
         slot_bytes = _slot_bytes(peer.layout)
-        with self._streams.take() as side:
-            side.stream.synchronize()
+        with self._streams.take():
             slots = map_allocation(handle_in(peer, self.name, CudaIpcHandle), 2 * slot_bytes)
         if slots is None:
             return None

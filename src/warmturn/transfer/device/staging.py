@@ -29,6 +29,8 @@ class SideStreams:
         except IndexError:
             side = SideStream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(side.stream):
+            # Calls to the driver need a context, which a new thread gets only with its first call to the runtime.
+            side.stream.synchronize()
             try:
                 yield side
             finally:
