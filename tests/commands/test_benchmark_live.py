@@ -8,9 +8,10 @@ from support.processes import run
 from support.traces import session, trace_file
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.estimate import Precision, estimate_step_times
-from warmturn.cost.hardware import bundled_hardware, cpu
-from warmturn.cost.shapes import find_config, shape_of
+from warmturn.cost.cards import bundled_cards
+from warmturn.cost.configs import find_config
+from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.hardware import achieved, cpu
 from warmturn.measure.settings import LoadSettings
 from warmturn.routing.config import Mechanism
 from warmturn.runs.fitting import fit
@@ -144,8 +145,8 @@ def test_a_worker_that_crashes_at_start_shows_its_logs_tail(tmp_path):
 
 
 def profile_of(model, hardware):
-    shape = shape_of(find_config(model), model)
-    return shape.max_position_embeddings, estimate_step_times(shape, hardware, Precision())
+    estimate = Estimate.of(find_config(model), model, hardware, Server())
+    return estimate.model.context_tokens, estimate.step_times()
 
 
 def test_scales_follow_the_hardware_and_the_context_unless_given():
@@ -153,7 +154,10 @@ def test_scales_follow_the_hardware_and_the_context_unless_given():
     longest = max(request.input_length + request.output_length for request in sample.requests)
     (started, slow), (_, fast) = (
         fit(sample, LoadSettings(), *profile, worker_count=2)
-        for profile in (profile_of(DEFAULT_MODEL, cpu(1)), profile_of("Qwen/Qwen3-8B", bundled_hardware()["h100"]))
+        for profile in (
+            profile_of(DEFAULT_MODEL, cpu(1)),
+            profile_of("Qwen/Qwen3-8B", achieved(bundled_cards()["h100"])),
+        )
     )
     assert slow.length_scale < fast.length_scale <= 40960 / longest
     assert slow.time_scale > 1

@@ -16,9 +16,9 @@ from support.mocks import fixed
 from support.processes import succeed
 
 from warmturn.cli.main import run
+from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import DataTypes
 from warmturn.cost.lookup import load_calibration, types_of
-from warmturn.cost.shapes import find_config
 from warmturn.cost.steps import decode_seconds
 from warmturn.probes import idleness, timings
 
@@ -335,7 +335,7 @@ def test_only_a_worker_that_asks_gets_a_key_and_then_the_workers(host, refusal, 
 
 
 def test_published_calibrations_of_the_first_release_hold_for_16_bits():
-    folder = os.environ.get("WARMTURN_CALIBRATIONS") or pytest.skip("set WARMTURN_CALIBRATIONS to a folder of them")
+    folder = os.environ.get("WARMTURN_MEASURED") or pytest.skip("set WARMTURN_CALIBRATIONS to a folder of them")
     files = list(Path(folder).glob("*.json"))
     assert files
     for file in files:

@@ -20,7 +20,7 @@ from warmturn.cli.commands import app
 from warmturn.cli.main import run
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port, listen, port_of
-from warmturn.cost.shapes import find_config
+from warmturn.cost.configs import find_config
 from warmturn.fleet.commands import launchable
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.model import Fleet

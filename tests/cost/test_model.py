@@ -5,28 +5,20 @@ import msgspec
 import pytest
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.dtypes import DataTypes, Precision
+from warmturn.cost.configs import find_config
+from warmturn.cost.dtypes import DataTypes
+from warmturn.cost.estimate import Server
 from warmturn.cost.fit import cross_validate, fit_step_times, predict_s
 from warmturn.cost.lookup import find_profile, find_timed_profile, load_calibration, types_of
 from warmturn.cost.profile import Point
-from warmturn.cost.shapes import find_config, shape_of
 from warmturn.cost.steps import decode_seconds, prefill_seconds, step_seconds
 
 DENSE, EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-Coder-30B-A3B-Instruct"
 HYBRID, LATENT = "Qwen/Qwen3.5-0.8B", "deepseek-ai/DeepSeek-V3"
 
 
-def profile_of(model, tp_size=1, hardware="h200", **precision):
-    return find_profile(hardware, model, Precision(**precision), tp_size, None)
-
-
-@pytest.mark.parametrize(
-    ("model", "billions", "kv_kib"), [(DENSE, 8.2, 144), (EXPERTS, 30.5, 96), (LATENT, 671, 68.625)]
-)
-def test_weights_and_kv_are_the_published_sizes(model, billions, kv_kib):
-    shape = shape_of(find_config(model), model)
-    assert shape.layer_parameters + 2 * shape.embedding_parameters == pytest.approx(billions * 1e9, rel=0.01)
-    assert 2 * shape.kv_elements_per_token == kv_kib * 1024
+def profile_of(model, tp_size=1, hardware="h200", **types):
+    return find_profile(hardware, model, Server(types=DataTypes(**types), tp_size=tp_size))
 
 
 def test_a_hybrid_model_keeps_little_kv_and_a_state():
@@ -49,11 +41,15 @@ def test_a_jump_over_decode_steps_takes_as_long_as_the_steps():
 
 
 def test_eight_bits_are_faster_and_leave_more_room():
-    usual, weights, kv = profile_of(DENSE), profile_of(DENSE, weights=1), profile_of(DENSE, kv=1)
+    usual, weights, kv = (
+        profile_of(DENSE),
+        profile_of(DENSE, quantization="fp8"),
+        profile_of(DENSE, kv_cache_dtype="fp8"),
+    )
     assert weights.step_times.weights_s < 0.6 * usual.step_times.weights_s
     assert weights.cache_bytes > usual.cache_bytes + 6e9
     assert 2 * kv.kv_bytes_per_token == usual.kv_bytes_per_token
-    assert 2 * kv.step_times.per_context_token_s == pytest.approx(usual.step_times.per_context_token_s)
+    assert 0.5 < kv.step_times.per_context_token_s / usual.step_times.per_context_token_s < 0.75
 
 
 def test_ranks_speed_a_step_by_less_than_their_count_and_copy_kv_past_its_heads():
@@ -66,9 +62,8 @@ def test_ranks_speed_a_step_by_less_than_their_count_and_copy_kv_past_its_heads(
 @pytest.mark.parametrize(
     ("changes", "tp_size", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "quantised by awq"),
-        ({"use_sliding_window": True}, 1, "sliding-window attention"),
-        ({"model_type": "gemma3"}, 1, "model_type is 'gemma3'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, 1, "quantised by gptq"),
+        ({"is_encoder_decoder": True}, 1, "a model with an encoder"),
         ({"num_hidden_layers": 900}, 1, "do not fit on 1 H200"),
         ({}, 3, "cannot be split among 3 ranks"),
     ],
@@ -77,21 +72,6 @@ def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, changes, tp_size, 
     (tmp_path / "config.json").write_text(json.dumps(find_config(DENSE) | changes))
     with pytest.raises(UsageError, match=cause):
         profile_of(str(tmp_path), tp_size)
-
-
-@pytest.mark.parametrize(
-    ("quantised", "multiplied_bytes"),
-    [
-        ({"quant_method": "fp8"}, 1),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 2),
-        ({"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {"num_bits": 8}}}}, 2),
-    ],
-)
-def test_a_checkpoint_in_eight_bits_is_recognised(tmp_path, quantised, multiplied_bytes):
-    (tmp_path / "config.json").write_text(json.dumps(find_config(DENSE) | {"quantization_config": quantised}))
-    step_times = profile_of(str(tmp_path)).step_times
-    assert step_times.weights_s == profile_of(DENSE, weights=1).step_times.weights_s
-    assert step_times.per_token_s == profile_of(DENSE, weights=multiplied_bytes).step_times.per_token_s
 
 
 def test_a_fit_finds_another_device_and_its_error_is_of_points_left_out():
@@ -131,7 +111,7 @@ def test_a_turns_floor_comes_from_requests_beside_decodes_and_not_from_lone_ones
 
 
 def calibration_in(folder, types, is_named=True):
-    profile = find_profile("h200", DENSE, types.precision, 1, None)
+    profile = find_profile("h200", DENSE, Server(types=types))
     path = folder / "calibration.json"
     path.write_bytes(msgspec.json.encode(msgspec.structs.replace(profile, types=types if is_named else None)))
     return str(path)
@@ -142,10 +122,11 @@ def calibration_in(folder, types, is_named=True):
 def test_a_calibration_holds_only_for_its_types_whether_or_not_it_names_them(tmp_path, types, is_named):
     file = calibration_in(tmp_path, types, is_named)
     assert types_of(load_calibration(file)) == types
-    assert find_profile(file, DENSE, types.precision, 1, None).kv_bytes_per_token == 72 * 1024 * types.precision.kv
-    for other in {Precision(), Precision(kv=1), Precision(weights=1), Precision(4, 4, 4)} - {types.precision}:
+    assert find_profile(file, DENSE, Server(types=types)).kv_bytes_per_token == 72 * 1024 * types.precision.kv
+    others = {DataTypes(), DataTypes(kv_cache_dtype="fp8"), DataTypes(quantization="fp8"), DataTypes(dtype="float32")}
+    for other in others - {types}:
         with pytest.raises(UsageError, match="holds only for the data types that it measured"):
-            find_profile(file, DENSE, other, 1, None)
+            find_profile(file, DENSE, Server(types=other))
 
 
 def test_a_timed_worker_takes_a_calibrations_type_or_refuses_it(tmp_path):

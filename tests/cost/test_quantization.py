@@ -5,10 +5,13 @@ import json
 import pytest
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.dtypes import Precision
+from warmturn.cost.cards import bundled_cards
+from warmturn.cost.configs import find_config
+from warmturn.cost.dtypes import DataTypes
+from warmturn.cost.estimate import Server
+from warmturn.cost.hardware import achieved
 from warmturn.cost.lookup import find_profile
-from warmturn.cost.quantization import kv_cache_dtype_in, weight_bytes_in
-from warmturn.cost.shapes import find_config
+from warmturn.cost.quantization import kv_cache_dtype_in
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -63,7 +66,7 @@ def checkpoint(tmp_path):
 
 
 def on_one_h200(model_path):
-    return find_profile("h200", model_path, Precision(), 1, None)
+    return find_profile("h200", model_path, Server())
 
 
 @pytest.mark.parametrize(
@@ -88,28 +91,41 @@ def on_one_h200(model_path):
 )
 def test_llama_70b_in_eight_bits_fits_one_h200(checkpoint, files):
     folder = checkpoint(files)
-    expected = find_profile("h200", folder, Precision(weights=1), 1, None)
+    expected = find_profile("h200", folder, Server(types=DataTypes(quantization="fp8")))
     assert on_one_h200(folder).cache_bytes == expected.cache_bytes > 40e9
     assert on_one_h200(f"{folder}/config.json").step_times == expected.step_times
+
+
+def weight_gb(folder):
+    return (4 * 150e9 * 0.85 - find_profile("h200", folder, Server(tp_size=4)).cache_bytes) / 1e9
+
+
+# Of Llama 70B's 70.55 billion parameters, 2.1 are embeddings, 12.08 attention and 56.37 MLPs.
+@pytest.mark.parametrize(
+    ("files", "gb"),
+    [
+        (modelopt("NVFP4", "FP8"), 42.7),
+        (modelopt("W4A8_AWQ"), 40.6),
+        (declared(compressed(4)), 40.6),
+        (declared({"quant_method": "awq", "bits": 4, "kv_cache_scheme": FP8_SCHEME}), 40.6),
+        (in_config(quantization={"group_size": 64, "bits": 4}), 40.6),
+        ({"quantize_config.json": {"bits": 4, "quant_method": "gptq"}}, 40.6),
+        ({"quant_config.json": {"w_bit": 4, "q_group_size": 128}}, 40.6),
+        (ascend("W4A8_DYNAMIC"), 40.6),
+        (declared(FP8 | {"modules_to_not_convert": ["re:.*self_attn.*"]}), 84.7),
+        (declared(compressed(kv_cache_scheme=FP8_SCHEME)), 141.1),
+    ],
+)
+def test_four_bits_and_layers_left_wide_are_weighed(checkpoint, files, gb):
+    assert weight_gb(checkpoint(files)) == pytest.approx(gb, abs=0.1)
 
 
 @pytest.mark.parametrize(
     ("files", "method"),
     [
-        (modelopt("NVFP4", "FP8"), "NVFP4"),
-        (modelopt("W4A8_AWQ"), "W4A8_AWQ"),
         (modelopt("MIXED_PRECISION"), "MIXED_PRECISION"),
         (modelopt("NVFP4") | declared(FP8), "fp8 and NVFP4"),
-        (declared(compressed(4)), "compressed-tensors"),
-        (declared(compressed(4, 8)), "compressed-tensors in several widths"),
-        (declared({"quant_method": "awq", "kv_cache_scheme": FP8_SCHEME}), "awq"),
-        (declared(FP8 | {"modules_to_not_convert": ["re:.*self_attn.*"]}), "fp8 in only a part"),
-        (declared(FP8 | {"ignored_layers": [f"layers.{n}.mlp.down_proj" for n in range(40)]}), "fp8 in only a part"),
-        (in_config(quantization_config=FP8, expert_dtype="fp4"), "fp8 in several widths"),
-        (in_config(quantization={"group_size": 64, "bits": 4}), "an unnamed method"),
-        ({"quantize_config.json": {"bits": 4, "quant_method": "gptq"}}, "gptq"),
-        ({"quant_config.json": {"w_bit": 4, "q_group_size": 128}}, "an unnamed method"),
-        (ascend("W4A8_DYNAMIC"), "W4A8_DYNAMIC"),
+        ({"quantize_config.json": {"bits": 3, "quant_method": "gptq"}}, "gptq"),
         ({"model.safetensors": shard(F8_E4M3=900, BF16=100)}, "a method that no file names, .*F8_E4M3"),
         ({"a.safetensors": shard(F16=100), "b.safetensors": shard(I32=900)}, "a method that no file names, .*I32"),
         ({"llama-Q4_K_M.gguf": b"GGUF"}, "a method that no file names, .*Q4_K_M"),
@@ -144,33 +160,29 @@ def quark(**activations):
 
 
 @pytest.mark.parametrize(
-    ("files", "speed"),
+    ("files", "multiplied_bits"),
     [
-        (declared(FP8), 1.6),
-        (declared({"quant_method": "fbgemm_fp8"}), 1.6),
-        (declared(compressed(8)), 1.6),
-        (declared(quark(input_tensors={"dtype": "fp8_e4m3"})), 1.6),
-        (modelopt("W8A8_SQ_PER_CHANNEL"), 1.6),
-        (ascend("W8A8_DYNAMIC"), 1.6),
-        (declared({"quant_method": "gptq", "bits": 8}), 1),
-        (declared({"quant_method": "bitsandbytes", "load_in_8bit": True}), 1),
-        (declared(compressed(config_groups={"all": {"weights": FP8_SCHEME, "input_activations": None}})), 1),
-        (declared(quark(input_tensors=None)), 1),
-        (modelopt("W8A16"), 1),
-        (modelopt("FP8_PB_WO"), 1),
+        (declared(FP8), 8),
+        (declared({"quant_method": "fbgemm_fp8"}), 8),
+        (declared(compressed(8)), 8),
+        (declared(quark(input_tensors={"dtype": "fp8_e4m3"})), 8),
+        (modelopt("W8A8_SQ_PER_CHANNEL"), 8),
+        (ascend("W8A8_DYNAMIC"), 8),
+        (declared({"quant_method": "gptq", "bits": 8}), 16),
+        (declared({"quant_method": "bitsandbytes", "load_in_8bit": True}), 16),
+        (declared(compressed(config_groups={"all": {"weights": FP8_SCHEME, "input_activations": None}})), 16),
+        (declared(quark(input_tensors=None)), 16),
+        (modelopt("W8A16"), 16),
+        (modelopt("FP8_PB_WO"), 16),
     ],
 )
-def test_eight_bit_weights_multiply_faster_only_with_eight_bit_activations(checkpoint, files, speed):
-    wide = find_profile("h200", checkpoint({}), Precision(), 2, None).step_times
-    wide_multiplying_s = 2 * 68.45e9 / (2 * 630e12)
-    narrow = find_profile("h200", checkpoint(files), Precision(), 2, None).step_times
-    assert wide.per_token_s - narrow.per_token_s == pytest.approx(wide_multiplying_s * (1 - 1 / speed), rel=0.01)
+def test_eight_bit_weights_multiply_faster_only_with_eight_bit_activations(checkpoint, files, multiplied_bits):
+    wide = find_profile("h200", checkpoint({}), Server(tp_size=2)).step_times
+    flops = achieved(bundled_cards()["h200"]).matmul_flops
+    narrow = find_profile("h200", checkpoint(files), Server(tp_size=2)).step_times
+    saved_s = 68.45e9 / flops[16] - 68.45e9 / flops[multiplied_bits]
+    assert wide.per_token_s - narrow.per_token_s == pytest.approx(saved_s, rel=0.01)
     assert narrow.weights_s == pytest.approx(wide.weights_s / 2, rel=0.02)
-
-
-def test_a_quantised_kv_cache_alone_leaves_the_weights_in_sixteen_bits(checkpoint):
-    folder = checkpoint(declared(compressed(kv_cache_scheme=FP8_SCHEME)))
-    assert weight_bytes_in(find_config(folder), folder) is None
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from support.traces import session, trace_of
 
 from warmturn import api
-from warmturn.cost.shapes import find_config
+from warmturn.cost.configs import find_config
 
 MODEL = "Qwen/Qwen3-8B"
 TOKEN_BYTES = 147_456
@@ -76,8 +76,8 @@ def test_a_checkpoints_own_kv_type_is_followed(tmp_path):
         ({"extra_server_args": "--kv-cache-dtype nvfp4"}, "16- and 8-bit KV"),
         ({"extra_server_args": "--config serve.yaml"}, "does not read a --config"),
         ({"extra_server_args": "-cc.cudagraph_mode=NONE"}, "cannot tell what -cc.cudagraph-mode changes"),
-        ({"extra_server_args": "--speculative-config.method ngram"}, "speculative decoding"),
-        ({"extra_server_args": "--spec-tokens 1"}, "speculative decoding"),
+        ({"extra_server_args": "--speculative-config.method ngram"}, "and not by 'ngram'"),
+        ({"extra_server_args": "--spec-tokens 1"}, "needs its method of drafting"),
         ({"extra_server_args": "--enforce-eager"}, "needs a calibration of such a server"),
         ({"extra_server_args": "-O0"}, "cannot tell"),
         ({"extra_server_args": "--next-years-flag"}, "cannot tell"),

@@ -7,7 +7,6 @@ from support.checkpoints import SMALL, random_prompt
 from support.http import call, complete, info
 
 from warmturn.common.errors import UsageError
-from warmturn.cost.shapes import find_config, shape_of
 from warmturn.worker.model.placement import share_of
 from warmturn.worker.server import load_model
 from warmturn.worker.settings import ModelSettings, WorkerSettings
@@ -36,12 +35,6 @@ def test_kv_is_never_taken_from_other_weights_of_the_same_shape(host, checkpoint
     assert reply.cached_tokens == 0
     assert "different weights" in reply.legs[0]["pull_error"]
     assert info(second.url)["failed_pulls"] == 1
-
-
-def test_the_bundled_qwen3_8b_has_its_published_size():
-    shape = shape_of(find_config("qwen/qwen3-8b"), "")
-    assert round((shape.layer_parameters + 2 * shape.embedding_parameters) / 1e9, 1) == 8.2
-    assert 2 * shape.kv_elements_per_token == 144 * 1024
 
 
 @pytest.mark.parametrize(

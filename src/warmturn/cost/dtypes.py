@@ -7,6 +7,13 @@ from msgspec import Struct
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
+# What `--quantization` takes, and the weights' bits. None is whatever the checkpoint declares.
+QUANTIZATIONS: dict[str, int | None] = {
+    **dict.fromkeys(("fp8", "modelopt_fp8", "mxfp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8"), 8),
+    **dict.fromkeys(("modelopt_fp4", "mxfp4", "awq", "awq_marlin", "w4afp8"), 4),
+    **dict.fromkeys(("modelopt", "modelopt_mixed", "compressed-tensors", "quark", "gptq", "gptq_marlin", "moe_wna16")),
+}
+
 _WIDE_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "float32": 4}
 
 
@@ -15,11 +22,11 @@ class Precision:
     """In bytes."""
 
     activations: int = 2
-    weights: int = 2
+    weights: float = 2
     kv: int = 2
 
     def __str__(self) -> str:
-        return f"{8 * self.weights}-bit weights and {8 * self.kv}-bit KV"
+        return f"{8 * self.weights:g}-bit weights and {8 * self.kv}-bit KV"
 
 
 def element_bytes_of(dtype: str) -> int | None:
@@ -45,9 +52,10 @@ class DataTypes(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def precision(self) -> Precision:
         activations = element_bytes_of(self.dtype) or 2
+        weight_bits = QUANTIZATIONS.get(self.quantization, 8) if self.quantization else None
         return Precision(
             activations=activations,
-            weights=1 if self.quantization else activations,
+            weights=weight_bits / 8 if weight_bits else activations,
             kv=element_bytes_of(self.kv_cache_dtype) or activations,
         )
 

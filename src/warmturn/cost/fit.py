@@ -1,6 +1,6 @@
 """Step times from measurements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from warmturn.cost.profile import Point
 from warmturn.cost.steps import decode_seconds, front_end_seconds, intake_seconds, prefill_seconds, step_seconds
 from warmturn.wire.info import StepTimes
+
+_Vector = NDArray[np.float64]
 
 _FITTED = [name for name in StepTimes.__struct_fields__ if name.endswith("_s")]
 # Being a factor of e from the estimate costs as much as this relative error in one point. So what the points cannot
@@ -67,32 +69,40 @@ def cross_validate(estimate: StepTimes, points: Sequence[Point], step_tokens: in
     ]
 
 
+def least_squares(errors: Callable[[_Vector], _Vector], count: int, rounds: int) -> _Vector:
+    """The `count` unknowns with the least squared errors, by Levenberg-Marquardt from zero."""
+    unknowns, damping, nudges = np.zeros(count), 1.0, np.eye(count)
+    for _ in range(rounds):
+        now = errors(unknowns)
+        slopes = np.stack([(errors(unknowns + 0.01 * nudge) - now) / 0.01 for nudge in nudges], axis=1)
+        tried = unknowns - np.linalg.solve(slopes.T @ slopes + damping * nudges, slopes.T @ now).clip(-1, 1)
+        if (errors(tried) ** 2).sum() < (now**2).sum():
+            unknowns, damping = tried, damping / 3
+        else:
+            damping *= 4
+    return unknowns
+
+
 def _fit(estimate: StepTimes, points: Sequence[Point], step_tokens: int) -> _Fit:
-    """Levenberg-Marquardt on the logarithms, which keeps coefficients positive and errors relative."""
+    """On the logarithms, which keeps coefficients positive and errors relative."""
     measured_s = np.array([point.measured_s for point in points])
     scale = np.median(measured_s / [predict_s(estimate, point, step_tokens) for point in points])
     guess = _with_every_term(estimate)
     # The last is what a turn's floor has above a lone request's.
     start_s = scale * np.array([*(getattr(guess, name) for name in _FITTED), guess.least_prefill_s / 10])
 
-    def fit_at(logs: NDArray[np.float64]) -> _Fit:
+    def fit_at(logs: _Vector) -> _Fit:
         *seconds, added_s = (start_s * np.exp(logs)).tolist()
         lone = replace(estimate, **dict(zip(_FITTED, seconds, strict=True)))
         return _Fit(lone, replace(lone, least_prefill_s=lone.least_prefill_s + added_s))
 
-    def errors(logs: NDArray[np.float64]) -> NDArray[np.float64]:
+    def errors(logs: _Vector) -> _Vector:
         fit = fit_at(logs)
         return np.concatenate(
             [np.log([fit.predict_s(each, step_tokens) for each in points] / measured_s), _PULL_OF_ESTIMATE * logs]
         )
 
-    logs, damping, nudges = np.zeros(len(start_s)), 1.0, np.eye(len(start_s))
-    for _ in range(_ROUNDS):
-        now = errors(logs)
-        slopes = np.stack([(errors(logs + 0.01 * nudge) - now) / 0.01 for nudge in nudges], axis=1)
-        tried = logs - np.linalg.solve(slopes.T @ slopes + damping * nudges, slopes.T @ now).clip(-1, 1)
-        logs, damping = (tried, damping / 3) if (errors(tried) ** 2).sum() < (now**2).sum() else (logs, damping * 4)
-    return fit_at(logs)
+    return fit_at(least_squares(errors, len(start_s), _ROUNDS))
 
 
 def _with_every_term(estimate: StepTimes) -> StepTimes:

@@ -5,12 +5,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from warmturn.common.errors import require
-from warmturn.cost.dtypes import DataTypes, Dtype, Precision, types_of_kv_size
-from warmturn.cost.estimate import estimate_profile
-from warmturn.cost.hardware import Hardware, bundled_hardware
+from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.cards import Card, bundled_cards, load_card
+from warmturn.cost.configs import find_config, offline_config
+from warmturn.cost.dtypes import DataTypes, Dtype, types_of_kv_size
+from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.hardware import achieved
 from warmturn.cost.profile import CostProfile, load_profile
-from warmturn.cost.quantization import is_weight_only, quantization_of, weight_bytes_in
-from warmturn.cost.shapes import find_config, offline_config, shape_of
+from warmturn.cost.quantization import quantization_of
 
 USUAL_HARDWARE = "h100"
 # What is simulated, and what sets a TTFT target, where no model is named.
@@ -18,18 +20,34 @@ AGENT_MODEL = "Qwen/Qwen3-Coder-30B-A3B-Instruct"
 AGENT_MODEL_HARDWARE = "h200"
 
 
+def is_data_sheet(hardware: str | None) -> bool:
+    return hardware is not None and hardware.lower().endswith(".toml")
+
+
+def is_file(hardware: str | None) -> bool:
+    return hardware is not None and hardware.strip().lower() not in bundled_cards()
+
+
 def is_calibration(hardware: str | None) -> bool:
-    return hardware is not None and hardware.strip().lower() not in bundled_hardware()
+    return is_file(hardware) and not is_data_sheet(hardware)
 
 
-def bundled_device(hardware: str | None) -> Hardware:
-    return bundled_hardware()[(hardware or USUAL_HARDWARE).strip().lower()]
+def find_card(hardware: str | None) -> Card:
+    if hardware and is_data_sheet(hardware):
+        return load_card(_existing(hardware))
+    return bundled_cards()[(hardware or USUAL_HARDWARE).strip().lower()]
 
 
 def load_calibration(hardware: str) -> CostProfile:
-    names = ", ".join(bundled_hardware())
-    require(Path(hardware).is_file(), f"--hardware {hardware} is neither a calibration file nor one of {names}")
-    return load_profile(Path(hardware))
+    return load_profile(_existing(hardware))
+
+
+def _existing(hardware: str) -> Path:
+    names = ", ".join(bundled_cards())
+    require(
+        Path(hardware).is_file(), f"--hardware {hardware} is neither a calibration, a data sheet nor one of {names}"
+    )
+    return Path(hardware)
 
 
 def types_of(profile: CostProfile) -> DataTypes:
@@ -39,7 +57,7 @@ def types_of(profile: CostProfile) -> DataTypes:
     config = find_config(profile.model)
     if config is None:
         return DataTypes()
-    return types_of_kv_size(profile.kv_bytes_per_token / shape_of(config, profile.model).kv_elements_per_token)
+    return types_of_kv_size(profile.kv_bytes_per_token / architecture_of(config, profile.model).kv_bytes_per_token(1))
 
 
 def types_in_words(profile: CostProfile) -> str:
@@ -48,33 +66,20 @@ def types_in_words(profile: CostProfile) -> str:
     config = find_config(profile.model)
     found = quantization_of(config) if config else None
     if found and found.bits != 16:
-        types = replace(types, quantization=f"{found.bits}-bit" if found.bits else "quantised")
+        widths = f"{found.expert_bits}- and {found.bits}" if found.expert_bits else found.bits
+        types = replace(types, quantization=types.quantization or (f"{widths}-bit" if found.bits else "quantised"))
     return str(types)
 
 
 def find_profile(
-    hardware: str | None, model_path: str, precision: Precision, tp_size: int, link_gb_per_s: float | None
+    hardware: str | None, model_path: str, server: Server, link_gb_per_s: float | None = None
 ) -> CostProfile:
-    """A calibration holds only for what it measured."""
     if hardware and is_calibration(hardware):
         profile = load_calibration(hardware)
-        is_same = model_path.lower() == profile.model.lower()
-        require(is_same, f"{hardware} was measured on {profile.model}, not on {model_path}")
-        require(tp_size == profile.tp_size, f"{hardware} was measured at TP size {profile.tp_size}, not {tp_size}")
-        types = types_of(profile)
-        require(
-            precision == types.precision,
-            f"{hardware} holds only for the data types that it measured: {types}, not {precision}",
-        )
+        _require_as_measured(hardware, profile, model_path, server)
     else:
-        config = offline_config(model_path)
-        weight_bytes = weight_bytes_in(config, model_path) or precision.weights
-        precision = Precision(precision.activations, weight_bytes, precision.kv)
-        shape = shape_of(config, model_path)
-        device = bundled_device(hardware)
-        if is_weight_only(config):
-            device = replace(device, eight_bit_speed=1.0)
-        profile = estimate_profile(model_path, shape, device, precision, tp_size)
+        device = achieved(find_card(hardware), server.engine)
+        profile = Estimate.of(offline_config(model_path), model_path, device, server).profile(model_path)
     if link_gb_per_s:
         return replace(profile, link_bytes_per_s=link_gb_per_s * 1e9, is_link_measured=False)
     return profile
@@ -87,5 +92,22 @@ def find_timed_profile(
     measured = types_of(load_calibration(hardware)) if hardware and is_calibration(hardware) else DataTypes()
     require(measured.precision.kv > 1, f"{hardware} was measured with 8-bit KV, which timed workers lack: simulate it")
     types = DataTypes(dtype=measured.dtype if dtype == "auto" else dtype, quantization=measured.quantization)
-    profile = find_profile(hardware, model_path, types.precision, 1, link_gb_per_s)
+    profile = find_profile(hardware, model_path, Server(types=types), link_gb_per_s)
     return profile, "bfloat16" if types.dtype == "auto" else types.dtype
+
+
+def _require_as_measured(hardware: str, profile: CostProfile, model_path: str, server: Server) -> None:
+    is_same = model_path.lower() == profile.model.lower()
+    require(is_same, f"{hardware} was measured on {profile.model}, not on {model_path}")
+    require(
+        server.tp_size == profile.tp_size, f"{hardware} was measured at TP size {profile.tp_size}, not {server.tp_size}"
+    )
+    types, precision = types_of(profile), server.types.precision
+    require(
+        precision == types.precision,
+        f"{hardware} holds only for the data types that it measured: {types}, not {precision}",
+    )
+    require(
+        server.dp_size == 1 and not server.has_expert_parallel and not server.draft_tokens,
+        f"{hardware} holds only for the server that it measured: leave out its flags for speculation and parallelism",
+    )

@@ -69,6 +69,10 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             raise ValueError("`per_token_s` and `weights_s` must be above 0")
 
     @property
+    def gpu_count(self) -> int:
+        return self.tp_size * self.step_times.dp_size
+
+    @property
     def link_in_words(self) -> str:
         origin = "measured" if self.is_link_measured else "assumed"
         return f"{self.link_bytes_per_s / 1e9:.3g} GB/s after {self.link_latency_s * 1e3:.3g} ms, {origin}"

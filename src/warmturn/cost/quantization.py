@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from warmturn.common.errors import UsageError, require
+from warmturn.common.errors import UsageError
 from warmturn.cost.model_files import read_json_object, tensor_bytes_by_dtype
 
 # Of config.json and Mistral's params.json. MLX and Mistral use `quantization`, and Ascend `quantize`.
@@ -30,12 +31,15 @@ _EXCLUSION_KEYS = ("ignore", "ignored_layers", "exclude", "exclude_modules", "mo
 _OTHER_PARTS = re.compile(r"kv_|activation|input_|output_|bias|scale|sparsity|transform")
 # The weights' bits in names such as w8a16, fp8_e4m3, NVFP4, qint4 and float8_e4m3fn.
 _WIDTH_IN_NAME = re.compile(r"(?:\bw|_w|fp|int|nf|float)([1-8])(?!\d)")
-_8_BIT_ACTIVATIONS = re.compile(r"a8|fp8|float8", re.IGNORECASE)
+_8_BIT_ACTIVATIONS = re.compile(r"a8|fp8|float8|mxfp4|mixed", re.IGNORECASE)
+_4_BIT_ACTIVATIONS = re.compile(r"a4|nvfp4|modelopt_fp4", re.IGNORECASE)
 _WEIGHT_ONLY = re.compile(r"a16|_wo\b|weight_?only", re.IGNORECASE)
 _ALL_OF_A_PART = r"[.*$]*$"
 _MLP = re.compile(rf"down_proj|(?:mlp|experts){_ALL_OF_A_PART}")
+_EXPERTS = re.compile(rf"(?<!shared_)experts|mlp{_ALL_OF_A_PART}")
+_SHARED_EXPERTS = re.compile(r"shared_experts?(?!_gate)")
 _ATTENTION = re.compile(rf"o_proj|self_attn{_ALL_OF_A_PART}")
-_SMALL_PARTS = re.compile(r"vis|audio|mtp|shared_expert")
+_SMALL_PARTS = re.compile(r"vis|audio|mtp")
 
 _WIDE_DTYPES = ("F64", "F32", "F16", "BF16")
 # Masks and positions are integers too, in any checkpoint.
@@ -50,8 +54,13 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
     bits: int | None
     # What engines make of `--kv-cache-dtype auto` for this checkpoint.
     kv_cache_dtype: str = "auto"
-    # Otherwise the weights are widened as they are read, and multiply no faster than 16-bit ones.
-    has_8_bit_activations: bool = False
+    # At 16 the weights are widened as they are read, and multiply no faster than 16-bit ones.
+    activation_bits: int = 16
+    # Where they differ from the other weights'.
+    expert_bits: int | None = None
+    # What is left in 16 bits: attention and recurrent layers, and beside experts the other MLPs.
+    has_wide_mixers: bool = False
+    has_wide_common_mlps: bool = False
 
 
 def with_quantization(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
@@ -69,24 +78,6 @@ def with_quantization(config: dict[str, Any], folder: Path | None) -> dict[str, 
 def quantization_of(config: dict[str, Any]) -> Quantization | None:
     """`config` comes from `find_config`."""
     return msgspec.convert(config.get("quantization_config"), Quantization | None)
-
-
-def weight_bytes_in(config: dict[str, Any], model_path: str) -> int | None:
-    """None for weights that are not quantised."""
-    found = quantization_of(config)
-    if found is None or found.bits == 16:
-        return None
-    require(
-        found.bits == 8,
-        f"{model_path} is quantised by {found.quant_method}, and the cost model knows only 16- and 8-bit weights",
-    )
-    return 1
-
-
-def is_weight_only(config: dict[str, Any]) -> bool:
-    """As GPTQ and W8A16 checkpoints are."""
-    found = quantization_of(config)
-    return found is not None and found.bits != 16 and not found.has_8_bit_activations
 
 
 def kv_cache_dtype_in(config: dict[str, Any] | None, flag: str = "auto", engine: str | None = None) -> str:
@@ -116,7 +107,10 @@ def _find(config: dict[str, Any], folder: Path | None) -> Quantization | None:
             quant_method=method,
             bits=widths.pop() if len(widths) == 1 else None,
             kv_cache_dtype=kv_cache_dtype,
-            has_8_bit_activations=any(each.has_8_bit_activations for each in quantised),
+            activation_bits=min(each.activation_bits for each in quantised),
+            expert_bits=next(filter(None, (each.expert_bits for each in quantised)), None),
+            has_wide_mixers=any(each.has_wide_mixers for each in quantised),
+            has_wide_common_mlps=any(each.has_wide_common_mlps for each in quantised),
         )
     if folder and (stored_as := _undeclared_type(folder)):
         # Without a declaration, integers could hold packed weights of any width.
@@ -162,35 +156,51 @@ def _read(declaration: dict[str, Any], config: dict[str, Any]) -> Quantization:
     widths = set(_widths(declaration))
     if widths:
         widths.update(_widths({"dtype": config.get("expert_dtype")}))
-    bits = None
+    has_experts = any(value for key, value in config.items() if key.endswith("_experts"))
+    excludes = partial(_excludes_much, declaration, config.get("num_hidden_layers"))
+    bits = expert_bits = None
     if not widths and _leaves_weights_alone(declaration):
         bits = 16
+    elif excludes(_EXPERTS if has_experts else _MLP):
+        method += " in only a part of its layers"
+    elif has_experts and widths == {4, 8}:
+        # Experts are nearly all of the weights, so the narrower width is theirs.
+        bits, expert_bits = 8, 4
     elif len(widths) > 1:
         method += " in several widths"
-    elif widths == {8} and _excludes_much(declaration, config):
-        method += " in only a part of its layers"
     elif widths:
         bits = widths.pop()
     return Quantization(
         quant_method=method,
         bits=bits,
         kv_cache_dtype=_kv_cache_dtype(declaration),
-        has_8_bit_activations=_has_8_bit_activations(declaration, method),
+        activation_bits=_activation_bits(declaration, method),
+        expert_bits=expert_bits,
+        has_wide_mixers=excludes(_ATTENTION),
+        has_wide_common_mlps=has_experts and excludes(_SHARED_EXPERTS),
     )
 
 
-def _has_8_bit_activations(declaration: dict[str, Any], method: str) -> bool:
+def _activation_bits(declaration: dict[str, Any], method: str) -> int:
     """Compressed-tensors and Quark give the activations a scheme. Other methods say it by their name."""
     groups = declaration.get("config_groups")
     if isinstance(groups, dict) and groups:
-        return all(_is_8_bit(group, "input_activations") for group in groups.values())
+        return max(_bits_of(group, "input_activations") for group in groups.values())
     if "global_quant_config" in declaration:
-        return _is_8_bit(declaration["global_quant_config"], "input_tensors")
-    return bool(_8_BIT_ACTIVATIONS.search(method) and not _WEIGHT_ONLY.search(method))
+        return _bits_of(declaration["global_quant_config"], "input_tensors")
+    return activation_bits_of(method)
 
 
-def _is_8_bit(schemes: object, part: str) -> bool:
-    return isinstance(schemes, dict) and set(_widths(schemes.get(part))) == {8}
+def activation_bits_of(method: str) -> int:
+    if _WEIGHT_ONLY.search(method):
+        return 16
+    if _8_BIT_ACTIVATIONS.search(method):
+        return 8
+    return 4 if _4_BIT_ACTIVATIONS.search(method) else 16
+
+
+def _bits_of(schemes: object, part: str) -> int:
+    return max(_widths(schemes.get(part)), default=16) if isinstance(schemes, dict) else 16
 
 
 def _widths(part: object) -> Iterator[int]:
@@ -219,21 +229,17 @@ def _leaves_weights_alone(declaration: dict[str, Any]) -> bool:
     return is_compressed and not declaration.get("config_groups")
 
 
-def _excludes_much(declaration: dict[str, Any], config: dict[str, Any]) -> bool:
-    """Whether the large matrices of over a quarter of the layers stay in 16 bits."""
-    has_experts = any(value for key, value in config.items() if key.endswith("_experts"))
+def _excludes_much(declaration: dict[str, Any], layer_count: object, part: re.Pattern[str]) -> bool:
+    """Whether that part of over a quarter of the layers stays in 16 bits."""
     lists = (names for names in map(declaration.get, _EXCLUSION_KEYS) if isinstance(names, list))
     layers = set()
     for name in (str(name)[:200] for names in lists for name in names):
-        # Beside experts, attention is a small part of the weights.
-        is_large = _MLP.search(name) or (_ATTENTION.search(name) and not has_experts)
-        if not is_large or _SMALL_PARTS.search(name):
+        if not part.search(name) or _SMALL_PARTS.search(name):
             continue
         number = re.search(r"\d+", name)
         if number is None:
             return True
         layers.add(number[0])
-    layer_count = config.get("num_hidden_layers")
     return isinstance(layer_count, int) and 4 * len(layers) > layer_count
 
 

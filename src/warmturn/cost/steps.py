@@ -13,23 +13,32 @@ def step_seconds(
 
     `admitted_tokens` are the whole prompts of the requests that have their first pass in it.
     """
-    tokens = sequences = 0
-    attention_s = 0.0
+    decodes = prefills = prefill_tokens = 0
+    decodes_own_s = prefills_own_s = longest_own_s = 0.0
     for cached, new in chunks:
-        tokens, sequences = tokens + new, sequences + 1
-        # Attention is bound by arithmetic or by memory, not by both.
-        arithmetic_s = times.per_attended_pair_s * new * (cached + new / 2) if new > 1 else 0.0
-        attention_s += max(arithmetic_s, times.per_context_token_s * cached)
-    device_s = _without_attention_s(times, tokens, sequences) + attention_s
+        if new == 1:
+            decodes += 1
+            decodes_own_s += _decode_own_s(times, cached)
+        else:
+            own_s = _prefill_own_s(times, cached, new)
+            prefills, prefill_tokens = prefills + 1, prefill_tokens + new
+            prefills_own_s, longest_own_s = prefills_own_s + own_s, max(longest_own_s, own_s)
+    own_s = decodes_own_s / times.dp_size + max(prefills_own_s / times.dp_size, longest_own_s)
+    device_s = _shared_s(times, decodes, prefills, prefill_tokens) + own_s
+    if decodes and times.draft_tokens:
+        # The engine counts one token for each decode, so they take only that token's share of their time.
+        decoding_s = _shared_s(times, decodes) + decodes_own_s / times.dp_size
+        device_s -= decoding_s * (1 - 1 / times.tokens_per_step)
     launch_start_s = times.per_admitted_token_s * admitted_tokens - last_step_s * times.has_async_scheduling
-    launch_s = times.least_prefill_s if tokens > sequences else 0.0
+    launch_s = times.least_prefill_s if prefills else 0.0
     return max(max(launch_start_s, 0.0) + device_s, launch_start_s + launch_s)
 
 
 def decode_seconds(times: StepTimes, batch: int, context_tokens: int, steps: int = 1) -> float:
     """Passes of decodes alone, over so many tokens of context in all. Each adds a token to every sequence."""
     mean_context_tokens = context_tokens + batch * (steps - 1) / 2
-    return steps * (_without_attention_s(times, batch, batch) + times.per_context_token_s * mean_context_tokens)
+    own_s = batch * _decode_own_s(times, mean_context_tokens / batch) / times.dp_size
+    return steps * (_shared_s(times, batch) + own_s) / times.tokens_per_step
 
 
 def decode_share_seconds(times: StepTimes, batch: int, prompt_tokens: int, output_tokens: int) -> float:
@@ -52,7 +61,26 @@ def front_end_seconds(times: StepTimes, prompt_tokens: int) -> float:
     return times.request_s + times.per_prompt_token_s * prompt_tokens
 
 
-def _without_attention_s(times: StepTimes, tokens: int, sequences: int) -> float:
+def _decode_own_s(times: StepTimes, cached: float) -> float:
+    """A sequence's own part of a pass is chiefly its attention."""
+    seconds = times.per_context_token_s * cached
+    if times.window_tokens:
+        seconds += times.per_window_token_s * min(cached, times.window_tokens)
+    return seconds + times.per_own_token_s * (1 + times.draft_tokens)
+
+
+def _prefill_own_s(times: StepTimes, cached: int, new: int) -> float:
+    # Attention is bound by arithmetic or by memory, not by both.
+    seconds = max(times.per_attended_pair_s * new * (cached + new / 2), times.per_context_token_s * cached)
+    if times.window_tokens:
+        filling = min(new, max(0, times.window_tokens - cached))
+        seconds += times.per_window_pair_s * (filling * (cached + filling / 2) + (new - filling) * times.window_tokens)
+    return seconds + times.per_own_token_s * new
+
+
+def _shared_s(times: StepTimes, decodes: int, prefills: int = 0, prefill_tokens: int = 0) -> float:
+    tokens = prefill_tokens + decodes * (1 + times.draft_tokens)
     reading_s = times.weights_s + times.experts_s * (1 - (1 - times.expert_share) ** tokens)
     # Reading weights and multiplying by them overlap, though not fully where they take about as long.
-    return times.fixed_s + math.hypot(reading_s, times.per_token_s * tokens) + times.per_sequence_s * sequences
+    layers_s = math.hypot(reading_s, times.per_token_s * tokens)
+    return times.fixed_s + layers_s + times.per_sequence_s * (decodes + prefills) + times.drafting_s * bool(decodes)

@@ -99,11 +99,12 @@ class Engine:
             return None
         decodes = [request for request in running if request.is_decoding]
         repeats = self._reserve_repeats(decodes, max_repeats) if len(decodes) == len(running) else 1
-        chunks = [self._decode_chunk(request, repeats) for request in decodes]
+        is_decoding = len(decodes) == len(running) or self.limits.mixes_prefills_with_decodes
+        chunks = [self._decode_chunk(request, repeats) for request in decodes if is_decoding]
         budget = self.limits.max_step_tokens - len(chunks)
         for request in self._in_prefill_order(running, now_s) if len(decodes) < len(running) else ():
             if budget:
-                chunks.append(self._prefill_chunk(request, budget, now_s))
+                chunks.append(self._prefill_chunk(request, min(budget, self.limits.max_chunk_tokens or budget), now_s))
                 budget -= chunks[-1].token_count
         self._stepping = {chunk.request for chunk in chunks}
         return Step(chunks, repeats)

@@ -21,6 +21,10 @@ class EngineLimits:
     # Only in a simulation, where it stands for vLLM's disk connector.
     disk_page_count: int = 0
     prefill_order: PrefillOrder = "arrival"
+    # SGLang stops its decodes while it has a prompt to compute.
+    mixes_prefills_with_decodes: bool = True
+    # Of one request in one step, where data-parallel ranks each have a share of the step's tokens.
+    max_chunk_tokens: int | None = None
     # A branch that its session has left goes before other blocks. vLLM and SGLang go by age alone.
     evicts_left_branches_first: bool = True
 

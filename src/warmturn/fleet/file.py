@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +14,8 @@ import tomli_w
 from warmturn.common.errors import UsageError, changed_flags, require
 from warmturn.common.files import write_whole
 from warmturn.common.network import ALL_ADDRESSES
-from warmturn.cost.lookup import bundled_device, is_calibration, load_calibration
+from warmturn.common.toml_files import read_toml
+from warmturn.cost.lookup import find_card, is_calibration, is_file, load_calibration
 from warmturn.fleet.idle_flags import require_every_flag_used
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings
@@ -24,26 +24,12 @@ from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import ModelSettings
 
 FORMAT_VERSION = 1
-MAX_FILE_BYTES = 4 * 2**20
 MAX_HOSTS = 4096
-MAX_LINES = 100_000
 
 _GROUPS = (ModelSettings, EngineSettings, RoutingSettings, FleetSettings)
 _TYPES = {group: get_type_hints(group) for group in _GROUPS}
 _OWN_TYPES = {"format_version": int, "hosts": list[dict[str, Any]]}
 _HOSTS_HEADER = re.compile(r"\s*\[\[\s*hosts\s*\]\]", re.IGNORECASE)
-_STRING_OR_COMMENT = re.compile(
-    r"""
-      "{3} (?: [^"\\] | \\. | "(?!"") )*+ "{0,5}
-    | '{3} (?: [^'] | '(?!'') )*+ '{0,5}
-    | " (?: [^"\\\n] | \\. )*+ "?
-    | ' [^'\n]*+ '?
-    | \# [^\n]*+
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-# Outside strings, a number has at most one dot.
-_DEEP_KEY = re.compile(r"\.[^.=,]*+\.")
 # A fleet is planned for these, so its file states them even at their defaults.
 _ALWAYS_WRITTEN = ("--engine", "--model-path", "--dtype", "--kv-cache-dtype")
 
@@ -84,7 +70,7 @@ def load_fleet(path: Path) -> Fleet:
 
 def _require_same_device(path: Path, planned: str, given: str) -> None:
     """A calibration may take the place of a bundled profile of the same card, or of one that has been moved."""
-    if is_calibration(planned) and not Path(planned).exists():
+    if is_file(planned) and not Path(planned).exists():
         return
     planned_name = _device_name(planned)
     given_name = _device_name(given)
@@ -97,32 +83,13 @@ def _require_same_device(path: Path, planned: str, given: str) -> None:
 
 
 def _device_name(hardware: str) -> str:
-    return load_calibration(hardware).hardware if is_calibration(hardware) else bundled_device(hardware).name
+    return load_calibration(hardware).hardware if is_calibration(hardware) else find_card(hardware).name
 
 
 def _read_fleet(path: Path) -> Fleet:
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    require(len(content) <= MAX_FILE_BYTES, f"{path} is larger than a fleet file's limit of {MAX_FILE_BYTES >> 20} MiB")
-    try:
-        text = content.decode("utf-8-sig")
-        _require_quick_to_parse(path, text)
-        document = tomllib.loads(text)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text: save it as that") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    text, document = read_toml(path, "a fleet file")
     require(bool(document), f"{path} describes no fleet: it has no keys")
     return _Reader(path, text).fleet(document)
-
-
-def _require_quick_to_parse(path: Path, text: str) -> None:
-    """tomllib's memory grows with the square of a dotted key's length."""
-    lines = _STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text).split("\n")
-    require(sum(bool(line.strip()) for line in lines) <= MAX_LINES, f"{path} has over {MAX_LINES} lines of settings")
-    for number, line in enumerate(lines, 1):
-        if _DEEP_KEY.search(line):
-            raise UsageError(f"{path}, line {number}: keys have no dots, and a value with dots needs quotes")
 
 
 def write_fleet(fleet: Fleet, path: Path) -> None:

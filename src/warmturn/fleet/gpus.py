@@ -29,7 +29,7 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
     for gpu_id, use_count in uses.items():
         require(use_count == 1 or model.is_ours, f"GPU {gpu_id} is named twice, and only built-in workers share a card")
         require(visible is None or model.is_ours or gpu_id in visible, f"GPU {gpu_id} is not in CUDA_VISIBLE_DEVICES")
-    unnamed_count = sum(counts[role] * host.tp_size(role) for role in ROLES if role not in given)
+    unnamed_count = sum(counts[role] * host.gpu_count(role) for role in ROLES if role not in given)
     require(
         len(uses) + unnamed_count <= host.gpu_budget,
         f"the workers on {host.host} take {len(uses) + unnamed_count} GPUs, and --gpu-budget is {host.gpu_budget}",
@@ -42,5 +42,5 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
     )
     unnamed = iter(free)
     sources = {role: iter(given[role]) if role in given else unnamed for role in ROLES}
-    assigned = [list(islice(sources[role], host.tp_size(role))) for role in ROLES for _ in range(counts[role])]
+    assigned = [list(islice(sources[role], host.gpu_count(role))) for role in ROLES for _ in range(counts[role])]
     return [[] for _ in assigned] if model.engine == "timed" else assigned

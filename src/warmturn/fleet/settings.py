@@ -22,6 +22,7 @@ from warmturn.common.units import parse_bytes
 MAX_LOCAL_WORKERS = 256
 # `Role`'s values, in its order. Importing that would bring NumPy into `--help`.
 ROLES = ("prefill", "decode", "direct")
+_DP_SIZE = re.compile(r"(?<!\S)(?:--data-parallel-size(?:-local)?|--dp-size|--?dp)[ =]([0-9]{1,4})(?!\S)")
 
 SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "manual"]
 
@@ -141,7 +142,7 @@ class FleetSettings:
                 require(count > 0 or not is_idle or self.is_open, f"{flag} is for workers that this fleet lacks")
             for word in {each.partition("=")[0] for each in self.extra_arguments(role)} & {"--host", "--port"}:
                 raise UsageError(f"--extra-server-args may not set {word[2:]}, or the router would not find the worker")
-            ids, ranks = self.gpu_ids(role), count * self.tp_size(role)
+            ids, ranks = self.gpu_ids(role), count * self.gpu_count(role)
             require(
                 ids is None or len(ids) == ranks,
                 f"--{role}-gpu-ids names {len(ids or ())} GPU(s), and {count} worker(s) of TP size "
@@ -167,6 +168,12 @@ class FleetSettings:
     def tp_size(self, role: str) -> int:
         size: int = getattr(self, f"{role}_tp_size") or 1
         return size
+
+    def gpu_count(self, role: str, tp_size: int | None = None) -> int:
+        """Of one worker. The TP size is that of each data-parallel rank, except under SGLang's DP attention."""
+        arguments = " ".join(self.extra_arguments(role)).replace("_", "-")
+        dp_sizes = [] if "--enable-dp-attention" in arguments else _DP_SIZE.findall(arguments)
+        return (tp_size or self.tp_size(role)) * max(1, int(dp_sizes[-1]) if dp_sizes else 1)
 
     def gpu_ids(self, role: str) -> list[str] | None:
         if (written := getattr(self, f"{role}_gpu_ids")) is None:

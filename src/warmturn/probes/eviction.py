@@ -11,7 +11,8 @@ import msgspec
 
 from warmturn.common.errors import RunError, require
 from warmturn.common.statistics import distribution, total
-from warmturn.cost.shapes import find_config, shape_of
+from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.configs import find_config
 from warmturn.measure.exchange import Exchange
 from warmturn.measure.prompts import EXACT_OUTPUT, seed_of
 from warmturn.probes.results import EvictionPhase, EvictionRequest, EvictionResult
@@ -31,8 +32,8 @@ def tight_cache_tokens(settings: EvictionSettings, model_path: str, element_byte
     """Room for the long request and about two thirds of the prefixes, or for all the prefixes before it comes."""
     state_tokens = 0
     if config := find_config(model_path):
-        shape = shape_of(config, model_path)
-        state_tokens = shape.state_bytes(element_bytes) // (element_bytes * shape.kv_elements_per_token)
+        model = architecture_of(config, model_path)
+        state_tokens = model.state_bytes(element_bytes) // model.kv_bytes_per_token(element_bytes)
     warm_tokens = settings.warm_prefixes * (settings.prefix_len + settings.output_len + _CHECKPOINTS * state_tokens)
     longest_answer = max(settings.output_len, settings.probe_output_len or 0)
     pressure_tokens = max(settings.pressure_len or USUAL_PRESSURE_TOKENS, settings.prefix_len) + longest_answer

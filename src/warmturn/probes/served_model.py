@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from warmturn.common.errors import UsageError, require
 from warmturn.common.units import format_bytes
+from warmturn.cost.architecture.reader import known_architecture
+from warmturn.cost.configs import bundled_configs, find_config
 from warmturn.cost.quantization import kv_cache_dtype_in, quantization_of
-from warmturn.cost.shapes import ModelShape, bundled_configs, find_config, kv_elements_per_token, text_config
 from warmturn.probes.facts import WorkerFacts, hub_name_of, short_name_of
 from warmturn.probes.target import Target
 
@@ -82,11 +82,13 @@ def settle_kv_type(target: Target, model: ServedModel) -> None:
 def _require_reported_size(target: Target, model: ServedModel) -> None:
     """Where a worker says how large its cache is, that shows a wrong model or KV type."""
     facts, reported_bytes = target.facts, target.description.rank_cache_bytes
-    elements = kv_elements_per_token(model.config)
-    if not (reported_bytes and elements and facts.capacity_tokens and facts.tp_size):
+    architecture = known_architecture(model.config)
+    if not (reported_bytes and architecture and architecture.plain_kv_elements):
         return
-    kv_heads = msgspec.convert(text_config(model.config), ModelShape).kv_heads
-    expected_bytes = facts.capacity_tokens * elements * kv_element_bytes(target) / min(facts.tp_size, kv_heads)
+    if not (facts.capacity_tokens and facts.tp_size):
+        return
+    token_bytes = architecture.kv_bytes_per_token(kv_element_bytes(target), facts.tp_size)
+    expected_bytes = facts.capacity_tokens * token_bytes / facts.tp_size
     require(
         abs(reported_bytes - expected_bytes) <= _SIZE_TOLERANCE * expected_bytes + _ROUNDING_BYTES,
         f"{target.url} has {format_bytes(int(reported_bytes))} of cache on a rank, where {model.path} would take "
@@ -103,7 +105,7 @@ def find_kv_bytes_per_token(target: Target, given_path: str | None, given_bytes:
         found_bytes = target.profile.kv_bytes_per_token
     elif can_be_found or not given_bytes:
         model = find_served_model(target, given_path)
-        if elements := kv_elements_per_token(model.config):
+        if (architecture := known_architecture(model.config)) and (elements := architecture.plain_kv_elements):
             settle_kv_type(target, model)
             found_bytes = elements * kv_element_bytes(target)
     require(
@@ -148,8 +150,7 @@ def _is_hub_name(path: str) -> bool:
 
 def _outline(model: ServedModel) -> object:
     """What decides a model's speed and size, however its configuration spells it."""
-    try:
-        shape = msgspec.convert(text_config(model.config), ModelShape)
-    except msgspec.ValidationError:
+    architecture = known_architecture(model.config)
+    if architecture is None:
         return model.config
-    return shape.layer_parameters, shape.embedding_parameters, shape.kv_elements_per_token, model.weight_bits
+    return architecture.mixers, architecture.mlps, architecture.head_parameters, model.weight_bits

@@ -1,16 +1,23 @@
 """All that a cost profile says of a worker, but for its speeds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.dtypes import DataTypes, Precision
-from warmturn.cost.estimate import estimate_step_times
-from warmturn.cost.hardware import bundled_hardware, cpu
-from warmturn.cost.shapes import shape_of
+from warmturn.cost.dtypes import DataTypes
+from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.hardware import achieved, cpu
+from warmturn.cost.lookup import find_card
 from warmturn.probes.facts import EVERY_ASPECT, first_difference
-from warmturn.probes.served_model import find_served_model, kv_element_bytes, require_own_model, settle_kv_type
+from warmturn.probes.served_model import (
+    ServedModel,
+    find_served_model,
+    kv_element_bytes,
+    require_own_model,
+    settle_kv_type,
+)
 from warmturn.probes.target import Target
 from warmturn.wire.info import StepTimes
 
@@ -51,20 +58,15 @@ def setup_of(targets: list[Target], given_model_path: str | None) -> WorkerSetup
         estimates = [own.estimated_step_times]
     else:
         served = find_served_model(target, given_model_path)
-        shape = shape_of(served.config, served.path)
         settle_kv_type(target, served)
         model_path = served.path
-        is_checkpoint_quantised = served.weight_bits != 16
-        types = _types_of(target, is_checkpoint_quantised)
-        precision = types.precision
-        kv_bytes_per_token = shape.kv_elements_per_token * precision.kv
-        kv_copies = max(1, facts.tp_size // shape.kv_heads)
-        state_bytes = shape.state_bytes(precision.activations)
-        if is_checkpoint_quantised:
-            precision = Precision(precision.activations, 1, precision.kv)
+        types = _types_of(target, is_checkpoint_quantised=served.weight_bits != 16)
+        server = Server(types=types, tp_size=facts.tp_size)
         # A GPU's and a CPU's, since their times have other proportions.
-        devices = (bundled_hardware()["h100"], cpu(1))
-        estimates = [estimate_step_times(shape, device, precision, facts.tp_size) for device in devices]
+        devices = (achieved(find_card(None)), cpu(1))
+        guesses = [Estimate.of(_with_known_width(served), served.path, device, server) for device in devices]
+        kv_bytes_per_token, kv_copies, state_bytes = guesses[0].cache_sizes()
+        estimates = [guess.step_times() for guess in guesses]
     return WorkerSetup(
         model_path=model_path,
         types=types,
@@ -77,6 +79,13 @@ def setup_of(targets: list[Target], given_model_path: str | None) -> WorkerSetup
         state_bytes=state_bytes,
         estimates=estimates,
     )
+
+
+def _with_known_width(served: ServedModel) -> dict[str, Any]:
+    """The fit only starts from the estimate, so a width that the cost model does not know may count as 8 bits."""
+    if served.weight_bits in (4, 8, 16):
+        return served.config
+    return served.config | {"quantization_config": {"quant_method": "unknown", "bits": 8}}
 
 
 def _types_of(target: Target, is_checkpoint_quantised: bool) -> DataTypes:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.shapes import FAMILIES, find_config, text_config
+from warmturn.cost.architecture.reader import known_architecture
+from warmturn.cost.configs import find_config
 from warmturn.cost.steps import decode_share_seconds, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
@@ -41,9 +42,7 @@ def sample_size(worker_count: int) -> tuple[int, int]:
 def engine_step_times(model: ModelSettings) -> StepTimes | None:
     """For vLLM or SGLang on a CPU, where a trace at its own size would never end. On GPUs they get it as it is."""
     config = find_config(model.model_path) if model.device == "cpu" else None
-    if config is None or text_config(config).get("model_type") not in FAMILIES:
-        return None
-    return cpu_step_times(model)
+    return cpu_step_times(model) if known_architecture(config) else None
 
 
 def fit(

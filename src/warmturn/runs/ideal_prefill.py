@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from msgspec.structs import asdict
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.dtypes import DataTypes, Precision, element_bytes_of
-from warmturn.cost.estimate import estimate_step_times
+from warmturn.cost.configs import offline_config
+from warmturn.cost.dtypes import DataTypes, element_bytes_of
+from warmturn.cost.estimate import Estimate, Server
 from warmturn.cost.hardware import cpu
 from warmturn.cost.lookup import AGENT_MODEL, AGENT_MODEL_HARDWARE, find_profile, is_calibration, load_calibration
 from warmturn.cost.profile import CostProfile
-from warmturn.cost.shapes import offline_config, shape_of
 from warmturn.fleet.model import Fleet, roles_on
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import DEFAULT_MODEL, ModelSettings
@@ -50,8 +50,8 @@ def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
 def cpu_step_times(model: ModelSettings) -> StepTimes:
     """On one core."""
     is_wide = model.dtype == "float32"
-    shape = shape_of(offline_config(model.model_path), model.model_path)
-    return estimate_step_times(shape, cpu(1, is_recent=not is_wide), DataTypes(dtype=model.dtype).precision)
+    core, server = cpu(1, is_recent=not is_wide), Server(types=DataTypes(dtype=model.dtype))
+    return Estimate.of(offline_config(model.model_path), model.model_path, core, server).step_times()
 
 
 def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
@@ -66,15 +66,15 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
         return IdealPrefill(f"{model.model_path} on one CPU core", cpu_step_times(model))
     if model.model_path == DEFAULT_MODEL and model.device == "auto" and model.engine != "timed":
         return _usual(model.hardware)
-    precision = DataTypes(dtype=model.dtype).precision
-    precision = replace(precision, kv=element_bytes_of(fleet.engine.kv_cache_dtype) or precision.kv)
+    kv_dtype = fleet.engine.kv_cache_dtype
+    types = DataTypes(dtype=model.dtype, kv_cache_dtype=kv_dtype if element_bytes_of(kv_dtype) else "auto")
     last_host = fleet.hosts[-1]
     tp_size = last_host.tp_size(roles_on(last_host)[-1])
-    return _of_profile(find_profile(model.hardware, model.model_path, precision, tp_size, None))
+    return _of_profile(find_profile(model.hardware, model.model_path, Server(types=types, tp_size=tp_size)))
 
 
 def _usual(hardware: str | None) -> IdealPrefill:
-    return _of_profile(find_profile(hardware or AGENT_MODEL_HARDWARE, AGENT_MODEL, Precision(), 1, None))
+    return _of_profile(find_profile(hardware or AGENT_MODEL_HARDWARE, AGENT_MODEL, Server()))
 
 
 def _of_profile(profile: CostProfile) -> IdealPrefill:

@@ -99,10 +99,11 @@ def _splits(
     usual = [size for size in _TP_SIZES if size <= budget and (size == 1 or not fleet.model.is_ours)]
     sizes = {role: [given] if (given := getattr(host, f"{role}_tp_size")) else usual for role in ROLES}
     if mechanism is not Mechanism.PD_DISAGGREGATION:
-        fitting = (size for size in sizes["direct"] if size <= budget)
-        yield from (((0, 0, min(budget // size, MAX_LOCAL_WORKERS)), (1, 1, size)) for size in fitting)
+        counts = {size: min(budget // host.gpu_count("direct", size), MAX_LOCAL_WORKERS) for size in sizes["direct"]}
+        yield from (((0, 0, count), (1, 1, size)) for size, count in counts.items() if count)
     for share, prefill_tp, decode_tp in product(_PREFILL_SHARES.get(mechanism, ()), sizes["prefill"], sizes["decode"]):
-        prefillers = max(1, round(share * budget / prefill_tp))
-        decoders = (budget - prefillers * prefill_tp) // decode_tp
+        prefill_gpus = host.gpu_count("prefill", prefill_tp)
+        prefillers = max(1, round(share * budget / prefill_gpus))
+        decoders = (budget - prefillers * prefill_gpus) // host.gpu_count("decode", decode_tp)
         if decoders > 0 and prefillers + decoders <= MAX_LOCAL_WORKERS:
             yield (prefillers, decoders, 0), (prefill_tp, decode_tp, 1)

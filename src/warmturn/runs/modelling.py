@@ -11,8 +11,9 @@ from warmturn.common.files import require_other_files
 from warmturn.cost.lookup import (
     AGENT_MODEL,
     AGENT_MODEL_HARDWARE,
-    bundled_device,
+    find_card,
     is_calibration,
+    is_file,
     load_calibration,
     types_in_words,
     types_of,
@@ -54,9 +55,9 @@ def fleet_to_simulate(
 
 
 def require_other_than_fleet(fleet: Fleet, fleet_file: Path | None, *outputs: Path | None) -> None:
-    calibration = Path(fleet.model.hardware or "") if is_calibration(fleet.model.hardware) else None
+    hardware_file = Path(fleet.model.hardware or "") if is_file(fleet.model.hardware) else None
     for output in filter(None, outputs):
-        require_other_files(output, fleet_file, calibration, Path(fleet.model.model_path))
+        require_other_files(output, fleet_file, hardware_file, Path(fleet.model.model_path))
 
 
 def block_tokens_for(trace: Trace) -> int:
@@ -99,7 +100,7 @@ def require_simulable(fleet: Fleet) -> None:
     else:
         require(
             model.device != "cpu",
-            f"--device cpu is no {bundled_device(model.hardware).name}: give a calibration of it as --hardware",
+            f"--device cpu is no {find_card(model.hardware).name}: give a calibration of it as --hardware",
         )
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.common.errors import require
+from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.configs import find_config
 from warmturn.cost.estimate import USABLE_MEMORY_SHARE
-from warmturn.cost.lookup import USUAL_HARDWARE, is_calibration
-from warmturn.cost.shapes import find_config, shape_of
+from warmturn.cost.lookup import USUAL_HARDWARE, is_calibration, is_file
 from warmturn.fleet.model import Fleet
 from warmturn.routing.model import Role
 from warmturn.runs.server_arguments import read_server_arguments
 from warmturn.runs.server_flags import FLAGS_OF
+from warmturn.runs.servers import ranks_counted_apart
 from warmturn.runs.worker_model import VLLM_OVERHEAD_SHARE
 from warmturn.sim.fleet import FleetModel, WorkerModel
 
@@ -30,7 +32,7 @@ def pinned(fleet: Fleet, simulated: FleetModel) -> Fleet:
             added = shlex.join(_missing_arguments(fleet, workers, host.extra_arguments(role)))
             changes[field] = f"{getattr(host, field)} {added}".strip()
     hardware = fleet.model.hardware or USUAL_HARDWARE
-    if is_calibration(hardware):
+    if is_file(hardware):
         hardware = str(Path(hardware).absolute())
     types = simulated.workers[0].profile.types
     assert types is not None
@@ -48,7 +50,7 @@ def require_context_of_model(fleet: Fleet, simulated: FleetModel) -> None:
     model_path = fleet.model.model_path
     if is_calibration(fleet.model.hardware) or not (config := find_config(model_path)):
         return
-    most_tokens = shape_of(config, model_path).max_position_embeddings
+    most_tokens = architecture_of(config, model_path).context_tokens
     asked_tokens = max(worker.profile.context_tokens for worker in simulated.workers)
     require(
         asked_tokens <= most_tokens,
@@ -60,9 +62,10 @@ def _missing_arguments(fleet: Fleet, workers: Sequence[WorkerModel], given: list
     engine = fleet.model.engine
     told = read_server_arguments(given, engine)
     limits = workers[0].limits
+    ranks = ranks_counted_apart(engine, workers[0].profile.step_times.dp_size)
     counted: dict[str, float] = {
-        "max_step_tokens": limits.max_step_tokens,
-        "max_running_requests": limits.max_admitted_requests,
+        "max_step_tokens": limits.max_step_tokens // ranks,
+        "max_running_requests": limits.max_admitted_requests // ranks,
         "context_tokens": min(map(_context_tokens, workers)),
     }
     counted |= _cache_size(fleet, workers)
@@ -92,7 +95,7 @@ def _cache_size(fleet: Fleet, workers: Sequence[WorkerModel]) -> dict[str, float
     if model.engine == "sglang":
         size: dict[str, float] = {} if is_measured else {"memory_share": USABLE_MEMORY_SHARE}
         if has_one_size and not model.kv_cache_bytes:
-            size["max_cache_tokens"] = limits.page_count * limits.block_tokens
+            size["max_cache_tokens"] = limits.page_count * limits.block_tokens // profile.step_times.dp_size
         return size
     if model.kv_cache_bytes:
         return {}
@@ -102,4 +105,4 @@ def _cache_size(fleet: Fleet, workers: Sequence[WorkerModel]) -> dict[str, float
         # It takes a card's spare memory by itself.
         return {"max_cache_tokens": limits.capacity_tokens}
     cache_bytes = limits.page_count * workers[0].page_bytes * profile.kv_copies
-    return {"cache_bytes_per_rank": -(-cache_bytes // profile.tp_size)}
+    return {"cache_bytes_per_rank": -(-cache_bytes // profile.gpu_count)}

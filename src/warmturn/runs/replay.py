@@ -7,7 +7,7 @@ from pathlib import Path
 from warmturn.common.errors import changed_flags, require
 from warmturn.common.files import fresh_path, require_other_files
 from warmturn.common.network import LOOPBACK, listen, port_of
-from warmturn.cost.lookup import is_calibration
+from warmturn.cost.lookup import is_file
 from warmturn.fleet.commands import router_command
 from warmturn.fleet.keys import own_keys
 from warmturn.fleet.model import Fleet
@@ -44,7 +44,7 @@ class TraceReplay:
     async def run(self, keys: Keys) -> Run:
         settings = self.settings
         require(not settings.output.is_dir(), f"{settings.output} is a folder: name a file to write")
-        calibration = Path(self.hardware) if self.hardware and is_calibration(self.hardware) else None
+        calibration = Path(self.hardware) if self.hardware and is_file(self.hardware) else None
         for output in (settings.output, summary_path(settings.output)):
             require_other_than_trace(output, settings.trace)
             require_other_files(output, self.fleet_file, calibration)

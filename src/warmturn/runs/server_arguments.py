@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
+
+import msgspec
 
 from warmturn.common.errors import UsageError, require
 from warmturn.common.masking import is_secret_name
 from warmturn.common.units import parse_bytes
-from warmturn.cost.dtypes import Dtype
+from warmturn.cost.dtypes import QUANTIZATIONS, Dtype
 from warmturn.runs.server_flags import BUILTIN, FLAGS_OF, HARMLESS_VARIABLES, UNMODELLED, VLLM, ServerFlags
 from warmturn.wire.kv import PrefillOrder
 
-_CHOICES = {"prefill_order": get_args(PrefillOrder), "quantization": ("fp8",), "dtype": get_args(Dtype)}
+_CHOICES = {"prefill_order": get_args(PrefillOrder), "quantization": tuple(QUANTIZATIONS), "dtype": get_args(Dtype)}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _NO_LIMIT = 2**30
@@ -25,6 +27,12 @@ _NAMING_FLAGS = ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python
 _PYTHON_FLAGS = ("-m", "-u", "-P", "-I", "-s", "-B")
 # Set in place, or handed on by name as `docker run -e` does.
 _VARIABLE = re.compile(r"(?:--env=|--export=|-e)?(?:([A-Za-z_]\w*)=|((?:VLLM|SGLANG)_\w+)$)")
+
+
+class _SpeculativeConfig(msgspec.Struct, forbid_unknown_fields=True):
+    method: str
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1)] = 1
+    model: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,15 @@ class ServerArguments:
     quantization: str | None = None
     kv_cache_dtype: str | None = None
     tp_size: int | None = None
+    dp_size: int = 1
+    has_dp_attention: bool = False
+    has_expert_parallel: bool = False
+    ep_size: int = 1
+    draft_method: str | None = None
+    draft_tokens: int | None = None
+    # The drafts and the token before them.
+    verified_tokens: int | None = None
+    has_mixed_chunks: bool = False
     has_decode_cache: bool = False
     is_eager: bool = False
 
@@ -50,10 +67,14 @@ def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
     fields = {flag: name for name, spellings in flags.followed.items() for flag in spellings}
     told: dict[str, Any] = {}
     for flag, value in _flags_in(words):
-        if flag in fields:
+        if fields.get(flag) == "speculation":
+            told |= _speculation(flag, value)
+        elif flag in fields:
             told[fields[flag]] = _value(fields[flag], flag, value, flags)
         elif flag == "--no-enforce-eager" and flags is VLLM:
             told["is_eager"] = False
+        elif flag == "--no-enable-expert-parallel" and flags is VLLM:
+            told["has_expert_parallel"] = False
         elif not _changes_nothing(flag, value, flags):
             raise UsageError(f"--extra-server-args: {_why_refused(flag, engine)}")
     return ServerArguments(**told)
@@ -99,7 +120,7 @@ def _changes_nothing(flag: str, value: str, flags: ServerFlags) -> bool:
         return True
     # vLLM takes the fields of a JSON flag as --flag.field, and has a --no-flag for each switch.
     name = flag.partition(".")[0].removesuffix("+")
-    return re.sub(r"^--no-", "--", name) in flags.harmless
+    return flag in flags.harmless or re.sub(r"^--no-", "--", name) in flags.harmless
 
 
 def _why_refused(flag: str, engine: str) -> str:
@@ -123,14 +144,14 @@ def _followed(flags: ServerFlags) -> set[str]:
 
 
 def _value(name: str, flag: str, text: str, flags: ServerFlags) -> str | float | None:
-    if name in ("has_decode_cache", "is_eager"):
+    if name.startswith(("has_", "is_")):
         return True
-    if name == "kv_cache_dtype":
+    if name in ("kv_cache_dtype", "draft_method"):
         return text
     if choices := _CHOICES.get(name):
         choice = _DTYPE_ALIASES.get(text, text)
         long_flag = flags.followed[name][0]
-        require(choice in choices, f"the cost model knows {long_flag} {' and '.join(choices)}, not {text!r}")
+        require(choice in choices, f"the cost model knows {long_flag} {', '.join(choices)}, and not {text!r}")
         return choice
     if name == "memory_share":
         is_share = re.fullmatch(r"[01]?\.?[0-9]*", text) and text.strip(".") and 0 < float(text) <= 1
@@ -143,6 +164,14 @@ def _value(name: str, flag: str, text: str, flags: ServerFlags) -> str | float |
     count = parse_bytes(text) if flags is BUILTIN and "bytes" in name else _count(text)
     require(count > 0, f"--extra-server-args: {flag} takes a count above 0, not {text!r}")
     return count
+
+
+def _speculation(flag: str, text: str) -> dict[str, Any]:
+    try:
+        config = msgspec.json.decode(text, type=_SpeculativeConfig)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"--extra-server-args: a simulation cannot follow {flag}: {error}") from error
+    return {"draft_method": config.method, "draft_tokens": config.num_speculative_tokens}
 
 
 def _count(text: str) -> int:

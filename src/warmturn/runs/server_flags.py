@@ -57,15 +57,20 @@ VLLM = ServerFlags(
         "quantization": ("--quantization", "-q"),
         "kv_cache_dtype": ("--kv-cache-dtype",),
         "tp_size": ("--tensor-parallel-size", "-tp"),
+        "dp_size": ("--data-parallel-size", "-dp"),
+        "has_expert_parallel": ("--enable-expert-parallel", "-ep"),
+        "speculation": ("--speculative-config", "-sc"),
+        "draft_method": ("--spec-method", "--speculative-config.method", "-sc.method"),
+        "draft_tokens": ("--spec-tokens", "--speculative-config.num-speculative-tokens", "-sc.num-speculative-tokens"),
         "is_eager": ("--enforce-eager",),
     },
     usual_values={"--block-size": ("16",), "--scheduling-policy": ("fcfs",), "--load-format": _LOAD_FORMATS}
     | _of_size_one("""
-        --pipeline-parallel-size -pp --data-parallel-size -dp --decode-context-parallel-size -dcp
+        --pipeline-parallel-size -pp --decode-context-parallel-size -dcp
         --prefill-context-parallel-size -pcp --nnodes --stream-interval
     """),
     usual_switches=_flags("""
-        --enable-prefix-caching --enable-chunked-prefill --no-enable-expert-parallel --no-enforce-eager --no-enable-lora
+        --enable-prefix-caching --enable-chunked-prefill --no-enforce-eager --no-enable-lora
         --async-scheduling
     """),
     harmless=_HARMLESS_ON_BOTH
@@ -81,7 +86,8 @@ VLLM = ServerFlags(
         --disable-access-log-for-endpoints --enable-log-requests --disable-log-requests --enable-log-outputs
         --enable-log-deltas --max-log-len --log-error-stack --logging-config --disable-log-stats --kv-cache-metrics
         --kv-cache-metrics-sample --custom-histogram-buckets --show-hidden-metrics-for-version --shutdown-timeout
-        --distributed-timeout-seconds --fail-on-environ-validation --generation-config
+        --distributed-timeout-seconds --fail-on-environ-validation --generation-config --spec-model
+        --speculative-config.model -sc.model
     """),
 )
 
@@ -96,12 +102,19 @@ SGLANG = ServerFlags(
         "quantization": ("--quantization",),
         "kv_cache_dtype": ("--kv-cache-dtype",),
         "tp_size": ("--tp-size", "--tensor-parallel-size", "--tp"),
+        "dp_size": ("--dp-size", "--data-parallel-size", "--dp"),
+        "has_dp_attention": ("--enable-dp-attention",),
+        "ep_size": ("--ep-size", "--expert-parallel-size", "--ep"),
+        "draft_method": ("--speculative-algorithm", "--speculative-algo"),
+        "draft_tokens": ("--speculative-num-steps",),
+        "verified_tokens": ("--speculative-num-draft-tokens",),
+        "has_mixed_chunks": ("--enable-mixed-chunk",),
         "has_decode_cache": ("--disaggregation-decode-enable-radix-cache",),
     },
     usual_values={"--schedule-policy": ("fcfs",), "--radix-eviction-policy": ("lru",), "--load-format": _LOAD_FORMATS}
     | _of_size_one("""
-        --pp-size --pipeline-parallel-size --dp-size --dp --data-parallel-size --ep-size --ep --expert-parallel-size
-        --dcp-size --decode-context-parallel-size --nnodes --stream-interval
+        --pp-size --pipeline-parallel-size --dcp-size --decode-context-parallel-size --nnodes --stream-interval
+        --speculative-eagle-topk
     """),
     usual_switches=frozenset(),
     harmless=_HARMLESS_ON_BOTH
@@ -114,7 +127,7 @@ SGLANG = ServerFlags(
         --enable-metrics --enable-metrics-for-all-schedulers --extra-metric-labels --bucket-time-to-first-token
         --bucket-inter-token-latency --bucket-e2e-request-latency --enable-request-time-stats-logging
         --export-metrics-to-file --export-metrics-to-file-dir --otlp-service-name --weight-loader-disable-mmap
-        --sampling-defaults
+        --sampling-defaults --speculative-draft-model-path
     """),
 )
 
@@ -122,10 +135,7 @@ FLAGS_OF = {"builtin": BUILTIN, "timed": BUILTIN, "vllm": VLLM, "sglang": SGLANG
 
 # To say why a flag is refused, by how it starts.
 UNMODELLED = {
-    "expert parallelism": ("--enable-expert-parallel", "-ep", "--ep", "--expert-parallel", "--moe-a2a", "--enable-ep"),
-    "speculative decoding": ("--spec", "--num-speculative", "-sc"),
     "pipeline parallelism": ("--pipeline-parallel", "--pp-size", "-pp"),
-    "data parallelism within a server": ("--data-parallel", "--dp", "-dp", "--enable-dp"),
     "context parallelism": ("--decode-context-parallel", "--prefill-context-parallel", "-dcp", "-pcp", "--dcp"),
     "serving without a prefix cache": ("--no-enable-prefix-caching", "--disable-radix-cache"),
     "a host tier other than that of --host-cache-bytes": ("--kv-offloading", "--hicache", "--enable-hi"),

@@ -163,7 +163,7 @@ def _entry(worker: WorkerModel) -> WorkerEntry:
         random_weights=False,
         dtype="",
         fingerprint="",
-        hardware=f"{cost.hardware} x {cost.tp_size}" if cost.tp_size > 1 else cost.hardware,
+        hardware=f"{cost.hardware} x {cost.gpu_count}" if cost.gpu_count > 1 else cost.hardware,
         placement=spec.name,
         vocab_size=0,
         max_model_len=min(cost.context_tokens, limits.capacity_tokens),

@@ -23,6 +23,17 @@ class StepTimes(Struct, frozen=True, kw_only=True):
     per_attended_pair_s: Seconds
     # For each cached token that the pass reads from memory.
     per_context_token_s: Seconds
+    # The same two for attention that reads at most so many tokens: those in a window, or those that an index selects.
+    window_tokens: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    per_window_pair_s: Seconds = 0.0
+    per_window_token_s: Seconds = 0.0
+    # Under data parallelism a sequence's attention, and this much for each of its tokens, fall to one of so many ranks.
+    dp_size: Annotated[int, Meta(ge=1, le=4096)] = 1
+    per_own_token_s: Seconds = 0.0
+    # Under speculation a pass drafts and checks so many more tokens for each decode, and yields so many on average.
+    draft_tokens: Annotated[int, Meta(ge=0, le=64)] = 0
+    tokens_per_step: Annotated[float, Meta(ge=1, le=65)] = 1.0
+    drafting_s: Seconds = 0.0
     # A pass with a prefill in it is launched piece by piece, and takes at least this.
     least_prefill_s: Seconds = 0.0
     # Outside any pass: to take a request in, and for each token of its prompt.

@@ -8,7 +8,6 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn.cost.shapes import ModelShape
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.pages import PageIds
 from warmturn.engine.work import StatePages
@@ -102,7 +101,8 @@ class LoadedModel:
     layout: PageLayout
     memory: Memory
     tokenizer: Tokenizer
-    shape: ModelShape
+    vocab_size: int
+    context_tokens: int
     limits: EngineLimits
     # Equal only where the same tokens give the same KV.
     fingerprint: bytes
@@ -120,7 +120,7 @@ class LoadedModel:
 
     @property
     def max_model_len(self) -> int:
-        return min(self.shape.max_position_embeddings, self.limits.capacity_tokens)
+        return min(self.context_tokens, self.limits.capacity_tokens)
 
 
 def blank_work(limits: EngineLimits, tokens: int, sampling: SamplingRule | None = None, cached_tokens: int = 0) -> Work:

@@ -117,7 +117,7 @@ def _profile(model: LoadedModel, settings: ModelSettings) -> WorkerProfile:
         fingerprint=model.fingerprint.hex(),
         hardware=model.hardware_name,
         placement=model.placement,
-        vocab_size=model.shape.vocab_size,
+        vocab_size=model.vocab_size,
         max_model_len=model.max_model_len,
         block_tokens=layout.block_tokens,
         capacity_tokens=model.limits.capacity_tokens,

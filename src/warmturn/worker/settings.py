@@ -39,7 +39,7 @@ class ModelSettings:
     transfer_backend: Backend | None = None
     """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
     hardware: str | None = None
-    """For timed workers and simulations: h100 (the default), h200, h20, or a file from `calibrate`."""
+    """For timed workers and simulations: a card such as h100 (the default) or b200, a data sheet, or a calibration."""
     link_gb_per_s: float | None = None
     """For the same: each worker's bandwidth to its peers. Defaults to 25, or to the calibration's."""
     speed_up: float | None = None

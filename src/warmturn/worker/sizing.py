@@ -1,20 +1,14 @@
-"""The pages of a model, and how many of them a worker has."""
+"""How many pages a worker has."""
 
 import logging
 
 from warmturn.common.errors import require
 from warmturn.common.units import format_bytes
-from warmturn.cost.shapes import ModelShape
 from warmturn.engine.limits import STATES_PER_REQUEST, EngineLimits
-from warmturn.worker.page_layout import ELEMENT_BYTES, PageLayout
-from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings, WorkerSettings
+from warmturn.worker.page_layout import PageLayout
+from warmturn.worker.settings import ModelSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
-
-
-def page_layout(shape: ModelShape, dtype: str) -> PageLayout:
-    state_bytes = shape.state_bytes(ELEMENT_BYTES[dtype])
-    return PageLayout(shape.kv_heads, shape.attention_layers, BLOCK_TOKENS, shape.head_width, dtype, state_bytes)
 
 
 def engine_limits(

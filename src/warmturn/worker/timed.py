@@ -7,14 +7,16 @@ from functools import partial
 import msgspec
 import xxhash
 
+from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.configs import offline_config
 from warmturn.cost.lookup import find_timed_profile
-from warmturn.cost.shapes import offline_config, shape_of
 from warmturn.cost.steps import decode_seconds, step_seconds
 from warmturn.transfer.transports.modelled import ModelledMemory
 from warmturn.wire.info import StepTimes
+from warmturn.worker.page_layout import ELEMENT_BYTES, PageLayout
 from warmturn.worker.runner import LoadedModel, Sampled, Work
-from warmturn.worker.settings import ModelSettings, WorkerSettings
-from warmturn.worker.sizing import engine_limits, page_layout
+from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings, WorkerSettings
+from warmturn.worker.sizing import engine_limits
 from warmturn.worker.tokenizer import ByteTokenizer
 
 _ALPHABET = b"abcdefghijklmnopqrstuvwxyz     "
@@ -58,10 +60,13 @@ def _made_up_tokens(work: Work) -> list[Sampled]:
 
 
 def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -> LoadedModel:
-    shape = shape_of(offline_config(model.model_path), model.model_path)
+    architecture = architecture_of(offline_config(model.model_path), model.model_path)
     profile, dtype = find_timed_profile(model.hardware, model.model_path, model.dtype, model.link_gb_per_s)
     speed_up = model.speed_up or 1.0
-    layout = page_layout(shape, dtype)
+    element_bytes = ELEMENT_BYTES[dtype]
+    # With no bytes to lay out, a token is one head's key and value.
+    head_dim = -(-architecture.kv_bytes_per_token(element_bytes) // (2 * element_bytes))
+    layout = PageLayout(1, 1, BLOCK_TOKENS, head_dim, dtype, profile.state_bytes)
     named = msgspec.structs.asdict(profile.step_times)
     times = StepTimes(**{name: value / speed_up if name.endswith("_s") else value for name, value in named.items()})
     limits = engine_limits(layout, model, settings, profile.cache_bytes, profile.max_step_tokens)
@@ -72,9 +77,10 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         layout=layout,
         memory=ModelledMemory(layout.of_pool(limits.page_count), *rates),
         tokenizer=ByteTokenizer(),
-        shape=shape,
+        vocab_size=architecture.vocab_size,
+        context_tokens=architecture.context_tokens,
         limits=limits,
-        fingerprint=xxhash.xxh3_128_digest(msgspec.json.encode(["timed", shape, dtype])),
+        fingerprint=xxhash.xxh3_128_digest(msgspec.json.encode(["timed", architecture, dtype])),
         estimated_step_times=times,
         hardware_name=f"timed model of an {profile.hardware}" + f", {speed_up:g} times faster" * (speed_up != 1),
         placement=f"modelled GPU {settings.worker_index}",

@@ -11,9 +11,10 @@ from typing import Any
 from warmturn.common.errors import UsageError, require
 from warmturn.common.network import is_this_machine, url_of
 from warmturn.common.units import parse_bytes
+from warmturn.cost.architecture.reader import known_architecture
+from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import element_bytes_of
 from warmturn.cost.quantization import kv_cache_dtype_in
-from warmturn.cost.shapes import find_config, kv_elements_per_token
 from warmturn.fleet.keys import split_keys
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, Environment, last_value, options, size_given
 from warmturn.fleet.launchers.listeners import interface_variables, ip_address_of, mooncake_variables
@@ -153,7 +154,8 @@ def _cache_tokens(fleet: Fleet, seat: Seat, config: dict[str, Any] | None) -> in
     model = fleet.model
     if model.kv_cache_bytes is None:
         return None
-    elements = kv_elements_per_token(config) if config else None
+    architecture = known_architecture(config)
+    elements = architecture.plain_kv_elements if architecture else None
     if config is None or elements is None:
         raise UsageError(
             f"--kv-cache-bytes: SGLang sizes its cache in tokens, and the bytes of a token of {model.model_path} are "

@@ -21,7 +21,7 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 class PromptTokenizer:
     def __init__(self, model: LoadedModel) -> None:
         self._tokenizer = model.tokenizer
-        self._vocab_size = model.shape.vocab_size
+        self._vocab_size = model.vocab_size
         self._max_model_len = model.max_model_len
 
     async def of_completion(self, request: CompletionRequest) -> TokenIds:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.shapes import text_config
+from warmturn.cost.configs import text_config
 from warmturn.worker.model.shards import SINGLE_FILE, WEIGHT_INDEX, open_tensors, read_index
 
 # By name, as transformers asks for them, since a mirror of the hub may list no files.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmturn.cost.shapes import ModelShape
 from warmturn.engine.pages import PageIds
 from warmturn.worker.model.layers import GatedDelta
+from warmturn.worker.model.shape import ModelShape
 from warmturn.worker.runner import Work
 
 # Tokens that go through a state together, as matrix products.

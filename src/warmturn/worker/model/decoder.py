@@ -6,10 +6,10 @@ from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
-from warmturn.cost.shapes import ModelShape
 from warmturn.worker.model.checkpoint import Weights
 from warmturn.worker.model.layer_reader import LayerReader
 from warmturn.worker.model.layers import Context, Operations
+from warmturn.worker.model.shape import ModelShape
 
 
 class Decoder:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from warmturn.cost.shapes import ModelShape
 from warmturn.worker.model.checkpoint import Weights
 from warmturn.worker.model.layers import Attention, Experts, GatedDelta, Layer, Linear, Mlp, Operations
+from warmturn.worker.model.shape import ModelShape
 
 
 class LayerReader:

@@ -9,8 +9,9 @@ import transformers
 import xxhash
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.estimate import Precision, estimate_step_times
-from warmturn.cost.shapes import RUNNABLE_FAMILIES, ModelShape, find_config, shape_of
+from warmturn.cost.configs import find_config
+from warmturn.cost.dtypes import types_of_kv_size
+from warmturn.cost.estimate import Estimate, Server
 from warmturn.engine.limits import EngineLimits
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.host import HostMemory
@@ -19,6 +20,7 @@ from warmturn.worker.model.checkpoint import CheckpointWeights, RandomWeights, W
 from warmturn.worker.model.cpu import CpuForward, CpuOperations
 from warmturn.worker.model.decoder import Decoder
 from warmturn.worker.model.placement import Placement, claim
+from warmturn.worker.model.shape import ModelShape, shape_of
 from warmturn.worker.model.tokenizer import CheckpointTokenizer
 from warmturn.worker.model.torch_runner import TorchRunner
 from warmturn.worker.page_layout import PageLayout
@@ -29,7 +31,7 @@ from warmturn.worker.runner import (
     new_step_thread,
 )
 from warmturn.worker.settings import ModelSettings, WorkerSettings
-from warmturn.worker.sizing import engine_limits, page_layout
+from warmturn.worker.sizing import engine_limits
 from warmturn.worker.tokenizer import ByteTokenizer, Tokenizer
 
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 8192
@@ -51,7 +53,7 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     dtype: torch.dtype = getattr(torch, dtype_name)
 
     source = _ModelSource(model, placement.device, dtype)
-    layout = page_layout(source.shape, dtype_name)
+    layout = source.shape.page_layout(dtype_name)
     step_thread = new_step_thread()
     try:
         if on_gpu:
@@ -62,18 +64,19 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
     # The first pass and the first draw pay for lazy initialisation.
     step_thread.submit(runner.run, [blank_work(limits, 1, SamplingRule(temperature=1.0))]).result()
+    server = Server(types=types_of_kv_size(layout.element_bytes))
+    estimate = Estimate.of(source.config.to_dict(), model.model_path, placement.hardware, server)
     return LoadedModel(
         engine_id=engine_id,
         runner=runner,
         layout=layout,
         memory=memory,
         tokenizer=source.tokenizer,
-        shape=source.shape,
+        vocab_size=source.shape.vocab_size,
+        context_tokens=source.shape.max_position_embeddings,
         limits=limits,
         fingerprint=source.fingerprint(),
-        estimated_step_times=estimate_step_times(
-            source.shape, placement.hardware, Precision(*[layout.element_bytes] * 3)
-        ),
+        estimated_step_times=estimate.step_times(),
         hardware_name=placement.hardware_name,
         placement=placement.name,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
@@ -89,7 +92,7 @@ class _ModelSource:
             folder = fetch(model.model_path, with_weights=not model.random_weights)
             raw_config = find_config(str(folder))
         assert raw_config is not None
-        shape_of(raw_config, model.model_path, RUNNABLE_FAMILIES)
+        shape_of(raw_config, model.model_path)
         self.settings = model
         self.dtype = dtype
         self.config = parse_config(raw_config, model.model_path)

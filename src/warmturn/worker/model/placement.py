@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from warmturn.common.errors import require
-from warmturn.cost.hardware import Hardware, bundled_hardware, cpu
+from warmturn.cost.cards import bundled_cards
+from warmturn.cost.hardware import Hardware, achieved, cpu
 from warmturn.worker.model.onednn import has_bfloat16_instructions
 
 
@@ -38,8 +39,8 @@ def claim(device_name: str, index: int, count: int) -> Placement:
         tenants = len(range(card, count, cards))
     torch.cuda.set_device(card)
     dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    name, known = torch.cuda.get_device_name(card), bundled_hardware()
-    hardware = next((known[word] for word in name.lower().split() if word in known), known["h100"])
+    name, known = torch.cuda.get_device_name(card), bundled_cards()
+    hardware = achieved(next((known[word] for word in name.lower().split() if word in known), known["h100"]))
     return Placement(torch.device("cuda", card), f"cuda:{card}", hardware, name, dtype, tenants)
 
 
