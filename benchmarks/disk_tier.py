@@ -3,7 +3,8 @@
 python benchmarks/disk_tier.py claude-code-all/
 
 The sessions, the host tier of 4 times the device's cache and the rule for a sustained rate are policy_study.py's.
-Pauses are as recorded, and the router has its defaults, the gate among them. It fails if the target is missed.
+Pauses are as recorded. As there, the gate is off: it would hold the fleet with no disk tier below what that can serve.
+It fails if the target is missed.
 """
 
 import argparse
@@ -43,8 +44,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--guess", type=float, nargs=2, default=(118, 150), help="the first rates: without, and with")
-    parser.add_argument("--no-gate", action="store_true")
+    parser.add_argument("--guess", type=float, nargs=2, default=(118, 156), help="the first rates: without, and with")
+    parser.add_argument("--gate", action="store_true", help="turn it on, as `plan` has it")
     parser.add_argument("--jobs", type=int, help="processes; defaults to all cores")
     parser.set_defaults(max_think_s=None)
     arguments = parser.parse_args()
@@ -54,7 +55,7 @@ def main():
     with process_pool(carry_out, test, arguments.jobs) as map_jobs:
 
         def capacity(name, engine, guess):
-            fleet = fleet_of(engine, test, has_gate=not arguments.no_gate)
+            fleet = fleet_of(engine, test, arguments.gate)
             findings = hold_for_a_day(fleet, day, range(arguments.seeds), ATTAINMENT, guess, map_jobs)
             print_row(name, ATTAINMENT, findings)
             return sustained(findings).sessions_per_hour
