@@ -73,10 +73,10 @@ def routers(sglang_router, vllm_router=None, smg=None):
     return commands
 
 
-def start(stack, command):
+def start(stack, command, log=subprocess.DEVNULL):
     port = free_port()
     words = map(str, [*command, "--host", LOOPBACK, "--port", port])
-    process = stack.enter_context(subprocess.Popen(list(words), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+    process = stack.enter_context(subprocess.Popen(list(words), stdout=log, stderr=log))
     stack.callback(process.kill)
     return f"http://{LOOPBACK}:{port}"
 
@@ -118,7 +118,8 @@ def emulation_flags():
 def replay(router_command, flags, output):
     """Returns the run, and how busy the machine's cores were."""
     with ExitStack() as stack:
-        url = start(stack, router_command)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        url = start(stack, router_command, stack.enter_context(output.with_name("router.log").open("w")))
         wait_for(f"{url}/v1/models")
         psutil.cpu_percent()
         words = ["replay", "--router-url", url, "--output", output, *flags]
