@@ -40,3 +40,8 @@ def test_a_mixed_step_counts_what_the_streams_lost_and_not_what_they_made_up():
     streams = Streams([stream([*steps(1, 10), *held, *steps(16, 16), *steps(17, 40, lost_s=0.03)])])
     assert streams.mixed_step_s(newcomer, STEP_S) == pytest.approx(STEP_S + 0.03)
     assert streams.mixed_step_s(Exchange(sent_s=0.4, ended_s=0.5), STEP_S) is None
+
+
+def test_a_mixed_step_is_never_shorter_than_a_usual_one():
+    streams = Streams([stream(steps(1, 40))])
+    assert streams.mixed_step_s(Exchange(sent_s=0.105, ended_s=0.2), 1.1 * STEP_S) == pytest.approx(1.1 * STEP_S)

@@ -39,7 +39,8 @@ class Streams:
             if before >= 0 and after < len(course):
                 usual_steps = course[after][1] - course[before][1] - 1
                 steps_s.append(times_s[after] - times_s[before] - usual_steps * usual_step_s)
-        return statistics.median(steps_s) if steps_s else None
+        # On a host whose speed drifts they can seem to have gained time, and one such point would spoil a fit.
+        return max(statistics.median(steps_s), usual_step_s) if steps_s else None
 
 
 def first_token_delay_s(stream: Exchange) -> float:
