@@ -13,6 +13,7 @@ from support.session_files import DATABASE, assert_has_turns_seen, restore
 from warmturn.cli.main import run
 from warmturn.common.errors import UsageError
 from warmturn.common.packing import zstd
+from warmturn.measure.stored import load_records
 from warmturn.trace.load import load_trace
 
 SESSIONS = Path(__file__).parent / "sessions"
@@ -318,3 +319,14 @@ def test_a_bad_database_gets_one_line(home, statement, cause):
         database.executescript(statement)
     with pytest.raises(UsageError, match=cause):
         load_trace(home)
+
+
+@pytest.mark.parametrize("version", NEWEST)
+def test_a_replay_of_sessions_gets_the_reuse_that_they_had(host, home, tmp_path, version):
+    restore(SESSIONS / version, home)
+    flags = ["--router-url", host.timed_worker(speed_up=100).url, "--time-scale", "200", "--length-scale", "0.25"]
+    assert run(["replay", "--trace", str(home), "--output", str(tmp_path / "run.jsonl"), *flags]) == 0
+    records = {record.request_id: record for record in load_records(tmp_path / "run.jsonl")}
+    follow_ups = [turn for _, turn in load_trace(home).follow_ups()]
+    cached_tokens = sum(records[turn.request_id].cached_tokens for turn in follow_ups)
+    assert cached_tokens == pytest.approx(0.25 * sum(turn.cached_tokens for turn in follow_ups), rel=0.02)
