@@ -45,9 +45,12 @@ class RelaySender:
 
     def handle(self) -> bytes | None:
         with self._streams.take() as side:
-            self._slots = torch.empty((2, self._slot_bytes), dtype=torch.uint8, device=side.stream.device)
-            exported = export_allocation(self._slots.data_ptr())
-        return msgspec.msgpack.encode(exported) if exported else None
+            slots = torch.empty((2, self._slot_bytes), dtype=torch.uint8, device=side.stream.device)
+            exported = export_allocation(slots.data_ptr())
+        if exported is None:
+            return None
+        self._slots = slots
+        return msgspec.msgpack.encode(exported)
 
     def attach(self, peer: RankCard, terms: Terms) -> None:
         return None

@@ -17,7 +17,7 @@ _spare_threads = threading.Semaphore(COPY_THREADS - 1)
 def in_shares(plan: Sequence[Copies], carry_out: Callable[[Sequence[Copies]], None], least_bytes: int) -> None:
     """Each share has about so many bytes or more. Once this has returned or raised, every share has ended."""
     total_bytes = sum(copies.source.total_bytes for copies in plan)
-    most_shares = min(total_bytes // least_bytes, max(len(copies.source.bases) for copies in plan))
+    most_shares = min(total_bytes // least_bytes, max((len(copies.source.bases) for copies in plan), default=0))
     with ExitStack() as taken:
         count = 1
         while count < most_shares and _spare_threads.acquire(blocking=False):
