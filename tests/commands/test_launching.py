@@ -450,9 +450,18 @@ def test_a_host_tier_of_no_bytes_is_none(printed):
     assert printed(VLLM, "--host-cache-bytes 0") == printed(VLLM)
 
 
+def test_vllms_data_parallel_ranks_each_get_gpus_and_a_side_channel(printed):
+    fleet = printed(VLLM, "--kv-plugin --direct-workers 2 --direct-tp-size 2 --extra-server-args='-dp 2'")
+    first, second = fleet["direct-0"], fleet["direct-1"]
+    assert (first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]) == ("0,1,2,3", "4,5,6,7")
+    first_port, second_port = (each.connector["kv_connector_extra_config"]["port"] for each in (first, second))
+    assert second_port == first_port + 2
+
+
 @pytest.mark.parametrize("flag", ["--attn-dp-size=4", "--dp-size 4"])
 def test_each_of_sglangs_data_parallel_ranks_has_its_own_ports_for_kv_events(printed, flag):
-    fleet = printed(SGLANG, f"--direct-workers 2 --direct-tp-size 4 --kv-events --extra-server-args='{flag}'")
+    workers = "--direct-workers 2 --direct-tp-size 4 --gpu-budget 32"
+    fleet = printed(SGLANG, workers, f"--kv-events --extra-server-args='{flag}'")
     configs = [json.loads(fleet[name]["--kv-events-config"]) for name in ("direct-0", "direct-1")]
     bases = [int(config[kind].rpartition(":")[2]) for config in configs for kind in ("endpoint", "replay_endpoint")]
     assert bases == [8998, 9002, 9006, 9010]

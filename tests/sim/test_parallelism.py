@@ -24,6 +24,7 @@ def capacity(summary):
     ("engine", "arguments", "tp_size"),
     [
         ("vllm", "--data-parallel-size 8 --enable-expert-parallel", 1),
+        ("sglang", "--attn-dp-size 8 --ep-size 8", 8),
         ("sglang", "--dp-size 8 --enable-dp-attention --ep-size 8", 8),
     ],
 )

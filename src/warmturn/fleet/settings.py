@@ -18,11 +18,12 @@ from warmturn.common.errors import (
 )
 from warmturn.common.network import LOOPBACK
 from warmturn.common.units import parse_bytes
+from warmturn.fleet.launchers.command import size_given
 
 MAX_LOCAL_WORKERS = 256
 # `Role`'s values, in its order. Importing that would bring NumPy into `--help`.
 ROLES = ("prefill", "decode", "direct")
-_DP_SIZE = re.compile(r"(?<!\S)(?:--data-parallel-size(?:-local)?|--dp-size|--?dp)[ =]([0-9]{1,4})(?!\S)")
+_DP_FLAGS = ("--data-parallel-size", "--data_parallel_size", "--dp-size", "--dp", "-dp")
 
 SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "manual"]
 
@@ -169,11 +170,13 @@ class FleetSettings:
         size: int = getattr(self, f"{role}_tp_size") or 1
         return size
 
+    def dp_size(self, role: str) -> int:
+        return size_given(self.extra_arguments(role), _DP_FLAGS)
+
     def gpu_count(self, role: str, tp_size: int | None = None) -> int:
         """Of one worker. The TP size is that of each data-parallel rank, except under SGLang's DP attention."""
-        arguments = " ".join(self.extra_arguments(role)).replace("_", "-")
-        dp_sizes = [] if "--enable-dp-attention" in arguments else _DP_SIZE.findall(arguments)
-        return (tp_size or self.tp_size(role)) * max(1, int(dp_sizes[-1]) if dp_sizes else 1)
+        shares_gpus = "--enable-dp-attention" in self.extra_arguments(role)
+        return (tp_size or self.tp_size(role)) * (1 if shares_gpus else self.dp_size(role))
 
     def gpu_ids(self, role: str) -> list[str] | None:
         if (written := getattr(self, f"{role}_gpu_ids")) is None:

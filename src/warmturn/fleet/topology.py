@@ -20,7 +20,6 @@ from warmturn.routing.model import Role
 _BOOTSTRAP_PORT_BASE = 8998
 _PORT_BASES = {Role.PREFILL: 30000, Role.DECODE: 31000, Role.DIRECT: 32000}
 # SGLang's two kinds of data parallelism, in each spelling.
-SGLANG_DP_FLAGS = ("--dp-size", "--dp", "--data-parallel-size")
 _SGLANG_ATTENTION_DP_FLAGS = ("--attn-dp-size", "--attention-data-parallel-size")
 
 # From a host and a port to the port to use there. 0 asks for any.
@@ -131,7 +130,10 @@ def _lay_out(
             host, fleet.model, visible_gpus if visible_gpus is not None and is_this_machine(host.host) else None
         )
         roles = [Role.DIRECT if all_direct or mechanism is Mechanism.PD_COLO else role for role in roles_on(host)]
-        bootstrap_ports = [next(side) if has_side_channel(fleet, mechanism, role) else None for role in roles]
+        bootstrap_ports = [
+            _bootstrap_port(side, fleet, host, role) if has_side_channel(fleet, mechanism, role) else None
+            for role in roles
+        ]
         for index, (named_as, role) in enumerate(zip(roles_on(host), roles, strict=True)):
             seat = Seat(
                 name=role.worker_name(numbers[role]),
@@ -140,7 +142,7 @@ def _lay_out(
                 index=index,
                 port=next(own[named_as]),
                 bootstrap_port=bootstrap_ports[index],
-                event_ports=_event_ports(side, host.extra_arguments(role)) if has_event_ports(fleet) else None,
+                event_ports=_event_ports(side, host, role) if has_event_ports(fleet) else None,
                 tp_size=host.tp_size(named_as),
                 gpu_ids=gpus[index],
             )
@@ -152,9 +154,15 @@ def _lay_out(
     )
 
 
-def _event_ports(side: Iterator[int], arguments: list[str]) -> tuple[int, int]:
+def _bootstrap_port(side: Iterator[int], fleet: Fleet, host: FleetSettings, role: Role) -> int:
+    """Each of vLLM's data-parallel ranks adds its number to it."""
+    first, *_ = islice(side, host.dp_size(role) if fleet.model.engine == "vllm" else 1)
+    return first
+
+
+def _event_ports(side: Iterator[int], host: FleetSettings, role: Role) -> tuple[int, int]:
     """Each data-parallel rank adds its number to both."""
-    rank_count = max(size_given(arguments, SGLANG_DP_FLAGS), size_given(arguments, _SGLANG_ATTENTION_DP_FLAGS))
+    rank_count = max(host.dp_size(role), size_given(host.extra_arguments(role), _SGLANG_ATTENTION_DP_FLAGS))
     ports = list(islice(side, 2 * rank_count))
     return ports[0], ports[rank_count]
 

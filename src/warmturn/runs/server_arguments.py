@@ -50,6 +50,7 @@ class ServerArguments:
     kv_cache_dtype: str | None = None
     tp_size: int | None = None
     dp_size: int = 1
+    attention_dp_size: int = 1
     has_dp_attention: bool = False
     has_expert_parallel: bool = False
     ep_size: int = 1

@@ -103,6 +103,7 @@ SGLANG = ServerFlags(
         "kv_cache_dtype": ("--kv-cache-dtype",),
         "tp_size": ("--tp-size", "--tensor-parallel-size", "--tp"),
         "dp_size": ("--dp-size", "--data-parallel-size", "--dp"),
+        "attention_dp_size": ("--attn-dp-size", "--attention-data-parallel-size"),
         "has_dp_attention": ("--enable-dp-attention",),
         "ep_size": ("--ep-size", "--expert-parallel-size", "--ep"),
         "draft_method": ("--speculative-algorithm", "--speculative-algo"),

@@ -14,20 +14,21 @@ _DRAFT_METHODS = ("mtp", "eagle", "eagle3", "nextn")
 
 def server_of(engine: str, told: ServerArguments, types: DataTypes, tp_size: int) -> Server:
     """`tp_size` is the engine's own flag, which in SGLang counts the GPUs of all data-parallel ranks."""
-    require(told.dp_size <= _MAX_DP_SIZE, f"a simulated server has at most {_MAX_DP_SIZE} data-parallel ranks")
+    dp_size = told.dp_size * told.attention_dp_size
+    require(dp_size <= _MAX_DP_SIZE, f"a simulated server has at most {_MAX_DP_SIZE} data-parallel ranks")
     if engine == "sglang":
         require(
             told.dp_size == 1 or told.has_dp_attention,
             "without --enable-dp-attention, SGLang's --dp-size makes replicas: give so many more workers instead",
         )
-        for flag, size in (("--dp-size", told.dp_size), ("--ep-size", told.ep_size)):
+        for flag, size in (("--attn-dp-size or --dp-size", dp_size), ("--ep-size", told.ep_size)):
             require(tp_size % size == 0, f"SGLang's {flag} {size} does not divide a TP size of {tp_size}")
-        tp_size //= told.dp_size
+        tp_size //= dp_size
     return Server(
         engine=engine,
         types=types,
         tp_size=tp_size,
-        dp_size=told.dp_size,
+        dp_size=dp_size,
         has_expert_parallel=told.has_expert_parallel or told.ep_size > 1,
         draft_tokens=_draft_tokens(engine, told),
     )

@@ -26,7 +26,7 @@ VLLM_OVERHEAD_SHARE = 0.07
 _MAX_PAGES = 2**26
 # Both engines allow more on a large card, and a plan pins this.
 _ENGINE_RUNNING_REQUESTS = 512
-# About what our TCP transport reaches between two processes.
+# A NIC of 25 Gbit/s. On loopback our TCP is faster.
 _TCP_BYTES_PER_S = 3e9
 # One NVMe drive on PCIe 4.
 _USUAL_DISK_GB_PER_S = 6.0

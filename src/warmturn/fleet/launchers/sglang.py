@@ -16,12 +16,12 @@ from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import element_bytes_of
 from warmturn.cost.quantization import kv_cache_dtype_in
 from warmturn.fleet.keys import split_keys
-from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, Environment, last_value, options, size_given
+from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, Environment, last_value, options
 from warmturn.fleet.launchers.listeners import interface_variables, ip_address_of, mooncake_variables
 from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import PrintSettings
-from warmturn.fleet.topology import SGLANG_DP_FLAGS, Seat, Topology
+from warmturn.fleet.topology import Seat, Topology
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 
@@ -214,7 +214,7 @@ def _environment(fleet: Fleet, seat: Seat) -> Environment:
         cores, worker_count = sorted(os.sched_getaffinity(0)), sum(seat.host.worker_counts)
         size = max(1, len(cores) // worker_count)
         own = cores[seat.index * size % len(cores) :][:size]
-        rank_count = seat.tp_size * size_given(seat.host.extra_arguments(seat.role), SGLANG_DP_FLAGS)
+        rank_count = seat.tp_size * seat.host.dp_size(seat.role)
         ranks = [own[rank % len(own) :: rank_count] for rank in range(rank_count)]
         environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, each)) for each in ranks)
     return environment
