@@ -55,11 +55,15 @@ bench: $(INSTALLED)
 ifdef WARMTURN_VLLM
 	$(BENCH)/worker_cpu.py $(WARMTURN_VLLM)
 endif
+ifdef WARMTURN_MEASURED
+	$(BENCH)/serving_accuracy.py $(WARMTURN_MEASURED)
+endif
 ifdef WARMTURN_TRACES
 	$(BENCH)/profile_speed.py $(AGENTS) $(MOONCAKE)
 	$(BENCH)/replay_cost.py $(MOONCAKE) $(WARMTURN_AIPERF)
 	$(BENCH)/simulator_speed.py $(MOONCAKE) $(AGENTS)
 	$(BENCH)/policy_study.py $(AGENTS) $(MOONCAKE)
+	$(BENCH)/disk_tier.py $(AGENTS)
 	$(BENCH)/overload.py $(AGENTS)
 	$(BENCH)/live_routers.py $(AGENTS) $(WARMTURN_ROUTERS)
 ifdef WARMTURN_VLLM

@@ -82,17 +82,22 @@ def _row(folder, fields):
     )
 
 
+def errors_by(group_of, rows, answers):
+    """For each group its count of rows, and TTFT's and TPOT's errors in those answered. A refused one has None."""
+    for name in sorted(set(map(group_of, rows))):
+        own = [(row, answer) for row, answer in zip(rows, answers, strict=True) if group_of(row) == name]
+        errors = np.array([np.divide(answer, (row.ttft_s, row.tpot_s)) - 1 for row, answer in own if answer])
+        yield name, len(own), *errors.reshape(-1, 2).T
+
+
+def card_and_engine(row):
+    return f"{row.deployment.card} {row.deployment.engine}"
+
+
 def print_errors(rows, answers):
-    """`answers` has each row's TTFT and TPOT, or None for a row that was refused."""
-    groups = {"all": lambda row: "all", "card": lambda row: row.deployment.card}
-    groups |= {"engine": lambda row: row.deployment.engine, "model": lambda row: row.model}
-    print(
-        f"{'':24}{'rows':>6}{'answered':>10}{'TPOT p50':>10}{'p90':>6}{'bias':>6}{'TTFT p50':>10}{'p90':>6}{'bias':>6}"
-    )
-    for group_of in groups.values():
-        for name in sorted(set(map(group_of, rows))):
-            own = [(row, answer) for row, answer in zip(rows, answers, strict=True) if group_of(row) == name]
-            errors = np.array([np.divide(answer, (row.ttft_s, row.tpot_s)) - 1 for row, answer in own if answer])
-            figures = [(*np.percentile(abs(column), (50, 90)), np.median(column)) for column in errors.T[::-1]]
+    print(f"{'':24}  rows  answered  TPOT p50   p90  bias  TTFT p50   p90  bias")
+    for group_of in (lambda row: "all", lambda row: row.deployment.engine, card_and_engine, lambda row: row.model):
+        for name, count, ttfts, tpots in errors_by(group_of, rows, answers):
+            figures = [(*np.percentile(abs(each), (50, 90)), np.median(each)) for each in (tpots, ttfts) if len(each)]
             cells = "".join(f"{median:10.0%}{high:6.0%}{bias:+6.0%}" for median, high, bias in figures)
-            print(f"{name:24}{len(own):6}{len(errors):10}{cells}", flush=True)
+            print(f"{name:24}{count:6}{len(tpots):10}{cells}", flush=True)

@@ -1,6 +1,8 @@
 """`simulate` against measured runs, each with constants that were fitted without its series, or without its model.
 
 python benchmarks/serving_accuracy.py MEASURED [series|model] [FOLD...]
+
+A run over all series writes the errors that `plan` quotes into the package.
 """
 
 import random
@@ -8,11 +10,14 @@ import statistics
 import sys
 from unittest import mock
 
+import numpy as np
+import tomli_w
 from fit_constants import fit
-from measured_runs import print_errors, read_rows
+from measured_runs import card_and_engine, errors_by, print_errors, read_rows
 
 from warmturn.api import Trace, UsageError, simulate
 from warmturn.cost import hardware
+from warmturn.cost.trust import ERRORS_FILE
 from warmturn.trace.model import Request
 
 # InferenceX's. Fewer are simulated at a high concurrency, so that the run's start counts for more in those TTFTs.
@@ -59,6 +64,8 @@ def simulated(row):
             direct_workers=1,
             direct_tp_size=deployment.tp_size,
             extra_server_args=server_arguments(deployment),
+            # The measured servers had no router before them.
+            gate=False,
             pace=False,
             concurrency_limit=row.concurrency,
         )
@@ -69,6 +76,19 @@ def simulated(row):
     if not answered:
         return None
     return statistics.fmean(each.ttft_s for each in answered), statistics.fmean(each.tpot_s for each in answered)
+
+
+def write_errors(rows, answers):
+    tables = {}
+    for name, _, ttfts, tpots in errors_by(card_and_engine, rows, answers):
+        card, engine = name.split()
+        figures = {
+            f"{figure}_p{rank}": round(float(np.percentile(abs(errors), rank)), 2)
+            for figure, errors in (("tpot", tpots), ("ttft", ttfts))
+            for rank in (50, 90)
+        }
+        tables.setdefault(card, {})[engine] = {"rows": len(tpots)} | figures
+    ERRORS_FILE.write_text(f"# Written by benchmarks/serving_accuracy.py.\n\n{tomli_w.dumps(tables)}")
 
 
 def main(folder, left_out="series", *folds):
@@ -82,6 +102,8 @@ def main(folder, left_out="series", *folds):
         tried += own
     print("Target: 95% answered, and TPOT within 12% at p50 and 35% at p90")
     print_errors(tried, answers)
+    if left_out == "series" and not folds:
+        write_errors(tried, answers)
 
 
 if __name__ == "__main__":

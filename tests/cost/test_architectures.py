@@ -20,6 +20,11 @@ MEASURED = os.environ.get("WARMTURN_MEASURED")
 needs_configs = pytest.mark.skipif(not MEASURED, reason="WARMTURN_MEASURED names no folder")
 
 
+def parameters_built_from(config):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config).num_parameters()
+
+
 def read(model_path):
     return architecture_of(find_config(str(model_path)), str(model_path))
 
@@ -58,10 +63,33 @@ def test_gpt_oss_weighs_what_its_checkpoint_does():
 )
 def test_transformers_builds_as_many_parameters(family):
     config = AutoConfig.for_model(family)
-    with torch.device("meta"):
-        built = AutoModelForCausalLM.from_config(config).num_parameters()
     model = architecture_of(json.loads(config.to_json_string(use_diff=False)), family)
-    assert model.parameters == pytest.approx(built, rel=0.01)
+    assert model.parameters == pytest.approx(parameters_built_from(config), rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["gemma", "gemma2", "gemma3_text", "cohere", "cohere2", "starcoder2"])
+def test_what_a_publisher_leaves_to_transformers_is_supplied(family):
+    config = AutoConfig.for_model(family)
+    whole = json.loads(config.to_json_string(use_diff=False))
+    left_out = {"tie_word_embeddings", "layer_types", "_sliding_window_pattern", "sliding_window_pattern"}
+    if family.startswith("gemma"):
+        left_out |= {"head_dim", "vocab_size", "max_position_embeddings"}
+    model = architecture_of({name: value for name, value in whole.items() if name not in left_out}, family)
+    assert model == architecture_of(whole, family)
+    assert model.parameters == pytest.approx(parameters_built_from(config), rel=0.01)
+
+
+def test_a_field_of_mamba_beside_layers_that_all_attend_changes_nothing():
+    config = find_config("Qwen/Qwen3-8B") | {"layer_types": ["attention"] * 36, "mamba_d_state": 256}
+    assert architecture_of(config, "") == read("Qwen/Qwen3-8B")
+
+
+def test_a_hybrids_mixers_that_are_left_wide_one_by_one_stay_wide(tmp_path):
+    names = [f"model.layers.{layer}.{'linear' if (layer + 1) % 4 else 'self'}_attn*" for layer in range(60)]
+    declared = {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": names}}
+    (tmp_path / "config.json").write_text(json.dumps(find_config("Qwen/Qwen3.5-397B-A17B") | declared))
+    widths = widths_of(read(tmp_path), find_config(str(tmp_path)), DataTypes(), "")
+    assert (widths.mixers.stored_bits, widths.experts.stored_bits) == (16, 4.5)
 
 
 @pytest.mark.parametrize("model", bundled_configs())

@@ -107,6 +107,7 @@ def weight_gb(folder):
         (modelopt("NVFP4", "FP8"), 42.7),
         (modelopt("W4A8_AWQ"), 40.6),
         (declared(compressed(4)), 40.6),
+        (declared(compressed(4, format="nvfp4-pack-quantized")), 42.7),
         (declared({"quant_method": "awq", "bits": 4, "kv_cache_scheme": FP8_SCHEME}), 40.6),
         (in_config(quantization={"group_size": 64, "bits": 4}), 40.6),
         ({"quantize_config.json": {"bits": 4, "quant_method": "gptq"}}, 40.6),

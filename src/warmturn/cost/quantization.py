@@ -38,7 +38,7 @@ _ALL_OF_A_PART = r"[.*$]*$"
 _MLP = re.compile(rf"down_proj|(?:mlp|experts){_ALL_OF_A_PART}")
 _EXPERTS = re.compile(rf"(?<!shared_)experts|mlp{_ALL_OF_A_PART}")
 _SHARED_EXPERTS = re.compile(r"shared_experts?(?!_gate)")
-_ATTENTION = re.compile(rf"o_proj|self_attn{_ALL_OF_A_PART}")
+_ATTENTION = re.compile(rf"o_proj|out_proj|(?:self|linear)_attn{_ALL_OF_A_PART}")
 _SMALL_PARTS = re.compile(r"vis|audio|mtp")
 
 _WIDE_DTYPES = ("F64", "F32", "F16", "BF16")
@@ -153,6 +153,8 @@ def _read(declaration: dict[str, Any], config: dict[str, Any]) -> Quantization:
         declaration = declaration | declaration["quantization"]
     method = next(filter(None, map(declaration.get, _METHOD_KEYS)), "an unnamed method")
     method = " ".join(str(method)[:60].split())
+    if str(declaration.get("format")).startswith("nvfp4"):
+        method += " in NVFP4"
     widths = set(_widths(declaration))
     if widths:
         widths.update(_widths({"dtype": config.get("expert_dtype")}))

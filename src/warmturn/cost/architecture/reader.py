@@ -5,6 +5,7 @@ from typing import Any
 
 from warmturn.common.errors import UsageError
 from warmturn.cost.architecture.attention import attention_of
+from warmturn.cost.architecture.defaults import with_defaults
 from warmturn.cost.architecture.fields import Fields
 from warmturn.cost.architecture.kinds import MixerKind, MlpKind, kinds_of, layer_names
 from warmturn.cost.architecture.mlps import dense_of, experts_of
@@ -17,7 +18,7 @@ _WIDTH_MULTIPLE = 256
 
 
 def architecture_of(config: dict[str, Any], model_path: str) -> Architecture:
-    fields = Fields(text_config(config), model_path)
+    fields = Fields(with_defaults(text_config(config)), model_path)
     if fields.get("is_encoder_decoder"):
         raise fields.error("the cost model does not know a model with an encoder")
     names = layer_names(fields)
@@ -25,7 +26,7 @@ def architecture_of(config: dict[str, Any], model_path: str) -> Architecture:
     if not 0 < layer_count <= _MAX_LAYERS:
         raise fields.error(f"the cost model needs a `num_hidden_layers` from 1 to {_MAX_LAYERS}")
     layers = [_layer(fields, names, layer) for layer in range(layer_count)]
-    if fields.get("mamba_d_state") and all(mixer and mixer.lookups for mixer, _ in layers):
+    if not names and fields.get("mamba_d_state") and all(mixer and mixer.lookups for mixer, _ in layers):
         raise fields.error("the cost model does not know layers that have both attention and a state")
     table_entries = fields.optional("vocab_size_per_layer_input") * fields.optional("hidden_size_per_layer_input")
     return Architecture(
