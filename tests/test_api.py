@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -46,6 +47,54 @@ def test_a_class_decides_where_each_turn_goes(trace):
 
     run = api.simulate(api.load_trace(trace), policy=Last, direct_workers=3)
     assert {record.worker for record in run.records} == {"direct-2"}
+
+
+@dataclass
+class Nth(api.Policy):
+    place: int = 0
+
+    def pick(self, candidates, situation):
+        return candidates[self.place]
+
+
+def workers_of(runs):
+    return [{record.worker for record in run.records} for run in runs]
+
+
+def test_a_policy_may_be_an_instance_and_its_weights_a_dict_whose_whole_numbers_stay_whole(trace):
+    ways = [{"policy": Nth(place=1)}, {"policy": Nth, "policy_weights": {"place": 2}}]
+    ways += [{"policy": Nth(place=1), "policy_weights": "place=0"}]
+    runs = [api.simulate(api.load_trace(trace), direct_workers=3, **way) for way in ways]
+    assert workers_of(runs) == [{"direct-1"}, {"direct-2"}, {"direct-0"}]
+    with pytest.raises(api.UsageError, match=r"place is a whole number, not 1\.5"):
+        api.simulate(api.load_trace(trace), policy=Nth, policy_weights={"place": 1.5})
+
+
+def test_a_sweep_gives_the_runs_of_simulate_and_prints_nothing(trace, capsys):
+    loaded = api.load_trace(trace)
+    runs = api.sweep(loaded, {"session_rate": [60, 600]}, seeds=2, seed=5, jobs=1)
+    varied = [run.summary.settings["varied"] for run in runs]
+    assert varied == [{"session_rate": rate, "seed": seed} for rate in (60, 600) for seed in (5, 6)]
+    assert [run.records for run in runs] == [api.simulate(loaded, **each).records for each in varied]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_sweep_takes_policies_that_no_other_process_can_import(trace):
+    class Local(Nth):
+        pass
+
+    runs = api.sweep(api.load_trace(trace), {"policy": [Local(1), Local(2)]}, seeds=1, jobs=2, direct_workers=3)
+    assert workers_of(runs) == [{"direct-1"}, {"direct-2"}]
+
+
+def test_runs_are_saved_for_the_command_or_reported_at_once(trace, tmp_path):
+    runs = [api.simulate(api.load_trace(trace), direct_workers=count) for count in (1, 2)]
+    api.save(runs[0], tmp_path / "saved" / "run.jsonl")
+    succeed("report", tmp_path / "saved", "--output", tmp_path / "one.html")
+    assert "Slowest turns of kvcache-centric, cost" in (tmp_path / "one.html").read_text()
+    api.report(runs, tmp_path / "both.html")
+    assert "kvcache-centric, cost (2)" in (tmp_path / "both.html").read_text()
+    assert '"direct_workers"' in (tmp_path / "both.csv").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,21 @@
-"""Traces, simulation and policies as a library. docs/python.md describes it."""
+"""Traces, simulation, sweeps and policies as a library. docs/python.md describes it."""
 
-from os import PathLike, fspath
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
-from warmturn.common.errors import UsageError
-from warmturn.fleet.file import settings_from
-from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.common.errors import UsageError, require
 from warmturn.measure.records import Record, Run, Summary
-from warmturn.measure.settings import LoadSettings, TargetSettings
+from warmturn.measure.stored import save_run
 from warmturn.routing.policies.base import Candidate, Policy, Situation, TurnEnd
-from warmturn.routing.policies.catalogue import enlist
-from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import fleet_to_simulate
-from warmturn.runs.settings import SimulateSettings
+from warmturn.runs.reporting import report_runs
 from warmturn.runs.simulate import SimulatedRun
+from warmturn.runs.simulate_options import scenario_of
+from warmturn.runs.sweep import SweepRuns
+from warmturn.runs.sweep_settings import SweepSettings
 from warmturn.trace import load
 from warmturn.trace.model import Trace
-from warmturn.worker.settings import SimulatedModelSettings
 
 __all__ = [
     "Candidate",
@@ -29,8 +28,13 @@ __all__ = [
     "TurnEnd",
     "UsageError",
     "load_trace",
+    "report",
+    "save",
     "simulate",
+    "sweep",
 ]
+
+_Option: TypeAlias = str | PathLike[str] | float | bool | Mapping[str, float] | Policy | type[Policy] | None
 
 
 def load_trace(path: str | PathLike[str]) -> Trace:
@@ -41,20 +45,35 @@ def load_trace(path: str | PathLike[str]) -> Trace:
 def simulate(
     trace: Trace,
     *,
-    policy: str | type[Policy] | None = None,
+    policy: str | Policy | type[Policy] | None = None,
     fleet: str | PathLike[str] | None = None,
-    **options: str | PathLike[str] | float | bool | None,
+    **options: _Option,
 ) -> Run:
     """As the `simulate` command. `options` are the flags of its option groups, such as `direct_workers=8`."""
-    given: dict[str, object] = {
-        name: fspath(value) if isinstance(value, PathLike) else value
-        for name, value in options.items()
-        if value is not None
-    }
-    if policy is not None:
-        given["policy"] = policy if isinstance(policy, str) else enlist(policy)
-    model, engine, host, routing, load_settings, targets = settings_from(
-        given, SimulatedModelSettings, EngineSettings, FleetSettings, RoutingSettings, LoadSettings, TargetSettings
-    )
-    described = fleet_to_simulate(None if fleet is None else Path(fleet), model, engine, host, routing)
-    return SimulatedRun(trace, SimulateSettings(), described, load_settings, targets).run()
+    scenario = scenario_of(options | {"policy": policy, "fleet": fleet})
+    return SimulatedRun(trace, scenario.settings, scenario.fleet, scenario.load, scenario.targets).run()
+
+
+def sweep(
+    trace: Trace,
+    vary: Mapping[str, Iterable[_Option]],
+    *,
+    seeds: int | None = None,
+    jobs: int | None = None,
+    **options: _Option,
+) -> list[Run]:
+    """`simulate` for every combination of `vary` and every seed. `summary.settings["varied"]` has each run's own."""
+    settings = SweepSettings(seeds=seeds, jobs=jobs)
+    with SweepRuns(options, vary, settings.seeds, trace).run(settings.jobs) as runs:
+        return list(runs)
+
+
+def save(run: Run, path: str | PathLike[str]) -> None:
+    """As `simulate --output`, for the `report` and `profile` commands."""
+    save_run(run, Path(path))
+
+
+def report(runs: Sequence[Run], page: str | PathLike[str]) -> None:
+    """As the `report` command: the page, and a CSV file beside it."""
+    require(bool(runs), "a report needs at least one run")
+    report_runs(runs, Path(page))

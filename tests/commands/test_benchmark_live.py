@@ -63,6 +63,17 @@ def test_all_three_mechanisms_and_cost_on_direct_workers_get_the_same_requests_a
         assert all(words in text for words in ("simulated speeds", "length scale 0.03", "TTFT of later turns"))
 
 
+def test_a_threshold_is_scaled_with_lengths_that_the_user_did_not_scale(tmp_path):
+    trace = trace_file(tmp_path, session("a", [40_000, 41_000, 45_000]))
+    flags = ["--engine", "timed", "--mechanism", "kvcache-centric", "--kvcache-direct-max-uncached-tokens", 2048]
+    done = run("benchmark-live", "--trace", trace, "--use-trace-as-sample", "--output-root", tmp_path / "runs", *flags)
+    assert done.returncode == 0, done.stderr
+    ((records, summary, _),) = results(tmp_path / "runs")[1].values()
+    assert summary["settings"]["length_scale"] < 0.25
+    assert [record["route"] for record in records] == ["prefill", "direct", "prefill"]
+    assert records[2]["source_worker"] == "decode-0"
+
+
 def test_the_real_model_on_separate_cores(tmp_path):
     trace = trace_file(tmp_path, session("a", [150, 170, 300]), session("b", [90, 110]), has_common_clock=False)
     flags = ["--mechanism", "pd-with-d-append", "--kvcache-direct-max-uncached-tokens", 40, "--device", "cpu"]

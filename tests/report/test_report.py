@@ -4,13 +4,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from warmturn.measure.comparison import compare_runs
 from warmturn.measure.records import Record, Run, summary_path
 from warmturn.measure.settings import TargetSettings
+from warmturn.measure.slow_turns import slowest_turns
 from warmturn.measure.stored import load_run
 from warmturn.measure.summary import summarise
 from warmturn.report import narrative
+from warmturn.report.charts import colour_of
 from warmturn.report.page import write_page
 from warmturn.report.runs import group_runs, run_exhibit
 from warmturn.report.terminal import print_exhibits
@@ -180,6 +183,51 @@ def test_a_timeline_puts_each_leg_on_its_worker_and_stacks_overlaps():
         ("prefill", 1.5, 1),
         ("prefill", 9, 0),
     ]
+
+
+def test_runs_that_got_through_other_turns_are_not_compared_turn_for_turn(tmp_path):
+    runs = [run_of("few", record()), run_of("many", record(latency_s=4.0), record(2, latency_s=4.0))]
+    write_page(runs, [], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "got through 1 to 2 turns" in page
+    assert not any(words in page for words in ("on the same requests", "lowest mean latency"))
+
+
+def test_every_run_has_a_colour_of_its_own():
+    assert len(set(map(colour_of, range(81)))) == 81
+
+
+WARM = {"input_length": 9000, "ideal_cached_tokens": 8000, "ideal_cached_prompt_tokens": 7000, "worker": "d"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cache"),
+    [
+        ({}, "Missed 8,000 tokens: d evicted them between 2.0 s and 50.0 s into the run"),
+        ({"worker": "e", "source_worker": "d"}, "d evicted them"),
+        ({"worker": "e"}, "the turn before ran on d, and nothing was pulled"),
+        ({"legs": [replace(leg(), pull_error="timed out")]}, "a pull failed (timed out)"),
+        ({"legs": [replace(leg(), matched_tokens=8000)]}, "no checkpoint"),
+        ({"legs": [leg(), replace(leg(), cached_tokens=8000)], "prefill_worker": "p"}, "d had them, but p did not"),
+        ({"cached_tokens": 7000}, "the answer before it was not kept"),
+        ({"cached_tokens": 7990}, "No miss: 1,000 tokens were new"),
+        ({"ideal_cached_tokens": 0}, "its history was rewritten"),
+        ({"session_id": "other"}, "the turn before has no record"),
+        ({"cached_tokens": None}, "did not say"),
+        ({"error": "HTTP 500"}, "It failed: HTTP 500"),
+    ],
+)
+def test_a_slow_turn_says_why_it_missed_its_cache(fields, cache):
+    records = [record(input_length=7000, worker="d"), record(2, sent_s=50.0, ttft_s=9.0, **WARM | fields)]
+    (slowest,) = slowest_turns(records, 1)
+    assert cache in slowest.cache
+
+
+def test_a_slow_turns_phases_add_up_to_its_wait():
+    legs = [replace(leg(prefill_s=64.0), admission_wait_s=19.0, compute_wait_s=39.0), leg(pull_s=0.5, decode_s=7.0)]
+    slow, _ = slowest_turns([record(), record(2, ttft_s=126.0, lateness_s=1.0, waited_s=2.0, legs=legs)], 5)
+    phases_s = {"client": 1, "gate": 2, "admission": 19, "fetching": 0.5, "queued": 39, "prefill": 64, "other": 1.5}
+    assert (slow.wait_s, slow.phases_s) == (127, phases_s)
 
 
 def test_users_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):

@@ -67,6 +67,10 @@ def test_only_runs_of_the_same_requests_are_ranked_together(results):
     assert (page.count("<h1"), page.count("on the same requests")) == (5, 1)
 
 
+def test_timed_workers_that_were_started_by_hand_share_no_device(results):
+    assert "take turns" not in (results / "report.html").read_text()
+
+
 @pytest.mark.parametrize("width", [1200, 380])
 def test_in_a_browser_labels_stay_text_and_charts_are_drawn(results, tmp_path, width):
     browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")

@@ -10,6 +10,7 @@ _COMMANDS = {
     "measuring:report": "Tables, one offline HTML page and CSV from any runs and probes.",
     "traces:profile": "What a trace is like, what a run made of it, and how two runs differ.",
     "planning:simulate": "Run a trace through the real router and scheduler, in virtual time on modelled GPUs.",
+    "sweeping:sweep": "Simulate over loads, seeds, policies or any flag on all cores, and draw the curves.",
     "planning:plan": "Rank the layouts of a GPU budget by the load that they sustain, and print the winner's commands.",
     "calibrating:calibrate": "Fit a cost profile to running workers, or to the built-in model on this device.",
     "fleets:serve": "Launch a fleet and its router, and keep them up.",
@@ -42,7 +43,7 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative_iterable=()),
 )
-_probe = App(name="probe", help="Measure one thing about a server: transfer, interference or eviction.", sort_key=6.5)
+_probe = App(name="probe", help="Measure one thing about a server: transfer, interference or eviction.", sort_key=7.5)
 app.command(_probe)
 _add(app, _COMMANDS)
 _add(_probe, _PROBES)

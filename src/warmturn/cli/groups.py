@@ -21,6 +21,7 @@ from warmturn.runs.settings import (
     ServeSettings,
     SimulateSettings,
 )
+from warmturn.runs.sweep_settings import SweepSettings
 from warmturn.trace.settings import (
     AgentTraceSettings,
     FixedLengthSettings,
@@ -43,6 +44,7 @@ def _panel(title: str) -> Parameter:
 Live: TypeAlias = Annotated[LiveSettings, _panel("Run")]
 Replay: TypeAlias = Annotated[ReplaySettings, _panel("Replay")]
 Simulate: TypeAlias = Annotated[SimulateSettings, _panel("Simulate")]
+Sweep: TypeAlias = Annotated[SweepSettings, _panel("Sweep")]
 Plan: TypeAlias = Annotated[PlanSettings, _panel("Plan")]
 Calibrate: TypeAlias = Annotated[CalibrateSettings, _panel("Calibrate")]
 Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]

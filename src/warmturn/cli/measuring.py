@@ -112,12 +112,12 @@ def report(
     csv: Annotated[Path | None, Parameter(help="The figures as CSV. Defaults to the page's path with .csv.")] = None,
     verbose: groups.Verbose = False,
 ) -> None:
+    from warmturn.report.overview import run_exhibits
     from warmturn.report.probes import group_probes, probe_exhibit
-    from warmturn.report.runs import group_runs, run_exhibit
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.reporting import report_files, write_report
 
     page, table = report_files(output, csv)
     results = write_report(paths, page, table)
-    print_exhibits([*map(run_exhibit, group_runs(results.runs)), *map(probe_exhibit, group_probes(results.probes))])
+    print_exhibits([*run_exhibits(results.runs), *map(probe_exhibit, group_probes(results.probes))])
     print(f"\nReport: {page}\nFigures: {table}")

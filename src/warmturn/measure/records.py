@@ -25,6 +25,8 @@ class Record(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     worker: str | None = None
     prefill_worker: str | None = None
+    # The one that it was to pull its prefix from.
+    source_worker: str | None = None
     # As sent and as asked for.
     input_length: int
     output_length: int

@@ -177,6 +177,7 @@ class Replay:
             reason=exchange.headers.get(headers.REASON),
             worker=exchange.headers.get(headers.WORKER),
             prefill_worker=exchange.headers.get(headers.PREFILL_WORKER),
+            source_worker=exchange.headers.get(headers.SOURCE_WORKER),
             carried_tokens=None if turn.is_cut_off else prompts.carried_tokens(turn.request),
             prompt_tokens=exchange.prompt_tokens,
             output_tokens=exchange.output_tokens,

@@ -1,4 +1,4 @@
-"""Reading back what a run wrote."""
+"""A whole run to its files, and back."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from warmturn.common.errors import UsageError, require
+from warmturn.common.files import Companion, prepare_companion, write_json, write_lines
 from warmturn.common.lines import load_document, open_lines
 from warmturn.measure.records import FORMAT_VERSION, SUMMARY_SUFFIX, Record, Run, Summary, Unsent, summary_path
 from warmturn.measure.settings import TargetSettings
@@ -32,6 +33,12 @@ class _StatedSettings(Struct):
 def records_path_of(path: Path) -> Path:
     """From a run's records, its summary or its folder."""
     return path / "metrics.jsonl" if path.is_dir() else path.with_name(path.name.removesuffix(SUMMARY_SUFFIX))
+
+
+def save_run(run: Run, records_path: Path) -> None:
+    prepare_companion(summary_path(records_path), Companion.SUMMARY)
+    write_lines(records_path, run.records)
+    write_json(summary_path(records_path), run.summary)
 
 
 def load_records(path: Path) -> list[Record]:

@@ -1,5 +1,6 @@
 """Charts as SVG text, to be inlined in one offline page."""
 
+import colorsys
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,17 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from warmturn.measure.records import Record, Run
 from warmturn.report.timeline import Stretch, worker_timelines
 
-RUN_COLOURS = ("#7b5ea7", "#2a7f9e", "#d9622b", "#4c9141", "#b23a68", "#6b6b6b")
+RUN_COLOURS = (
+    *("#7b5ea7", "#2a7f9e", "#d9622b", "#4c9141", "#b23a68", "#6b6b6b"),
+    *("#e0b000", "#14246e", "#35d0c5", "#f58fc6", "#6b3a10", "#a6d840"),
+)
 PHASE_COLOURS = {"waiting": "#d5d8dd", "pulling": "#d1225b", "prefill": "#eda63a", "decode": "#3d7cb8"}
 
 _STYLE: dict[Any, Any] = {
@@ -53,7 +58,10 @@ def drawing(width_inches: float, height_inches: float) -> Iterator[Figure]:
 
 
 def colour_of(index: int) -> str:
-    return RUN_COLOURS[index % len(RUN_COLOURS)]
+    if index < len(RUN_COLOURS):
+        return RUN_COLOURS[index]
+    # Steps of the golden ratio never return to a hue.
+    return to_hex(colorsys.hls_to_rgb(index * 0.618034 % 1, (0.3, 0.45, 0.6)[index % 3], 0.7))
 
 
 def time_tick(seconds: float, position: object) -> str:

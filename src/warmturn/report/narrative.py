@@ -57,6 +57,11 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
     return merged
 
 
+def shared_facts(summaries: Sequence[Summary]) -> dict[str, str]:
+    first, *others = map(_facts_of, summaries)
+    return {name: fact for name, fact in first.items() if all(each.get(name) == fact for each in others)}
+
+
 def _facts_of(summary: Summary) -> dict[str, str]:
     settings = summary.settings
     pace = (
@@ -130,11 +135,14 @@ def _describe_workers(summary: Summary) -> str:
     return "; ".join(f"{count} {kind}" for kind, count in kinds.items())
 
 
-def caveats(summaries: Sequence[Summary]) -> list[str]:
+def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
+    """About the workers and the workload, and not about how a run went."""
     found = []
     if any(each.simulated for each in summaries):
         found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else TIMED_CAVEAT)
-    places = Counter(worker.profile.placement for worker in summaries[0].workers if worker.profile)
+    # Timed workers compute nothing, so they take no turns.
+    profiles = [worker.profile for worker in summaries[0].workers if worker.profile]
+    places = Counter(profile.placement for profile in profiles if profile.engine != "timed")
     if shared := [place for place, workers in places.items() if workers > 1]:
         found.append(
             f"Workers share {', '.join(shared)} and take turns on it. That shows correctness and transfer "
@@ -144,6 +152,11 @@ def caveats(summaries: Sequence[Summary]) -> list[str]:
         found.append(
             "Lengths are scaled down, which shrinks attention's share of the work. Rankings may differ at full size."
         )
+    return found
+
+
+def caveats(summaries: Sequence[Summary]) -> list[str]:
+    found = origin_caveats(summaries)
     found += dict.fromkeys(_cut_pauses(each) for each in summaries if each.pauses_cut)
     for each in summaries:
         found += _doubts_about_the_client(each)

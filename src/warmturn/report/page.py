@@ -14,10 +14,14 @@ from warmturn.probes.results import ProbeResult
 from warmturn.report import charts
 from warmturn.report.charts import Chart
 from warmturn.report.exhibit import Exhibit
+from warmturn.report.overview import MOST_DETAILED_RUNS, arrange
 from warmturn.report.plans import charted, name_of, plan_exhibit
 from warmturn.report.probe_charts import probe_chart
 from warmturn.report.probes import group_probes, probe_exhibit
-from warmturn.report.runs import group_runs, run_exhibit
+from warmturn.report.runs import run_exhibit, were_sent_same_requests
+from warmturn.report.slow_turns import slow_turns_exhibit
+from warmturn.report.sweep_charts import sweep_charts
+from warmturn.report.sweeps import sweep_exhibit
 from warmturn.sim.ranking import Ranking
 
 _DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
@@ -36,11 +40,22 @@ class _RunSection:
     distributions: list[Chart]
     timelines: list[Chart]
     versions: dict[str, str]
+    has_same_requests: bool
+
+
+@dataclass(frozen=True)
+class _SweepSection:
+    exhibit: Exhibit
+    charts: list[Chart]
 
 
 def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
     probe_sections = [(probe_exhibit(group), probe_chart(group)) for group in group_probes(probes)]
-    _write(list(map(_run_section, group_runs(runs))), probe_sections, path)
+    sweep, groups = arrange(runs)
+    run_sections = [_run_section(group, has_charts=len(runs) <= MOST_DETAILED_RUNS) for group in groups]
+    sweep_sections = [_SweepSection(sweep_exhibit(sweep), sweep_charts(sweep))] if sweep else []
+    slow_turns = [slow_turns_exhibit(run) for run in runs if run.records]
+    _write(run_sections, probe_sections, path, sweep_sections, slow_turns)
 
 
 def write_plan_page(ranking: Ranking, path: Path) -> None:
@@ -50,15 +65,25 @@ def write_plan_page(ranking: Ranking, path: Path) -> None:
     _write([], [(plan_exhibit(ranking), charts.attainment_chart(curves, ranking.settings["attainment"]))], path)
 
 
-def _write(run_sections: list[_RunSection], probe_sections: list[tuple[Exhibit, Chart]], path: Path) -> None:
+def _write(
+    run_sections: list[_RunSection],
+    probe_sections: list[tuple[Exhibit, Chart]],
+    path: Path,
+    sweep_sections: Sequence[_SweepSection] = (),
+    slow_turns: Sequence[Exhibit] = (),
+) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("warmturn.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    titles = [f"{section.exhibit.title} ({', '.join(section.colours)})" for section in run_sections]
+    titles = [section.exhibit.title for section in sweep_sections]
+    titles += [f"{section.exhibit.title} ({', '.join(section.colours)})" for section in run_sections]
     titles += [exhibit.title for exhibit, _ in probe_sections]
     page = environment.get_template("page.html").render(
         titles=titles,
+        sweep_sections=sweep_sections,
         run_sections=run_sections,
+        slow_turns=slow_turns,
+        most_detailed_runs=MOST_DETAILED_RUNS,
         probe_sections=probe_sections,
         tie_percent=round(100 * (TIE_RATIO - 1)),
         phase_colours=charts.PHASE_COLOURS,
@@ -67,13 +92,15 @@ def _write(run_sections: list[_RunSection], probe_sections: list[tuple[Exhibit, 
     write_whole(path, page.encode(errors="replace"))
 
 
-def _run_section(runs: list[Run]) -> _RunSection:
+def _run_section(runs: list[Run], has_charts: bool) -> _RunSection:
     duration_s = max(run.summary.duration_s for run in runs)
-    timelines = [Chart(run.summary.label, charts.timeline_chart(run, duration_s)) for run in runs]
+    timelines = [Chart(run.summary.label, charts.timeline_chart(run, duration_s)) for run in runs if has_charts]
+    distributions = _DISTRIBUTIONS if has_charts else {}
     return _RunSection(
         exhibit=run_exhibit(runs),
         colours={run.summary.label: charts.colour_of(index) for index, run in enumerate(runs)},
-        distributions=[Chart(name, charts.distribution_chart(runs, of)) for name, of in _DISTRIBUTIONS.items()],
+        distributions=[Chart(name, charts.distribution_chart(runs, of)) for name, of in distributions.items()],
         timelines=timelines if any(timeline.svg for timeline in timelines) else [],
         versions={name: version for run in runs for name, version in run.summary.versions.items()},
+        has_same_requests=were_sent_same_requests(runs),
     )

@@ -202,9 +202,10 @@ def _settings_in_words(facts: WorkerFacts) -> list[str]:
 
 def _caveats(result: ProbeResult, failures: str) -> list[str]:
     places = Counter((server.url.rpartition(":")[0], server.placement) for server in result.servers if server.placement)
+    is_shared = any(count > 1 for count in places.values())
     applying = {
         TIMED_CAVEAT: result.simulated,
-        "The two workers share one device and take turns on it.": any(count > 1 for count in places.values()),
+        "The two workers share one device and take turns on it.": is_shared and not result.simulated,
         f"{result.label} was stopped before its end.": result.partial,
         f"{result.label}: {result.failed} {failures}": result.failed > 0,
     }

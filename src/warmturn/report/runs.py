@@ -53,14 +53,30 @@ def run_exhibit(runs: Sequence[Run]) -> Exhibit:
     summaries = [run.summary for run in runs]
     failure = next((record for run in runs for record in run.records if record.error), None)
     first_failure = [f"First failure, {failure.request_id}: {failure.error}"] if failure else []
+    unlike_turns = _unlike_turns(summaries)
     return Exhibit(
         title=narrative.title(summaries),
-        verdict=narrative.verdict(summaries),
+        verdict=None if unlike_turns else narrative.verdict(summaries),
         facts=narrative.facts(summaries),
-        caveats=narrative.caveats(summaries) + first_failure,
+        caveats=narrative.caveats(summaries) + unlike_turns + first_failure,
         columns=["", *(summary.label for summary in summaries)],
         sections=_comparison(summaries),
     )
+
+
+def were_sent_same_requests(runs: Sequence[Run]) -> bool:
+    """Under a steady load or a closed loop, a faster fleet gets through more of the same workload."""
+    return len({frozenset(record.request_id for record in run.records) for run in runs}) == 1
+
+
+def _unlike_turns(summaries: Sequence[Summary]) -> list[str]:
+    counts = [each.requests for each in summaries if each.can_be_ranked]
+    if not counts or max(counts) <= min(counts) * TIE_RATIO:
+        return []
+    return [
+        f"These runs got through {min(counts):,} to {max(counts):,} turns, so their times are not of the same "
+        "requests. Compare their good turns a second."
+    ]
 
 
 def _comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:

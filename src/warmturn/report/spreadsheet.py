@@ -9,6 +9,7 @@ from msgspec import to_builtins
 
 from warmturn.common.files import write_whole
 from warmturn.measure.records import Run
+from warmturn.measure.sweeps import Value, varied_settings
 from warmturn.probes.results import InterferenceResult, ProbeResult, TransferResult
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -16,7 +17,8 @@ _LEFT_OUT = ("format_version", "settings", "versions", "workers")
 
 
 def write_csv(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
-    rows = [*map(_run_row, runs), *(row for probe in probes for row in _probe_rows(probe))]
+    varied = varied_settings([run.summary for run in runs])
+    rows = [*map(_run_row, runs, varied), *(row for probe in probes for row in _probe_rows(probe))]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
     # Quoted, so that a spreadsheet set to split at semicolons cannot start a cell inside a label.
@@ -26,10 +28,11 @@ def write_csv(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) ->
     write_whole(path, text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
-def _run_row(run: Run) -> dict[str, object]:
+def _run_row(run: Run, varied: dict[str, Value]) -> dict[str, object]:
     summary = run.summary
     head = {"kind": "run", "label": summary.label, "model": summary.settings["model"], "simulated": summary.simulated}
-    return head | dict(_flattened(to_builtins(summary))) | {"max_think_s": summary.settings.get("max_think_s")}
+    figures = dict(_flattened(to_builtins(summary)))
+    return head | varied | figures | {"max_think_s": summary.settings.get("max_think_s")}
 
 
 def _probe_rows(probe: ProbeResult) -> list[dict[str, object]]:

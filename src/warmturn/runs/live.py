@@ -140,13 +140,21 @@ class LiveBenchmark:
             with waiting(f"{label}: starting {len(topology.seats)} worker(s) and a router"):
                 await supervisor.start(launchable(topology, topology.seats, keys), timeout_s)
                 self._terms = self._terms or await self._settle_terms(sample, topology, folder, keys)
-                routing = contender.routing.resolved(mechanism, self._terms.workload.length_scale)
+                routing = self._routing_of(contender, self._terms.workload.length_scale)
                 await supervisor.start([router_command(topology, routing, keys=keys)], timeout_s)
             recording = self._recording(label, self._terms, routing, folder)
             run = await supervisor.watching(recording.play(topology.router_url(), keys))
             states = {worker.name: await worker_state(worker, keys) for worker in run.summary.workers}
             write_json(folder / label / "workers.json", states)
             return run
+
+    def _routing_of(self, contender: _Contender, length_scale: float) -> RoutingSettings:
+        """A user who gave no --length-scale meant the threshold in the trace's own lengths."""
+        routing = contender.routing
+        threshold = routing.kvcache_direct_max_uncached_tokens
+        if threshold is not None and self.load.length_scale is None:
+            routing = replace(routing, kvcache_direct_max_uncached_tokens=round(threshold * length_scale))
+        return routing.resolved(contender.mechanism, length_scale)
 
     async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _Terms:
         async with client_for_workers(keys) as client:

@@ -91,8 +91,10 @@ class TraceReplay:
         if self.sending.header_mode == "target-worker":
             allowed |= {"--policy", "--policy-weights", "--direct-workers", "--decode-workers"}
         groups = (fleet.model, fleet.engine, fleet.routing, *fleet.hosts)
+        idle = ", ".join(dict.fromkeys(flag for each in groups for flag in changed_flags(each) if flag not in allowed))
         require(
-            all(allowed.issuperset(changed_flags(group)) for group in groups),
+            not idle,
+            f"leave out {idle}, and name the run with --label: "
             "the fleet and routing options apply only without --router-url, when replay starts its own router; "
             "--header-mode target-worker takes --policy and --direct-workers or --decode-workers, "
             "and the TTFT target takes --model-path and --hardware or --device",

@@ -13,7 +13,9 @@ from warmturn.common.lines import load_document
 from warmturn.measure.records import SUMMARY_SUFFIX, Run
 from warmturn.measure.stored import load_run, records_path_of
 from warmturn.probes.results import FORMAT_VERSION, ProbeResult, TransferResult
+from warmturn.report.overview import MOST_DETAILED_RUNS
 from warmturn.report.page import write_page
+from warmturn.report.progress import progress
 from warmturn.report.spreadsheet import write_csv
 
 SWEEP_FILE = "sweep_meta.json"
@@ -51,15 +53,42 @@ def write_report(paths: Sequence[Path], page: Path, table: Path) -> Results:
     prepare_to_write(page)
     prepare_to_write(table)
     probes = {file: load_probe(file) for file in files if _is_probe(file)}
-    runs = {file: load_run(file) for file in files if file not in probes}
+    runs = _load_runs([file for file in files if file not in probes])
     results = _with_distinct_labels(runs, probes)
     write_page(results.runs, results.probes, page)
     write_csv(results.runs, results.probes, table)
     return results
 
 
+def report_runs(runs: Sequence[Run], page: Path) -> None:
+    """Of runs that have no files. Those that share a label are numbered."""
+    _, table = report_files(page, None)
+    uses = Counter(run.summary.label for run in runs)
+    distinct = [
+        run if uses[run.summary.label] == 1 else _relabelled(run, f"{run.summary.label} ({number})")
+        for number, run in enumerate(runs, 1)
+    ]
+    write_page(distinct, [], page)
+    write_csv(distinct, [], table)
+
+
+def _relabelled(run: Run, label: str) -> Run:
+    return replace(run, summary=replace(run.summary, label=label))
+
+
 def _table_beside(page: Path) -> Path:
     return page.parent / f"{page.stem}.csv"
+
+
+def _load_runs(files: list[Path]) -> dict[Path, Run]:
+    if len(files) <= MOST_DETAILED_RUNS:
+        return {file: load_run(file) for file in files}
+    runs = {}
+    with progress("reading", len(files), "runs") as step:
+        for file in files:
+            runs[file] = load_run(file)
+            step(False)
+    return runs
 
 
 def _result_files(path: Path) -> list[Path]:
@@ -94,7 +123,7 @@ def _with_distinct_labels(runs: dict[Path, Run], probes: dict[Path, ProbeResult]
         return f"{labels[file][1]} ({'/'.join(own_parts).removesuffix(SUMMARY_SUFFIX) or file})"
 
     return Results(
-        [replace(run, summary=replace(run.summary, label=label(file))) for file, run in runs.items()],
+        [_relabelled(run, label(file)) for file, run in runs.items()],
         [
             replace(probe, **{"config_label" if isinstance(probe, TransferResult) else "label": label(file)})
             for file, probe in probes.items()

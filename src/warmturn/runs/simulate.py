@@ -116,8 +116,7 @@ def simulate_to_files(settings: SimulateSettings, fleet: Fleet, load: LoadSettin
         prepare_companion(summary_path(output), Companion.SUMMARY)
     trace = trace_to_simulate(settings.trace, load.seed)
     simulated = SimulatedRun(trace, settings, fleet, load, targets)
-    if not trace.has_common_clock and load.session_rate is None and load.agents is None and load.pace:
-        note("This trace has no common clock, so all its sessions start at once. --session-rate spreads them.")
+    note_simultaneous_starts(trace, load)
     if output is None:
         return _run_with_progress(simulated, lambda record: None)
     with drafted_lines(output, [summary_path]) as draft:
@@ -129,6 +128,11 @@ def simulate_to_files(settings: SimulateSettings, fleet: Fleet, load: LoadSettin
             raise
         write_json(summary_path(draft.path), run.summary)
     return run
+
+
+def note_simultaneous_starts(trace: Trace, load: LoadSettings) -> None:
+    if not trace.has_common_clock and load.session_rate is None and load.agents is None and load.pace:
+        note("This trace has no common clock, so all its sessions start at once. --session-rate spreads them.")
 
 
 def prepare_output(output: Path, trace_path: Path | None) -> None:

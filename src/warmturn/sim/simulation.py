@@ -157,6 +157,7 @@ class Simulation:
             reason=route.reason,
             worker=route.worker,
             prefill_worker=route.prefill_worker,
+            source_worker=route.source,
             prompt_tokens=record.input_length,
             output_tokens=output_tokens,
             cached_tokens=answered.cached_tokens,

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
+from warmturn.common.errors import require
 from warmturn.fleet.keys import WORKER_KEY_VARIABLE, split_keys
 from warmturn.fleet.launchers.command import Command, Environment, flags_of
 from warmturn.fleet.topology import Seat, Topology
-from warmturn.worker.settings import WorkerSettings
+from warmturn.worker.settings import ModelSettings, WorkerSettings
+
+_OPTIONS = {field.name for group in (ModelSettings, WorkerSettings) for field in fields(group)} | {"verbose"}
 
 
 def builtin_command(topology: Topology, seat: Seat, program: Sequence[str], key: str | None) -> Command:
@@ -29,6 +32,17 @@ def builtin_command(topology: Topology, seat: Seat, program: Sequence[str], key:
     )
     arguments = [*(fleet.engine.program() or program), "worker", *flags_of(model, settings)]
     _, extra_arguments = split_keys(seat.host.extra_arguments(seat.role))
+    if not fleet.engine.engine_command:
+        _require_own_flags(extra_arguments)
     if key:
         environment[WORKER_KEY_VARIABLE] = key
     return Command(seat.name, arguments + extra_arguments, seat.url, environment)
+
+
+def _require_own_flags(arguments: Sequence[str]) -> None:
+    for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
+        name = flag.removeprefix("--").replace("-", "_")
+        require(
+            name in _OPTIONS or name.removeprefix("no_") in _OPTIONS or name == "worker_api_key",
+            f"the built-in worker has no {flag}: for another engine's flag, give --engine sglang or --engine vllm",
+        )

@@ -1,8 +1,11 @@
 """Policies by name."""
 
 import pkgutil
+import re
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from copy import deepcopy
+from dataclasses import Field, fields, is_dataclass, replace
+from typing import Any, TypeAlias
 
 from warmturn.common.errors import UsageError, require
 from warmturn.routing.policies.base import Policy
@@ -22,24 +25,46 @@ POLICIES: dict[str, type[Policy]] = {
 }
 
 
+OwnPolicy: TypeAlias = type[Policy] | Policy
+
 # A program's own, which need not be importable.
-_ENLISTED: dict[str, type[Policy]] = {}
+ENLISTED: dict[str, OwnPolicy] = {}
 
 
-def enlist(kind: type[Policy]) -> str:
-    """Its name for the settings."""
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    _ENLISTED[name] = kind
+def enlist(policy: OwnPolicy) -> str:
+    """Its name for the settings. An instance's tells it from others of its class."""
+    if isinstance(policy, type):
+        name = policy.__qualname__
+    else:
+        name = repr(policy) if is_dataclass(policy) else f"{type(policy).__qualname__} at {id(policy):#x}"
+    name = f"{policy.__module__}:{name}"
+    ENLISTED[name] = policy
     return name
 
 
 def make_policy(name: str, weights: Mapping[str, float]) -> Policy:
-    kind = POLICIES.get(name) or _ENLISTED.get(name) or _imported(name)
-    known: list[str] = [field.name for field in fields(kind)] if is_dataclass(kind) else []
+    kind = POLICIES.get(name) or ENLISTED.get(name) or _imported(name)
+    known: dict[str, Field[Any]] = {field.name: field for field in fields(kind)} if is_dataclass(kind) else {}
     for weight in weights:
         spelt = ", ".join(each.replace("_", "-") for each in known) or "none"
         require(weight in known, f"--policy-weights: {name} has no {weight.replace('_', '-')}; it has {spelt}")
-    return kind(**weights)
+    typed = {weight: _as_type_of(known[weight], number) for weight, number in weights.items()}
+    if isinstance(kind, type):
+        return kind(**typed)
+    # Each router's legs get copies, so that no state passes between them or from run to run.
+    copy: Any = deepcopy(kind)
+    policy: Policy = replace(copy, **typed) if typed else copy
+    return policy
+
+
+def _as_type_of(field: Field[Any], number: float) -> float:
+    # An annotation may be a type or its text.
+    kinds = set(re.findall(r"\w+", str(field.type)))
+    if "float" in kinds or not kinds & {"int", "bool"}:
+        return number
+    spelt = field.name.replace("_", "-")
+    require(number == int(number), f"--policy-weights: {spelt} is a whole number, not {number:g}")
+    return int(number) if "int" in kinds else bool(number)
 
 
 def _imported(name: str) -> type[Policy]:

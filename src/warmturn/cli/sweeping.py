@@ -1,0 +1,24 @@
+"""The command that runs an experiment."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from warmturn.cli import groups
+from warmturn.runs.sweep_settings import SweepSettings
+
+
+def sweep(
+    *flags: Annotated[str, Parameter(allow_leading_hyphen=True, help="Any flags of `simulate`, for all runs alike.")],
+    settings: groups.Sweep = SweepSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    from warmturn.report.overview import run_exhibits
+    from warmturn.report.terminal import print_exhibits
+    from warmturn.runs.simulate_options import options_in
+    from warmturn.runs.sweep import PAGE_NAME, TABLE_NAME, SweepRuns, sweep_to_files
+
+    planned = SweepRuns(options_in(flags), settings.values(), settings.seeds)
+    runs, folder = sweep_to_files(planned, settings.jobs, settings.output_root)
+    print_exhibits(run_exhibits(runs)[:1])
+    print(f"\nReport: {folder / PAGE_NAME}\nFigures: {folder / TABLE_NAME}")

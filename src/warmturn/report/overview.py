@@ -1,0 +1,32 @@
+"""What a report shows of its runs, by how many they are."""
+
+from collections.abc import Sequence
+
+from warmturn.measure.records import Run
+from warmturn.measure.sweeps import Sweep, sweep_of
+from warmturn.report.exhibit import Exhibit
+from warmturn.report.runs import group_runs, run_exhibit
+from warmturn.report.slow_turns import slow_turns_exhibit
+from warmturn.report.sweeps import sweep_exhibit
+
+# A run's own charts take about a second and half a megabyte, and more lines than this cannot be told apart.
+MOST_DETAILED_RUNS = 12
+
+
+def arrange(runs: Sequence[Run]) -> tuple[Sweep | None, list[list[Run]]]:
+    """The sweep among them, and the groups to set side by side. Many runs of a sweep are shown only as its curves."""
+    sweep = sweep_of([run.summary for run in runs])
+    if sweep and len(runs) > MOST_DETAILED_RUNS:
+        swept = set(map(id, sweep.summaries))
+        runs = [run for run in runs if id(run.summary) not in swept]
+    return sweep, group_runs(runs)
+
+
+def run_exhibits(runs: Sequence[Run]) -> list[Exhibit]:
+    """For the terminal."""
+    sweep, groups = arrange(runs)
+    exhibits = [sweep_exhibit(sweep)] if sweep else []
+    for group in groups:
+        exhibits.append(run_exhibit(group))
+        exhibits += [slow_turns_exhibit(run) for run in group if run.records and len(runs) <= MOST_DETAILED_RUNS]
+    return exhibits

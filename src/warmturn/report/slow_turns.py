@@ -1,0 +1,29 @@
+"""A run's slowest turns, as a table."""
+
+from warmturn.measure.records import Run
+from warmturn.measure.slow_turns import SlowTurn, slowest_turns
+from warmturn.report.exhibit import Cell, Exhibit, Row, format_seconds
+
+_LISTED_TURNS = 5
+_LEAST_SHOWN_SHARE = 0.01
+
+
+def slow_turns_exhibit(run: Run) -> Exhibit:
+    return Exhibit(
+        title=f"Slowest turns of {run.summary.label}",
+        columns=["Turn", "Wait", "Prompt", "Route", "Where the time went", "Cache"],
+        sections={"": list(map(_row, slowest_turns(run.records, _LISTED_TURNS)))},
+    )
+
+
+def _row(turn: SlowTurn) -> Row:
+    record = turn.record
+    lender = record.prefill_worker or record.source_worker
+    route = f"{record.route} on {record.worker}" + f" from {lender}" * bool(lender) if record.route else ""
+    phases = [
+        f"{phase} {format_seconds(seconds)}"
+        for phase, seconds in turn.phases_s.items()
+        if seconds > _LEAST_SHOWN_SHARE * turn.wait_s
+    ]
+    texts = [format_seconds(turn.wait_s), f"{record.input_length:,}", route, ", ".join(phases), turn.cache]
+    return Row(record.request_id, list(map(Cell, texts)))
