@@ -1,33 +1,48 @@
-"""Traces, simulation, sweeps and policies as a library. docs/python.md describes it."""
+"""Traces, simulation, sweeps, plans and policies as a library. docs/python.md describes it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
+from dataclasses import replace
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TypeAlias
 
-from warmturn.common.errors import UsageError, require
+from warmturn.common.errors import RunError, UsageError, require
+from warmturn.fleet.file import settings_from
+from warmturn.fleet.settings import EngineSettings
 from warmturn.measure.records import Record, Run, Summary
+from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import save_run
+from warmturn.routing.config import Mechanism
 from warmturn.routing.policies.base import Candidate, Policy, Situation, TurnEnd
+from warmturn.routing.settings import RoutingSettings
+from warmturn.runs.modelling import fleet_to_simulate
+from warmturn.runs.purchase import Purchasing
+from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
 from warmturn.runs.reporting import report_runs
+from warmturn.runs.settings import PlanSettings
 from warmturn.runs.simulate import SimulatedRun
 from warmturn.runs.simulate_options import scenario_of
 from warmturn.runs.sweep import SweepRuns
 from warmturn.runs.sweep_settings import SweepSettings
+from warmturn.sim.purchase import Offer, Purchase
 from warmturn.trace import load
 from warmturn.trace.model import Trace
 
 __all__ = [
     "Candidate",
+    "Offer",
     "Policy",
+    "Purchase",
     "Record",
     "Run",
+    "RunError",
     "Situation",
     "Summary",
     "Trace",
     "TurnEnd",
     "UsageError",
     "load_trace",
+    "plan",
     "report",
     "save",
     "simulate",
@@ -77,3 +92,41 @@ def report(runs: Sequence[Run], page: str | PathLike[str]) -> None:
     """As the `report` command: the page, and a CSV file beside it."""
     require(bool(runs), "a report needs at least one run")
     report_runs(runs, Path(page))
+
+
+def plan(
+    trace: Trace,
+    *,
+    users: int | None = None,
+    hardware: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
+    gpu_hour_price: float | Sequence[float] = (),
+    write_fleet: str | PathLike[str] | None = None,
+    jobs: int = 1,
+    **options: str | PathLike[str] | float | bool | None,
+) -> Purchase:
+    """As the `plan` command, for so many users or else for the trace's busiest hour. It prints nothing."""
+    given: dict[str, object] = {
+        name: fspath(value) if isinstance(value, PathLike) else value for name, value in options.items()
+    }
+    cards = [hardware] if isinstance(hardware, str | PathLike) else hardware
+    given |= {
+        "users": users,
+        "busiest_hour": users is None,
+        "hardware": [fspath(card) for card in cards],
+        "gpu_hour_price": gpu_hour_price if isinstance(gpu_hour_price, Sequence) else [gpu_hour_price],
+        "jobs": jobs,
+    }
+    output = given.pop("output", None)
+    groups = (PlanSettings, PurchaseSettings, PlanModelSettings, EngineSettings, PlanFleetSettings, RoutingSettings)
+    settings, purchase, model, engine, host, routing, load_settings, targets = settings_from(
+        {name: value for name, value in given.items() if value is not None}, *groups, LoadSettings, TargetSettings
+    )
+    paths = {"output": output, "write_fleet": write_fleet}
+    settings = replace(settings, **{name: Path(str(path)) for name, path in paths.items() if path is not None})
+    fleets = [
+        fleet_to_simulate(None, each, engine, host.searched(purchase), routing, tuple(Mechanism))
+        for each in model.for_each_card()
+    ]
+    return Purchasing(
+        settings=settings, purchase=purchase, fleets=fleets, load=load_settings, targets=targets, tell=lambda _: None
+    ).run(trace)

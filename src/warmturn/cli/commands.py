@@ -11,7 +11,7 @@ _COMMANDS = {
     "traces:profile": "What a trace is like, what a run made of it, and how two runs differ.",
     "planning:simulate": "Run a trace through the real router and scheduler, in virtual time on modelled GPUs.",
     "sweeping:sweep": "Simulate over loads, seeds, policies or any flag on all cores, and draw the curves.",
-    "planning:plan": "Rank the layouts of a GPU budget by the load that they sustain, and print the winner's commands.",
+    "planning:plan": "Find the GPUs for so many users and what they cost, or rank the layouts of a GPU budget.",
     "calibrating:calibrate": "Fit a cost profile to running workers, or to the built-in model on this device.",
     "fleets:serve": "Launch a fleet and its router, and keep them up.",
     "fleets:print_launch": "Print every command of a fleet, shell-quoted, host by host.",

@@ -6,12 +6,13 @@ from typing import Annotated, TypeAlias
 
 from cyclopts import Group, Parameter
 
-from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings, SearchedFleetSettings
+from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
 from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, ServingSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.calibrate_settings import CalibrateSettings
+from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
 from warmturn.runs.settings import (
     LiveSettings,
     PlanSettings,
@@ -46,6 +47,7 @@ Replay: TypeAlias = Annotated[ReplaySettings, _panel("Replay")]
 Simulate: TypeAlias = Annotated[SimulateSettings, _panel("Simulate")]
 Sweep: TypeAlias = Annotated[SweepSettings, _panel("Sweep")]
 Plan: TypeAlias = Annotated[PlanSettings, _panel("Plan")]
+Purchase: TypeAlias = Annotated[PurchaseSettings, _panel("Purchase")]
 Calibrate: TypeAlias = Annotated[CalibrateSettings, _panel("Calibrate")]
 Serve: TypeAlias = Annotated[ServeSettings, _panel("Serve")]
 Gateway: TypeAlias = Annotated[GatewaySettings, _panel("Router")]
@@ -62,9 +64,10 @@ Probe: TypeAlias = Annotated[ProbeSettings, _panel("Limits")]
 Lengths: TypeAlias = Annotated[FixedLengthSettings, _panel("Lengths")]
 Model: TypeAlias = Annotated[ModelSettings, _panel("Model")]
 SimulatedModel: TypeAlias = Annotated[SimulatedModelSettings, _panel("Model")]
+PlanModel: TypeAlias = Annotated[PlanModelSettings, _panel("Model")]
 Engine: TypeAlias = Annotated[EngineSettings, _panel("Engine")]
 Fleet: TypeAlias = Annotated[FleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
-SearchedFleet: TypeAlias = Annotated[SearchedFleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
+PlanFleet: TypeAlias = Annotated[PlanFleetSettings, _panel("Fleet"), Parameter(allow_leading_hyphen=True)]
 Routing: TypeAlias = Annotated[RoutingSettings, _panel("Routing"), Parameter(negative_none=())]
 Sampling: TypeAlias = Annotated[SampleSettings, _panel("Sampling")]
 SessionSampling: TypeAlias = Annotated[SessionSampleSettings, _panel("Sampling")]

@@ -1,11 +1,12 @@
 """Commands that need no GPU to choose a layout."""
 
 from warmturn.cli import groups
-from warmturn.common.errors import EXIT_FAILED
-from warmturn.fleet.settings import EngineSettings, FleetSettings, SearchedFleetSettings
+from warmturn.common.errors import EXIT_FAILED, require
+from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
+from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
 from warmturn.runs.settings import PlanSettings, SimulateSettings
 from warmturn.worker.settings import SimulatedModelSettings
 
@@ -40,22 +41,40 @@ def simulate(
 def plan(
     *,
     settings: groups.Plan = PlanSettings(),
+    purchase: groups.Purchase = PurchaseSettings(),
     fleet_file: groups.FleetFile = None,
-    model: groups.SimulatedModel = SimulatedModelSettings(),
+    model: groups.PlanModel = PlanModelSettings(),
     engine: groups.Engine = EngineSettings(),
-    workers: groups.SearchedFleet = SearchedFleetSettings(),
+    workers: groups.PlanFleet = PlanFleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     load: groups.Load = LoadSettings(),
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
     from warmturn.report.plans import masked_commands, plan_exhibit, text_chart
+    from warmturn.report.purchases import purchase_exhibit
     from warmturn.report.terminal import print_exhibits
     from warmturn.runs.modelling import fleet_to_simulate, require_other_than_fleet
     from warmturn.runs.plan import Planning
+    from warmturn.runs.purchase import Purchasing
 
-    fleet = fleet_to_simulate(fleet_file, model, engine, workers, routing, tuple(Mechanism))
-    require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
+    host = workers.searched(purchase)
+    fleets = [
+        fleet_to_simulate(fleet_file, each, engine, host, routing, tuple(Mechanism)) for each in model.for_each_card()
+    ]
+    for fleet in fleets:
+        require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
+    if purchase.is_asked:
+        bought = Purchasing(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets).run()
+        print_exhibits([purchase_exhibit(bought)])
+        if settings.write_fleet:
+            advice = ", in which to put the hosts' addresses" if bought.offers[0].hosts > 1 else ""
+            print(f"\nFleet: {settings.write_fleet}{advice}. `print-launch --fleet` prints its commands.")
+        if settings.output:
+            print(f"\nFigures: {settings.output}\nReport: {settings.page}")
+        return 0
+    require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
+    fleet = fleets[0]
     ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
     print_exhibits([plan_exhibit(ranking)])
     print(f"\n{text_chart(ranking)}")

@@ -93,13 +93,23 @@ def _read_fleet(path: Path) -> Fleet:
 
 
 def write_fleet(fleet: Fleet, path: Path) -> None:
-    """For one host."""
-    document: dict[str, Any] = {"format-version": FORMAT_VERSION}
-    for group in (fleet.model, fleet.engine, fleet.hosts[0], fleet.routing):
-        stated = [flag for flag in _ALWAYS_WRITTEN if hasattr(group, _field(flag))]
-        for flag in (*stated, *changed_flags(group)):
-            document[flag.removeprefix("--")] = getattr(group, _field(flag))
+    document: dict[str, Any] = {"format-version": FORMAT_VERSION} | _keys_of(fleet.model) | _keys_of(fleet.engine)
+    tables = [_keys_of(host) for host in fleet.hosts]
+    shared = {key: value for key, value in tables[0].items() if all(each.get(key) == value for each in tables)}
+    if len(tables) == 1:
+        document |= shared | _keys_of(fleet.routing)
+    else:
+        shared = {key: value for key, value in shared.items() if not key.endswith("-workers")}
+        # In a table, a count that is left out is 0.
+        implied = {f"{role}-workers": 0 for role in ROLES} | shared
+        own = [{key: value for key, value in each.items() if implied.get(key) != value} for each in tables]
+        document |= shared | _keys_of(fleet.routing) | {"hosts": own}
     write_whole(path, tomli_w.dumps(msgspec.to_builtins(document)).encode(), is_secret=fleet.has_secret)
+
+
+def _keys_of(group: object) -> dict[str, Any]:
+    stated = [flag for flag in _ALWAYS_WRITTEN if hasattr(group, _field(flag))]
+    return {flag.removeprefix("--"): getattr(group, _field(flag)) for flag in (*stated, *changed_flags(group))}
 
 
 class _Reader:

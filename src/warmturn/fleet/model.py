@@ -6,6 +6,8 @@ from typing import Any
 from warmturn.common.errors import UsageError, changed_flags, require
 from warmturn.common.masking import holds_secret, with_keys_masked
 from warmturn.common.network import ALL_ADDRESSES, is_loopback, reachable_host
+from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.configs import find_config
 from warmturn.fleet.gpus import assign_gpus
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.routing.capabilities import Capabilities, capabilities_of
@@ -105,6 +107,12 @@ class Fleet:
             return f"{mechanism} on {engine} needs a decode worker, since direct ones take no hand-off"
         if not able.any_role_serves_alone and Role.DECODE in roles and Role.PREFILL not in roles:
             return f"{mechanism} on {engine} needs a prefill worker, since its decode workers cannot prefill"
+        tp_sizes = {host.tp_size(role) for host in self.hosts for role in roles_on(host)}
+        if self.has_plugin and len(tp_sizes) > 1 and _has_state(self.model.model_path):
+            return (
+                f"{self.model.model_path} has recurrent layers, whose state our plug-in cannot move between TP sizes: "
+                "give every worker the same"
+            )
         return None
 
     def require_able(self, mechanism: Mechanism) -> None:
@@ -129,6 +137,15 @@ class Fleet:
         hosts = [asdict(host, dict_factory=with_keys_masked) for host in self.hosts]
         shared = with_keys_masked((asdict(self.model) | asdict(self.engine)).items())
         return shared | (hosts[0] if len(hosts) == 1 else {"hosts": hosts})
+
+
+def _has_state(model_path: str) -> bool:
+    """False where that is not known, since an engine runs models that we cannot read."""
+    try:
+        config = find_config(model_path)
+        return config is not None and architecture_of(config, model_path).has_state
+    except UsageError:
+        return False
 
 
 def roles_on(host: FleetSettings) -> list[Role]:

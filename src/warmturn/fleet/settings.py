@@ -2,9 +2,9 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from warmturn.common.errors import (
     UsageError,
@@ -165,6 +165,14 @@ class FleetSettings:
         unsaid = 0 if only_direct else 1
         prefill, decode = (unsaid if count is None else count for count in (self.prefill_workers, self.decode_workers))
         return prefill, decode, self.direct_workers
+
+    def with_workers(self, prefill: int, decode: int, direct: int, /, **changes: Any) -> "FleetSettings":
+        """Without the options of roles that it then lacks."""
+        counts = dict(zip(ROLES, (prefill, decode, direct), strict=True))
+        absent = tuple(f"{role}_" for role in ROLES if not counts[role])
+        unused = {field.name: field.default for field in fields(FleetSettings) if field.name.startswith(absent)}
+        options: dict[str, Any] = unused | {f"{role}_workers": count for role, count in counts.items()} | changes
+        return replace(self, **options)
 
     def tp_size(self, role: str) -> int:
         size: int = getattr(self, f"{role}_tp_size") or 1

@@ -15,13 +15,15 @@ from warmturn.report import charts
 from warmturn.report.charts import Chart
 from warmturn.report.exhibit import Exhibit
 from warmturn.report.overview import MOST_DETAILED_RUNS, arrange
-from warmturn.report.plans import charted, name_of, plan_exhibit
+from warmturn.report.plans import charted, plan_exhibit
 from warmturn.report.probe_charts import probe_chart
 from warmturn.report.probes import group_probes, probe_exhibit
+from warmturn.report.purchases import purchase_exhibit
 from warmturn.report.runs import run_exhibit, were_sent_same_requests
 from warmturn.report.slow_turns import slow_turns_exhibit
 from warmturn.report.sweep_charts import sweep_charts
 from warmturn.report.sweeps import sweep_exhibit
+from warmturn.sim.purchase import Purchase
 from warmturn.sim.ranking import Ranking
 
 _DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
@@ -60,9 +62,20 @@ def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -
 
 def write_plan_page(ranking: Ranking, path: Path) -> None:
     curves = {
-        name_of(each): [(one.sessions_per_hour, one.attainment) for one in each.trials] for each in charted(ranking)
+        each.in_words: [(one.sessions_per_hour, one.attainment) for one in each.trials] for each in charted(ranking)
     }
     _write([], [(plan_exhibit(ranking), charts.attainment_chart(curves, ranking.settings["attainment"]))], path)
+
+
+def write_purchase_page(purchase: Purchase, path: Path) -> None:
+    curves = {
+        f"{offer.gpu}, {offer.simulated_layout.in_words}": [
+            (trial.sessions_per_hour, trial.attainment) for trial in offer.trials
+        ]
+        for offer in purchase.offers
+    }
+    chart = charts.attainment_chart(curves, purchase.settings["attainment"])
+    _write([], [(purchase_exhibit(purchase), chart)], path)
 
 
 def _write(

@@ -23,12 +23,6 @@ _CHART_ROWS = 11
 _MARKS = "ABCDEF"
 
 
-def name_of(candidate: Ranked) -> str:
-    name = f"{candidate.mechanism}, {candidate.policy}, {candidate.workers_in_words}"
-    threshold = candidate.kvcache_direct_max_uncached_tokens
-    return f"{name}, P past {threshold}" if threshold else name
-
-
 def masked_commands(commands: str) -> str:
     """A plan's output tends to be kept and passed on, so it holds no secret."""
     shown = "\n".join(map(masked, commands.split("\n")))
@@ -59,15 +53,21 @@ def plan_exhibit(ranking: Ranking) -> Exhibit:
             "Workload": f"{settings['trace'] or 'generated agent trace'}, {_pauses(ranking)}",
             "Types": settings["data_types"],
             "Costs": f"{settings['cost_origin']}; links of {settings['link']}",
-            "Sustained": f"{settings['attainment']:.4g} of turns with TTFT within {settings['slo_ttft_s']:g} s + "
-            f"{settings['slo_ttft_prefill_factor']:g} x their ideal prefill "
-            f"and TPOT within {settings['slo_tpot_ms']:g} ms, "
-            f"at a mean latency under {settings['max_mean_latency_s']:g} s, with no collapse{_on_waiting(settings)}",
+            "Sustained": targets_in_words(settings),
             "Search": f"{len(ranking.candidates)} layouts screened, and {ranking.pruned} more ruled out by an estimate",
         },
         caveats=caveats,
         columns=["", "sessions an hour", "in shorter runs", "of the winner", "mean latency", "bound by"],
         sections={"": [_row(each, winner, settings) for each in ranking.candidates]},
+    )
+
+
+def targets_in_words(settings: dict[str, Any]) -> str:
+    return (
+        f"{settings['attainment']:.4g} of turns with TTFT within {settings['slo_ttft_s']:g} s + "
+        f"{settings['slo_ttft_prefill_factor']:g} x their ideal prefill "
+        f"and TPOT within {settings['slo_tpot_ms']:g} ms, "
+        f"at a mean latency under {settings['max_mean_latency_s']:g} s, with no collapse{_on_waiting(settings)}"
     )
 
 
@@ -86,8 +86,8 @@ def text_chart(ranking: Ranking) -> str:
         "Attainment against load, in short simulated runs",
         *(f"{labels.get(index, ''):>8} |{''.join(row).rstrip()}" for index, row in enumerate(rows)),
     ]
-    lines += [f"{'':9}+{'-' * _CHART_COLUMNS}", f"{'':9}0{f'{_rate(span)} sessions an hour':>{_CHART_COLUMNS}}"]
-    return "\n".join(lines + [f"{mark:>10} {name_of(each)}" for mark, each in zip(_MARKS, candidates, strict=False)])
+    lines += [f"{'':9}+{'-' * _CHART_COLUMNS}", f"{'':9}0{f'{format_rate(span)} sessions an hour':>{_CHART_COLUMNS}}"]
+    return "\n".join(lines + [f"{mark:>10} {each.in_words}" for mark, each in zip(_MARKS, candidates, strict=False)])
 
 
 def _pauses(ranking: Ranking) -> str:
@@ -106,7 +106,9 @@ def _changes_to_trace(ranking: Ranking) -> list[str]:
 
 
 def _how_to_check(ranking: Ranking) -> str:
-    settings = ranking.settings | {"session_rate": _rate(ranking.candidates[0].sessions_per_hour).replace(",", "")}
+    settings = ranking.settings | {
+        "session_rate": format_rate(ranking.candidates[0].sessions_per_hour).replace(",", "")
+    }
     # A live run would otherwise cut them.
     if settings["max_think_s"] is None and (ranking.longest_pause_s or 0) > LIVE_MAX_THINK_S:
         settings["max_think_s"] = math.ceil(ranking.longest_pause_s or 0)
@@ -126,18 +128,18 @@ def _verdict(ranking: Ranking) -> str:
             verdict += " Turns that are longer than the context miss: --leave-out-too-long plans for the others."
         return verdict
     hours = f"{ranking.settings['steady_s'] / 3600:.2g} h"
-    rate = f"{_rate(winner.sessions_per_hour)} sessions an hour"
+    rate = f"{format_rate(winner.sessions_per_hour)} sessions an hour"
     binds = f", where {_binding(winner)}" if winner.binds else ""
     if ranking.settings["steady_s"] >= WORKING_DAY_S or not ranking.has_follow_ups:
-        verdict = f"{name_of(winner)} sustains the most: {rate}{binds}. That held for {hours} on every seed."
+        verdict = f"{winner.in_words} sustains the most: {rate}{binds}. That held for {hours} on every seed."
     else:
         # The flag bounds the turns of the day.
         needed_turns = math.ceil(ranking.settings["confirm_turns"] * WORKING_DAY_S / ranking.settings["steady_s"])
         verdict = (
-            f"{name_of(winner)} serves the most: {rate}{binds}. That was run for only {hours}: "
+            f"{winner.in_words} serves the most: {rate}{binds}. That was run for only {hours}: "
             f"to know what it sustains for a working day, give --confirm-turns {needed_turns}."
         )
-    ties = [name_of(each) for each in ranking.candidates if each.ties_with_winner]
+    ties = [each.in_words for each in ranking.candidates if each.ties_with_winner]
     return f"{verdict} It ties with {'; '.join(ties)}." if ties else verdict
 
 
@@ -149,7 +151,8 @@ def _on_disk_tier(gain: DiskGain | None) -> list[str]:
         return [f"Without its {tier}, it meets the targets at no load that was tried."]
     ratio = gain.with_disk / gain.without_disk
     effect = "a tie" if 1 / TIE_RATIO <= ratio <= TIE_RATIO else f"{ratio:.2f} times as many"
-    rates = f"{_rate(gain.with_disk)} sessions an hour against {_rate(gain.without_disk)} without, which is {effect}"
+    with_disk, without_disk = map(format_rate, (gain.with_disk, gain.without_disk))
+    rates = f"{with_disk} sessions an hour against {without_disk} without, which is {effect}"
     return [f"Its {tier} gives {rates}." if gain.is_planned else f"A {tier} (--disk-cache-bytes) would give {rates}."]
 
 
@@ -189,24 +192,26 @@ def _row(candidate: Ranked, winner: Ranked, settings: dict[str, Any]) -> Row:
         Cell(f"{passed[-1].mean_latency_s:.1f} s" if passed else ""),
         Cell(_bound_by(candidate)),
     ]
-    return Row(name_of(candidate), cells)
+    return Row(candidate.in_words, cells)
 
 
 def _figure(candidate: Ranked) -> str:
     trials = candidate.day_trials or candidate.trials
     if not candidate.sessions_per_hour:
-        return f"under {_rate(trials[0].sessions_per_hour)}"
-    figure = _rate(candidate.sessions_per_hour)
+        return f"under {format_rate(trials[0].sessions_per_hour)}"
+    figure = format_rate(candidate.sessions_per_hour)
     return figure if candidate.day_trials else f"about {figure}"
 
 
 def _spread(by_seed: Sequence[float]) -> str:
     if not by_seed:
         return "screened only"
-    return f"{_rate(min(by_seed))} to {_rate(max(by_seed))}" if len(by_seed) > 1 else _rate(by_seed[0])
+    return (
+        f"{format_rate(min(by_seed))} to {format_rate(max(by_seed))}" if len(by_seed) > 1 else format_rate(by_seed[0])
+    )
 
 
-def _rate(sessions_per_hour: float) -> str:
+def format_rate(sessions_per_hour: float) -> str:
     """To three figures."""
     digits = 2 - math.floor(math.log10(sessions_per_hour)) if sessions_per_hour else 0
     return f"{round(sessions_per_hour, digits):,.{max(0, digits)}f}"

@@ -13,7 +13,7 @@ from warmturn.sim.planner import Planner
 from warmturn.sim.ranking import DiskGain, Ranked
 
 # One NVMe drive for each worker.
-_USUAL_SIZE = "4TB"
+USUAL_DISK_BYTES = 4 * 10**12
 # Only where the search starts.
 _USUAL_GAIN = 1.2
 
@@ -26,7 +26,7 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
     engine = replace(
         fleet.engine,
         kv_plugin=True,
-        disk_cache_bytes=None if is_planned else _USUAL_SIZE,
+        disk_cache_bytes=None if is_planned else str(USUAL_DISK_BYTES),
         disk_cache_path=EngineSettings.disk_cache_path,
     )
     planned = planner.fleets[winner.layout]
@@ -38,7 +38,7 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
             planner.test.load.length_scale or 1.0,
         )
     except UsageError as error:
-        note(f"A disk tier of {_USUAL_SIZE} was not tried: {error}.")
+        note(f"A disk tier of {USUAL_DISK_BYTES / 1e12:g}TB was not tried: {error}.")
         return None
     rate = winner.sessions_per_hour
     if is_planned:

@@ -1,7 +1,7 @@
 """The layouts that a GPU budget allows on an engine. Whatever the user has fixed stays so."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -13,9 +13,12 @@ from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, FleetSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.policies.catalogue import POLICIES
+from warmturn.runs.nodes import gpus_per_node
 from warmturn.sim.ranking import Layout
 
-_TP_SIZES = (1, 2, 4, 8)
+_TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
+# Enough for every share of prefill workers below.
+_NODES_OF_A_SHAPE = 8
 # Shares of the budget that prefill workers may take, in each mechanism that has them.
 _PREFILL_SHARES = {
     Mechanism.KVCACHE_CENTRIC: (1 / 8, 2 / 8),
@@ -59,19 +62,21 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
                     yield msgspec.structs.replace(layout, kvcache_direct_max_uncached_tokens=threshold)
 
 
+def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
+    """Layouts that stand for their proportions, with one policy."""
+    budget = _NODES_OF_A_SHAPE * max(gpus_per_node(fleet), *map(fleet.hosts[0].gpu_count, ROLES))
+    hosts = tuple(replace(host, gpu_budget=budget) for host in fleet.hosts)
+    routing = replace(fleet.routing, policy=fleet.routing.policy_name)
+    for layout in layouts_of(replace(fleet, hosts=hosts, routing=routing), length_scale):
+        if layout.policy != "cost" or layout.kvcache_direct_max_uncached_tokens is None:
+            yield layout
+
+
 def fleet_of(base: Fleet, layout: Layout) -> Fleet:
     """As it would be launched."""
     mechanism = Mechanism(layout.mechanism)
-    changes = {f"{role}_workers": getattr(layout, f"{role}_workers") for role in ROLES}
-    changes |= {
-        name: getattr(layout, name)
-        for name in Layout.__struct_fields__
-        if name.endswith("_tp_size") and getattr(layout, name) > 1
-    }
-    absent = tuple(f"{role}_" for role in ROLES if not changes[f"{role}_workers"])
-    unused: dict[str, Any] = {
-        field.name: field.default for field in fields(FleetSettings) if field.name.startswith(absent)
-    }
+    tp_sizes: dict[str, Any] = {f"{role}_tp_size": size for role in ROLES if (size := layout.tp_size(role)) > 1}
+    host = base.hosts[0].with_workers(*map(layout.workers, ROLES), **tp_sizes)
     model, engine = base.model, base.engine
     if not layout.prefill_workers and not base.has_our_connector:
         model, engine = replace(model, transfer_backend=None), replace(engine, ib_device=None, force_rdma=False)
@@ -80,7 +85,7 @@ def fleet_of(base: Fleet, layout: Layout) -> Fleet:
         most_in_flight = given_or(base.routing.kvcache_seed_max_inflight_decode, -1)
         chosen |= {"kvcache_direct_max_uncached_tokens": threshold, "kvcache_seed_max_inflight_decode": most_in_flight}
     routing = replace(base.routing, **chosen).for_mechanisms([mechanism])
-    return Fleet(hosts=(replace(base.hosts[0], **unused | changes),), model=model, engine=engine, routing=routing)
+    return Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
 
 
 def _threshold(counts: tuple[int, ...], length_scale: float) -> int:
@@ -96,7 +101,8 @@ def _splits(
         yield host.worker_counts, tuple(map(host.tp_size, ROLES))
         return
     budget = host.gpu_budget
-    usual = [size for size in _TP_SIZES if size <= budget and (size == 1 or not fleet.model.is_ours)]
+    most_ranks = 1 if fleet.model.is_ours else min(budget, gpus_per_node(fleet))
+    usual = [size for size in _TP_SIZES if size <= most_ranks]
     sizes = {role: [given] if (given := getattr(host, f"{role}_tp_size")) else usual for role in ROLES}
     if mechanism is not Mechanism.PD_DISAGGREGATION:
         counts = {size: min(budget // host.gpu_count("direct", size), MAX_LOCAL_WORKERS) for size in sizes["direct"]}

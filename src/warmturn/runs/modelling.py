@@ -1,6 +1,7 @@
 """From a fleet as it would be launched to the same fleet as it is simulated."""
 
 import shlex
+from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -74,12 +75,15 @@ def model_fleet(fleet: Fleet, mechanism: Mechanism, block_tokens: int, length_sc
     )
     workers: list[WorkerModel] = []
     for host in fleet.hosts:
-        for named_as in roles_on(host):
+        for named_as, count in Counter(roles_on(host)).items():
             role = Role.DIRECT if mechanism is Mechanism.PD_COLO else named_as
-            name = role.worker_name(sum(each.spec.role is role for each in workers))
             told = read_server_arguments(host.extra_arguments(role), fleet.model.engine)
-            spec = WorkerSpec(name, role, capacity_tokens=0)
-            workers.append(model_worker(fleet, mechanism, spec, told, host.tp_size(named_as), block_tokens))
+            spec = WorkerSpec(role.worker_name(0), role, capacity_tokens=0)
+            # Modelling one reads the model's files, and a host's workers of one role differ only in name.
+            worker = model_worker(fleet, mechanism, spec, told, host.tp_size(named_as), block_tokens)
+            first = sum(each.spec.role is role for each in workers)
+            names = map(role.worker_name, range(first, first + count))
+            workers += [replace(worker, spec=replace(worker.spec, name=name)) for name in names]
     require(
         mechanism is Mechanism.PD_COLO or len({worker.profile.kv_bytes_per_token for worker in workers}) == 1,
         "KV cannot move between workers whose caches have different types: give all the same",

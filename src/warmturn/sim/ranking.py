@@ -1,9 +1,11 @@
 """What `plan` finds, as it is written to a file."""
 
+import math
 from collections import Counter
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from warmturn.sim.capacity import Trial
 
@@ -21,6 +23,33 @@ class Layout(Struct, frozen=True, kw_only=True):
     direct_tp_size: int = 1
     # Where the search chose one.
     kvcache_direct_max_uncached_tokens: int | None = None
+
+    def workers(self, role: str) -> int:
+        count: int = getattr(self, f"{role}_workers")
+        return count
+
+    def tp_size(self, role: str) -> int:
+        size: int = getattr(self, f"{role}_tp_size")
+        return size
+
+    @property
+    def answerers(self) -> int:
+        return self.decode_workers + self.direct_workers
+
+    def resized(self, answerers: int) -> "Layout":
+        """In the same proportions, rounded up."""
+        return replace(
+            self,
+            prefill_workers=math.ceil(self.prefill_workers * answerers / self.answerers),
+            decode_workers=math.ceil(self.decode_workers * answerers / self.answerers),
+            direct_workers=math.ceil(self.direct_workers * answerers / self.answerers),
+        )
+
+    @property
+    def in_words(self) -> str:
+        name = f"{self.mechanism}, {self.policy}, {self.workers_in_words}"
+        threshold = self.kvcache_direct_max_uncached_tokens
+        return f"{name}, P past {threshold}" if threshold else name
 
     @property
     def workers_in_words(self) -> str:

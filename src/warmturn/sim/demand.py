@@ -1,0 +1,65 @@
+"""The load that a fleet is bought for: that of so many users, or of a trace's busiest hour."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from statistics import fmean
+
+from msgspec import Struct
+
+from warmturn.common.errors import require
+from warmturn.measure.workload import pacing_of
+from warmturn.sim.capacity import LoadTest, rounded_rate
+from warmturn.trace.model import Trace
+from warmturn.trace.steady import SessionMix
+
+# Someone who leaves a session for longer has turned to another, or a night would count as a day's work.
+LONGEST_PAUSE_AT_WORK_S = 900.0
+_HOUR_S = 3600
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    # None for the trace's own busiest hour.
+    users: int | None
+    sessions_per_hour: float
+    turns_per_hour: float
+    # Cached or not.
+    prompt_tokens_per_hour: float
+    output_tokens_per_hour: float
+
+
+def demand_of(test: LoadTest, users: int | None) -> Demand:
+    turns_per_session = test.mix.turns_per_session
+    rate = _of_users(test, users) if users else _busiest_hour_turns(test.trace) / turns_per_session
+    rate = rounded_rate(rate)
+    turns_per_hour = rate * turns_per_session
+    return Demand(
+        users=users,
+        sessions_per_hour=rate,
+        turns_per_hour=turns_per_hour,
+        prompt_tokens_per_hour=turns_per_hour * fmean(each.input_length for each in test.trace.requests),
+        output_tokens_per_hour=turns_per_hour * fmean(each.output_length for each in test.trace.requests),
+    )
+
+
+def _of_users(test: LoadTest, users: int) -> float:
+    """Sessions an hour, if all are at work and each runs one session after another."""
+    require(
+        bool(test.trace.follow_ups()),
+        "--users needs a trace of sessions, and this one has single requests: plan for its --busiest-hour",
+    )
+    pacing = pacing_of(test.trace, test.load)
+    pacing = replace(pacing, max_think_s=min(pacing.max_think_s, LONGEST_PAUSE_AT_WORK_S))
+    return SessionMix(test.trace, pacing.due_s).sessions_per_hour(users)
+
+
+def _busiest_hour_turns(trace: Trace) -> float:
+    """A trace of less than an hour goes on as it began."""
+    times_s = sorted(request.arrival_s for request in trace.requests)
+    span_s = times_s[-1] - times_s[0]
+    require(
+        trace.has_common_clock and span_s > 0,
+        "this trace does not say when its sessions began, so it has no busiest hour: give --users",
+    )
+    if span_s < _HOUR_S:
+        return (len(times_s) - 1) * _HOUR_S / span_s
+    return max(bisect_left(times_s, start_s + _HOUR_S) - index for index, start_s in enumerate(times_s))

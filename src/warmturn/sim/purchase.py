@@ -1,0 +1,98 @@
+"""What `plan` finds for a given load, as it is written to a file."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from warmturn.cost.trust import TrustRow
+from warmturn.sim.capacity import Trial
+from warmturn.sim.demand import Demand
+from warmturn.sim.ranking import Layout
+
+FORMAT_VERSION = 1
+PAID_HOURS_A_MONTH = 730
+# 21 days of 8 hours.
+WORKED_HOURS_A_MONTH = 168
+LONGEST_MEASURED_PROMPT_TOKENS = 15_000
+
+
+class Cost(Struct, frozen=True, kw_only=True):
+    """In the currency of the price."""
+
+    gpu_hour: float
+    month: float
+    user_month: float | None
+    # Prompts, cached or not, and answers.
+    million_tokens: float
+    million_output_tokens: float | None
+
+    @classmethod
+    def of(cls, gpus: int, gpu_hour: float, demand: Demand) -> "Cost":
+        month = gpus * gpu_hour * PAID_HOURS_A_MONTH
+        prompt_millions = WORKED_HOURS_A_MONTH * demand.prompt_tokens_per_hour / 1e6
+        output_millions = WORKED_HOURS_A_MONTH * demand.output_tokens_per_hour / 1e6
+        return cls(
+            gpu_hour=gpu_hour,
+            month=month,
+            user_month=month / demand.users if demand.users else None,
+            million_tokens=month / (prompt_millions + output_millions),
+            million_output_tokens=month / output_millions if output_millions else None,
+        )
+
+
+class Upgrade(Struct, frozen=True, kw_only=True):
+    kind: Literal["workers", "host-tier", "disk-tier"]
+    added_gpus: int = 0
+    # For each worker.
+    tier_bytes: int = 0
+    # What the fleet would serve with it.
+    sessions_per_hour: float
+    # In proportion to the workers, and not simulated.
+    is_scaled: bool = False
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """The fewest GPUs of one kind that serve the load."""
+
+    hardware: str
+    gpu: str
+    # These three count the spare workers.
+    gpus: int
+    hosts: int
+    layout: Layout
+    spare_gpus: int
+    # The most that it serves without them, and what gives way first.
+    sessions_per_hour: float
+    binds: str | None
+    # It has no spare workers, and where the answer was scaled it is smaller still.
+    simulated_layout: Layout
+    is_scaled: bool
+    # Of the worst seed, and how long the highest that passed was measured for.
+    trials: list[Trial]
+    measured_s: float
+    cost: Cost | None
+    # Of the trace's turns, those that are longer than its context. They count as missed.
+    skipped_share: float
+    is_calibrated: bool
+    # None where this card and engine were not checked against measured runs.
+    expected_error: TrustRow | None
+    # Only of the first offer.
+    upgrades: list[Upgrade] = []
+
+
+class Purchase(Struct, frozen=True, kw_only=True):
+    format: Literal["warmturn-purchase"] = "warmturn-purchase"
+    format_version: int = FORMAT_VERSION
+    simulated: bool = True
+    demand: Demand
+    # Cheapest first, or without prices the fewest GPUs.
+    offers: list[Offer]
+    # Why each other --hardware has none.
+    ruled_out: dict[str, str]
+    trace_sessions: int
+    # Of the turns, those whose prompt is longer than any that was measured.
+    unmeasured_share: float
+    # Turns that --leave-out-too-long took out beforehand.
+    left_out: int
+    settings: dict[str, Any]
+    versions: dict[str, str]
