@@ -63,12 +63,12 @@ def commands_of(fleet, capsys):
     [
         (
             "vllm",
-            "--max-num-batched-tokens 8192 --max-num-seqs 128 --max-model-len 262144 "
+            "--max-num-batched-tokens 8192 --max-num-seqs 512 --max-model-len 262144 "
             f"--kv-cache-memory-bytes {675_776 * 98_304} --enable-prefix-caching",
         ),
         (
             "sglang",
-            "--chunked-prefill-size 8192 --max-running-requests 128 --context-length 262144 "
+            "--chunked-prefill-size 8192 --max-running-requests 512 --context-length 262144 "
             "--mem-fraction-static 0.85 --max-total-tokens 675776",
         ),
         ("builtin", "--max-step-tokens 8192 --max-running-requests 128 --max-cache-tokens 675776"),

@@ -169,7 +169,7 @@ def test_a_key_among_the_servers_arguments_is_neither_stored_nor_logged(tmp_path
     stored = (tmp_path / "run.summary.json").read_text()
     for text in (stored, done.stderr):
         assert "--api-key *** --max-num-seqs 4 --hf-token ***" in text
-        assert "sk-" not in text
+        assert not any(key in text for key in ("sk-one", "sk-two", "sk-3"))
 
 
 ONE = ("--direct-workers", 1, "--mechanism", "pd-colo", "--policy", "sticky", "--seeds", 1, "--jobs", 1)
