@@ -96,15 +96,16 @@ def write_fleet(fleet: Fleet, path: Path) -> None:
     document: dict[str, Any] = {"format-version": FORMAT_VERSION} | _keys_of(fleet.model) | _keys_of(fleet.engine)
     tables = [_keys_of(host) for host in fleet.hosts]
     shared = {key: value for key, value in tables[0].items() if all(each.get(key) == value for each in tables)}
-    if len(tables) == 1:
-        document |= shared | _keys_of(fleet.routing)
-    else:
+    own = []
+    if len(tables) > 1:
         shared = {key: value for key, value in shared.items() if not key.endswith("-workers")}
         # In a table, a count that is left out is 0.
         implied = {f"{role}-workers": 0 for role in ROLES} | shared
         own = [{key: value for key, value in each.items() if implied.get(key) != value} for each in tables]
-        document |= shared | _keys_of(fleet.routing) | {"hosts": own}
-    write_whole(path, tomli_w.dumps(msgspec.to_builtins(document)).encode(), is_secret=fleet.has_secret)
+    document |= shared | _keys_of(fleet.routing)
+    # Left to itself, the library would write short tables inline.
+    text = "\n[[hosts]]\n".join(tomli_w.dumps(msgspec.to_builtins(part)) for part in (document, *own))
+    write_whole(path, text.encode(), is_secret=fleet.has_secret)
 
 
 def _keys_of(group: object) -> dict[str, Any]:
