@@ -21,9 +21,10 @@ def test_a_turn_leaves_a_long_prefill_queue_and_takes_its_cache_along():
 
 
 def test_a_queue_that_is_nearly_worked_off_is_not_left():
-    scene = rival_at_home(20_000, 60_000)
-    prefill_s = scene.run(**TWO)["rival1"].ttft_s
-    assert stays(scene.append("a", 100 + 0.97 * prefill_s).run(**TWO))
+    prefill_s = rival_at_home(20_000, 60_000).run(**TWO)["rival1"].ttft_s
+    early, late = (rival_at_home(20_000, 60_000).append("a", 100 + done * prefill_s) for done in (0.9, 0.99))
+    assert not stays(early.run(**TWO))
+    assert stays(late.run(**TWO))
 
 
 def test_a_short_queue_is_not_worth_a_large_pull():
