@@ -1,5 +1,6 @@
 """Finding a model's `config.json`."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return inner | {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
 
 
+@cache
 def bundled_configs() -> dict[str, dict[str, Any]]:
     return msgspec.toml.decode(Path(__file__).with_name("configs.toml").read_bytes(), type=dict[str, dict[str, Any]])
 
