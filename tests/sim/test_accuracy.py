@@ -34,7 +34,7 @@ PACING = Pacing(time_scale=10.0, uses_think_time=True, max_think_s=300.0, record
 TARGETS = TargetSettings(slo_ttft_s=0.5, slo_ttft_prefill_factor=0)
 GOAL = (-0.15, 0.15)
 # These miss the goal, by 10 to 20 ms. docs/benchmarks.md says why.
-MISSES = {("light", "ttft_s_p50"), ("light", "ttft_s_p90"), ("knee", "ttft_s_p50"), ("second-knee", "ttft_s_p50")}
+MISSES = {("light", "ttft_s_p50"), ("light", "ttft_s_p90"), ("second-knee", "ttft_s_p50")}
 LOWEST_OF_A_MISS = -0.25
 
 
