@@ -171,6 +171,9 @@ def test_pulls_and_saves_while_both_workers_preempt(fleet):
             for worker in workers
         ]
         eventually(lambda: all(preemptions()), 300, 0.1)
+        if not ON_GPU:
+            # Behind the whole crowd, a pull would wait for its blocks for longer than its leases last.
+            eventually(lambda: any(each.done() for each in crowd[1::2]), 300, 0.1)
         pulls = [threads.submit(turn.ask, fleet.reader.url, 1, **fleet.pull) for turn in turns]
         assert not all(each.done() for each in crowd)
     assert [pull.result().cached_tokens for pull in pulls] == [turn.cached_tokens for turn in turns]
