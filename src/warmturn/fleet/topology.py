@@ -19,7 +19,6 @@ from warmturn.routing.model import Role
 
 _BOOTSTRAP_PORT_BASE = 8998
 _PORT_BASES = {Role.PREFILL: 30000, Role.DECODE: 31000, Role.DIRECT: 32000}
-# SGLang's two kinds of data parallelism, in each spelling.
 _SGLANG_ATTENTION_DP_FLAGS = ("--attn-dp-size", "--attention-data-parallel-size")
 
 # From a host and a port to the port to use there. 0 asks for any.

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
 from warmturn import __version__
 from warmturn.common.files import write_json
@@ -19,7 +18,7 @@ from warmturn.report.page import write_plan_page
 from warmturn.report.progress import note, progress
 from warmturn.runs.disk_gain import disk_gain
 from warmturn.runs.layouts import fleet_of, layouts_of
-from warmturn.runs.modelling import block_tokens_for, modelled_settings
+from warmturn.runs.modelling import block_tokens_for
 from warmturn.runs.nodes import spread
 from warmturn.runs.pinning import pinned
 from warmturn.runs.searching import (
@@ -28,6 +27,7 @@ from warmturn.runs.searching import (
     prepare_outputs,
     require_one_search,
     skipped_share,
+    stated_settings,
 )
 from warmturn.runs.settings import PlanSettings
 from warmturn.runs.simulate import trace_to_simulate
@@ -116,8 +116,6 @@ class Planning:
         best = fleets[candidates[0].layout]
         day = working_day(test, self.settings.confirm_turns)
         held_load = test.load_at(best, candidates[0].sessions_per_hour or 1, day, self.load.seed)
-        stated = asdict(self.settings) | self.fleet.settings() | asdict(held_load) | asdict(self.targets)
-        stated |= modelled_settings(best) | {"gate": best.routing.config().has_gate}
         workload = Workload(test.trace, pacing_of(test.trace, self.load), 1.0)
         has_pauses = workload.pacing.uses_think_time
         return Ranking(
@@ -129,6 +127,6 @@ class Planning:
             longest_pause_s=max(each.think_s or 0.0 for each in test.trace.requests) if has_pauses else None,
             has_follow_ups=bool(test.trace.follow_ups()),
             disk_gain=gain,
-            settings={name: str(value) if isinstance(value, Path) else value for name, value in stated.items()},
+            settings=stated_settings(self.settings, self.fleet, held_load, self.targets, best),
             versions={"warmturn": __version__},
         )

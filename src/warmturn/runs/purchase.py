@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import msgspec
@@ -24,7 +23,7 @@ from warmturn.report.progress import note, waiting
 from warmturn.routing.config import Mechanism
 from warmturn.runs.disk_gain import USUAL_DISK_BYTES
 from warmturn.runs.layouts import fleet_of, shapes_of
-from warmturn.runs.modelling import block_tokens_for, model_fleet, modelled_settings
+from warmturn.runs.modelling import block_tokens_for, model_fleet
 from warmturn.runs.nodes import gpus_of, gpus_per_node, packed, spread
 from warmturn.runs.pinning import pinned
 from warmturn.runs.purchase_settings import PurchaseSettings
@@ -34,12 +33,13 @@ from warmturn.runs.searching import (
     prepare_outputs,
     require_one_search,
     skipped_share,
+    stated_settings,
 )
 from warmturn.runs.settings import PlanSettings
 from warmturn.runs.simulate import trace_to_simulate
 from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import LoadTest, TrialLength
-from warmturn.sim.demand import demand_of
+from warmturn.sim.demand import Demand, demand_of
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, Cost, Offer, Purchase, Upgrade
 from warmturn.sim.ranking import Layout
@@ -129,7 +129,7 @@ class Purchasing:
         found = []
         with process_pool(carry_out, test, settings.jobs) as map_jobs:
             for card, own_shapes in shapes:
-                sizer = self._sizer(card, test, map_jobs)
+                sizer = self._sizer(card, test, demand, map_jobs)
                 try:
                     found.append(_Found(card, sizer, self._fewest(sizer, own_shapes, test.trace)))
                 except RunError as error:
@@ -141,8 +141,7 @@ class Purchasing:
             offers[0] = msgspec.structs.replace(offers[0], upgrades=self._upgrades(found[0]))
         card, simulated = found[0].card, found[0].sized.simulated
         model = card.model_of(simulated)
-        stated = asdict(settings) | card.base.settings() | asdict(self.load) | asdict(self.targets)
-        stated |= modelled_settings(model) | {"gate": model.routing.config().has_gate}
+        stated = stated_settings(settings, card.base, self.load, self.targets, model)
         del stated["gpu_budget"]
         purchase = Purchase(
             demand=demand,
@@ -151,7 +150,7 @@ class Purchasing:
             trace_sessions=len(test.trace.families()),
             unmeasured_share=fmean(each.input_length > LONGEST_MEASURED_PROMPT_TOKENS for each in test.trace.requests),
             left_out=len(trace.requests) - len(test.trace.requests),
-            settings={name: str(value) if isinstance(value, Path) else value for name, value in stated.items()},
+            settings=stated,
             versions={"warmturn": __version__},
         )
         if settings.output and settings.page:
@@ -203,14 +202,14 @@ class Purchasing:
         return shapes, ruled_out
 
     def _sizer(
-        self, card: _Card, test: LoadTest, map_jobs: Callable[[Iterable[SearchJob]], Iterator[Finding]]
+        self, card: _Card, test: LoadTest, demand: Demand, map_jobs: Callable[[Iterable[SearchJob]], Iterator[Finding]]
     ) -> Sizer:
         def carry_out_all(stage: str, jobs: list[SearchJob]) -> Iterator[Finding]:
             self.tell(f"{card.name}: {stage}")
             return map_jobs(jobs)
 
         return Sizer(
-            demand=demand_of(test, self.purchase.users),
+            demand=demand,
             estimator=Estimator(test),
             attainment=self.settings.attainment,
             # A warm-up can be as long as the measured time, and here it counts.

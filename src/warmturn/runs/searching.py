@@ -1,16 +1,19 @@
 """What both of `plan`'s questions need: checks beforehand, the layouts that can run, and the winner's files."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from warmturn.common.errors import RunError, UsageError, changed_flags, require
 from warmturn.common.files import Companion, prepare_companion, require_other_files
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
 from warmturn.measure.context import too_long
-from warmturn.measure.settings import LoadSettings
+from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.routing.config import Mechanism
 from warmturn.runs.layouts import fleet_of
-from warmturn.runs.modelling import model_fleet, require_simulable
+from warmturn.runs.modelling import model_fleet, modelled_settings, require_simulable
 from warmturn.runs.nodes import require_within_node
 from warmturn.runs.pinning import require_context_of_model
 from warmturn.runs.server_arguments import read_server_arguments
@@ -90,3 +93,12 @@ def able_to_meet_target(fleets: dict[Layout, FleetModel], trace: Trace, attainme
 
 def skipped_share(trace: Trace, context_tokens: int) -> float:
     return len(too_long(trace, context_tokens)) / len(trace.requests)
+
+
+def stated_settings(
+    settings: PlanSettings, fleet: Fleet, load: LoadSettings, targets: TargetSettings, model: FleetModel
+) -> dict[str, Any]:
+    """What a search's file says that it was asked, and what it simulated."""
+    stated = asdict(settings) | fleet.settings() | asdict(load) | asdict(targets)
+    stated |= modelled_settings(model) | {"gate": model.routing.config().has_gate}
+    return {name: str(value) if isinstance(value, Path) else value for name, value in stated.items()}
