@@ -23,7 +23,7 @@ from warmturn.wire.errors import RETRY_STATUSES, ApiError
 log = logging.getLogger(__name__)
 
 # Orchestrators and scrapers have no key.
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
 
 _SHUTDOWN_GRACE_S = 1.0
 

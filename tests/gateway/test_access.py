@@ -64,8 +64,7 @@ def test_tls_toward_clients_and_toward_workers(host, tmp_path):
     with urllib.request.urlopen(f"{secure.url}/v1/completions", json.dumps(BODY).encode(), context=trust) as reply:
         assert reply.status == 200
 
-    with pytest.raises(UsageError, match="certificate"):
-        host.router(direct=[secure])
+    assert "certificate" in call(f"{host.router(direct=[secure]).url}/workers").json["workers"][0]["trouble"]
     assert call(f"{host.router(direct=[secure], worker_ca=files['tls_cert']).url}/v1/completions", BODY).status == 200
     with pytest.raises(UsageError, match="cannot be used"):
         host.router(direct=[secure], tls_cert=files["tls_key"])

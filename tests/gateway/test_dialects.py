@@ -8,6 +8,7 @@ from aiohttp import web
 from support.gateways import ADMIN, assert_idle, engine, sglang, worker_of
 from support.http import call, eventually, send
 from support.mocks import fixed
+from support.threads import metric
 
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
@@ -114,7 +115,7 @@ def test_an_anthropic_answer_is_corrected_in_its_usage_only(host):
     router = host.router([engine(host, "vllm", TICKET)], [engine(host, "vllm", answer)], **PD)
     corrected = {"input_tokens": 100, "cache_read_input_tokens": 0, "output_tokens": 2}
     assert call(f"{router.url}/v1/messages", CHAT).json == answer | {"usage": corrected}
-    assert b'kind="prompt",route="prefill"} 100.0' in call(f"{router.url}/metrics").content
+    assert metric(router.url, "warmturn_tokens_total", kind="prompt", route="prefill") == 100
 
 
 def test_mooncakes_engine_id_is_asked_for_again_after_a_restart(host):

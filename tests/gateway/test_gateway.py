@@ -2,6 +2,7 @@ import pytest
 from aiohttp import web
 from support.gateways import assert_idle, mock_worker
 from support.http import assert_at_rest, call, complete, eventually, info, send
+from support.threads import metric
 
 from warmturn.common.errors import UsageError
 from warmturn.wire.headers import SESSION_HEADERS
@@ -24,9 +25,8 @@ def test_an_answer_names_its_route_and_workers_and_is_counted(host):
         "x-warmturn-waited-ms": "0",
     }
     assert second.route == "direct", "the streamed answer's length was noted, though no usage was asked for"
-    metrics = call(f"{router.url}/metrics").content.decode()
-    assert 'warmturn_requests_total{outcome="ok",route="prefill",worker="decode-0"} 1.0' in metrics
-    assert 'warmturn_first_byte_seconds_count{route="direct"} 1.0' in metrics
+    assert metric(router.url, "warmturn_requests_total", outcome="ok", route="prefill", worker="decode-0") == 1
+    assert metric(router.url, "warmturn_first_byte_seconds_count", route="direct") == 1
     assert [worker["name"] for worker in call(f"{router.url}/workers").json["workers"]] == ["prefill-0", "decode-0"]
 
 
@@ -102,11 +102,6 @@ def test_a_disconnect_at_any_stage_frees_both_workers(host, busy):
     blocker.close()
     assert_at_rest(decode.url)
     assert_idle(router)
-
-
-def test_workers_of_different_models_are_refused(host):
-    with pytest.raises(UsageError, match="different models: a, b"):
-        host.router(direct=[host.timed_worker(served_model_name=name) for name in "ab"])
 
 
 def test_a_whole_answer_stops_counting_as_prefill_at_its_first_token(host):

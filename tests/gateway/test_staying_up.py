@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
-from support.gateways import ADMIN, assert_idle, engine, gauges, mock_worker, states, worker_of
+from support.gateways import ADMIN, assert_idle, engine, mock_worker, states, worker_of
 from support.http import assert_at_rest, call, complete, eventually, info, send
 from support.mocks import event, fixed, playing, streaming
+from support.threads import metric
 
-from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
 
 PROMPT = list(range(1000, 1300))
@@ -74,11 +74,9 @@ def test_with_no_worker_alive_the_error_names_it_and_health_says_so(host):
     assert_idle(router)
 
 
-def test_a_router_starts_while_one_worker_is_down_but_not_while_all_are(host):
+def test_a_router_starts_while_one_worker_is_down(host):
     late_port, worker = free_port(), host.timed_worker()
     late_url = f"http://127.0.0.1:{late_port}"
-    with pytest.raises(UsageError, match="no worker answers"):
-        host.router(direct_url=(late_url,))
     router = host.router(direct_url=(late_url, worker.url), **WATCHFUL)
     assert worker_of(complete(router.url, "x")) == "direct-1"
     host.timed_worker(port=late_port)
@@ -181,7 +179,7 @@ def test_a_worker_that_does_not_belong_is_not_added(host):
     worker = host.timed_worker()
     router = host.router(direct=[worker], admin_key="admin")
     strangers = {
-        host.timed_worker(served_model_name="other").url: "different models",
+        host.timed_worker(dtype="float32").url: "weights or data types differ",
         worker.url: "a worker already",
         f"http://127.0.0.1:{free_port()}": "no worker answers",
         "nonsense": "not a URL",
@@ -384,4 +382,4 @@ def test_a_stream_arrives_whole_however_its_chunks_are_cut_into_reads(host, cut)
     router = host.router(direct=[mock_worker(host, host.timed_worker(), in_pieces)])
     assert call(f"{router.url}/v1/completions", {"prompt": "x", "stream": True}).content == b"".join(events)
     assert_idle(router)
-    assert gauges(router)['warmturn_tokens_total{kind="output",route="direct"}'] == 30
+    assert metric(router.url, "warmturn_tokens_total", kind="output", route="direct") == 30

@@ -30,7 +30,8 @@ def assert_idle(router):
         return not any(value for name, value in gauges(router).items() if name.startswith(in_flight))
 
     eventually(is_idle)
-    assert not any(load.queued_prefill_tokens or load.context_tokens for load in router.core.loads.values())
+    loads = [load for pool in router.registry.pools for load in pool.router.loads.values()]
+    assert not any(load.queued_prefill_tokens or load.context_tokens for load in loads)
     assert router.limits.usual_bodies.taken == router.limits.large_bodies.taken == 0
 
 

@@ -24,6 +24,22 @@ class Hosted:
     bootstrap_url: str | None = None
 
 
+class HostedRouter:
+    def __init__(self, url, gateway, stop):
+        self.url = url
+        self.stop = stop
+        self.limits = gateway.limits
+        self.gating = gateway.gating
+        self.registry = gateway.registry
+        self.workers = gateway.registry.workers
+
+    @property
+    def core(self):
+        """Of its only model."""
+        (pool,) = self.registry.pools
+        return pool.router
+
+
 class Host:
     def __enter__(self):
         self._loop = uvloop.new_event_loop()
@@ -76,11 +92,7 @@ class Host:
         )
         listener = listen(settings.listen_at[0], 0)
         hosted = self._serve(serving_gateway(settings, ServingSettings(**serving), routing, keys, listener), listener)
-        hosted.limits = hosted.core.limits
-        hosted.gating = hosted.core.gating
-        hosted.workers = hosted.core.registry.workers
-        hosted.core = hosted.core.router
-        return hosted
+        return HostedRouter(hosted.url, hosted.core, hosted.stop)
 
     def mock(self, routes):
         """For faults that a real server will not produce on cue. `routes` maps paths to handlers."""

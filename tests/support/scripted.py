@@ -51,6 +51,7 @@ class ScriptedWorker:
     def __init__(self, host, engine="vllm", role="direct", adapters=(), script=None, **attributes):
         self.engine = engine
         self.role = role
+        self.model = MODEL
         self.adapters = list(adapters)
         # From a `SeenTurn` to a text or a `ToolCall`.
         self.script = script or (lambda turn: USUAL_ANSWER)
@@ -115,7 +116,7 @@ class ScriptedWorker:
         self.turns.append(turn)
         body = turn.body
         previous_id = body.get("previous_response_id")
-        if body.get("model", MODEL) not in (MODEL, *self.adapters):
+        if not self._serves(body):
             return self._error(f"The model `{body['model']}` does not exist.", 404)
         if previous_id and previous_id not in self._stored:
             return self._error(f"Response with id '{previous_id}' not found.", 404)
@@ -174,7 +175,7 @@ class ScriptedWorker:
 
     async def _prefill(self, turn, answer):
         await _until(lambda: self.fault is not Fault.FROZEN and not self.is_asleep)
-        keys = _block_keys(turn.body.get("model", MODEL), turn.prompt)
+        keys = _block_keys(turn.body.get("model", self.model), turn.prompt)
         async with self._prefilling:
             hits = next((count for count, key in enumerate(keys) if key not in self._blocks), len(keys))
             turn.cached_tokens = answer.cached_tokens = hits * BLOCK_TOKENS
@@ -211,7 +212,7 @@ class ScriptedWorker:
     async def _metrics(self, request):
         if self.engine != "vllm":
             raise web.HTTPNotFound
-        labels = f'engine="0",model_name="{MODEL}"'
+        labels = f'engine="0",model_name="{self.model}"'
         blocks = CAPACITY_TOKENS // BLOCK_TOKENS
         lines = [
             f'vllm:cache_config_info{{block_size="{BLOCK_TOKENS}",engine="0",num_gpu_blocks="{blocks}"}} 1.0',
@@ -229,8 +230,10 @@ class ScriptedWorker:
 
     def _cards(self):
         card = {"object": "model", "created": 1_798_213_000, "owned_by": self.engine}
-        base = card | {"id": MODEL, "root": MODEL, "parent": None, "max_model_len": 262_144}
-        adapters = [card | {"id": name, "root": name, "parent": MODEL, "max_model_len": None} for name in self.adapters]
+        base = card | {"id": self.model, "root": self.model, "parent": None, "max_model_len": 262_144}
+        adapters = [
+            card | {"id": name, "root": name, "parent": self.model, "max_model_len": None} for name in self.adapters
+        ]
         return [base, *adapters]
 
     async def _models(self, request):
@@ -262,7 +265,7 @@ class ScriptedWorker:
     async def _embeddings(self, request):
         self.other_calls.append(request.path)
         body = await request.json()
-        if body.get("model", MODEL) not in (MODEL, *self.adapters):
+        if not self._serves(body):
             return self._error(f"The model `{body['model']}` does not exist.", 404)
         embedding = {"object": "embedding", "index": 0, "embedding": [len(body["input"]), 0.5]}
         return web.json_response({"object": "list", "model": body.get("model"), "data": [embedding]})
@@ -276,6 +279,9 @@ class ScriptedWorker:
         if self.can_reset:
             return web.Response(text="Cache flushed.\n")
         return web.Response(text="Flush cache failed.\n", status=400)
+
+    def _serves(self, body):
+        return self.engine == "sglang" or body.get("model", self.model) in (self.model, *self.adapters)
 
     def _error(self, message, status):
         return web.json_response(error_body(self.engine, message, status), status=status)

@@ -9,7 +9,6 @@ import msgspec
 from warmturn.gateway.attempt import Attempt
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.parsing import ParsedRequest
-from warmturn.gateway.prompts import TokenEstimator
 from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.stored_responses import StoredResponse, StoredResponses
 from warmturn.routing.turn import Turn
@@ -21,6 +20,7 @@ class _LogLine(msgspec.Struct, kw_only=True, gc=False):
 
     t_unix: float = msgspec.field(default_factory=lambda: round(time.time(), 3))
     path: str
+    model: str
     outcome: str
     turn: int
     route: str | None = None
@@ -38,25 +38,23 @@ class _LogLine(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Accounts:
-    def __init__(
-        self, metrics: Metrics, recorder: Recorder | None, estimator: TokenEstimator, stored_responses: StoredResponses
-    ) -> None:
+    def __init__(self, metrics: Metrics, recorder: Recorder | None, stored_responses: StoredResponses) -> None:
         self._metrics = metrics
         self._recorder = recorder
-        self._estimator = estimator
         self._stored_responses = stored_responses
 
-    def note_admitted(self, waited_s: float) -> None:
-        self._metrics.waits.observe(waited_s)
+    def note_admitted(self, request: ParsedRequest, waited_s: float) -> None:
+        self._metrics.count_wait(request.pool.name, waited_s)
 
     def note_unserved(self, request: ParsedRequest, turn: Turn, waited_s: float, retry_after_s: int | None) -> None:
         """For a turn that the gate refused, or with no `retry_after_s` one whose client left it there."""
-        self._metrics.waits.observe(waited_s)
+        self._metrics.count_wait(request.pool.name, waited_s)
         if self._recorder:
-            self._recorder.note_unserved(turn, request.arrived_s)
+            self._recorder.note_unserved(request, turn)
         _log(
             _LogLine(
                 path=request.api.path,
+                model=request.pool.name,
                 outcome="gate-abandoned" if retry_after_s is None else "gate-refused",
                 turn=turn.number_in_session,
                 waited_s=round(waited_s, 4),
@@ -76,17 +74,18 @@ class Accounts:
             ttft_s = attempt.first_token_s - routed_s
             usage = answer.final_usage()
             if usage.prompt_tokens and not turn.needs.needs_one_worker:
-                self._estimator.learn(request.parts, usage.prompt_tokens)
+                request.pool.estimator.learn(request.parts, usage.prompt_tokens)
             if request.may_be_stored and answer.response_id:
                 self._stored_responses.note(answer.response_id, StoredResponse(route.worker, turn.conversation.name))
             if self._recorder:
                 self._recorder.write(request, turn, routed_s, usage, is_counted=answer.usage == usage)
         elif self._recorder:
-            self._recorder.note_unserved(turn, request.arrived_s)
-        self._metrics.count(route, outcome, ttft_s, usage)
+            self._recorder.note_unserved(request, turn)
+        self._metrics.count(request.pool.name, route, outcome, ttft_s, usage)
         _log(
             _LogLine(
                 path=request.api.path,
+                model=request.pool.name,
                 outcome=outcome,
                 turn=turn.number_in_session,
                 route=route.kind,

@@ -21,8 +21,6 @@ from warmturn.gateway.settings import server_url
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import WorkerServer
 from warmturn.routing.model import Role, State
-from warmturn.routing.router import Router
-from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard, ModelList, WorkerEntry, WorkerList
@@ -43,15 +41,16 @@ class _FlushReply(msgspec.Struct):
 
 
 class AdminApi:
-    def __init__(self, router: Router, registry: WorkerRegistry, limits: Limits, metrics: Metrics) -> None:
-        self._router = router
+    def __init__(self, registry: WorkerRegistry, limits: Limits, metrics: Metrics) -> None:
         self._registry = registry
         self._limits = limits
         self._metrics = metrics
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/health", self._health),
+            web.get("/livez", self._liveness),
+            web.get("/readyz", self._readiness),
+            web.get("/health", self._readiness),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{id:.+}", self._model),
             web.get("/metrics", self._prometheus),
@@ -62,12 +61,15 @@ class AdminApi:
             *(web.post(path, self._flush) for path in FLUSH_PATHS),
         ]
 
-    async def _health(self, request: web.Request) -> web.Response:
+    async def _liveness(self, request: web.Request) -> web.Response:
+        """A restart would bring no worker back, and would cut a drain short."""
+        return httpd.json_response({"status": "ok"})
+
+    async def _readiness(self, request: web.Request) -> web.Response:
+        """One model's outage must not take the others' router away."""
         if self._limits.is_draining:
             return httpd.json_response({"status": "draining"}, 503)
-        try:
-            self._router.workers.eligible(Needs())
-        except NoRoute:
+        if not any(pool.can_serve for pool in self._registry.pools):
             return httpd.json_response({"status": "no worker"}, 503)
         return httpd.json_response({"status": "ok"})
 
@@ -75,20 +77,19 @@ class AdminApi:
         return httpd.json_response(ModelList(list(self._cards().values()), warmturn_router=__version__))
 
     async def _model(self, request: web.Request) -> web.Response:
-        if card := self._cards().get(request.match_info["id"]):
-            return httpd.json_response(card)
-        raise ApiError("No worker serves this model", status=404, param="model", code="model_not_found")
+        name = request.match_info["id"]
+        cards = self._cards()
+        pools = self._registry.pools
+        if name not in cards:
+            name = pools.alias_target(name) or name
+        if name not in cards:
+            raise pools.not_served(name)
+        return httpd.json_response(cards[name])
 
     def _cards(self) -> dict[str, ModelCard]:
-        """The base model first, then its other names and every worker's adapters."""
-        servers = self._registry.live_servers() or self._registry.servers.values()
-        workers = [worker for server in servers for worker in server.workers]
-        shortest = min(filter(None, (worker.card.max_model_len for worker in workers)), default=None)
-        cards: dict[str, ModelCard] = {}
-        for worker in workers:
-            for card in (worker.card, *worker.other_cards):
-                cards.setdefault(card.id, replace(card, max_model_len=shortest, warmturn_last_flush=None))
-        return cards
+        """A name that models share has the card of the one that answers to it."""
+        pools = self._registry.pools
+        return {card.id: card for pool in pools for card in pool.cards() if pools.named(card.id) is pool}
 
     async def _prometheus(self, request: web.Request) -> web.Response:
         content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
@@ -113,7 +114,8 @@ class AdminApi:
 
     async def _remove(self, request: web.Request) -> web.Response:
         server = self._named_in(request)
-        self._registry.remove(server, at_once=request.query.get("force", "").lower() in ("1", "true"))
+        at_once = request.query.get("force", "").lower() in ("1", "true")
+        self._registry.remove(server, "an operator asked for that", at_once)
         return self._entries(server, status=202)
 
     async def _flush(self, request: web.Request) -> web.Response:
@@ -142,7 +144,7 @@ class AdminApi:
         if reply.status == 400 or not told.success:
             return "its cache is in use"
         for name in server.worker_names:
-            self._router.note_emptied(name)
+            server.router.note_emptied(name)
         return None
 
     def _named_in(self, request: web.Request) -> WorkerServer:
@@ -152,8 +154,9 @@ class AdminApi:
         return self._registry.servers[name]
 
     def _entries(self, *servers: WorkerServer, status: int = 200) -> web.Response:
-        indices = {name: index for index, name in enumerate(self._router.workers.answering_names())}
-        passed_over = self._router.passed_over(time.monotonic())
+        routers = [pool.router for pool in self._registry.pools]
+        indices = {name: index for each in routers for index, name in enumerate(each.workers.answering_names())}
+        passed_over = {name for each in routers for name in each.passed_over(time.monotonic())}
         entries = []
         for server in servers:
             entry = WorkerEntry(
@@ -163,13 +166,14 @@ class AdminApi:
                 requests_in_flight=0,
                 profile=None,
                 state=server.state,
-                trouble=server.trouble,
+                trouble=server.why_down,
+                model=server.pool.name if server.pool else None,
             )
             if not server.workers:
                 entries.append(entry)
             for worker in server.workers:
                 name = worker.spec.name
-                in_flight = max(self._router.loads[name].requests, server.awaited_reads)
+                in_flight = max(server.router.loads[name].requests, server.awaited_reads)
                 profile = worker.card.warmturn
                 ranked = replace(entry, name=name, requests_in_flight=in_flight, profile=profile)
                 if name in passed_over:

@@ -1,13 +1,10 @@
-"""Finding servers, what each one is, and whether it belongs with the others."""
+"""What each server is, and whether it belongs with the others of its model."""
 
 import asyncio
-import logging
-import socket
 from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
-from yarl import URL
 
 from warmturn.common.errors import require
 from warmturn.gateway.dialects.base import Dialect, Fetch, RemoteWorker, ServerAddress, Unreachable, decoded
@@ -21,8 +18,6 @@ from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.info import ModelCard, ModelList
-
-log = logging.getLogger(__name__)
 
 
 def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:
@@ -66,19 +61,6 @@ async def discover(name: str, address: ServerAddress, engine: str | None, fetch:
     ]
 
 
-async def resolve(named: ServerAddress) -> list[ServerAddress]:
-    """A server for each address of its host."""
-    url = URL(named.url)
-    try:
-        found = await asyncio.to_thread(socket.getaddrinfo, url.host, url.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        log.warning("%s does not resolve: %s", url.host, error)
-        return []
-    # A host with addresses of both families is still one worker.
-    hosts = sorted({str(address[0]) for family, *_, address in found if family == found[0][0]})
-    return [replace(named, url=str(url.with_host(host))) for host in hosts]
-
-
 def require_compatible(workers: Sequence[RemoteWorker], routing: RoutingSettings) -> None:
     mechanism = routing.only_mechanism()
     for worker in workers:
@@ -89,8 +71,6 @@ def require_compatible(workers: Sequence[RemoteWorker], routing: RoutingSettings
             or not routing.kvcache_prefill_priority_eviction,
             f"--kvcache-prefill-priority-eviction: start {worker.url} with --radix-eviction-policy priority",
         )
-    models = sorted({worker.card.id for worker in workers})
-    require(len(models) <= 1, f"the workers serve different models: {', '.join(models)}")
     if mechanism is Mechanism.PD_COLO:
         for worker in workers:
             require(

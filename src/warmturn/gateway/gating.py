@@ -1,4 +1,4 @@
-"""Drives the gate in real time: it holds the turns that must wait, and answers those that are refused."""
+"""Drives the models' gates in real time: it holds the turns that must wait, and answers those that are refused."""
 
 import asyncio
 import time
@@ -16,15 +16,14 @@ _TIMER_SLACK_S = 0.001
 
 
 class Gating:
-    def __init__(self, gate: Gate, limits: Limits, accounts: Accounts) -> None:
-        self._gate = gate
+    def __init__(self, limits: Limits, accounts: Accounts) -> None:
         self._limits = limits
         self._accounts = accounts
         # A turn gets None if the router stops first.
         self._held: dict[Turn, asyncio.Future[Verdict | None]] = {}
         self._is_closed = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_due_s: float | None = None
+        # For each gate that holds a turn, with when it is due.
+        self._timers: dict[Gate, tuple[float, asyncio.TimerHandle]] = {}
 
     @property
     def held_count(self) -> int:
@@ -32,18 +31,21 @@ class Gating:
 
     async def enter(self, request: ParsedRequest, turn: Turn, now_s: float) -> float:
         """Returns the seconds for which the turn was held, or raises its refusal. `leave` follows either way."""
-        verdict = self._gate.arrive(turn, now_s, request.parent_session, self._patience(request))
-        self._set_timer()
+        if (gate := request.pool.gate) is None:
+            return 0.0
+        verdict = gate.arrive(turn, now_s, request.parent_session, self._patience(request))
+        self._set_timer(gate)
         if verdict is None:
             verdict = await self._hold(request, turn, now_s)
         if verdict.retry_after_s is not None:
             raise self._noted(request, turn, verdict.waited_s, _fleet_full(verdict.retry_after_s))
-        self._accounts.note_admitted(verdict.waited_s)
+        self._accounts.note_admitted(request, verdict.waited_s)
         return verdict.waited_s
 
-    def leave(self, turn: Turn, now_s: float) -> None:
-        self._gate.leave(turn, now_s)
-        self._set_timer()
+    def leave(self, request: ParsedRequest, turn: Turn, now_s: float) -> None:
+        if gate := request.pool.gate:
+            gate.leave(turn, now_s)
+            self._set_timer(gate)
 
     def close(self) -> None:
         """Those that are held are told to try again, which takes them to another router or to this one's successor."""
@@ -77,25 +79,26 @@ class Gating:
         self._accounts.note_unserved(request, turn, waited_s, refusal.retry_after_s)
         return refusal.with_headers(headers.waited(waited_s))
 
-    def _set_timer(self) -> None:
-        due_s = self._gate.next_decision_s
-        if due_s == self._timer_due_s:
+    def _set_timer(self, gate: Gate) -> None:
+        due_s = gate.next_decision_s
+        timer_due_s, timer = self._timers.get(gate, (None, None))
+        if due_s == timer_due_s:
             return
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        self._timer_due_s = due_s
+        if timer:
+            timer.cancel()
+            del self._timers[gate]
         if due_s is not None:
-            self._timer = asyncio.get_running_loop().call_later(due_s - time.monotonic() + _TIMER_SLACK_S, self._decide)
+            delay_s = due_s - time.monotonic() + _TIMER_SLACK_S
+            self._timers[gate] = due_s, asyncio.get_running_loop().call_later(delay_s, self._decide, gate)
 
-    def _decide(self) -> None:
-        self._timer_due_s = None
-        for verdict in self._gate.decide(time.monotonic()):
+    def _decide(self, gate: Gate) -> None:
+        del self._timers[gate]
+        for verdict in gate.decide(time.monotonic()):
             decided = self._held[verdict.turn]
             # Its client may have left, and its handler not yet have run.
             if not decided.done():
                 decided.set_result(verdict)
-        self._set_timer()
+        self._set_timer(gate)
 
 
 def _fleet_full(retry_after_s: int) -> ApiError:

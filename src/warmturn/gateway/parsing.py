@@ -9,14 +9,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from warmturn.gateway.bodies import RequestBody
-from warmturn.gateway.prompts import TokenEstimator, is_one_sequence, is_true, text_in
+from warmturn.gateway.model_pool import ModelPool
+from warmturn.gateway.prompts import is_one_sequence, is_true, text_in
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Prompt
-from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs
 from warmturn.wire import headers
-from warmturn.wire.apis import RESPONSES, Api
+from warmturn.wire.apis import GENERATE, RESPONSES, Api
 from warmturn.wire.apis.content import BILLING_LINE
 from warmturn.wire.apis.prompts import PromptParts, PromptReader
 from warmturn.wire.bodies import Fields, fields_within
@@ -32,6 +32,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     arrived_s: float
     api: Api
     body: RequestBody
+    pool: ModelPool
     passed_headers: dict[str, str]
     is_streamed: bool
     # The router has asked for the usage, and the client has not.
@@ -50,9 +51,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
 
 
 class RequestParser:
-    def __init__(self, router: Router, registry: WorkerRegistry, stored_responses: StoredResponses) -> None:
-        self.estimator = TokenEstimator()
-        self._router = router
+    def __init__(self, registry: WorkerRegistry, stored_responses: StoredResponses) -> None:
         self._registry = registry
         self._stored_responses = stored_responses
         self._reader = PromptReader()
@@ -65,12 +64,15 @@ class RequestParser:
 
     async def parse(self, request: web.Request, api: Api, body: RequestBody, arrived_s: float) -> ParsedRequest:
         await self.split(body)
+        pool, needs, conversation = await self.needs_of(body, request.headers.get(headers.TARGET_WORKER))
+        if api is GENERATE and "model" in body.fields:
+            _respell_model(body, needs)
+        salt = _salt_of(body.fields, pool, needs)
         if body.is_large:
             loop = asyncio.get_running_loop()
-            parts = await loop.run_in_executor(self._large_body_thread, self._read, api, body, self._large_body_reader)
+            parts = await loop.run_in_executor(self._large_body_thread, _read, api, body, salt, self._large_body_reader)
         else:
-            parts = self._read(api, body, self._reader)
-        needs, conversation = await self.needs_of(body, self._target_worker(request))
+            parts = _read(api, body, salt, self._reader)
         is_streamed = is_true(body.fields, "stream")
         is_only_turn = headers.says_true(request.headers, headers.ONLY_TURN)
         session = headers.named_session(request.headers)
@@ -80,12 +82,13 @@ class RequestParser:
             arrived_s=arrived_s,
             api=api,
             body=body,
+            pool=pool,
             passed_headers=_passed_headers(request),
             is_streamed=is_streamed,
             hides_usage=is_streamed and api.has_optional_usage and _ask_for_usage(body),
             may_be_stored=api is RESPONSES and body.fields.get("store") != msgspec.Raw(b"false"),
             parts=parts,
-            prompt=self.estimator.prompt_of(parts, api.max_output_tokens(body.fields) or 0, is_only_turn),
+            prompt=pool.estimator.prompt_of(parts, api.max_output_tokens(body.fields) or 0, is_only_turn),
             session=headers.header_safe(session) if session else None,
             parent_session=headers.header_safe(parent_session) if parent_session else None,
             is_patient=not headers.says_true(request.headers, headers.NO_WAIT),
@@ -103,47 +106,62 @@ class RequestParser:
         else:
             body.parse()
 
-    async def needs_of(self, body: RequestBody, target: str | None = None) -> tuple[Needs, str | None]:
-        """With the conversation that its stored response belongs to."""
+    async def needs_of(self, body: RequestBody, target_index: str | None = None) -> tuple[ModelPool, Needs, str | None]:
+        """With the model that it is for, and the conversation that its stored response belongs to."""
         fields = body.fields
         previous_id = text_in(fields, "previous_response_id")
         stored = await self._stored_responses.find(previous_id) if previous_id else None
+        stored_in = self._registry.server_of[stored.worker].pool if stored else None
+        pool = self._registry.pools.choose(body, stored_in)
+        if stored_in and stored_in is not pool:
+            raise ApiError(f"The previous response is of the model `{stored_in.name}`", param="previous_response_id")
         needs = Needs(
-            adapter=self._adapter_in(fields),
+            adapter=_adapter_in(fields, pool),
             needs_one_worker=bool(previous_id) or is_true(fields, "background"),
             stored_on=stored.worker if stored else None,
-            target=target,
+            target=None if target_index is None else _target_worker(target_index, pool),
             is_one_sequence=is_one_sequence(fields),
         )
-        return needs, stored.conversation if stored else None
+        return pool, needs, stored.conversation if stored else None
 
-    def _adapter_in(self, fields: Fields) -> str | None:
-        if not self._registry.adapters:
-            return None
-        model = text_in(fields, "model") or ""
-        # SGLang also takes `base:adapter`, and a field of its own.
-        names = (model, model.partition(":")[2], text_in(fields, "lora_path"))
-        return next((name for name in names if name in self._registry.adapters), None)
 
-    def _read(self, api: Api, body: RequestBody, reader: PromptReader) -> PromptParts:
-        # An adapter's KV is not the base model's, and a stored response stands before the input.
-        salt = f"{self._adapter_in(body.fields) or ''}{text_in(body.fields, 'previous_response_id') or ''}".encode()
-        if self._registry.shows_billing_line and "system" in body.fields:
-            billing_line = _BILLING_LINE.search(memoryview(body.fields["system"]), 0, _BILLING_LINE_BYTES)
-            salt += billing_line[0] if billing_line else b""
-        parts = reader.read(api, body.fields, salt)
-        if parts.has_named_attachments:
-            body.unname_attachments(api.prompt_fields)
-        return parts
+def _adapter_in(fields: Fields, pool: ModelPool) -> str | None:
+    if not pool.adapters:
+        return None
+    model = text_in(fields, "model") or ""
+    # SGLang also takes `base:adapter`, and a field of its own.
+    names = (model, model.partition(":")[2], text_in(fields, "lora_path"))
+    return next((name for name in names if name in pool.adapters), None)
 
-    def _target_worker(self, request: web.Request) -> str | None:
-        index = request.headers.get(headers.TARGET_WORKER)
-        if index is None:
-            return None
-        by_index = {str(index): name for index, name in enumerate(self._router.workers.answering_names())}
-        if index not in by_index:
-            raise ApiError(f"{headers.TARGET_WORKER} must be from 0 to {len(by_index) - 1}")
-        return by_index[index]
+
+def _respell_model(body: RequestBody, needs: Needs) -> None:
+    """`/generate` has no such field but at this router, and names an adapter in another."""
+    body.remove("model")
+    if needs.adapter:
+        body.set("lora_path", needs.adapter)
+
+
+def _salt_of(fields: Fields, pool: ModelPool, needs: Needs) -> bytes:
+    """An adapter's KV is not the base model's, and a stored response stands before the input."""
+    salt = f"{needs.adapter or ''}{text_in(fields, 'previous_response_id') or ''}".encode()
+    if pool.shows_billing_line and "system" in fields:
+        billing_line = _BILLING_LINE.search(memoryview(fields["system"]), 0, _BILLING_LINE_BYTES)
+        salt += billing_line[0] if billing_line else b""
+    return salt
+
+
+def _read(api: Api, body: RequestBody, salt: bytes, reader: PromptReader) -> PromptParts:
+    parts = reader.read(api, body.fields, salt)
+    if parts.has_named_attachments:
+        body.unname_attachments(api.prompt_fields)
+    return parts
+
+
+def _target_worker(index: str, pool: ModelPool) -> str:
+    by_index = {str(index): name for index, name in enumerate(pool.router.workers.answering_names())}
+    if index not in by_index:
+        raise ApiError(f"{headers.TARGET_WORKER} must be from 0 to {len(by_index) - 1}")
+    return by_index[index]
 
 
 def _passed_headers(request: web.Request) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Routes that are no turn, and so need no decision: any worker can answer them, or only the one with the response."""
+"""Routes that are no turn, and so need no decision: any of a model's workers answers, or the one with the response."""
 
 import asyncio
 import time
@@ -10,11 +10,11 @@ from aiohttp import web
 
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.limits import Limits
+from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import WorkerServer
-from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.bodies import Buffers
 from warmturn.wire.errors import CLIENT_STATUSES, ApiError
@@ -38,20 +38,17 @@ _PIECE_BYTES = 2**18
 class Passthrough:
     def __init__(
         self,
-        router: Router,
         registry: WorkerRegistry,
         limits: Limits,
         parser: RequestParser,
         stored_responses: StoredResponses,
         max_attempts: int,
     ) -> None:
-        self._router = router
         self._registry = registry
         self._limits = limits
         self._parser = parser
         self._stored_responses = stored_responses
         self._max_attempts = max_attempts
-        self._requests = 0
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -67,8 +64,8 @@ class Passthrough:
             with RequestBody(self._limits) as body:
                 await body.read(request)
                 await self._parser.split(body)
-                needs, _ = await self._parser.needs_of(body)
-                servers = self._servers_for(Needs(adapter=needs.adapter, stored_on=needs.stored_on))
+                pool, needs, _ = await self._parser.needs_of(body)
+                servers = self._servers_for(pool, Needs(adapter=needs.adapter, stored_on=needs.stored_on))
                 for server in servers:
                     if response := await self._ask(request, server, body, is_last=server is servers[-1]):
                         return response
@@ -93,15 +90,15 @@ class Passthrough:
                 return response
             raise ApiError(f"The worker {stored.worker}, which has this response, does not answer", status=503)
 
-    def _servers_for(self, needs: Needs) -> list[WorkerServer]:
+    def _servers_for(self, pool: ModelPool, needs: Needs) -> list[WorkerServer]:
         """In turn, since such requests are not counted in a worker's load."""
         try:
-            eligible = self._router.workers.eligible(needs, suspect=self._router.health.suspended(time.monotonic()))
+            eligible = pool.router.workers.eligible(needs, suspect=pool.router.health.suspended(time.monotonic()))
         except NoRoute as error:
             raise ApiError(f"The request cannot be served: {error}", status=503) from error
         servers = list(dict.fromkeys(self._registry.server_of[spec.name] for spec in eligible.answering))
-        first = self._requests % len(servers)
-        self._requests += 1
+        first = pool.passthrough_count % len(servers)
+        pool.passthrough_count += 1
         return (servers[first:] + servers[:first])[: self._max_attempts]
 
     async def _forward(self, request: web.Request, url: str, body: Buffers, is_last: bool) -> web.StreamResponse | None:

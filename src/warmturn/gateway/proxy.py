@@ -42,16 +42,14 @@ _ADMISSION_TIMEOUT_S = 1.0
 class Proxy:
     def __init__(
         self,
-        router: Router,
         registry: WorkerRegistry,
         limits: Limits,
         parser: RequestParser,
-        gating: Gating | None,
+        gating: Gating,
         client: HttpClient,
         accounts: Accounts,
         max_attempts: int,
     ) -> None:
-        self._router = router
         self._registry = registry
         self._limits = limits
         self._parser = parser
@@ -67,11 +65,11 @@ class Proxy:
                 await body.read(http_request)
                 request = await self._parser.parse(http_request, APIS[http_request.path], body, arrived_s)
                 now_s = time.monotonic()
-                turn = self._router.identify(
+                turn = request.pool.router.identify(
                     request.prompt, request.session, now_s, request.needs, request.conversation
                 )
                 try:
-                    waited_s = await self._gating.enter(request, turn, now_s) if self._gating else 0.0
+                    waited_s = await self._gating.enter(request, turn, now_s)
                     return await self._serve(request, turn, waited_s)
                 finally:
                     self._finish(request, turn)
@@ -81,17 +79,16 @@ class Proxy:
             self._parser.forget(request)
         now_s = time.monotonic()
         try:
-            if self._gating:
-                self._gating.leave(turn, now_s)
+            self._gating.leave(request, turn, now_s)
         finally:
-            self._router.finish(turn, now_s)
+            request.pool.router.finish(turn, now_s)
 
     async def _serve(self, request: ParsedRequest, turn: Turn, waited_s: float) -> web.StreamResponse:
         """If every attempt fails, the client gets the first one's error."""
         errors: list[web.Response] = []
         while len(errors) < self._max_attempts:
             try:
-                self._router.reserve(turn, time.monotonic())
+                request.pool.router.reserve(turn, time.monotonic())
             except NoRoute as error:
                 if errors:
                     break
@@ -105,16 +102,17 @@ class Proxy:
                 if failure.response.status in RETRY_STATUSES:
                     failure.response.headers.setdefault("Retry-After", str(SHORTEST_RETRY_AFTER_S))
                 errors.append(failure.response)
-                if request.body.is_gone or self._is_clients_fault(failure):
+                if request.body.is_gone or _is_clients_fault(failure, request.pool.router):
                     return failure.response
         return errors[0]
 
     async def _attempt(self, request: ParsedRequest, turn: Turn, waited_s: float, is_last: bool) -> web.StreamResponse:
         """Raises `LegFailed` or `Mended` while the client has been sent nothing."""
-        pause_s = await self._ask_worker(turn) if self._router.config.asks_worker_first else 0.0
+        router = request.pool.router
+        pause_s = await self._ask_worker(turn, router) if router.config.asks_worker_first else 0.0
         answer_headers = _route_headers(turn.route, pause_s) | headers.waited(waited_s)
         answer = ClientAnswer(request.http, request.api, answer_headers, request.hides_usage)
-        attempt = Attempt(turn, self._legs(request, turn), answer, self._router, self._registry, self._client, is_last)
+        attempt = Attempt(turn, self._legs(request, turn), answer, router, self._registry, self._client, is_last)
         try:
             return await attempt.run()
         except LegFailed as failure:
@@ -125,22 +123,19 @@ class Proxy:
             self._accounts.settle(request, turn, attempt, waited_s, pause_s)
             # Nobody is to blame for a refusal that has been mended.
             outcome = Outcome.ABANDONED if attempt.is_mended else attempt.outcome
-            self._router.release(turn, outcome, time.monotonic(), answer.final_usage(), attempt.failed_worker)
+            router.release(turn, outcome, time.monotonic(), answer.final_usage(), attempt.failed_worker)
         # This waits for the client, so the worker has been released first.
         return await answer.end_with(ApiError(cause, status=502))
 
-    def _is_clients_fault(self, failure: LegFailed) -> bool:
-        return failure.response.status in CLIENT_STATUSES and not self._router.refuses_too_much(failure.worker)
-
-    async def _ask_worker(self, turn: Turn) -> float:
+    async def _ask_worker(self, turn: Turn, router: Router) -> float:
         """For worker admission and for backpressure. Returns the seconds for which the turn was held back."""
-        config = self._router.config
+        config = router.config
         paused_s = 0.0
         while (answer := await self._admission(turn)) and (pause_s := backpressure_s(config, answer, paused_s)):
             await asyncio.sleep(pause_s)
             paused_s += pause_s
         if answer and config.asks_for_admission:
-            self._router.admit(turn, answer, time.monotonic())
+            router.admit(turn, answer, time.monotonic())
         return paused_s
 
     async def _admission(self, turn: Turn) -> Admission | None:
@@ -166,6 +161,10 @@ class Proxy:
             source=workers.get(route.source) if route.source else None,
             transfer_id="" if route.kind is RouteKind.DIRECT else secrets.token_hex(16),
         )
+
+
+def _is_clients_fault(failure: LegFailed, router: Router) -> bool:
+    return failure.response.status in CLIENT_STATUSES and not router.refuses_too_much(failure.worker)
 
 
 def _route_headers(route: Route, pause_s: float) -> dict[str, str]:

@@ -50,10 +50,10 @@ class Recorder:
     def close(self) -> None:
         self._file.close()
 
-    def note_unserved(self, turn: Turn, arrived_s: float) -> None:
+    def note_unserved(self, request: ParsedRequest, turn: Turn) -> None:
         """If it is sent again, the time between was no pause of its user's."""
-        first_came_s = self._take_first_coming(turn, arrived_s)
-        self._unserved[_retry_key(turn)] = _Tries(first_came_s, time.monotonic())
+        first_came_s = self._take_first_coming(request, turn)
+        self._unserved[_retry_key(request, turn)] = _Tries(first_came_s, time.monotonic())
         if len(self._unserved) > _MAX_UNSERVED:
             self._unserved.popitem(last=False)
 
@@ -62,7 +62,7 @@ class Recorder:
             return
         parts = request.parts
         duration_s = time.monotonic() - routed_s
-        waited_s = routed_s - self._take_first_coming(turn, request.arrived_s)
+        waited_s = routed_s - self._take_first_coming(request, turn)
         assert turn.reservation is not None
         # The format has equal blocks, and a prompt has parts of any size. A block takes the key of the part it ends in.
         part_ends = parts.text_bytes + _ATTACHMENT_BYTES * parts.attachments
@@ -71,15 +71,18 @@ class Recorder:
         blocks = np.arange(first_block, part_ends.item(-1) // _BLOCK_BYTES if len(part_ends) else 0, dtype=np.uint64)
         keys = parts.keys[np.searchsorted(part_ends, (blocks + 1) * _BLOCK_BYTES)] + blocks
         session = turn.conversation.session.name or turn.conversation.name
+        # Models share no cache, so in the trace they share no block and no session.
+        salt = hashlib.blake2b(request.pool.name.encode(), key=self._salt).digest()
         served = ServedTurn(
+            model=request.pool.name,
             arrival_unix=round(time.time() - duration_s, 4),
             duration_s=round(duration_s, 4),
-            session=self._salted(session.encode()).hex(),
+            session=_salted(session.encode(), salt).hex(),
             input_length=usage.prompt_tokens or turn.prompt.tokens,
             output_length=usage.output_tokens or 0,
             block_count=(parts.total_text_bytes + _ATTACHMENT_BYTES * parts.total_attachments) / _BLOCK_BYTES,
             first_block=first_block,
-            keys=b"".join(self._salted(key.to_bytes(8)) for key in keys.tolist()),
+            keys=b"".join(_salted(key.to_bytes(8), salt) for key in keys.tolist()),
             cached_tokens=usage.cached_tokens,
             is_estimated=not (is_counted and usage.prompt_tokens),
             # Coarse, so that the time to read and route a turn is no wait.
@@ -91,15 +94,16 @@ class Recorder:
             log.error("recording has stopped, and serving goes on: %s", error)
             self.close()
 
-    def _take_first_coming(self, turn: Turn, arrived_s: float) -> float:
-        tries = self._unserved.pop(_retry_key(turn), None)
-        if tries and arrived_s - tries.last_ended_s < _LONGEST_RETRY_GAP_S:
+    def _take_first_coming(self, request: ParsedRequest, turn: Turn) -> float:
+        tries = self._unserved.pop(_retry_key(request, turn), None)
+        if tries and request.arrived_s - tries.last_ended_s < _LONGEST_RETRY_GAP_S:
             return tries.first_came_s
-        return arrived_s
-
-    def _salted(self, content: bytes) -> bytes:
-        return hashlib.blake2b(content, digest_size=KEY_BYTES, key=self._salt).digest()
+        return request.arrived_s
 
 
-def _retry_key(turn: Turn) -> Hashable:
-    return turn.conversation.session.name, turn.prompt_id
+def _salted(content: bytes, salt: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=KEY_BYTES, key=salt).digest()
+
+
+def _retry_key(request: ParsedRequest, turn: Turn) -> Hashable:
+    return request.pool.name, turn.conversation.session.name, turn.prompt_id

@@ -23,10 +23,13 @@ from warmturn.gateway.accounts import Accounts
 from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.auth import check_access
 from warmturn.gateway.dialects.base import ServerAddress
+from warmturn.gateway.dns import DnsSource
 from warmturn.gateway.gating import Gating
 from warmturn.gateway.http_client import HttpClient
 from warmturn.gateway.limits import Limits
+from warmturn.gateway.membership import Membership, MembershipSource
 from warmturn.gateway.metrics import Metrics
+from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.passthrough import Passthrough
 from warmturn.gateway.proxy import Proxy
@@ -34,10 +37,7 @@ from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings, server_url
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.worker_registry import WorkerRegistry
-from warmturn.routing.config import Mechanism
-from warmturn.routing.gate import Gate
-from warmturn.routing.model import Role, unmet_need, without_decode_prefill
-from warmturn.routing.router import Router
+from warmturn.routing.model import Role, unmet_need
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.apis import APIS
 
@@ -49,15 +49,13 @@ _SILENCE_S = 300
 
 @dataclass(frozen=True)
 class Gateway:
-    router: Router
     limits: Limits
     registry: WorkerRegistry
-    gating: Gating | None
+    gating: Gating
 
     async def drain(self) -> None:
-        if self.gating:
-            log.info("telling %d requests at the gate to try again", self.gating.held_count)
-            self.gating.close()
+        log.info("telling %d requests at the gate to try again", self.gating.held_count)
+        self.gating.close()
         await self.limits.drain()
 
 
@@ -83,44 +81,63 @@ def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: Ro
 async def serving_gateway(
     settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys, listener: socket.socket
 ) -> AsyncIterator[Gateway]:
-    mechanism = routing.only_mechanism()
     addresses = _addresses(settings)
     serving_tls, worker_tls = _tls(serving)
-    require(bool(addresses), "name at least one worker with --direct-url, --decode-url or --prefill-url")
-    if need := unmet_need(mechanism, (address.role for address in addresses)):
-        raise UsageError(need)
-    routing.require_effect(has_prefill_workers=bool(settings.prefill_url))
-    router = Router([], routing.config(), probe_interval_s=serving.health_interval_s)
+    _require_workable(addresses, routing, keys)
+    config = routing.config()
     limits = Limits(serving)
-    gate = Gate(router) if router.config.has_gate else None
-    metrics = Metrics(router, gate, limits)
     authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(_control_session(authorization, worker_tls))
         client = HttpClient({"Content-Type": "application/json", **authorization}, worker_tls, _SILENCE_S)
         stack.callback(client.close)
-        registry = WorkerRegistry(router, routing, settings, serving, http)
+        registry = WorkerRegistry(ModelPools(config, serving), routing, settings, serving, http)
         stack.push_async_callback(registry.close)
-        await registry.start(addresses)
-        _explain_limits(registry, mechanism)
+        if source := _membership_source(settings, serving, addresses):
+            await Membership(source, registry).start()
+        else:
+            await registry.start(addresses)
+        await registry.until_recalled()
+        if not registry.workers:
+            log.warning("no worker is up yet, so turns get a 503")
 
+        metrics = Metrics(registry, limits, config.has_gate)
         stored_responses = StoredResponses(registry)
-        parser = stack.enter_context(closing(RequestParser(router, registry, stored_responses)))
+        parser = stack.enter_context(closing(RequestParser(registry, stored_responses)))
         recorder = stack.enter_context(closing(Recorder(serving.record))) if serving.record else None
-        accounts = Accounts(metrics, recorder, parser.estimator, stored_responses)
-        gating = Gating(gate, limits, accounts) if gate else None
-        proxy = Proxy(router, registry, limits, parser, gating, client, accounts, serving.max_attempts)
-        passthrough = Passthrough(router, registry, limits, parser, stored_responses, serving.max_attempts)
+        accounts = Accounts(metrics, recorder, stored_responses)
+        gating = Gating(limits, accounts)
+        proxy = Proxy(registry, limits, parser, gating, client, accounts, serving.max_attempts)
+        passthrough = Passthrough(registry, limits, parser, stored_responses, serving.max_attempts)
 
         app = httpd.new_app(partial(check_access, keys=keys))
         app.add_routes(web.post(path, proxy.handle) for path in APIS)
         app.add_routes(passthrough.routes())
-        app.add_routes(AdminApi(router, registry, limits, metrics).routes())
+        app.add_routes(AdminApi(registry, limits, metrics).routes())
         await stack.enter_async_context(httpd.serving(app, give_up_on_silence(listener, _SILENCE_S), serving_tls))
-        if gating:
-            # While the server can still answer those that are held.
-            stack.callback(gating.close)
-        yield Gateway(router, limits, registry, gating)
+        # While the server can still answer those that are held.
+        stack.callback(gating.close)
+        yield Gateway(limits, registry, gating)
+
+
+def _require_workable(addresses: list[ServerAddress], routing: RoutingSettings, keys: Keys) -> None:
+    """With no worker named, any may yet be added."""
+    require(
+        bool(addresses or keys.admin_key),
+        "name at least one worker with --direct-url, --decode-url or --prefill-url, or add them later with --admin-key",
+    )
+    roles = [address.role for address in addresses] or list(Role)
+    if need := unmet_need(routing.only_mechanism(), roles):
+        raise UsageError(need)
+    routing.require_effect(has_prefill_workers=Role.PREFILL in roles)
+    # A user's own policy that cannot be made must not wait for the first worker to show it.
+    routing.new_policy()
+
+
+def _membership_source(
+    settings: GatewaySettings, serving: ServingSettings, addresses: list[ServerAddress]
+) -> MembershipSource | None:
+    return DnsSource(addresses, serving.health_interval_s) if settings.follow_dns else None
 
 
 def _addresses(settings: GatewaySettings) -> list[ServerAddress]:
@@ -152,13 +169,3 @@ def _control_session(authorization: dict[str, str], tls: ssl.SSLContext | None) 
     return aiohttp.ClientSession(
         connector=connector, timeout=timeout, headers=authorization, cookie_jar=aiohttp.DummyCookieJar()
     )
-
-
-def _explain_limits(registry: WorkerRegistry, mechanism: Mechanism) -> None:
-    specs = [worker.spec for worker in registry.workers.values()]
-    unable = [spec for spec in specs if spec.role is Role.DECODE and not spec.serves_alone]
-    if mechanism is not Mechanism.KVCACHE_CENTRIC or not unable:
-        return
-    log.warning("these %s", without_decode_prefill(any(spec.serves_alone for spec in specs)))
-    if any(spec.capacity_tokens == 0 for spec in unable):
-        log.warning("without --disaggregation-decode-enable-radix-cache they are sent each whole prompt again")

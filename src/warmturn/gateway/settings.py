@@ -20,6 +20,8 @@ def server_url(given: str) -> str:
 class ServingSettings:
     """What does not depend on the fleet."""
 
+    model_alias: tuple[str, ...] = ()
+    """`PATTERN=MODEL`: requests for a name that no worker lists, such as `claude-*`, go to this model. May repeat."""
     tls_cert: Path | None = None
     """Serve HTTPS with this certificate chain."""
     tls_key: Path | None = None
@@ -47,6 +49,12 @@ class ServingSettings:
         require_positive(self, "health_interval_s", "health_timeout_s", "max_attempts", "max_concurrent_requests")
         require_not_negative(self, "max_queued_requests", "queue_timeout_s", "drain_timeout_s")
         require(self.tls_cert is not None or self.tls_key is None, "--tls-key needs --tls-cert")
+        for given, alias in zip(self.model_alias, self.aliases, strict=True):
+            require(all(alias), f"--model-alias takes PATTERN=MODEL, such as 'claude-*=Qwen/Qwen3-8B', not {given!r}")
+
+    @property
+    def aliases(self) -> list[tuple[str, str]]:
+        return [(pattern, model) for pattern, _, model in (each.partition("=") for each in self.model_alias)]
 
 
 @dataclass(frozen=True, kw_only=True)

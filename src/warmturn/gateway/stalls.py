@@ -5,14 +5,13 @@ import logging
 import time
 
 from warmturn.gateway.worker_server import WorkerServer
-from warmturn.routing.router import Router
 
 log = logging.getLogger(__name__)
 
 _LOOKS_PER_STALL = 8
 
 
-async def watch_for_stalls(server: WorkerServer, router: Router) -> None:
+async def watch_for_stalls(server: WorkerServer) -> None:
     """The wait is summed over turns, since clients that give up early would otherwise hide a stall for ever."""
     interval_s = server.least_stall_s / _LOOKS_PER_STALL
     progress = server.progress
@@ -28,7 +27,7 @@ async def watch_for_stalls(server: WorkerServer, router: Router) -> None:
             continue
         waited_s = 0.0
         for worker in {leg.worker for leg in server.waiting_legs()}:
-            if router.has_serving_peer(worker):
+            if server.router.has_serving_peer(worker):
                 log.warning("%s has stalled: it produces no token, and its peers do", worker)
-                router.health.note_stall(worker, time.monotonic())
+                server.router.health.note_stall(worker, time.monotonic())
                 server.give_up_waiting_legs()

@@ -1,9 +1,9 @@
-"""The servers behind a router: who joins, who leaves, and what the routing core is told of it."""
+"""The servers behind a router: who joins, who leaves, and what each model's routing core is told of it."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -12,13 +12,16 @@ from typing import Any
 import aiohttp
 
 from warmturn.common.errors import UsageError, require
-from warmturn.gateway.dialects.base import Asleep, RemoteWorker, ServerAddress, Unreachable
-from warmturn.gateway.discovery import discover, fetcher, require_compatible, resolve
+from warmturn.gateway.dialects.base import Asleep, RemoteWorker, ServerAddress, Unavailable, Unreachable
+from warmturn.gateway.discovery import discover, fetcher, require_compatible
 from warmturn.gateway.health import HealthChecker
 from warmturn.gateway.kv_events import EventFollower
+from warmturn.gateway.model_pool import ModelPool
+from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.gateway.stalls import watch_for_stalls
 from warmturn.gateway.worker_server import WorkerServer
+from warmturn.routing.model import Role
 from warmturn.routing.router import Router
 from warmturn.routing.settings import RoutingSettings
 
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 MAX_SERVERS = 4096
 
 _DRAIN_POLL_S = 0.05
+_GREETING_TIMEOUT_S = 10.0
 _QUICK_CHECK_S = 1.0
 _RECALL_POLL_S = 0.002
 _RECALL_TIMEOUT_S = 10.0
@@ -37,7 +41,7 @@ _LEAST_STALL_S = 3.0
 class WorkerRegistry:
     def __init__(
         self,
-        router: Router,
+        pools: ModelPools,
         routing: RoutingSettings,
         settings: GatewaySettings,
         serving: ServingSettings,
@@ -45,40 +49,30 @@ class WorkerRegistry:
     ) -> None:
         self.http = http
         self.servers: dict[str, WorkerServer] = {}
-        # By the routing core's name for each worker.
+        self.pools = pools
+        # By the routing cores' name for each worker, which no other has, whatever its model.
         self.workers: dict[str, RemoteWorker] = {}
         self.server_of: dict[str, WorkerServer] = {}
-        # Of all workers, up or not.
-        self.adapters: frozenset[str] = frozenset()
-        self.shows_billing_line = False
-        self._router = router
         self._routing = routing
         self._settings = settings
         self._serving = serving
+        # No name is given twice, so that logs and metrics never join two servers' histories.
+        self._numbers = {role: count() for role in Role}
         self._watches: dict[WorkerServer, asyncio.Task[None]] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._followers: dict[str, asyncio.Task[None]] = {}
         # Workers whose conversations have yet to be learnt.
         self._recalling: set[str] = set()
 
-    async def start(self, addresses: list[ServerAddress]) -> None:
-        """Servers that are down join later, so that a router can restart while one is."""
-        if self._settings.follow_dns:
-            found = await asyncio.gather(*map(resolve, addresses))
-            for named, members in zip(addresses, found, strict=True):
-                self.in_background(self._follow_dns(named, set(members)))
-            addresses = [address for members in found for address in members]
-        servers = [self._enrol(address) for address in addresses]
-        answers = await asyncio.gather(*map(self._discover, servers), return_exceptions=True)
-        is_any_up = any(isinstance(answer, list) for answer in answers)
-        for server, answer in zip(servers, answers, strict=True):
-            if isinstance(answer, list):
-                self._accept(server, answer)
-            elif isinstance(answer, Unreachable) and is_any_up:
-                server.set_trouble(str(answer))
-            else:
-                raise answer
-        require(bool(self.workers), "no worker's name resolves to an address")
+    async def start(self, addresses: Sequence[ServerAddress]) -> None:
+        """Servers that are down join later. One that can never belong is the user's mistake, and is raised."""
+        servers = [self.enrol(address) for address in addresses]
+        self.pools.silent_servers.update(server.name for server in servers)
+        for refusal in (await self.greet(servers)).values():
+            raise refusal
+
+    async def until_recalled(self) -> None:
+        """Until the workers' conversations are known, or for a few seconds."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_RECALL_TIMEOUT_S):
                 while self._recalling:  # noqa: ASYNC110
@@ -111,7 +105,7 @@ class WorkerRegistry:
             return False
 
     async def add(self, address: ServerAddress) -> WorkerServer:
-        server = self._enrol(address)
+        server = self.enrol(address)
         try:
             await self._describe(server)
         except BaseException:
@@ -119,7 +113,7 @@ class WorkerRegistry:
             raise
         return server
 
-    def remove(self, server: WorkerServer, at_once: bool = False) -> None:
+    def remove(self, server: WorkerServer, cause: str, at_once: bool = False) -> None:
         """It takes no new turn, and leaves when those that it has are over."""
 
         async def leave() -> None:
@@ -127,28 +121,51 @@ class WorkerRegistry:
                 if at_once:
                     server.give_up_legs()
                 await asyncio.sleep(_DRAIN_POLL_S)
-            self._dismiss(server)
+            if server in self._watches:
+                log.info("%s, at %s, is removed: %s", server.name, server.address.url, cause)
+                self._dismiss(server)
 
         server.drain()
         self.in_background(leave())
 
-    def _enrol(self, address: ServerAddress) -> WorkerServer:
+    async def greet(self, servers: Sequence[WorkerServer]) -> dict[WorkerServer, UsageError]:
+        """Asks what each is, without waiting for its health check. Returns why any that answered does not belong."""
+        timeout_s = min(self._serving.health_timeout_s, _GREETING_TIMEOUT_S)
+        answers = await asyncio.gather(*(self._discover(each, timeout_s) for each in servers), return_exceptions=True)
+        refusals = {}
+        for server, answer in zip(servers, answers, strict=True):
+            try:
+                if isinstance(answer, BaseException):
+                    raise answer
+                self._accept(server, answer)
+            except Unreachable as error:
+                if server.trouble:
+                    server.set_trouble(str(error))
+            except UsageError as error:
+                refusals[server] = error
+        for pool in self.pools:
+            pool.explain_limits()
+        return refusals
+
+    def enrol(self, address: ServerAddress) -> WorkerServer:
+        """It is listed and checked from now on, and gets turns once it has said what it is."""
         require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
         is_new = all(each.address.url != address.url for each in self.servers.values())
         require(is_new, f"{address.url} is a worker already")
-        name = next(name for name in map(address.role.worker_name, count()) if name not in self.servers)
+        name = address.role.worker_name(next(self._numbers[address.role]))
         least_stall_s = max(2 * self._serving.health_interval_s, _LEAST_STALL_S)
-        server = self.servers[name] = WorkerServer(name, address, self._router, least_stall_s)
+        server = self.servers[name] = WorkerServer(name, address, least_stall_s)
 
         def has_live_peer() -> bool:
-            return any(each is not server and each.address.role is address.role for each in self.live_servers())
+            peers = (each for each in self.live_servers() if each is not server and each.pool is server.pool)
+            return any(each.address.role is address.role for each in peers)
 
         checker = HealthChecker(server, self.http, self._serving, partial(self._describe, server), has_live_peer)
 
         async def watch() -> None:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(checker.run())
-                tasks.create_task(watch_for_stalls(server, self._router))
+                tasks.create_task(watch_for_stalls(server))
 
         self._watches[server] = asyncio.create_task(watch())
         return server
@@ -158,75 +175,96 @@ class WorkerRegistry:
             return
         watch.cancel()
         del self.servers[server.name]
+        self.pools.silent_servers.discard(server.name)
+        self._leave_pool(server)
+
+    def _leave_pool(self, server: WorkerServer) -> None:
+        if (pool := server.pool) is None:
+            return
         for name in server.worker_names:
             self._stop_following(name)
-            self._router.remove_worker(name)
+            pool.router.remove_worker(name)
+            del pool.workers[name]
             del self.workers[name]
             del self.server_of[name]
+        server.pool = None
         server.workers = []
         server.worker_names = set()
-        self._sum_up_workers()
+        self.pools.note_change(pool)
 
     async def _describe(self, server: WorkerServer) -> None:
+        had_trouble = server.trouble is not None
         try:
-            self._accept(server, await self._discover(server))
+            self._accept(server, await self._discover(server, self._serving.health_timeout_s))
         except Asleep:
             # Going to sleep empties its cache.
             for name in server.worker_names:
-                self._router.note_emptied(name)
+                server.router.note_emptied(name)
             raise
+        if had_trouble and server.pool:
+            server.pool.explain_limits()
 
-    async def _discover(self, server: WorkerServer) -> list[RemoteWorker]:
-        fetch = fetcher(server.address.url, self.http, self._serving.health_timeout_s)
+    async def _discover(self, server: WorkerServer, timeout_s: float) -> list[RemoteWorker]:
+        fetch = fetcher(server.address.url, self.http, timeout_s)
         return await discover(server.name, server.address, self._settings.engine, fetch)
 
     def _accept(self, server: WorkerServer, found: list[RemoteWorker]) -> None:
         if server not in self._watches:
             return
+        self.pools.silent_servers.discard(server.name)
+        model = found[0].card.id
+        if server.pool and server.pool.name != model:
+            self._leave_old_model(server, model)
         if not server.trouble and _is_partial(found[0], server.workers[0]):
             return
         if server.trouble or _has_restarted(found[0], server.workers[0]):
-            # One that is down may come back as something else, as when a whole fleet changes its model.
+            # One that is down may come back as something else, as when a whole fleet changes its engine.
             others = [worker for each in self.live_servers() if each is not server for worker in each.workers]
-            require_compatible(others + found, self._routing)
+            require_compatible([each for each in others if each.card.id == model] + found, self._routing)
+        server.pool = self.pools.pool_of(model)
         for worker in found:
-            self._accept_worker(server, worker)
+            self._accept_worker(server, server.pool, worker)
         server.workers = found
         server.set_trouble(None)
 
-    def _accept_worker(self, server: WorkerServer, worker: RemoteWorker) -> None:
+    def _leave_old_model(self, server: WorkerServer, model: str) -> None:
+        """Its old core can forget it only once the turns that were sent there have ended."""
+        trouble = f"it has restarted with the model {model}"
+        server.set_trouble(trouble)
+        if server.requests_in_flight:
+            server.give_up_legs()
+            raise Unavailable(trouble)
+        self._leave_pool(server)
+
+    def _accept_worker(self, server: WorkerServer, pool: ModelPool, worker: RemoteWorker) -> None:
         name = worker.spec.name
         known = self.workers.get(name)
-        self.workers[name] = worker
+        self.workers[name] = pool.workers[name] = worker
         self.server_of[name] = server
         server.worker_names.add(name)
         # Its cache outlives a freeze or a broken link, but not a restart.
         may_have_restarted = worker.engine_id is None and server.trouble is not None
         if known is None or may_have_restarted or _has_restarted(worker, known):
-            self._router.add_worker(worker.spec)
+            pool.router.add_worker(worker.spec)
             server.refused_thinking.forget()
             self._stop_following(name)
             self._recalling.add(name)
-            self._followers[name] = self.in_background(self._follow_cache(worker))
+            self._followers[name] = self.in_background(self._follow_cache(worker, pool.router))
         elif (flush := worker.card.warmturn_last_flush) and flush.number != known.flush_count:
-            self._router.note_emptied(name, time.monotonic() - flush.age_s)
-        if known is None or known.spec != worker.spec:
-            self._router.describe_anew(worker.spec)
-            self._sum_up_workers()
+            pool.router.note_emptied(name, time.monotonic() - flush.age_s)
+        if known is None or known.spec != worker.spec or known.names != worker.names:
+            pool.router.describe_anew(worker.spec)
+            self.pools.note_change(pool)
 
-    def _sum_up_workers(self) -> None:
-        self.adapters = frozenset(name for worker in self.workers.values() for name in worker.spec.adapters)
-        self.shows_billing_line = any(worker.dialect.shows_billing_line for worker in self.workers.values())
-
-    async def _follow_cache(self, worker: RemoteWorker) -> None:
+    async def _follow_cache(self, worker: RemoteWorker, router: Router) -> None:
         """Learn which conversations it has, and from then on what it evicts, as far as its engine can tell."""
         name = worker.spec.name
         try:
             with suppress(UsageError):
                 fetch = fetcher(worker.url, self.http, _RECALL_TIMEOUT_S)
-                self._router.recall(name, await worker.dialect.resident_sessions(worker, fetch), time.monotonic())
+                router.recall(name, await worker.dialect.resident_sessions(worker, fetch), time.monotonic())
             if worker.events:
-                await EventFollower(name, worker.events, self._router).follow(partial(self._recalling.discard, name))
+                await EventFollower(name, worker.events, router).follow(partial(self._recalling.discard, name))
         finally:
             self._recalling.discard(name)
 
@@ -234,25 +272,9 @@ class WorkerRegistry:
         if follower := self._followers.pop(name, None):
             follower.cancel()
 
-    async def _follow_dns(self, named: ServerAddress, members: set[ServerAddress]) -> None:
-        while True:
-            await asyncio.sleep(self._serving.health_interval_s)
-            # A name that does not resolve says more about the resolver than about the workers.
-            found = set(await resolve(named)) or members
-            for server in list(self.servers.values()):
-                if server.address in members - found:
-                    self.remove(server)
-            members &= found
-            for address in found - members:
-                try:
-                    self._enrol(address)
-                    members.add(address)
-                except UsageError as error:
-                    log.debug("not added yet: %s", error)
-
 
 def _has_restarted(found: RemoteWorker, known: RemoteWorker) -> bool:
-    return (found.engine_id, found.events, found.card.id) != (known.engine_id, known.events, known.card.id)
+    return (found.engine_id, found.events) != (known.engine_id, known.events)
 
 
 def _is_partial(found: RemoteWorker, known: RemoteWorker) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmturn.gateway.dialects.base import RemoteWorker, ServerAddress
+from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.samples import AnyReply
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.thinking import RefusedThinking
@@ -41,33 +42,46 @@ class OpenLeg:
 
 
 class WorkerServer:
-    def __init__(self, name: str, address: ServerAddress, router: Router, least_stall_s: float) -> None:
+    def __init__(self, name: str, address: ServerAddress, least_stall_s: float) -> None:
         self.name = name
         self.address = address
+        # None until it has said what it serves.
+        self.pool: ModelPool | None = None
         self.workers: list[RemoteWorker] = []
         # With any rank that it had before a restart.
         self.worker_names: set[str] = set()
         self.is_draining = False
+        # By the word of the source that named it.
+        self.is_ready = True
         # Why it is down.
         self.trouble: str | None = "it has not answered yet"
         # Turns that have yet to read KV from it.
         self.awaited_reads = 0
         self.answered_legs = 0
         self.refused_thinking = RefusedThinking(name)
-        self._router = router
         self.least_stall_s = least_stall_s
         self._legs: set[OpenLeg] = set()
         self._ended_events = 0
 
     @property
+    def router(self) -> Router:
+        """Only a server with workers has one."""
+        assert self.pool is not None
+        return self.pool.router
+
+    @property
+    def why_down(self) -> str | None:
+        return self.trouble or (None if self.is_ready else "it is not ready")
+
+    @property
     def state(self) -> State:
-        if self.trouble:
+        if self.why_down:
             return State.DOWN
         return State.DRAINING if self.is_draining else State.UP
 
     @property
     def requests_in_flight(self) -> int:
-        legs = sum(self._router.loads[name].requests for name in self.worker_names)
+        legs = sum(self.router.loads[name].requests for name in self.worker_names)
         return max(legs, self.awaited_reads)
 
     @property
@@ -90,16 +104,24 @@ class WorkerServer:
         return not may_be_busy and bool(self.waiting_legs())
 
     def longest_silence_s(self) -> float:
+        if self.pool is None:
+            return self.least_stall_s
         longest_prompt_tokens = max((leg.prompt_tokens for leg in self.waiting_legs()), default=0)
-        return max(self.least_stall_s, self._router.latency.longest_prefill_s(longest_prompt_tokens))
+        return max(self.least_stall_s, self.router.latency.longest_prefill_s(longest_prompt_tokens))
 
     def set_trouble(self, trouble: str | None) -> None:
         if trouble and trouble != self.trouble:
             log.warning("%s is down: %s", self.name, trouble)
         elif self.trouble and not trouble:
-            log.info("%s is up", self.name)
+            log.info("%s is up, at %s", self.name, self.address.url)
         self.trouble = trouble
         self._tell_router()
+
+    def set_ready(self, is_ready: bool) -> None:
+        if is_ready != self.is_ready:
+            log.info("%s is %s", self.name, "ready" if is_ready else "not ready")
+            self.is_ready = is_ready
+            self._tell_router()
 
     def drain(self) -> None:
         self.is_draining = True
@@ -126,4 +148,4 @@ class WorkerServer:
         """A rank that a restart has done away with stays down."""
         present = {worker.spec.name for worker in self.workers}
         for name in self.worker_names:
-            self._router.workers.set_state(name, self.state if name in present else State.DOWN)
+            self.router.workers.set_state(name, self.state if name in present else State.DOWN)

@@ -141,11 +141,13 @@ class WorkerEntry(Struct, frozen=True):
     url: str
     requests_in_flight: int
     profile: WorkerProfile | None
-    # What `x-smg-target-worker` calls it. None for one that only prefills.
+    # What `x-smg-target-worker` calls it, among its model's workers. None for one that only prefills.
     target_index: int | None = None
     # `up`, `draining` or `down`, and for the last why.
     state: str = "up"
     trouble: str | None = None
+    # None until it has answered.
+    model: str | None = None
 
 
 class WorkerList(Struct, frozen=True):

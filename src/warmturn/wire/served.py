@@ -29,3 +29,5 @@ class ServedTurn(Struct, frozen=True, omit_defaults=True, tag_field="format", ta
     is_estimated: bool = False
     # For which its client had been waiting by `arrival_unix`, when it was routed. That includes any earlier tries.
     waited_s: float = 0.0
+    # The base model, as its workers name it.
+    model: str | None = None

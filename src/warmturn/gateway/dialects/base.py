@@ -72,6 +72,10 @@ class RemoteWorker:
     counted_tokens: int | None = None
 
     @property
+    def names(self) -> frozenset[str]:
+        return frozenset(card.id for card in (self.card, *self.other_cards))
+
+    @property
     def flush_count(self) -> int:
         return self.card.warmturn_last_flush.number if self.card.warmturn_last_flush else 0
 
@@ -111,6 +115,8 @@ class Dialect(ABC):
     fails_with_its_lender = False
     # It leaves Claude Code's billing line in the prompt.
     shows_billing_line = False
+    # It answers whatever `model` a request names.
+    takes_any_model_name = False
     flush_path = "/reset_prefix_cache"
 
     @abstractmethod

@@ -68,6 +68,7 @@ class _ServerInfo(Ranks):
 class Sglang(Dialect):
     is_concurrent = True
     shows_billing_line = True
+    takes_any_model_name = True
     flush_path = "/flush_cache"
 
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:

@@ -1,0 +1,77 @@
+"""One base model's workers, with the routing core and the gate that they share."""
+
+import logging
+
+from msgspec.structs import replace
+
+from warmturn.gateway.dialects.base import RemoteWorker
+from warmturn.gateway.prompts import TokenEstimator
+from warmturn.routing.config import Mechanism, RouterConfig
+from warmturn.routing.gate import Gate
+from warmturn.routing.model import Role, State, without_decode_prefill
+from warmturn.routing.router import Router
+from warmturn.routing.workers import Needs, NoRoute
+from warmturn.wire.info import ModelCard
+
+log = logging.getLogger(__name__)
+
+
+class ModelPool:
+    def __init__(self, name: str, config: RouterConfig, probe_interval_s: float) -> None:
+        self.name = name
+        self.router = Router([], config, probe_interval_s)
+        self.gate = Gate(self.router) if config.has_gate else None
+        self.estimator = TokenEstimator()
+        self.workers: dict[str, RemoteWorker] = {}
+        # Of all its workers, up or not. The first has its other names and its adapters too.
+        self.names: frozenset[str] = frozenset([name])
+        self.adapters: frozenset[str] = frozenset()
+        self.shows_billing_line = False
+        self.takes_any_name = False
+        self.passthrough_count = 0
+        self._explained: list[str] = []
+
+    @property
+    def can_serve(self) -> bool:
+        try:
+            self.router.workers.eligible(Needs())
+        except NoRoute:
+            return False
+        return True
+
+    def cards(self) -> list[ModelCard]:
+        """The base model first, then its other names and every worker's adapters."""
+        states = self.router.workers.states
+        live = [worker for name, worker in self.workers.items() if states[name] is not State.DOWN]
+        workers = live or list(self.workers.values())
+        shortest = min(filter(None, (worker.card.max_model_len for worker in workers)), default=None)
+        cards: dict[str, ModelCard] = {}
+        for worker in workers:
+            for card in (worker.card, *worker.other_cards):
+                cards.setdefault(card.id, replace(card, max_model_len=shortest, warmturn_last_flush=None))
+        return list(cards.values())
+
+    def sum_up_workers(self) -> None:
+        workers = self.workers.values()
+        self.names = frozenset([self.name]).union(*(worker.names for worker in workers))
+        self.adapters = frozenset(name for worker in workers for name in worker.spec.adapters)
+        self.shows_billing_line = any(worker.dialect.shows_billing_line for worker in workers)
+        self.takes_any_name = any(worker.dialect.takes_any_model_name for worker in workers)
+
+    def explain_limits(self) -> None:
+        """Once, unless they change."""
+        limits = self._limits()
+        if limits != self._explained:
+            self._explained = limits
+            for limit in limits:
+                log.warning("%s: %s", self.name, limit)
+
+    def _limits(self) -> list[str]:
+        specs = [worker.spec for worker in self.workers.values()]
+        unable = [spec for spec in specs if spec.role is Role.DECODE and not spec.serves_alone]
+        if self.router.config.mechanism is not Mechanism.KVCACHE_CENTRIC or not unable:
+            return []
+        limits = [f"these {without_decode_prefill(any(spec.serves_alone for spec in specs))}"]
+        if any(spec.capacity_tokens == 0 for spec in unable):
+            limits.append("without --disaggregation-decode-enable-radix-cache they are sent each whole prompt again")
+        return limits

@@ -1,0 +1,118 @@
+"""Starting with no worker, and following a source that says which there are."""
+
+import asyncio
+import logging
+import queue
+
+import pytest
+from support.gateways import ADMIN, states, worker_of
+from support.http import call, complete, eventually
+from support.scripted import ScriptedWorker
+from support.threads import AgentThread, is_whole, metric
+
+from warmturn.common.network import free_port
+from warmturn.gateway.dialects.base import ServerAddress
+from warmturn.routing.model import Role
+
+
+class Listing:
+    name = "the test"
+
+    def __init__(self):
+        self._sets = queue.SimpleQueue()
+
+    def tell(self, ready=(), unready=(), role=Role.DIRECT):
+        self._sets.put({ServerAddress(role, each.url): each in ready for each in (*ready, *unready)})
+
+    async def watch(self):
+        while True:
+            while self._sets.empty():  # noqa: ASYNC110 (the test's own thread fills it)
+                await asyncio.sleep(0.005)
+            yield self._sets.get()
+
+
+@pytest.fixture
+def listing(monkeypatch):
+    source = Listing()
+    monkeypatch.setattr("warmturn.gateway.server._membership_source", lambda *settings: source)
+    return source
+
+
+def probes(router):
+    return [call(router.url + path).status for path in ("/livez", "/readyz", "/health")]
+
+
+def test_a_router_starts_before_its_workers_and_shows_which_is_silent(host, caplog):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    router = host.router(direct_url=(url,), api_key="key", admin_key="admin", health_interval_s=0.05)
+    keyed = {"Authorization": "Bearer key"}
+    assert probes(router) == [200, 503, 503]
+    assert call(f"{router.url}/v1/completions", {"prompt": "x"}, keyed).status == 503
+    assert call(f"{router.url}/v1/models", None, keyed).json["data"] == []
+    (entry,) = call(f"{router.url}/workers", None, ADMIN).json["workers"]
+    assert (entry["state"], entry["model"], url in entry["trouble"]) == ("down", None, True)
+    assert f"direct-0 is down: no worker answers at {url}" in caplog.text
+    assert b'warmturn_worker_up{model="",worker="direct-0"} 0.0' in call(f"{router.url}/metrics").content
+    host.timed_worker(port=port)
+    eventually(lambda: probes(router) == [200, 200, 200])
+    complete(router.url, "x", headers=keyed)
+    router.limits.is_draining = True
+    assert probes(router) == [200, 503, 503]
+
+
+def test_a_name_is_never_given_again_and_a_removal_is_logged(host, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "warmturn")
+    router, worker = host.router(admin_key="admin"), host.timed_worker()
+    for name in ("direct-0", "direct-1"):
+        call(f"{router.url}/workers", {"url": worker.url}, ADMIN)
+        assert worker_of(complete(router.url, "x")) == name
+        call(f"{router.url}/workers/{name}", headers=ADMIN, method="DELETE")
+        eventually(lambda: not states(router.url))
+        assert f"{name}, at {worker.url}, is removed: an operator asked" in caplog.text
+    assert metric(router.url, "warmturn_requests_total") == 2
+    monkeypatch.setattr("warmturn.gateway.metrics._GONE_WORKER_S", 0)
+    assert metric(router.url, "warmturn_requests_total") == 0
+
+
+def test_members_join_and_leave_without_waiting_for_a_health_check(host, listing, caplog):
+    caplog.set_level(logging.INFO, "warmturn")
+    old, new = ScriptedWorker(host), ScriptedWorker(host)
+    listing.tell([old])
+    router = host.router(admin_key="admin", health_interval_s=600)
+    assert states(router.url) == {"direct-0": "up"}
+    listing.tell([new])
+    eventually(lambda: states(router.url) == {"direct-1": "up"}, 5)
+    assert f"direct-0, at {old.url}, is removed: the test no longer lists it" in caplog.text
+    listing.tell([new], role=Role.DECODE)
+    eventually(lambda: states(router.url) == {"decode-0": "up"}, 5)
+
+
+def test_an_unready_member_ends_its_turns_takes_no_more_and_keeps_its_sessions(host, listing):
+    first, second = ScriptedWorker(host, token_s=0.03), ScriptedWorker(host)
+    listing.tell([first], unready=[second])
+    router = host.router(admin_key="admin", health_interval_s=0.05, policy="cost")
+    thread = AgentThread("t")
+    with thread.running(router.url):
+        listing.tell([second], unready=[first])
+        eventually(lambda: states(router.url) == {"direct-0": "down", "direct-1": "up"})
+    assert is_whole(thread.replies[0])
+    assert {worker_of(AgentThread(name).ask(router.url)) for name in "abc"} == {"direct-1"}
+    listing.tell([first, second])
+    eventually(lambda: states(router.url)["direct-0"] == "up")
+    assert worker_of(thread.ask(router.url)) == "direct-0"
+
+
+def test_a_member_that_does_not_belong_is_listed_as_down_and_stops_nothing(host, listing):
+    listing.tell([host.timed_worker(dtype=dtype) for dtype in ("bfloat16", "float32")])
+    router = host.router(admin_key="admin")
+    sound, stray = call(f"{router.url}/workers", None, ADMIN).json["workers"]
+    assert (sound["state"], stray["state"], "data types differ" in stray["trouble"]) == ("up", "down", True)
+
+
+def test_a_silent_source_does_not_keep_the_router_from_starting(host, listing, monkeypatch):
+    monkeypatch.setattr("warmturn.gateway.membership._FIRST_ANSWER_S", 0.01)
+    router = host.router(admin_key="admin")
+    assert probes(router) == [200, 503, 503]
+    listing.tell([ScriptedWorker(host)])
+    eventually(lambda: probes(router) == [200, 200, 200])
