@@ -59,18 +59,21 @@ def test_bfloat16_graphs_are_as_close_to_float32_as_transformers_bfloat16_is(
         assert relative_error(logits, expected) < min(allowed, 0.2)
 
 
-def test_long_appends_to_a_long_context_are_as_close_as_transformers_is(gpu, host, checkpoint):
+@pytest.mark.parametrize(
+    ("step_tokens", "lengths"), [(3000, (8192, 8720, 17_001, 18_000)), (8192, (8192, 16_200, 18_000))]
+)
+def test_long_appends_to_a_long_context_are_as_close_as_transformers_is(gpu, host, checkpoint, step_tokens, lengths):
     """The far context takes another path, in whole segments and whole pieces of the queries."""
     # Few heads, since the float32 reference keeps all their scores.
     long = {"max_position_embeddings": 32_768, "num_attention_heads": 4, "num_key_value_heads": 2}
     model_path = checkpoint("qwen3", **WIDE | long)
-    worker = host.worker(model_path=model_path, device=gpu, kv_cache_bytes="1GiB", max_step_tokens=3000)
+    worker = host.worker(model_path=model_path, device=gpu, kv_cache_bytes="1GiB", max_step_tokens=step_tokens)
     auditor, context = Auditor(model_path, worker), random_prompt(18_000, seed=0)
     exact, rounded = (
         AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype).to(gpu)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    for prompt in (context[:8192], context[:8720], context[:17_001], context[:18_000]):
+    for prompt in (context[:length] for length in lengths):
         reply, logits = auditor.observe(worker.url, prompt, max_tokens=4)
         expected = reference_logits(exact, prompt, reply.token_ids)
         allowed = 1.25 * relative_error(reference_logits(rounded, prompt, reply.token_ids), expected)

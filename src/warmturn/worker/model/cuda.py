@@ -94,7 +94,9 @@ class CudaForward:
         far_starts = range(far_attention.SEGMENT_TOKENS, 2 * far_attention.SEGMENT_TOKENS, most_tokens)
         far_starts = far_starts if self._has_far and most_tokens > far_attention.PIECE_TOKENS // 2 else far_starts[:1]
         longest = {(min(start, context_tokens - most_tokens), most_tokens) for start in far_starts}
-        for cached_tokens, tokens in ((0, min(2, most_tokens)), *longest):
+        piece_tokens = min(far_attention.PIECE_TOKENS, most_tokens)
+        one_piece = min(far_attention.SEGMENT_TOKENS, context_tokens - piece_tokens), piece_tokens
+        for cached_tokens, tokens in ((0, min(2, most_tokens)), one_piece, *longest):
             self([blank_work(limits, tokens, cached_tokens=cached_tokens)])
             torch.cuda.synchronize(self._pool.device)
 

@@ -1,7 +1,7 @@
 """A long prefill's attention to the context far behind it, by cuDNN, which is nearly twice as fast as our kernel.
 
-cuDNN takes no block table, and builds a plan for each new shape. So it only ever gets a piece of the queries and up to
-a segment of the context, in whole pieces and with no mask. Our kernel goes on from its result, over the other keys.
+cuDNN takes no block table, and builds a plan for each new shape. So it gets the queries and up to a segment of the
+context in whole pieces, and with no mask. Our kernel goes on from its result, over the other keys.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 SEGMENT_TOKENS = 8192
 PIECE_TOKENS = 1024
@@ -42,32 +41,71 @@ def far_tokens(first_position: int, piece_tokens: int) -> int:
 
 def attend_far(far: Far, queries: Tensor, attended: Tensor, log_sums: Tensor, layer_pool: Tensor) -> None:
     """Fill its rows of `attended` and `log_sums`, which start as `[tokens, query_heads]`."""
+    queries = _padded(queries[far.rows], len(far.keys) * PIECE_TOKENS)
+    attended = attended[far.rows]
+    log_sums = log_sums[far.rows]
+    segment_pages = SEGMENT_TOKENS // layer_pool.shape[3]
+    for index, pages in enumerate(far.pages.split(segment_pages)):
+        segment = _gathered(layer_pool, pages)
+        key_counts = [min(far_keys - index * SEGMENT_TOKENS, SEGMENT_TOKENS) for far_keys in far.keys]
+        for rows, key_count in _calls(key_counts):
+            keys, values = segment[:, :, :, :key_count]
+            part, part_log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+                queries[rows].transpose(0, 1)[None], keys, values, None, True
+            )
+            _join(part[0].transpose(0, 1), part_log_sum, attended[rows], log_sums[rows], is_first=index == 0)
+
+
+def _calls(key_counts: Sequence[int]) -> list[tuple[slice, int]]:
+    """The rows and the keys of each call for one segment, from the keys that each piece has in it."""
+    if len(key_counts) * PIECE_TOKENS == min(key_counts) == SEGMENT_TOKENS:
+        # The usual chunk over a whole segment is worth a plan of its own.
+        return [(slice(SEGMENT_TOKENS), SEGMENT_TOKENS)]
+    starts = range(0, len(key_counts) * PIECE_TOKENS, PIECE_TOKENS)
+    pieces = [slice(start, start + PIECE_TOKENS) for start in starts]
+    return [(rows, key_count) for rows, key_count in zip(pieces, key_counts, strict=True) if key_count > 0]
+
+
+def _padded(queries: Tensor, tokens: int) -> Tensor:
+    """With the same strides, since a plan is for those too."""
+    if len(queries) == tokens:
+        return queries
+    padded = queries.new_empty_strided((tokens, *queries.shape[1:]), queries.stride())
+    padded[: len(queries)] = queries
+    padded[len(queries) :] = 0
+    return padded
+
+
+def _gathered(layer_pool: Tensor, pages: Tensor) -> Tensor:
+    """Their keys and values, at the start of `[2, 1, kv_heads, SEGMENT_TOKENS, head_dim]`."""
     _, kv_heads, _, block_tokens, head_dim = layer_pool.shape
-    queries, attended, log_sums = queries[far.rows], attended[far.rows], log_sums[far.rows]
-    padded = queries.new_zeros(len(far.keys), PIECE_TOKENS, *queries.shape[1:])
-    padded.flatten(0, 1)[: len(queries)] = queries
-    pieces = list(zip(padded, attended.split(PIECE_TOKENS), log_sums.split(PIECE_TOKENS), far.keys, strict=True))
-    # Indexing is several times faster on wide elements.
-    by_head = layer_pool.view(torch.int64).permute(2, 1, 0, 3, 4)
-    # Every segment is whole, since a plan is for its strides too.
-    segment_pages = SEGMENT_TOKENS // block_tokens
-    segments = functional.pad(far.pages, (0, -len(far.pages) % segment_pages)).split(segment_pages)
-    for index, segment in enumerate(segments):
-        both = by_head[:, :, segment].contiguous().view(queries.dtype).view(2, 1, kv_heads, -1, head_dim)
-        for piece, so_far, log_sum, far_keys in pieces:
-            if (key_count := far_keys - index * SEGMENT_TOKENS) > 0:
-                keys, values = both[:, :, :, :key_count]
-                part, part_log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-                    piece.transpose(0, 1)[None], keys, values, None, True
-                )
-                _join(part[0].transpose(0, 1), part_log_sum, so_far, log_sum, is_first=index == 0)
+    segment = layer_pool.new_empty(2, 1, kv_heads, SEGMENT_TOKENS, head_dim)
+    _gather_pages[len(pages), kv_heads](
+        layer_pool, pages, segment, layer_pool.stride(0), layer_pool.stride(1),
+        segment.stride(0), segment.stride(2), block_tokens * head_dim,
+    )  # fmt: skip
+    return segment
+
+
+@triton.jit
+def _gather_pages(
+    layer_pool: tl.tensor, pages: tl.tensor, segment: tl.tensor, page_stride: tl.constexpr, head_stride: tl.constexpr,
+    values_offset: tl.constexpr, segment_head_stride: tl.constexpr, block_elements: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0)
+    head = tl.program_id(1)
+    within = tl.arange(0, block_elements)
+    source = layer_pool + tl.load(pages + index).to(tl.int64) * page_stride + head * head_stride + within
+    target = segment + head * segment_head_stride + index * block_elements + within
+    tl.store(target, tl.load(source))
+    tl.store(target + values_offset, tl.load(source + block_elements))
 
 
 def _join(part: Tensor, part_log_sum: Tensor, so_far: Tensor, log_sum: Tensor, is_first: bool) -> None:
     tokens, heads, head_dim = so_far.shape
     _join_rows[(triton.cdiv(tokens * heads, _JOINED_ROWS),)](
         part, part_log_sum, so_far, log_sum, tokens * heads,
-        part.stride(0), part.stride(1), heads, head_dim, PIECE_TOKENS, _JOINED_ROWS, is_first,
+        part.stride(0), part.stride(1), heads, head_dim, len(part), _JOINED_ROWS, is_first,
     )  # fmt: skip
 
 
@@ -75,13 +113,13 @@ def _join(part: Tensor, part_log_sum: Tensor, so_far: Tensor, log_sum: Tensor, i
 def _join_rows(
     part: tl.tensor, part_log_sum: tl.tensor, so_far: tl.tensor, log_sum: tl.tensor, row_count: tl.tensor,
     token_stride: tl.constexpr, head_stride: tl.constexpr, heads: tl.constexpr, head_dim: tl.constexpr,
-    piece_tokens: tl.constexpr, tile_rows: tl.constexpr, is_first: tl.constexpr,
+    part_tokens: tl.constexpr, tile_rows: tl.constexpr, is_first: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token."""
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
     live, token, head, dims = rows < row_count, rows // heads, rows % heads, tl.arange(0, head_dim)[None, :]
     result = tl.load(part + (token * token_stride + head * head_stride)[:, None] + dims, mask=live[:, None])
-    total = tl.load(part_log_sum + head * piece_tokens + token, mask=live)
+    total = tl.load(part_log_sum + head * part_tokens + token, mask=live)
     at = so_far + rows[:, None] * head_dim + dims
     if not is_first:
         earlier, earlier_total = tl.load(at, mask=live[:, None]).to(tl.float32), tl.load(log_sum + rows, mask=live)
