@@ -21,7 +21,7 @@ from warmturn.common.errors import UsageError
 from warmturn.common.network import listen
 from warmturn.connector import BlockTable, HostMemory, Lease, Rank, Reader, SessionTurn, Source, Terms, TransferError
 from warmturn.engine.holds import Holds
-from warmturn.transfer.protocol import greeting
+from warmturn.transfer.protocol import greeting, peers
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import connect
 from warmturn.transfer.transports import shares, tcp
@@ -201,6 +201,22 @@ def test_bytes_read_after_a_lease_ran_out_do_not_count(start, monkeypatch, backe
         eventually(lambda: shelf.pins == 0)
         with pytest.raises(TransferError, match="lease ran out"):
             new_reader(backend)[0].read(lease.ticket, TABLES)
+
+
+def test_reads_are_checked_on_one_connection_and_on_a_new_one_once_that_is_cut(shelf, monkeypatch):
+    channels = []
+    monkeypatch.setattr(peers, "connect", lambda *arguments: channels.append(connect(*arguments)) or channels[-1])
+    reader, _ = new_reader("shm")
+    with Lease(TERMS, shelf.address, b"") as lease:
+        for _ in range(3):
+            reader.read(lease.ticket, TABLES)
+        # The other one watches the source.
+        assert len(channels) == 2
+        channels[-1].hang_up()
+        assert reader.read(lease.ticket, TABLES).end_token == 16 * LENT
+        assert len(channels) == 3
+    with pytest.raises(TransferError, match="lease ran out"):
+        reader.read(lease.ticket, TABLES)
 
 
 def test_pages_that_are_being_sent_outlive_their_lease_and_the_read_fails(shelf):

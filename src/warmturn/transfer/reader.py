@@ -12,13 +12,13 @@ from warmturn.transfer.errors import TransferError
 from warmturn.transfer.plan.planner import plan_copies, planned_bytes
 from warmturn.transfer.plan.ranges import Copies
 from warmturn.transfer.plan.tables import BlockTable, Tables
-from warmturn.transfer.protocol.greeting import Terms, connect
+from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lease import Lease, Ticket
 from warmturn.transfer.protocol.peers import Lane, Peers
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.transports.base import Link, Mapped
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import Address, Check, Receipt
+from warmturn.wire.transfer import Address
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Reader:
         """This rank's part of a ticket's tokens from `first_token` on. It fails unless the lease held throughout."""
         pulled = self._copy(ticket, tables, first_token)
         if pulled.byte_count:
-            with connect(ticket.source, self._terms) as channel:
-                channel.ask(Check(ticket.offer.lease_id), Receipt)
+            peer = self._peers.get(ticket.source, ticket.offer.epoch)
+            peer.checker.check(ticket.offer.lease_id)
         return pulled
 
     def _copy(self, ticket: Ticket, tables: Tables, first_token: int) -> Pulled:

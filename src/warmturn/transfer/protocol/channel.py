@@ -79,6 +79,14 @@ class Channel:
         """Waits until the peer either sends more or hangs up."""
         return not self._call(lambda: len(self._connection.recv(1, socket.MSG_PEEK)), time.monotonic() + self.timeout_s)
 
+    def wait_for_more(self) -> bool:
+        """With no limit of time. False once the peer has hung up."""
+        try:
+            self._limit_calls(0)
+            return bool(self._connection.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
+
     def wait_for_close(self) -> None:
         with suppress(OSError):
             self._limit_calls(0)

@@ -58,9 +58,8 @@ class Lender:
             case Ask():
                 with self._quota.taken():
                     self._serve_lease(channel, opening)
-            case Check(lease_id):
-                with self.joined(lease_id):
-                    channel.send(Receipt())
+            case Check():
+                self._serve_checks(channel, opening)
             case Join(lease_id):
                 with self.joined(lease_id) as offer:
                     channel.send(offer)
@@ -82,6 +81,15 @@ class Lender:
             yield lease.offer
         finally:
             self._leave(lease)
+
+    def _serve_checks(self, channel: Channel, check: Check) -> None:
+        """A reader keeps this connection for its next read."""
+        while True:
+            with self.joined(check.lease_id):
+                channel.send(Receipt())
+            if not channel.wait_for_more():
+                return
+            check = channel.expect(Check)
 
     def _serve_lease(self, channel: Channel, ask: Ask) -> None:
         loan, lease_id = self._lend(ask.keys, ask.hold_id), secrets.token_hex(16)

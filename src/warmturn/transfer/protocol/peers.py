@@ -4,16 +4,17 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from warmturn.transfer.errors import Silent, TransferError
+from warmturn.transfer.errors import Disconnected, Silent, TransferError
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import Terms, connect
 from warmturn.transfer.transports.base import Link, Mapped
 from warmturn.wire.layouts import Layout
-from warmturn.wire.transfer import Address, RankCard, Ranks, Watch
+from warmturn.wire.transfer import Address, Check, RankCard, Ranks, Receipt, Watch
 
 
 class Lane:
@@ -40,10 +41,48 @@ class Lane:
             raise
 
 
+class LeaseChecker:
+    """Asks a source whether a lease still holds. It keeps one connection, since a greeting costs more than a check."""
+
+    def __init__(self, source: Address, terms: Terms) -> None:
+        self._source = source
+        self._terms = terms
+        self._kept: Channel | None = None
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def check(self, lease_id: str) -> None:
+        with self._lock:
+            kept, self._kept = self._kept, None
+        if kept:
+            # Something on the way may have cut it while it was idle.
+            with suppress(Disconnected):
+                self._check_on(kept, lease_id)
+                return
+        self._check_on(connect(self._source, self._terms), lease_id)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._kept:
+                self._kept.close()
+                self._kept = None
+
+    def _check_on(self, channel: Channel, lease_id: str) -> None:
+        with ExitStack() as unless_kept:
+            unless_kept.enter_context(channel)
+            channel.ask(Check(lease_id), Receipt)
+            with self._lock:
+                if self._kept is None and not self._is_closed:
+                    self._kept = channel
+                    unless_kept.pop_all()
+
+
 @dataclass(frozen=True)
 class Peer:
     layouts: tuple[Layout, ...]
     lanes: list[Lane]
+    checker: LeaseChecker
     watch: Channel = field(repr=False)
     _ranks_by_groups: dict[frozenset[str], list[int]] = field(default_factory=dict)
 
@@ -78,12 +117,13 @@ class Peers:
     def _watch(self, source: Address, epoch: str, meeting: Future[Peer]) -> None:
         """A mapping would keep a dead peer's whole pool alive, so the peer is forgotten when this connection ends."""
         try:
-            with connect(source, self._terms) as channel:
+            with connect(source, self._terms) as channel, closing(LeaseChecker(source, self._terms)) as checker:
                 ranks = channel.ask(Watch(), Ranks)
                 if ranks.epoch != epoch:
                     raise TransferError("the source has restarted since its offer")
                 cards = [replace(card, host=card.host or source[0]) for card in ranks.cards]
-                meeting.set_result(Peer(tuple(card.layout for card in cards), list(map(Lane, cards)), channel))
+                layouts = tuple(card.layout for card in cards)
+                meeting.set_result(Peer(layouts, list(map(Lane, cards)), checker, channel))
                 channel.wait_for_close()
         except Exception as error:
             del self._known[source, epoch]

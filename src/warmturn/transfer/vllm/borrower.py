@@ -59,6 +59,7 @@ class _Borrowing:
                 while not self._ended.wait(terms.lease_s):
                     # If a load begins just now, it finds the lease gone and fails.
                     if not self.is_loading:
+                        log.info("a pull found no free blocks in %g s, so its lease is given up", terms.lease_s)
                         self.has_lapsed = True
                         return
                 lease.release(self.wish.drop if self._has_succeeded else None)
