@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support.engines import KV_BYTES_PER_TOKEN, fleet_flags, installed, served
+from support.engines import KV_BYTES_PER_TOKEN, ON_GPU, fleet_flags, installed, served
 from support.http import send
 from support.processes import succeed, wait_until_up
 from support.traces import session, trace_file
@@ -87,7 +87,8 @@ class TestOneServer:
         assert "reports 1, and --tp-size says 9" in capsys.readouterr().err
         succeed("calibrate", *flags)
         profile = load_calibration(flags[-1])
-        assert (profile.model, profile.engine, profile.hardware) == (DEFAULT_MODEL, engine.name, "CPU")
+        assert (profile.model, profile.engine) == (DEFAULT_MODEL, engine.name)
+        assert profile.hardware.startswith("NVIDIA") if ON_GPU else profile.hardware == "CPU"
         assert (profile.types, profile.tp_size, profile.context_tokens) == (DataTypes(dtype="float32"), 1, 2048)
         assert profile.kv_bytes_per_token == KV_BYTES_PER_TOKEN
         assert profile.cache_bytes / KV_BYTES_PER_TOKEN == pytest.approx(3072, abs=128)

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 import pytest
-from support.engines import KV_BYTES_PER_TOKEN, installed
+from support.engines import KV_BYTES_PER_TOKEN, ON_GPU, installed
 from support.http import call
 from support.processes import running, succeed, wait_until_up
 from support.traces import session, trace_file
@@ -17,7 +17,7 @@ from warmturn.worker.settings import DEFAULT_MODEL
 
 CACHE_TOKENS = 8192
 COMMANDS = {"vllm": "WARMTURN_VLLM", "sglang": "WARMTURN_SGLANG_PYTHON"}
-FOR_A_CPU = {
+SMALL_AND_EAGER = {
     "vllm": "--enforce-eager --gpu-memory-utilization 0.1",
     "sglang": "--attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
     "--disable-overlap-schedule --sleep-on-idle",
@@ -39,7 +39,7 @@ def test_a_planned_fleet_starts_as_planned(engine, tmp_path):
     types = DataTypes(dtype="float32")
     profile = msgspec.structs.replace(
         find_profile("h20", DEFAULT_MODEL, Server(types=types)),
-        hardware="CPU",
+        hardware="H20" if ON_GPU else "CPU",
         engine=engine,
         types=types,
         max_step_tokens=1024,
@@ -54,7 +54,7 @@ def test_a_planned_fleet_starts_as_planned(engine, tmp_path):
     flags = ["--trace", trace, "--hardware", tmp_path / "profile.json", "--engine-command", command]
     flags += ["--direct-workers", 1, "--mechanism", "pd-colo", "--router-port", port, "--direct-port-base", worker_port]
     succeed("plan", *flags, "--screen-turns", 50, "--confirm-turns", 50, "--seeds", 1, "--write-fleet", fleet)
-    fleet.write_text(f'{fleet.read_text()}extra-server-args = "{FOR_A_CPU[engine]}"\n')
+    fleet.write_text(f'{fleet.read_text()}extra-server-args = "{SMALL_AND_EAGER[engine]}"\n')
 
     with running("serve", "--fleet", fleet, "--output-root", tmp_path) as process:
         wait_until_up(process, port, 800)

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support.engines import served
+from support.engines import ON_GPU, served
 from support.exchanges import converse
 from support.gateways import worker_of
 
@@ -19,6 +19,7 @@ _TWO_RANKS = {
 }
 
 
+@pytest.mark.skipif(ON_GPU, reason="vLLM wants a GPU for each rank")
 @pytest.mark.parametrize("kind", _TWO_RANKS)
 def test_each_rank_is_a_worker_with_its_own_cache_and_events(host, tmp_path, monkeypatch, kind):
     # When this is set at all, vLLM's ranks may share a NUMA node.

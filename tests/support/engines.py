@@ -22,6 +22,8 @@ _VLLM = "--enforce-eager --max-num-batched-tokens 2048 --max-num-seqs 16 --gpu-m
 ON_GPU = os.environ.get("WARMTURN_ENGINE_DEVICE") == "cuda"
 # The blocks are as long as a CPU's, so that the same counts hold.
 _VLLM_ON_GPU = "--gpu-memory-utilization 0.02 --block-size 128"
+# Triton would round float32 to TF32, and a cache hit would then differ from a fresh prefill in the third digit.
+_EXACT_ON_GPU = {"TRITON_F32_DEFAULT": "ieee"}
 _SGLANG = """--attention-backend torch_native --sampling-backend pytorch --grammar-backend none
     --disable-overlap-schedule --max-running-requests 16 --sleep-on-idle"""
 
@@ -71,7 +73,8 @@ def served(folder, kind, *flags, environment=None, **options):
     for role in ("prefill", "decode", "bootstrap") if options.get("is_pair", True) else ("direct",):
         arguments += [f"--{role}-port-base", bases[role]]
     # The probes empty caches, which vLLM allows only in this mode.
-    with running("serve", *arguments, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | (environment or {})) as process:
+    variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | _EXACT_ON_GPU | (environment or {})
+    with running("serve", *arguments, env=variables) as process:
         bootstrap_port = bases.pop("bootstrap")
         found = {role: SimpleNamespace(port=each, url=f"http://127.0.0.1:{each}") for role, each in bases.items()}
         yield SimpleNamespace(kind=kind, url=wait_until_up(process, port, 900), bootstrap_port=bootstrap_port, **found)
