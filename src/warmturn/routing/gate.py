@@ -5,7 +5,7 @@ A driver reports each turn's life in this order, and routes it only once it goes
     Router.identify → arrive → [decide] → Router.reserve … Router.release → leave → Router.finish
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -14,6 +14,7 @@ from msgspec import Struct
 from warmturn.routing.pausing import Pausing
 from warmturn.routing.pressure import Bound, Pressure
 from warmturn.routing.router import Router
+from warmturn.routing.teams import EVERYONE, Team
 from warmturn.routing.turn import Turn
 from warmturn.routing.waiting_line import LONGEST_ABSENCE_S, MAX_RETRY_AFTER_S, Place, WaitingLine
 
@@ -64,7 +65,8 @@ class Gate:
         self.next_decision_s: float | None = None
         self._pressure = Pressure(router)
         self._pausing = Pausing(router, self._pressure)
-        self._line = WaitingLine()
+        # One for each team, by its name.
+        self._lines: defaultdict[str, WaitingLine] = defaultdict(WaitingLine)
         # The newcomers that are here, the longest held first.
         self._held: dict[Turn, Place] = {}
         # Sessions' names, the least recently heard first.
@@ -72,9 +74,15 @@ class Gate:
         self._refused_total = 0
 
     def arrive(
-        self, turn: Turn, now_s: float, parent_session: str | None = None, patience: Patience = Patience.WAITS
+        self,
+        turn: Turn,
+        now_s: float,
+        parent_session: str | None = None,
+        patience: Patience = Patience.WAITS,
+        team: Team = EVERYONE,
     ) -> Verdict | None:
         """None if it is held."""
+        turn.team = team
         self._pressure.update(now_s)
         if self._is_working(turn, parent_session):
             verdict = self._receive_working(turn, now_s, patience)
@@ -87,30 +95,31 @@ class Gate:
     def decide(self, now_s: float) -> list[Verdict]:
         """For turns that are held."""
         self._pressure.update(now_s)
-        self._line.expire(now_s)
-        verdicts = [*self._resume_paused(now_s), *self._admit_from_line(now_s), *self._refuse_overdue(now_s)]
+        self._expire_places(now_s)
+        verdicts = [*self._resume_paused(now_s), *self._admit_from_lines(now_s), *self._refuse_overdue(now_s)]
         self.next_decision_s = now_s + _TICK_S if self._held or self._pausing else None
         return verdicts
 
     def leave(self, turn: Turn, now_s: float) -> None:
         """For every turn, whether it went, was refused or is still held."""
         if place := self._held.pop(turn, None):
-            self._line.step_out(place, turn, now_s, away_s=0, is_awaited=False)
+            self._line_of(turn).step_out(place, turn, now_s, away_s=0, is_awaited=False)
         self._pausing.remove(turn, now_s)
         self._pressure.note_end(turn, now_s)
 
     def report(self, now_s: float) -> GateReport:
         pressure = self._pressure
         pressure.update(now_s)
-        self._line.expire(now_s)
+        self._expire_places(now_s)
+        waiting = sum(map(len, self._lines.values()))
         return GateReport(
-            waiting=len(self._line),
+            waiting=waiting,
             paused=len(self._pausing),
             refused_total=self._refused_total,
             paused_total=self._pausing.total,
             binds=pressure.binds,
             pressures={bound: pressure.of(bound) for bound in Bound},
-            demand=pressure.with_more(len(self._line) + len(self._pausing)),
+            demand=pressure.with_more(waiting + len(self._pausing)),
         )
 
     # Those who are working.
@@ -143,14 +152,15 @@ class Gate:
     # Newcomers.
 
     def _receive_newcomer(self, turn: Turn, now_s: float, patience: Patience) -> Verdict | None:
-        self._line.expire(now_s)
+        self._expire_places(now_s)
         key = turn.conversation.session.name or turn.prompt_id
-        place = self._line.get(key)
-        if self._is_next(place, patience, now_s):
+        line = self._line_of(turn)
+        place = line.get(key)
+        if self._is_next(turn, place, patience, now_s):
             if place:
-                self._line.remove(place, now_s)
+                line.remove(place, now_s)
             return self._let_go(turn, now_s, now_s, is_newcomer=True)
-        place = None if patience is Patience.LEAVES else self._line.join(key, turn, now_s)
+        place = None if patience is Patience.LEAVES else line.join(key, turn, now_s)
         if place is None:
             return self._turn_away(turn)
         self._held[turn] = place
@@ -159,28 +169,49 @@ class Gate:
             return self._refuse(turn, now_s, is_awaited=False)
         return None
 
-    def _is_next(self, place: Place | None, patience: Patience, now_s: float) -> bool:
+    def _is_next(self, turn: Turn, place: Place | None, patience: Patience, now_s: float) -> bool:
         """For a newcomer that has just come, with the place that it has kept, if any."""
-        front = self._line.front
+        front = self._line_of(turn).front
+        if not any(self._lines.values()) and self._is_open(now_s):
+            return True
         if front is None:
-            return self._pressure.current < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S
+            return self._pressure.is_within_share(turn.team)
         if place is front:
-            return not front.turns and self._has_room()
+            return not front.turns and self._has_room_for(turn.team)
         return patience is not Patience.WAITS and not self._held and self._has_room(_PASSING_PRESSURE)
+
+    def _is_open(self, now_s: float) -> bool:
+        return self._pressure.current < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S
 
     def _has_room(self, under: float = 1.0) -> bool:
         return self._pressure.has_workers and not self._pausing and self._pressure.lasting < under
 
-    def _admit_from_line(self, now_s: float) -> Iterator[Verdict]:
-        if not self._held or not self._has_room():
-            return
-        for place in self._line.present(now_s):
-            if not self._has_room(1.0 if place is self._line.front else _PASSING_PRESSURE):
-                return
-            self._line.remove(place, now_s)
+    def _has_room_for(self, team: Team) -> bool:
+        return self._has_room() or (self._pressure.has_workers and self._pressure.is_within_share(team))
+
+    def _admit_from_lines(self, now_s: float) -> Iterator[Verdict]:
+        """Each room goes to the team that has least of its share."""
+        teams = {turn.team.name: turn.team for turn in self._held}.values()
+        present = {team: deque(self._lines[team.name].present(now_s)) for team in teams if self._has_room_for(team)}
+        while present:
+            team = min(present, key=self._pressure.share_used)
+            line = self._lines[team.name]
+            place = present[team].popleft() if present[team] else None
+            has_room = self._has_room_for(team) if place is line.front else self._has_room(_PASSING_PRESSURE)
+            if place is None or not has_room:
+                del present[team]
+                continue
+            line.remove(place, now_s)
             for turn, came_s in place.turns.items():
                 del self._held[turn]
                 yield self._let_go(turn, came_s, now_s, is_newcomer=True)
+
+    def _line_of(self, turn: Turn) -> WaitingLine:
+        return self._lines[turn.team.name]
+
+    def _expire_places(self, now_s: float) -> None:
+        for line in self._lines.values():
+            line.expire(now_s)
 
     def _refuse_overdue(self, now_s: float) -> Iterator[Verdict]:
         # While there is room, they wait only for one who is away, and would otherwise be away in their turn.
@@ -209,8 +240,9 @@ class Gate:
         """It keeps its place."""
         place = self._held.pop(turn)
         waited_s = now_s - place.turns[turn]
-        retry_after_s = self._line.retry_after_s(place, now_s)
-        self._line.step_out(place, turn, now_s, retry_after_s, is_awaited)
+        line = self._line_of(turn)
+        retry_after_s = line.retry_after_s(place, now_s)
+        line.step_out(place, turn, now_s, retry_after_s, is_awaited)
         self._refused_total += 1
         return Verdict(turn, waited_s, retry_after_s)
 

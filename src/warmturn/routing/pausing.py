@@ -2,7 +2,7 @@
 
 Only a cold turn, which no worker has much of, is held: it would evict another's cache, and has none to lose. It waits
 for *room* if the fleet is well past full and suffers from it, and for a *lane* if its prefill is long and many workers
-are stalled by others.
+are stalled by others. A team that has more than its share of a full fleet waits for room with its warm turns too.
 """
 
 from collections import OrderedDict
@@ -16,6 +16,8 @@ from warmturn.routing.working_set import own_tokens
 
 PAUSING_PRESSURE = 1.2
 PAUSING_LATE_SHARE = 0.2
+# Above the pressure at which newcomers stop, so that a team gives way only to another that has come.
+YIELDING_PRESSURE = 1.1
 # To the first token. Agents hang up after five minutes of silence.
 LONGEST_PAUSE_S = 260.0
 # For the last of that a turn needs only a lane, so that those paused together do not all stall the fleet together.
@@ -54,9 +56,11 @@ class Pausing:
     def pause_for(self, turn: Turn, now_s: float) -> Pause | None:
         """None if it may go."""
         cold_prefill_s = self._router.latency.prefill_s(0, turn.prompt.tokens)
-        needs_room = self._needs_room(turn, now_s)
+        must_yield = self._must_yield(turn, now_s)
+        needs_room = must_yield or self._needs_room(turn, now_s)
         needs_lane = cold_prefill_s > LATE_S
-        if (needs_room or (needs_lane and self._pressure.free_lanes(now_s) <= 0)) and self._is_cold(turn):
+        may_wait = needs_room or (needs_lane and self._pressure.free_lanes(now_s) <= 0)
+        if must_yield or (may_wait and self._is_cold(turn)):
             return Pause(now_s, now_s + LONGEST_PAUSE_S - cold_prefill_s, needs_room, needs_lane)
         return None
 
@@ -81,16 +85,26 @@ class Pausing:
         return next((now_s - pause.came_s for pause in self._paused.values()), 0.0)
 
     def in_order(self) -> list[tuple[Turn, Pause]]:
-        return list(self._paused.items())
+        """As they came, but teams that are over their shares last."""
+        return sorted(self._paused.items(), key=lambda paused: self._pressure.is_over_share(paused[0].team))
+
+    def _must_yield(self, turn: Turn, now_s: float) -> bool:
+        pressure = self._pressure
+        if pressure.current <= YIELDING_PRESSURE:
+            return False
+        return pressure.is_over_share(turn.team) and not self._has_slice(turn, now_s)
 
     def _needs_room(self, turn: Turn, now_s: float) -> bool:
         pressure = self._pressure
-        if pressure.current <= PAUSING_PRESSURE:
+        if pressure.current <= PAUSING_PRESSURE or pressure.is_within_share(turn.team):
             return False
         if not self._paused and pressure.late_share <= PAUSING_LATE_SHARE:
             return False
         is_small = own_tokens(turn) < _SMALL_SHARE * pressure.working_set.typical_tokens
-        return not is_small and self._slices.get(turn.conversation.name, 0.0) <= now_s
+        return not is_small and not self._has_slice(turn, now_s)
+
+    def _has_slice(self, turn: Turn, now_s: float) -> bool:
+        return self._slices.get(turn.conversation.name, 0.0) > now_s
 
     def _is_cold(self, turn: Turn) -> bool:
         return self._router.caches.look_up(turn.prompt, turn.conversation).is_cold(turn.prompt)

@@ -14,6 +14,7 @@ from warmturn.routing.cache_stretch import CacheStretch
 from warmturn.routing.horizon import Horizon
 from warmturn.routing.model import State, WorkerSpec
 from warmturn.routing.router import Router
+from warmturn.routing.teams import Team
 from warmturn.routing.turn import Turn
 from warmturn.routing.working_set import WorkingSet, own_tokens
 
@@ -95,6 +96,16 @@ class Pressure:
 
     def with_more(self, sessions: int) -> float:
         return self.current + sessions * self.working_set.typical_tokens / self._limit
+
+    def share_used(self, team: Team) -> float:
+        return self.working_set.by_team.share_used(team, self._limit)
+
+    def is_within_share(self, team: Team) -> bool:
+        """Only beside other teams. If the fleet is full, it is then another's doing."""
+        return self.working_set.by_team.has_rivals(team) and self.share_used(team) < 1
+
+    def is_over_share(self, team: Team) -> bool:
+        return self.working_set.by_team.has_rivals(team) and self.share_used(team) > 1
 
     def free_lanes(self, now_s: float) -> int:
         """How many more long prefills may begin now."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from warmturn.routing.caches import CacheLookup, ExpectedHit
 from warmturn.routing.conversation import Conversation
 from warmturn.routing.model import Outcome, Prompt, Route
+from warmturn.routing.teams import EVERYONE, Team
 from warmturn.routing.workers import Needs
 from warmturn.wire.apis import Usage
 
@@ -35,6 +36,7 @@ class Turn:
     number_in_session: int
     # For a fork: the conversation that it branches off.
     parent: Conversation | None
+    team: Team = EVERYONE
     reservation: Reservation | None = None
     has_first_token: bool = False
     # Of the time to its first token, how much went on other turns. None where that is not known.

@@ -1,8 +1,10 @@
 """The tokens that the fleet must hold: of the turns in flight, and of the conversations heard within the horizon."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from warmturn.routing.conversations import MAX_CONVERSATIONS
+from warmturn.routing.teams import Team, TeamTokens
 from warmturn.routing.turn import Turn
 
 # A session opens small. Room is kept for it to grow to so many typical turns, less and less over its first turns.
@@ -21,9 +23,16 @@ def own_tokens(turn: Turn) -> int:
     return max(tokens - turn.conversation.opening_tokens, int(_LEAST_OWN_SHARE * tokens), 1)
 
 
+class _Resting(NamedTuple):
+    answered_s: float
+    tokens: int
+    team: Team
+
+
 class WorkingSet:
     def __init__(self) -> None:
         self.tokens = 0
+        self.by_team = TeamTokens()
         # The part that must be on the devices.
         self.running_tokens = 0
         # A turn's own tokens, on average.
@@ -33,8 +42,8 @@ class WorkingSet:
         self._first_turns = self._second_turns = 0.0
         # Each turn's allowance for growth.
         self._running: dict[Turn, int] = {}
-        # By conversation, the least recently answered first: when that was, and its tokens.
-        self._resting: OrderedDict[str, tuple[float, int]] = OrderedDict()
+        # By conversation, the least recently answered first.
+        self._resting: OrderedDict[str, _Resting] = OrderedDict()
 
     def start(self, turn: Turn, will_grow: bool) -> int:
         """Returns the tokens that it is counted with."""
@@ -46,7 +55,7 @@ class WorkingSet:
         allowance = self._allowance(tokens, turn.number_in_session) if will_grow else 0
         self._running[turn] = allowance
         self.running_tokens += tokens
-        self.tokens += tokens + allowance
+        self._add(turn.team, tokens + allowance)
         return tokens + allowance
 
     def end(self, turn: Turn, now_s: float) -> None:
@@ -55,18 +64,18 @@ class WorkingSet:
             return
         tokens = own_tokens(turn)
         self.running_tokens -= tokens
-        self.tokens -= tokens + allowance
+        self._remove(turn.team, tokens + allowance)
         if turn.has_first_token:
-            self._rest(turn.conversation.name, tokens + allowance + (turn.usage.output_tokens or 0), now_s)
+            self._rest(turn, tokens + allowance + (turn.usage.output_tokens or 0), now_s)
 
     def discount(self, conversation_name: str) -> None:
         if resting := self._resting.pop(conversation_name, None):
-            self.tokens -= resting[1]
+            self._remove(resting.team, resting.tokens)
 
     def expire(self, before_s: float) -> None:
         while self._resting:
-            name, (answered_s, _) = next(iter(self._resting.items()))
-            if answered_s > before_s and len(self._resting) <= MAX_CONVERSATIONS:
+            name, resting = next(iter(self._resting.items()))
+            if resting.answered_s > before_s and len(self._resting) <= MAX_CONVERSATIONS:
                 return
             self.discount(name)
 
@@ -86,7 +95,15 @@ class WorkingSet:
             share *= min(1.0, 2 * self._second_turns / self._first_turns)
         return int(share * max(0.0, _GROWN_SIZE * self.typical_tokens - tokens))
 
-    def _rest(self, conversation_name: str, tokens: int, now_s: float) -> None:
-        self.discount(conversation_name)
-        self._resting[conversation_name] = now_s, tokens
+    def _rest(self, turn: Turn, tokens: int, now_s: float) -> None:
+        self.discount(turn.conversation.name)
+        self._resting[turn.conversation.name] = _Resting(now_s, tokens, turn.team)
+        self._add(turn.team, tokens)
+
+    def _add(self, team: Team, tokens: int) -> None:
         self.tokens += tokens
+        self.by_team.add(team, tokens)
+
+    def _remove(self, team: Team, tokens: int) -> None:
+        self.tokens -= tokens
+        self.by_team.remove(team, tokens)
