@@ -105,7 +105,8 @@ class Pressure:
         return self.working_set.by_team.has_rivals(team) and self.share_used(team) < 1
 
     def is_over_share(self, team: Team) -> bool:
-        return self.working_set.by_team.has_rivals(team) and self.share_used(team) > 1
+        """It has more than is due to it, and is further past that than the others are."""
+        return self.working_set.by_team.has_rivals(team) and self.share_used(team) > max(1, self.current)
 
     def free_lanes(self, now_s: float) -> int:
         """How many more long prefills may begin now."""
