@@ -11,6 +11,7 @@ from warmturn.api import UsageError, load_trace
 from warmturn.common.files import Companion, prepare_companion
 from warmturn.common.lines import load_document, open_lines
 from warmturn.cost.lookup import load_calibration
+from warmturn.gateway.teams_file import load_teams
 from warmturn.measure.pools import PoolSample
 from warmturn.measure.records import Heartbeat
 from warmturn.measure.stored import load_run
@@ -114,6 +115,14 @@ def test_a_calibration_keeps_its_coefficients():
     path = STORED / "calibration.json"
     step_times = load_calibration(str(path)).step_times
     assert all(getattr(step_times, name) == value for name, value in json.loads(path.read_text())["step_times"].items())
+
+
+def test_a_teams_file_keeps_its_teams():
+    assert list(map(msgspec.structs.astuple, load_teams(STORED / "teams.toml"))) == [
+        ("search", ("key-of-search", "next-key-of-search"), 3.0, "product"),
+        ("checkout", ("key-of-checkout",), 0.5, "product"),
+        ("legal", ("key-of-legal",), 1.0, None),
+    ]
 
 
 def test_a_fleet_file_keeps_its_layout(capsys):

@@ -63,16 +63,25 @@ def new_app(check_access: AccessCheck | None = None) -> web.Application:
     return web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
 
 
-def presents_key(request: web.Request, key: str) -> bool:
-    """As a bearer token or in `x-api-key`. The comparison takes constant time."""
+def offered_keys(request: web.Request) -> tuple[str, str]:
+    """As a bearer token, and in `x-api-key`. Either may be empty."""
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+
+
+def presents_key(request: web.Request, key: str) -> bool:
+    """The comparison takes constant time."""
+    offered = offered_keys(request)
     return any(hmac.compare_digest(each.encode(errors="surrogateescape"), key.encode()) for each in offered)
 
 
 def require_key(request: web.Request, key: str) -> None:
     if request.path not in OPEN_PATHS and not presents_key(request, key):
-        raise ApiError("The API key is missing or wrong", status=401, code="invalid_api_key")
+        raise wrong_key()
+
+
+def wrong_key() -> ApiError:
+    return ApiError("The API key is missing or wrong", status=401, code="invalid_api_key")
 
 
 @asynccontextmanager

@@ -66,6 +66,15 @@ def fleet(tmp_path_factory):
         yield started
 
 
+def test_teams_alone_key_the_workers_too(tmp_path):
+    (tmp_path / "teams.toml").write_text('[[teams]]\nname = "a"\nkeys = ["key-a"]\n')
+    body = {"prompt": "x", "model": "gpt-5", "max_tokens": 1}
+    flags = ["--teams", tmp_path / "teams.toml", "--served-model-name", "m", "--model-alias", "gpt-*=m"]
+    with served(tmp_path / "runs", *flags) as started:
+        assert call(f"{started.url}/v1/completions", body, bearer("key-a")).json["model"] == "m"
+        assert {call(f"{url}/v1/completions", body).status for url in (started.url, started.decode)} == {401}
+
+
 def test_a_worker_demands_the_made_up_key_on_all_but_health_and_metrics(fleet):
     read = [fleet.decode + path for path in ("/kv/sessions", "/flush_cache", "/server_info", "/v1/models", "/query")]
     read.append(f"{fleet.bootstrap}/query")

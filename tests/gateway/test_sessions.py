@@ -90,6 +90,24 @@ def test_a_record_profiles_to_the_reuse_that_the_worker_reported_and_holds_no_te
     assert [each["usage"]["cached_tokens"] for each in logged] == [reply.cached_tokens for reply in replies]
 
 
+@pytest.mark.parametrize("turns_after", [0, 2])
+def test_a_record_that_is_emptied_by_a_rotation_can_be_read_and_added_to(host, tmp_path, turns_after):
+    worker, path = host.timed_worker(), tmp_path / "served.jsonl"
+    router = host.router(direct=[worker], record=path)
+    complete(router.url, [7] * 500, session="s")
+    assert_idle(router)
+    path.write_bytes(b"")
+    for turn in range(turns_after):
+        complete(router.url, [7] * (600 + 100 * turn), session="s")
+    router.stop()
+    restarted = host.router(direct=[worker], record=path)
+    complete(restarted.url, [7] * 900, session="s")
+    assert_idle(restarted)
+    requests = load_trace(path).requests
+    assert [each.input_length for each in requests] == [*range(600, 600 + 100 * turns_after, 100), 900]
+    assert not turns_after or requests[1].shared_tokens > 500
+
+
 @pytest.mark.parametrize("content", ["mine", '{"format":"warmturn-served","format_version":2}\n'])
 def test_a_record_is_never_appended_to_another_file(host, tmp_path, content):
     (tmp_path / "notes").write_text(content)

@@ -22,19 +22,20 @@ def keep_residents(monkeypatch):
     monkeypatch.setattr("warmturn.routing.horizon.GUESS_FACTOR", 1e6)
 
 
-def fill(url, body_of):
+def fill(url, body_of, headers=None):
     """Starts sessions until the gate lets no more in, and returns their names."""
     residents = []
     for number in range(200):
         name = f"resident-{number}"
-        reply = call(f"{url}/v1/completions", body_of(name), {"x-session-id": name} | NO_WAIT)
+        named = {"x-session-id": name} | NO_WAIT | (headers or {})
+        reply = call(f"{url}/v1/completions", body_of(name), named)
         if reply.status == 503:
             return residents
         assert reply.status == 200, reply.content
         # The gate keeps no room for sessions that never pause and go on.
         time.sleep(0 if residents else 0.2)
         for _ in range(FOLLOW_UPS):
-            assert call(f"{url}/v1/completions", body_of(name), {"x-session-id": name} | NO_WAIT).status == 200
+            assert call(f"{url}/v1/completions", body_of(name), named).status == 200
         residents.append(name)
     raise AssertionError("the gate never closed")
 

@@ -52,6 +52,8 @@ class ScriptedWorker:
         self.engine = engine
         self.role = role
         self.model = MODEL
+        self.version = "0.36.0" if engine == "vllm" else "1.0.1"
+        self.frontend = "python"
         self.adapters = list(adapters)
         # From a `SeenTurn` to a text or a `ToolCall`.
         self.script = script or (lambda turn: USUAL_ANSWER)
@@ -103,7 +105,11 @@ class ScriptedWorker:
             "/v1/responses/{id}/cancel": self._stored_response,
         }
         if self.engine == "vllm":
-            return routes | {"/reset_prefix_cache": self._reset, "/is_sleeping": self._is_sleeping}
+            return routes | {
+                "/reset_prefix_cache": self._reset,
+                "/is_sleeping": self._is_sleeping,
+                "/version": self._version,
+            }
         return routes | {
             "/flush_cache": self._reset,
             "/server_info": self._server_info,
@@ -175,7 +181,7 @@ class ScriptedWorker:
 
     async def _prefill(self, turn, answer):
         await _until(lambda: self.fault is not Fault.FROZEN and not self.is_asleep)
-        keys = _block_keys(turn.body.get("model", self.model), turn.prompt)
+        keys = _block_keys(turn.body.get("model", self.model) + turn.body.get("cache_salt", ""), turn.prompt)
         async with self._prefilling:
             hits = next((count for count, key in enumerate(keys) if key not in self._blocks), len(keys))
             turn.cached_tokens = answer.cached_tokens = hits * BLOCK_TOKENS
@@ -202,10 +208,13 @@ class ScriptedWorker:
     async def _is_sleeping(self, request):
         return web.json_response({"is_sleeping": self.is_asleep})
 
+    async def _version(self, request):
+        return web.json_response({"version": self.version})
+
     async def _server_info(self, request):
         mode = "null" if self.role == "direct" else self.role
         info = {"disaggregation_mode": mode, "dp_size": 1, "max_total_num_tokens": CAPACITY_TOKENS}
-        info["random_seed"] = self.random_seed
+        info |= {"random_seed": self.random_seed, "version": self.version, "frontend": self.frontend}
         # The router only passes this port on to the decode worker.
         return web.json_response(info | {"disaggregation_bootstrap_port": request.url.port})
 

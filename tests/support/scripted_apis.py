@@ -299,7 +299,11 @@ class Responses(Spelling):
 
     def _response(self, status, output=(), usage=None):
         """Both echo the request's tools. SGLang does so after the usage."""
-        start = {"id": f"resp_{self.answer.id}", "object": "response", "created_at": 1_798_213_985}
+        start = {
+            "id": self.body.get("request_id", f"resp_{self.answer.id}"),
+            "object": "response",
+            "created_at": 1_798_213_985,
+        }
         start |= {"model": self.body.get("model"), "output": list(output)}
         echoed = {"tools": self.body.get("tools") or [], "instructions": self.body.get("instructions")}
         echoed["previous_response_id"] = self.body.get("previous_response_id")

@@ -10,6 +10,7 @@ from warmturn.gateway.attempt import Attempt
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.parsing import ParsedRequest
 from warmturn.gateway.recorder import Recorder
+from warmturn.gateway.request_ids import current_request_id
 from warmturn.gateway.stored_responses import StoredResponse, StoredResponses
 from warmturn.routing.turn import Turn
 from warmturn.wire.apis import Usage
@@ -19,8 +20,10 @@ class _LogLine(msgspec.Struct, kw_only=True, gc=False):
     """It holds no prompt, session name or key. A turn that did not get past the gate has no route."""
 
     t_unix: float = msgspec.field(default_factory=lambda: round(time.time(), 3))
+    request_id: str = msgspec.field(default_factory=current_request_id.get)
     path: str
     model: str
+    team: str | None
     outcome: str
     turn: int
     route: str | None = None
@@ -48,14 +51,18 @@ class Accounts:
 
     def note_unserved(self, request: ParsedRequest, turn: Turn, waited_s: float, retry_after_s: int | None) -> None:
         """For a turn that the gate refused, or with no `retry_after_s` one whose client left it there."""
+        outcome = "gate-abandoned" if retry_after_s is None else "gate-refused"
         self._metrics.count_wait(request.pool.name, waited_s)
+        if request.caller:
+            self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, Usage())
         if self._recorder:
             self._recorder.note_unserved(request, turn)
         _log(
             _LogLine(
                 path=request.api.path,
                 model=request.pool.name,
-                outcome="gate-abandoned" if retry_after_s is None else "gate-refused",
+                team=request.team_name,
+                outcome=outcome,
                 turn=turn.number_in_session,
                 waited_s=round(waited_s, 4),
                 retry_after_s=retry_after_s,
@@ -82,10 +89,13 @@ class Accounts:
         elif self._recorder:
             self._recorder.note_unserved(request, turn)
         self._metrics.count(request.pool.name, route, outcome, ttft_s, usage)
+        if request.caller:
+            self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, usage)
         _log(
             _LogLine(
                 path=request.api.path,
                 model=request.pool.name,
+                team=request.team_name,
                 outcome=outcome,
                 turn=turn.number_in_session,
                 route=route.kind,

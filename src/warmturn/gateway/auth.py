@@ -4,7 +4,9 @@ from aiohttp import web
 
 from warmturn import httpd
 from warmturn.common.network import is_loopback
+from warmturn.gateway.callers import current_caller
 from warmturn.gateway.settings import Keys
+from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.wire.errors import ApiError
 
 FLUSH_PATHS = ("/reset_prefix_cache", "/flush_cache")
@@ -13,21 +15,32 @@ _FORWARDING_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via", "Orig
 _NO_ADMIN_KEY = "This needs the admin key, and the router has none: start it with --admin-key or WARMTURN_ADMIN_KEY"
 
 
-def check_access(request: web.Request, keys: Keys) -> None:
+def check_access(request: web.Request, keys: Keys, teams: TeamDirectory | None) -> None:
     if request.path.startswith("/workers") or request.path in FLUSH_PATHS:
-        _require_admin_key(request, keys)
+        _require_admin_key(request, keys, has_client_keys=bool(keys.api_key or teams))
+    elif teams:
+        _require_team(request, teams)
     elif keys.api_key:
         httpd.require_key(request, keys.api_key)
 
 
-def _require_admin_key(request: web.Request, keys: Keys) -> None:
+def _require_team(request: web.Request, teams: TeamDirectory) -> None:
+    if request.path in httpd.OPEN_PATHS:
+        return
+    caller = teams.caller_with(httpd.offered_keys(request))
+    if caller is None:
+        raise httpd.wrong_key()
+    current_caller.set(caller)
+
+
+def _require_admin_key(request: web.Request, keys: Keys, has_client_keys: bool) -> None:
     if keys.admin_key:
         if not httpd.presents_key(request, keys.admin_key):
             raise ApiError("The admin key is missing or wrong", status=403)
         return
     # Behind a TCP forwarder everyone looks local, so that is enough only to read the list.
     only_reads = request.method == "GET" and request.path == "/workers"
-    if keys.api_key or not (only_reads and _looks_local(request)):
+    if has_client_keys or not (only_reads and _looks_local(request)):
         raise ApiError(_NO_ADMIN_KEY, status=403)
 
 

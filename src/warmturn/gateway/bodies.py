@@ -8,7 +8,8 @@ from typing import Self
 import msgspec
 from aiohttp import StreamReader, web
 
-from warmturn.gateway.limits import LARGE_BODY_BYTES, Budget, Limits
+from warmturn.gateway.budget import Budget
+from warmturn.gateway.limits import LARGE_BODY_BYTES, Limits
 from warmturn.wire.apis.content import without_attachment_names
 from warmturn.wire.bodies import (
     MAX_BODY_BYTES,
@@ -42,10 +43,11 @@ _EXTRA_ARGUMENTS = "vllm_xargs"
 class RequestBody:
     """The only holder of a body's bytes, so `let_go` frees them."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, team: str | None) -> None:
         self.fields: Fields = {}
         self.is_gone = False
         self._limits = limits
+        self._team = team
         self._content: bytes | memoryview = b""
         self._is_changed = False
         self._budget: Budget | None = None
@@ -64,7 +66,7 @@ class RequestBody:
 
     @property
     def is_budget_over_half(self) -> bool:
-        return self._budget is not None and self._budget.is_over_half
+        return self._budget is not None and self._budget.is_over_half(self._team)
 
     async def read(self, request: web.Request) -> None:
         """Reading stops while there is no room, so a client that waits is held back by TCP."""
@@ -136,7 +138,7 @@ class RequestBody:
         parts = []
         deadline_s = asyncio.get_running_loop().time() + _UPLOAD_TIMEOUT_S
         while part := stream.read_nowait() or await _next_part(stream, deadline_s):
-            await self._limits.take(budget, len(part))
+            await self._limits.take(budget, len(part), self._team)
             self._taken_bytes += len(part)
             parts.append(part)
             if self._taken_bytes > LARGE_BODY_BYTES:
@@ -145,7 +147,7 @@ class RequestBody:
         self._content = b"".join(parts)
 
     async def _read_large(self, request: web.Request, first_parts: list[bytes], most_bytes: int) -> None:
-        await self._limits.take(self._limits.large_bodies, most_bytes)
+        await self._limits.take(self._limits.large_bodies, most_bytes, self._team)
         self._keep_only(0)
         self._budget = self._limits.large_bodies
         self._taken_bytes = most_bytes
@@ -160,7 +162,7 @@ class RequestBody:
 
     def _keep_only(self, size: int) -> None:
         if self._budget and size < self._taken_bytes:
-            self._budget.give_back(self._taken_bytes - size)
+            self._budget.give_back(self._taken_bytes - size, self._team)
             self._taken_bytes = size
 
 

@@ -1,10 +1,12 @@
 """What each server is, and whether it belongs with the others of its model."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
+import msgspec
 
 from warmturn.common.errors import require
 from warmturn.gateway.dialects.base import Dialect, Fetch, RemoteWorker, ServerAddress, Unreachable, decoded
@@ -18,6 +20,16 @@ from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.info import ModelCard, ModelList
+
+
+class _ToldRelease(msgspec.Struct):
+    version: str = ""
+    # SGLang's server in Rust has the same version, and is not known to pass the salt on.
+    frontend: str | None = None
+
+
+# By `owned_by`: where each says its release, and the first that is known to follow `cache_salt` on every API.
+_SALTING_SINCE = {"vllm": ("/version", None, (0, 33)), "sglang": ("/server_info", "python", (1, 0))}
 
 
 def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:
@@ -61,6 +73,15 @@ async def discover(name: str, address: ServerAddress, engine: str | None, fetch:
     ]
 
 
+async def require_salting(worker: RemoteWorker, fetch: Fetch) -> None:
+    """An engine ignores a field that it does not know, and teams would then share its cache with no sign of it."""
+    require(
+        worker.card.warmturn is not None or await _follows_salt(worker, fetch),
+        f"--teams: {worker.url} is not known to keep teams' caches apart, as the Python servers of vLLM from 0.33 "
+        "and SGLang from 1.0 do: use one of those, or give all teams one `cache-group`",
+    )
+
+
 def require_compatible(workers: Sequence[RemoteWorker], routing: RoutingSettings) -> None:
     mechanism = routing.only_mechanism()
     for worker in workers:
@@ -87,6 +108,15 @@ def require_compatible(workers: Sequence[RemoteWorker], routing: RoutingSettings
         len({isinstance(each.dialect, VllmPlugin) for each in exchanging}) <= 1,
         f"{mechanism} moves KV between the workers, and only some of them have our plug-in",
     )
+
+
+async def _follows_salt(worker: RemoteWorker, fetch: Fetch) -> bool:
+    if worker.card.owned_by not in _SALTING_SINCE:
+        return False
+    path, frontend, least = _SALTING_SINCE[worker.card.owned_by]
+    told = decoded(await fetch(worker.url + path), _ToldRelease) or _ToldRelease()
+    numbers = re.match(r"(\d{1,4})\.(\d{1,4})", told.version)
+    return told.frontend == frontend and numbers is not None and tuple(map(int, numbers.groups())) >= least
 
 
 async def _dialect_of(card: ModelCard, engine: str | None, address: ServerAddress, fetch: Fetch) -> Dialect:

@@ -7,6 +7,7 @@ from warmturn.gateway.accounts import Accounts
 from warmturn.gateway.limits import Limits, shutting_down
 from warmturn.gateway.parsing import ParsedRequest
 from warmturn.routing.gate import Gate, Patience, Verdict
+from warmturn.routing.teams import EVERYONE
 from warmturn.routing.turn import Turn
 from warmturn.wire import headers
 from warmturn.wire.errors import ApiError
@@ -33,7 +34,8 @@ class Gating:
         """Returns the seconds for which the turn was held, or raises its refusal. `leave` follows either way."""
         if (gate := request.pool.gate) is None:
             return 0.0
-        verdict = gate.arrive(turn, now_s, request.parent_session, self._patience(request))
+        team = request.caller.team if request.caller else EVERYONE
+        verdict = gate.arrive(turn, now_s, request.parent_session, self._patience(request), team)
         self._set_timer(gate)
         if verdict is None:
             verdict = await self._hold(request, turn, now_s)
@@ -58,7 +60,7 @@ class Gating:
         if self._is_closed or not request.is_patient:
             return Patience.LEAVES
         # A held turn keeps its place among the requests, and its body. The other half is for those who are working.
-        if self._limits.requests.is_over_half or request.body.is_budget_over_half:
+        if self._limits.requests.is_over_half(request.team_name) or request.body.is_budget_over_half:
             return Patience.RETRIES
         return Patience.WAITS
 

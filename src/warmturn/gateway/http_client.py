@@ -22,7 +22,7 @@ from warmturn.wire.sse import JSON_EVENT
 
 _CONNECT_TIMEOUT_S = 10.0
 _MAX_HEAD_BYTES = 2**20
-_PASSED_HEADERS = (b"retry-after", b"x-request-id")
+_PASSED_HEADERS = (b"retry-after",)
 _EVENT_CHUNK_END = b"\n\n\r\n"
 
 

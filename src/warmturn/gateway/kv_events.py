@@ -64,7 +64,9 @@ class EventFollower:
         with self._connected(zmq.DEALER, self._source.replay_endpoint) as replay, suppress(TimeoutError):
             await replay.send_multipart([b"", self._next_sequence.to_bytes(8, "big")])
             while True:
-                frames = await asyncio.wait_for(replay.recv_multipart(), _REPLAY_SILENCE_S)
+                # Python 3.11's `wait_for` loses a cancellation that comes with a result, and the router would not stop.
+                async with asyncio.timeout(_REPLAY_SILENCE_S):
+                    frames = await replay.recv_multipart()
                 if END_OF_REPLAY in frames[-2:-1]:
                     return
                 self._take(*_read(frames), is_history)

@@ -3,9 +3,11 @@
 import asyncio
 import ctypes
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 
+from warmturn.gateway.budget import Budget
 from warmturn.gateway.settings import ServingSettings
 from warmturn.routing.waiting_line import MAX_RETRY_AFTER_S
 from warmturn.wire.errors import SHORTEST_RETRY_AFTER_S, ApiError
@@ -18,59 +20,15 @@ _DRAIN_POLL_S = 0.05
 _TRIM_DELAY_S = 5.0
 
 
-class Budget:
-    """A semaphore whose holders take different amounts."""
-
-    def __init__(self, total: int) -> None:
-        self.taken = 0
-        self._total = total
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
-
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._waiting)
-
-    @property
-    def is_over_half(self) -> bool:
-        return 2 * self.taken > self._total
-
-    def take_if_free(self, amount: int) -> bool:
-        if self._waiting or self.taken + amount > self._total:
-            return False
-        self.taken += amount
-        return True
-
-    async def wait_for(self, amount: int) -> None:
-        granted = asyncio.get_running_loop().create_future()
-        self._waiting.append((amount, granted))
-        try:
-            await granted
-        except BaseException:
-            if granted.cancelled():
-                with suppress(ValueError):
-                    self._waiting.remove((amount, granted))
-                self.give_back(0)
-            else:
-                self.give_back(amount)
-            raise
-
-    def give_back(self, amount: int) -> None:
-        self.taken -= amount
-        while self._waiting and self.taken + self._waiting[0][0] <= self._total:
-            wanted, granted = self._waiting.popleft()
-            if not granted.cancelled():
-                self.taken += wanted
-                granted.set_result(None)
-
-
 class Limits:
     def __init__(self, settings: ServingSettings) -> None:
         self.requests = Budget(settings.max_concurrent_requests)
         self.usual_bodies = Budget(_USUAL_BUDGET_BYTES)
         self.large_bodies = Budget(_LARGE_BUDGET_BYTES)
         self.is_draining = False
-        self.turned_away_count = 0
+        self.turned_away_by: Counter[str | None] = Counter()
         self._settings = settings
+        self._queue = Budget(settings.max_queued_requests)
         # When each request in the queue joined it, the earliest first.
         self._queued_since_s: OrderedDict[object, float] = OrderedDict()
         self._trimming: asyncio.TimerHandle | None = None
@@ -79,31 +37,34 @@ class Limits:
     def queued_count(self) -> int:
         return len(self._queued_since_s)
 
-    async def __aenter__(self) -> None:
-        """`async with limits` has a place among the requests. A generator would cost each of them more."""
-        if self.is_draining:
-            raise shutting_down()
-        await self.take(self.requests, 1)
+    @property
+    def turned_away_count(self) -> int:
+        return self.turned_away_by.total()
 
-    async def __aexit__(self, *exception: object) -> None:
-        self.requests.give_back(1)
+    def set_shares(self, shares: Mapping[str, float]) -> None:
+        for budget in (self.requests, self.usual_bodies, self.large_bodies, self._queue):
+            budget.set_shares(shares)
 
-    async def take(self, budget: Budget, amount: int) -> None:
-        if budget.take_if_free(amount):
+    def place(self, team: str | None) -> "RequestPlace":
+        return RequestPlace(self, team)
+
+    async def take(self, budget: Budget, amount: int, team: str | None) -> None:
+        if budget.take_if_free(amount, team):
             return
         came_s = time.monotonic()
-        if self.queued_count < self._settings.max_queued_requests:
+        if self._queue.take_if_free(1, team):
             ticket = object()
             self._queued_since_s[ticket] = came_s
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._settings.queue_timeout_s):
-                        await budget.wait_for(amount)
+                        await budget.wait_for(amount, team)
                     return
             finally:
                 del self._queued_since_s[ticket]
+                self._queue.give_back(1, team)
                 self._trim_once_calm()
-        self.turned_away_count += 1
+        self.turned_away_by[team] += 1
         raise self._full(came_s)
 
     async def drain(self) -> None:
@@ -126,6 +87,22 @@ class Limits:
         if self._trimming:
             self._trimming.cancel()
         self._trimming = asyncio.get_running_loop().call_later(_TRIM_DELAY_S, _trim_heap)
+
+
+class RequestPlace:
+    """A place among the requests, for `async with`. A generator would cost each of them more."""
+
+    def __init__(self, limits: Limits, team: str | None) -> None:
+        self._limits = limits
+        self._team = team
+
+    async def __aenter__(self) -> None:
+        if self._limits.is_draining:
+            raise shutting_down()
+        await self._limits.take(self._limits.requests, 1, self._team)
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._limits.requests.give_back(1, self._team)
 
 
 def shutting_down() -> ApiError:

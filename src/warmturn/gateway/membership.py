@@ -42,7 +42,8 @@ class Membership:
         """Waits briefly for the first members, so that a router that restarts is not ready with a part of them."""
         self._registry.in_background(self._follow())
         try:
-            await asyncio.wait_for(self._has_begun.wait(), _FIRST_ANSWER_S)
+            async with asyncio.timeout(_FIRST_ANSWER_S):
+                await self._has_begun.wait()
         except TimeoutError:
             log.warning("starting without the workers that %s has yet to name, or that are silent", self._source.name)
 

@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -28,6 +29,8 @@ class Metrics(Collector):
         self._limits = limits
         self._attempts: Counter[tuple[str, str, str, str]] = Counter()
         self._tokens: Counter[tuple[str, str, str]] = Counter()
+        self._team_attempts: Counter[tuple[str, str, str]] = Counter()
+        self._team_tokens: Counter[tuple[str, str, str]] = Counter()
         self._gone_since_s: dict[str, float] = {}
         first_bytes = Histogram(
             "warmturn_first_byte_seconds",
@@ -55,30 +58,41 @@ class Metrics(Collector):
         self._attempts[model, route.kind, route.worker, outcome] += 1
         if ttft_s is not None:
             self._first_bytes_of(model, route.kind).observe(ttft_s)
-        counts = (("prompt", usage.prompt_tokens), ("cached", usage.cached_tokens), ("output", usage.output_tokens))
-        for kind, tokens in counts:
+        for kind, tokens in _by_kind(usage):
             self._tokens[model, route.kind, kind] += tokens or 0
+
+    def count_for_team(self, team: str, model: str, outcome: str, usage: Usage) -> None:
+        self._team_attempts[team, model, outcome] += 1
+        for kind, tokens in _by_kind(usage):
+            self._team_tokens[team, model, kind] += tokens or 0
 
     def collect(self) -> Iterator[Metric]:
         now_s = time.monotonic()
         self._forget_gone_workers(now_s)
-        attempts = CounterMetricFamily(
-            "warmturn_requests", "Attempts at turns that have ended.", labels=["model", "route", "worker", "outcome"]
-        )
-        for labels, count in self._attempts.items():
-            attempts.add_metric(labels, count)
-        tokens = CounterMetricFamily(
-            "warmturn_tokens", "As the workers reported them.", labels=["model", "route", "kind"]
-        )
-        for names, count in self._tokens.items():
-            tokens.add_metric(names, count)
-        yield from (attempts, tokens)
+        by_worker = ["model", "route", "worker", "outcome"]
+        yield _counters("warmturn_requests", "Attempts at turns that have ended.", by_worker, self._attempts)
+        yield _counters("warmturn_tokens", "As the workers reported them.", ["model", "route", "kind"], self._tokens)
+        yield from self._team_metrics()
         yield from self._worker_metrics(now_s)
         yield GaugeMetricFamily("warmturn_open_requests", "Requests being served.", self._limits.requests.taken)
         yield GaugeMetricFamily("warmturn_queued_requests", "Requests waiting to be.", self._limits.queued_count)
         yield CounterMetricFamily("warmturn_turned_away", "Requests that got a 429.", self._limits.turned_away_count)
         if reports := {pool.name: pool.gate.report(now_s) for pool in self._workers.pools if pool.gate}:
             yield from _gate_metrics(reports)
+
+    def _team_metrics(self) -> Iterator[Metric]:
+        open_counts = {team: count for team, count in self._limits.requests.taken_by.items() if team}
+        turned_away = {(team,): count for team, count in self._limits.turned_away_by.items() if team}
+        if not (open_counts or turned_away):
+            return
+        by_outcome = ["team", "model", "outcome"]
+        yield _counters("warmturn_team_requests", "Attempts, and ends at the gate.", by_outcome, self._team_attempts)
+        yield _counters("warmturn_team_tokens", "As reported.", ["team", "model", "kind"], self._team_tokens)
+        yield _counters("warmturn_team_turned_away", "Requests that got a 429.", ["team"], turned_away)
+        open_requests = GaugeMetricFamily("warmturn_team_open_requests", "Requests being served.", labels=["team"])
+        for team, count in open_counts.items():
+            open_requests.add_metric([team], count)
+        yield open_requests
 
     def _worker_metrics(self, now_s: float) -> Iterator[Metric]:
         in_flight = GaugeMetricFamily("warmturn_worker_requests", "Legs in flight.", labels=["model", "worker"])
@@ -101,6 +115,17 @@ class Metrics(Collector):
             _, _, worker, _ = labels
             if now_s - self._gone_since_s.get(worker, now_s) > _GONE_WORKER_S:
                 del self._attempts[labels]
+
+
+def _by_kind(usage: Usage) -> tuple[tuple[str, int | None], ...]:
+    return ("prompt", usage.prompt_tokens), ("cached", usage.cached_tokens), ("output", usage.output_tokens)
+
+
+def _counters(name: str, meaning: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(name, meaning, labels=labels)
+    for values, count in counts.items():
+        family.add_metric(values, count)
+    return family
 
 
 def _gate_metrics(reports: dict[str, GateReport]) -> Iterator[Metric]:

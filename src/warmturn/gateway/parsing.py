@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from warmturn.gateway.bodies import RequestBody
+from warmturn.gateway.callers import Caller, current_caller
 from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.prompts import is_one_sequence, is_true, text_in
 from warmturn.gateway.stored_responses import StoredResponses
@@ -19,10 +20,17 @@ from warmturn.wire import headers
 from warmturn.wire.apis import GENERATE, RESPONSES, Api
 from warmturn.wire.apis.content import BILLING_LINE
 from warmturn.wire.apis.prompts import PromptParts, PromptReader
-from warmturn.wire.bodies import Fields, fields_within
+from warmturn.wire.bodies import Fields, fields_within, opens_with
 from warmturn.wire.errors import ApiError
 
-_PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate", "x-request-id")
+_PASSED_HEADERS = (
+    "anthropic-version",
+    "anthropic-beta",
+    "openai-beta",
+    "traceparent",
+    "tracestate",
+    headers.REQUEST_ID,
+)
 _BILLING_LINE = re.compile(rf'{BILLING_LINE}[^"\\]*'.encode())
 _BILLING_LINE_BYTES = 512
 
@@ -33,6 +41,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     api: Api
     body: RequestBody
     pool: ModelPool
+    caller: Caller | None
     passed_headers: dict[str, str]
     is_streamed: bool
     # The router has asked for the usage, and the client has not.
@@ -49,6 +58,10 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     # The one that its stored response belongs to.
     conversation: str | None
 
+    @property
+    def team_name(self) -> str | None:
+        return self.caller.team.name if self.caller else None
+
 
 class RequestParser:
     def __init__(self, registry: WorkerRegistry, stored_responses: StoredResponses) -> None:
@@ -64,7 +77,10 @@ class RequestParser:
 
     async def parse(self, request: web.Request, api: Api, body: RequestBody, arrived_s: float) -> ParsedRequest:
         await self.split(body)
-        pool, needs, conversation = await self.needs_of(body, request.headers.get(headers.TARGET_WORKER))
+        caller = current_caller.get()
+        pool, needs, conversation = await self.needs_of(body, caller, request.headers.get(headers.TARGET_WORKER))
+        if caller:
+            salt_for_team(body, caller)
         if api is GENERATE and "model" in body.fields:
             _respell_model(body, needs)
         salt = _salt_of(body.fields, pool, needs)
@@ -75,22 +91,21 @@ class RequestParser:
             parts = _read(api, body, salt, self._reader)
         is_streamed = is_true(body.fields, "stream")
         is_only_turn = headers.says_true(request.headers, headers.ONLY_TURN)
-        session = headers.named_session(request.headers)
-        parent_session = headers.named_parent(request.headers)
         return ParsedRequest(
             http=request,
             arrived_s=arrived_s,
             api=api,
             body=body,
             pool=pool,
+            caller=caller,
             passed_headers=_passed_headers(request),
             is_streamed=is_streamed,
             hides_usage=is_streamed and api.has_optional_usage and _ask_for_usage(body),
             may_be_stored=api is RESPONSES and body.fields.get("store") != msgspec.Raw(b"false"),
             parts=parts,
             prompt=pool.estimator.prompt_of(parts, api.max_output_tokens(body.fields) or 0, is_only_turn),
-            session=headers.header_safe(session) if session else None,
-            parent_session=headers.header_safe(parent_session) if parent_session else None,
+            session=_session_name(headers.named_session(request.headers), caller),
+            parent_session=_session_name(headers.named_parent(request.headers), caller),
             is_patient=not headers.says_true(request.headers, headers.NO_WAIT),
             needs=needs,
             conversation=conversation,
@@ -106,11 +121,13 @@ class RequestParser:
         else:
             body.parse()
 
-    async def needs_of(self, body: RequestBody, target_index: str | None = None) -> tuple[ModelPool, Needs, str | None]:
+    async def needs_of(
+        self, body: RequestBody, caller: Caller | None, target_index: str | None = None
+    ) -> tuple[ModelPool, Needs, str | None]:
         """With the model that it is for, and the conversation that its stored response belongs to."""
         fields = body.fields
         previous_id = text_in(fields, "previous_response_id")
-        stored = await self._stored_responses.find(previous_id) if previous_id else None
+        stored = await self._stored_responses.find(previous_id, caller) if previous_id else None
         stored_in = self._registry.server_of[stored.worker].pool if stored else None
         pool = self._registry.pools.choose(body, stored_in)
         if stored_in and stored_in is not pool:
@@ -123,6 +140,20 @@ class RequestParser:
             is_one_sequence=is_one_sequence(fields),
         )
         return pool, needs, stored.conversation if stored else None
+
+
+def salt_for_team(body: RequestBody, caller: Caller) -> None:
+    """The router's keys and the workers' both follow this field."""
+    if "cache_salt" in body.fields and not any(opens_with(body.fields["cache_salt"], first) for first in (b'"', b"n")):
+        raise ApiError("`cache_salt` must be one string", param="cache_salt")
+    body.set("cache_salt", caller.cache_salt(text_in(body.fields, "cache_salt")))
+
+
+def _session_name(given: str | None, caller: Caller | None) -> str | None:
+    if not given:
+        return None
+    name = headers.header_safe(given)
+    return caller.session(name) if caller else name
 
 
 def _adapter_in(fields: Fields, pool: ModelPool) -> str | None:

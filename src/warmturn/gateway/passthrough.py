@@ -9,25 +9,28 @@ import aiohttp
 from aiohttp import web
 
 from warmturn.gateway.bodies import RequestBody
+from warmturn.gateway.callers import Caller, current_caller, current_team_name
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.model_pool import ModelPool
-from warmturn.gateway.parsing import RequestParser
-from warmturn.gateway.stored_responses import StoredResponses
+from warmturn.gateway.parsing import RequestParser, salt_for_team
+from warmturn.gateway.stored_responses import StoredResponses, no_such_response
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import WorkerServer
 from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.bodies import Buffers
 from warmturn.wire.errors import CLIENT_STATUSES, ApiError
 
+_EMBEDDINGS = "/v1/embeddings"
+_COMPACT = "/v1/responses/compact"
 _FOR_ANY_WORKER = (
     "/tokenize",
     "/detokenize",
     "/v1/tokenize",
     "/v1/detokenize",
-    "/v1/embeddings",
+    _EMBEDDINGS,
     "/v1/messages/count_tokens",
     "/v1/responses/input_tokens",
-    "/v1/responses/compact",
+    _COMPACT,
 )
 # No dots or escapes, so that an id cannot name another of the worker's routes.
 _RESPONSE = r"/v1/responses/{id:[\w-]+}"
@@ -60,11 +63,15 @@ class Passthrough:
         ]
 
     async def _to_any_worker(self, request: web.Request) -> web.StreamResponse:
-        async with self._limits:
-            with RequestBody(self._limits) as body:
+        caller = current_caller.get()
+        team = current_team_name()
+        async with self._limits.place(team):
+            with RequestBody(self._limits, team) as body:
                 await body.read(request)
                 await self._parser.split(body)
-                pool, needs, _ = await self._parser.needs_of(body)
+                pool, needs, _ = await self._parser.needs_of(body, caller)
+                if caller and request.path in (_EMBEDDINGS, _COMPACT):
+                    _keep_cache_apart(request.path, body, pool, caller)
                 servers = self._servers_for(pool, Needs(adapter=needs.adapter, stored_on=needs.stored_on))
                 for server in servers:
                     if response := await self._ask(request, server, body, is_last=server is servers[-1]):
@@ -81,10 +88,10 @@ class Passthrough:
         return response
 
     async def _to_owner(self, request: web.Request) -> web.StreamResponse:
-        async with self._limits:
-            stored = await self._stored_responses.find(request.match_info["id"])
+        async with self._limits.place(current_team_name()):
+            stored = await self._stored_responses.find(request.match_info["id"], current_caller.get())
             if stored is None:
-                raise ApiError("No worker has this response", status=404)
+                raise no_such_response()
             url = self._registry.workers[stored.worker].url
             if response := await self._forward(request, url, [], is_last=True):
                 return response
@@ -124,6 +131,14 @@ class Passthrough:
                     return web.Response(body=await reply.read(), status=400, content_type=reply.content_type)
                 return await _relay(request, reply)
         return None
+
+
+def _keep_cache_apart(path: str, body: RequestBody, pool: ModelPool, caller: Caller) -> None:
+    """For the routes that run the model."""
+    if path == _EMBEDDINGS and all(worker.dialect.salts_embeddings for worker in pool.workers.values()):
+        salt_for_team(body, caller)
+    elif not caller.shares_every_cache:
+        raise ApiError(f"This model's engine cannot keep teams' caches apart on {path}", status=403)
 
 
 async def _in_pieces(body: Buffers) -> AsyncIterator[memoryview]:

@@ -16,6 +16,7 @@ from warmturn.common.errors import UsageError
 from warmturn.gateway.accounts import Accounts
 from warmturn.gateway.attempt import Attempt, LegFailed, Mended
 from warmturn.gateway.bodies import RequestBody
+from warmturn.gateway.callers import current_team_name
 from warmturn.gateway.dialects.base import Legs
 from warmturn.gateway.discovery import fetcher
 from warmturn.gateway.gating import Gating
@@ -30,7 +31,7 @@ from warmturn.routing.seeding import backpressure_s
 from warmturn.routing.turn import Turn
 from warmturn.routing.workers import NoRoute
 from warmturn.wire import headers
-from warmturn.wire.apis import APIS
+from warmturn.wire.apis import APIS, RESPONSES
 from warmturn.wire.errors import CLIENT_STATUSES, RETRY_STATUSES, SHORTEST_RETRY_AFTER_S, ApiError
 from warmturn.wire.kv import Admission
 
@@ -60,8 +61,9 @@ class Proxy:
 
     async def handle(self, http_request: web.Request) -> web.StreamResponse:
         arrived_s = time.monotonic()
-        async with self._limits:
-            with RequestBody(self._limits) as body:
+        team = current_team_name()
+        async with self._limits.place(team):
+            with RequestBody(self._limits, team) as body:
                 await body.read(http_request)
                 request = await self._parser.parse(http_request, APIS[http_request.path], body, arrived_s)
                 now_s = time.monotonic()
@@ -110,6 +112,9 @@ class Proxy:
         """Raises `LegFailed` or `Mended` while the client has been sent nothing."""
         router = request.pool.router
         pause_s = await self._ask_worker(turn, router) if router.config.asks_worker_first else 0.0
+        if request.caller and request.api is RESPONSES:
+            # The engines make it the response's id. An attempt that failed may have stored one under the last.
+            request.body.set("request_id", request.caller.new_response_id())
         answer_headers = _route_headers(turn.route, pause_s) | headers.waited(waited_s)
         answer = ClientAnswer(request.http, request.api, answer_headers, request.hides_usage)
         attempt = Attempt(turn, self._legs(request, turn), answer, router, self._registry, self._client, is_last)

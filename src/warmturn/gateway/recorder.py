@@ -27,6 +27,7 @@ _ATTACHMENT_BYTES = ATTACHMENT_TOKENS * TEXT_BYTES_PER_TOKEN
 # Clients retry within 75 s. A prompt that comes again later than this was sent by its user.
 _LONGEST_RETRY_GAP_S = 120.0
 _MAX_UNSERVED = 20_000
+_HEADER = msgspec.json.encode(ServedHeader(FORMAT_VERSION))
 
 
 class _Tries(msgspec.Struct, frozen=True, gc=False):
@@ -41,11 +42,10 @@ class Recorder:
         self._unserved: OrderedDict[Hashable, _Tries] = OrderedDict()
         self._file = path.open("a+b", buffering=0)
         self._file.seek(0)
-        header = msgspec.json.encode(ServedHeader(FORMAT_VERSION))
-        opening = self._file.read(len(header))
-        require(opening in (b"", header), f"{path} exists, and is not an earlier --record in this version's format")
+        opening = self._file.read(len(_HEADER))
+        require(opening in (b"", _HEADER), f"{path} exists, and is not an earlier --record in this version's format")
         # The line break closes whatever a full disk tore.
-        self._file.write(b"\n" + header + b"\n" if opening else header + b"\n")
+        self._file.write(b"\n" + _HEADER + b"\n" if opening else _HEADER + b"\n")
 
     def close(self) -> None:
         self._file.close()
@@ -89,10 +89,17 @@ class Recorder:
             waited_s=round(waited_s, 2),
         )
         try:
-            self._file.write(msgspec.json.encode(served) + b"\n")
+            self._append(msgspec.json.encode(served) + b"\n")
         except OSError as error:
             log.error("recording has stopped, and serving goes on: %s", error)
             self.close()
+
+    def _append(self, line: bytes) -> None:
+        """A rotation may empty the file at any moment, so only where the line has landed tells."""
+        written = self._file.write(line)
+        if self._file.tell() == written:
+            self._file.truncate(0)
+            self._file.write(_HEADER + b"\n" + line)
 
     def _take_first_coming(self, request: ParsedRequest, turn: Turn) -> float:
         tries = self._unserved.pop(_retry_key(request, turn), None)

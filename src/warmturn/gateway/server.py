@@ -9,7 +9,6 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
 
 import aiohttp
@@ -34,8 +33,10 @@ from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.passthrough import Passthrough
 from warmturn.gateway.proxy import Proxy
 from warmturn.gateway.recorder import Recorder
+from warmturn.gateway.request_ids import name_answer, name_request
 from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings, server_url
 from warmturn.gateway.stored_responses import StoredResponses
+from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Role, unmet_need
 from warmturn.routing.settings import RoutingSettings
@@ -86,13 +87,16 @@ async def serving_gateway(
     _require_workable(addresses, routing, keys)
     config = routing.config()
     limits = Limits(serving)
+    teams = TeamDirectory(serving.teams, keys, limits.set_shares) if serving.teams else None
     authorization = {"Authorization": f"Bearer {keys.worker_api_key}"} if keys.worker_api_key else {}
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(_control_session(authorization, worker_tls))
         client = HttpClient({"Content-Type": "application/json", **authorization}, worker_tls, _SILENCE_S)
         stack.callback(client.close)
-        registry = WorkerRegistry(ModelPools(config, serving), routing, settings, serving, http)
+        registry = WorkerRegistry(ModelPools(config, serving), routing, settings, serving, teams, http)
         stack.push_async_callback(registry.close)
+        if teams:
+            registry.in_background(teams.follow_file())
         if source := _membership_source(settings, serving, addresses):
             await Membership(source, registry).start()
         else:
@@ -110,7 +114,12 @@ async def serving_gateway(
         proxy = Proxy(registry, limits, parser, gating, client, accounts, serving.max_attempts)
         passthrough = Passthrough(registry, limits, parser, stored_responses, serving.max_attempts)
 
-        app = httpd.new_app(partial(check_access, keys=keys))
+        def receive(request: web.Request) -> None:
+            name_request(request)
+            check_access(request, keys, teams)
+
+        app = httpd.new_app(receive)
+        app.on_response_prepare.append(name_answer)
         app.add_routes(web.post(path, proxy.handle) for path in APIS)
         app.add_routes(passthrough.routes())
         app.add_routes(AdminApi(registry, limits, metrics).routes())

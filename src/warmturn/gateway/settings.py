@@ -22,6 +22,8 @@ class ServingSettings:
 
     model_alias: tuple[str, ...] = ()
     """`PATTERN=MODEL`: requests for a name that no worker lists, such as `claude-*`, go to this model. May repeat."""
+    teams: Path | None = None
+    """A TOML file that gives each team its keys, its share and a cache of its own. Read again when it changes."""
     tls_cert: Path | None = None
     """Serve HTTPS with this certificate chain."""
     tls_key: Path | None = None

@@ -9,9 +9,11 @@ import aiohttp
 from msgspec import Struct
 from yarl import URL
 
+from warmturn.gateway.callers import Caller
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import WorkerServer
 from warmturn.wire.apis import RESPONSES
+from warmturn.wire.errors import ApiError
 
 _MAX_REMEMBERED = 100_000
 _MAX_ID_LENGTH = 256
@@ -33,8 +35,10 @@ class StoredResponses:
         if len(self._by_id) > _MAX_REMEMBERED:
             self._by_id.popitem(last=False)
 
-    async def find(self, response_id: str) -> StoredResponse | None:
+    async def find(self, response_id: str, caller: Caller | None) -> StoredResponse | None:
         """One that this router has not seen, as after a restart, is asked for on every server."""
+        if caller and not caller.owns_response(response_id):
+            raise no_such_response()
         stored = self._by_id.get(response_id)
         if stored and stored.worker in self._registry.workers:
             return stored
@@ -54,3 +58,7 @@ class StoredResponses:
             async with asyncio.timeout(_SEARCH_TIMEOUT_S), self._registry.http.get(url, allow_redirects=False) as reply:
                 return reply.status == 200
         return False
+
+
+def no_such_response() -> ApiError:
+    return ApiError("No worker has this response", status=404)

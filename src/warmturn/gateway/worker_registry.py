@@ -13,13 +13,14 @@ import aiohttp
 
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import Asleep, RemoteWorker, ServerAddress, Unavailable, Unreachable
-from warmturn.gateway.discovery import discover, fetcher, require_compatible
+from warmturn.gateway.discovery import discover, fetcher, require_compatible, require_salting
 from warmturn.gateway.health import HealthChecker
 from warmturn.gateway.kv_events import EventFollower
 from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.gateway.stalls import watch_for_stalls
+from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.gateway.worker_server import WorkerServer
 from warmturn.routing.model import Role
 from warmturn.routing.router import Router
@@ -45,6 +46,7 @@ class WorkerRegistry:
         routing: RoutingSettings,
         settings: GatewaySettings,
         serving: ServingSettings,
+        teams: TeamDirectory | None,
         http: aiohttp.ClientSession,
     ) -> None:
         self.http = http
@@ -56,6 +58,7 @@ class WorkerRegistry:
         self._routing = routing
         self._settings = settings
         self._serving = serving
+        self._teams = teams
         # No name is given twice, so that logs and metrics never join two servers' histories.
         self._numbers = {role: count() for role in Role}
         self._watches: dict[WorkerServer, asyncio.Task[None]] = {}
@@ -206,7 +209,10 @@ class WorkerRegistry:
 
     async def _discover(self, server: WorkerServer, timeout_s: float) -> list[RemoteWorker]:
         fetch = fetcher(server.address.url, self.http, timeout_s)
-        return await discover(server.name, server.address, self._settings.engine, fetch)
+        found = await discover(server.name, server.address, self._settings.engine, fetch)
+        if self._teams and self._teams.keeps_caches_apart:
+            await require_salting(found[0], fetch)
+        return found
 
     def _accept(self, server: WorkerServer, found: list[RemoteWorker]) -> None:
         if server not in self._watches:

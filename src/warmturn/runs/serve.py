@@ -13,11 +13,12 @@ from warmturn.common.errors import RunError, UsageError, changed_flags, given_or
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine
 from warmturn.fleet.commands import launchable, router_command
 from warmturn.fleet.file import load_fleet
-from warmturn.fleet.keys import completed_keys
+from warmturn.fleet.keys import completed_keys, made_up_key
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor, any_is_healthy
 from warmturn.fleet.topology import Topology, number, reserve
 from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings
+from warmturn.gateway.team_directory import teams_of
 from warmturn.report.progress import note, waiting
 from warmturn.routing.settings import RoutingSettings
 from warmturn.runs.lifetime import new_run_folder
@@ -33,7 +34,10 @@ async def serve(settings: ServeSettings, fleet: Fleet, serving: ServingSettings,
     seats = [seat for seat in topology.seats if is_this_machine(seat.host.host)]
     has_router = _has_router(topology)
     require(bool(seats) or has_router, "no address in the fleet file is this machine's")
-    keys = completed_keys(fleet, keys)
+    if serving.teams and has_router:
+        # Before the workers, which take minutes to start.
+        teams_of(serving.teams, keys)
+    keys = _completed_keys(fleet, serving, keys)
     workers = launchable(topology, seats, keys)
     router = router_command(topology, fleet.routing.resolved(mechanism), serving, keys)
     folder = new_run_folder(settings.output_root)
@@ -60,6 +64,13 @@ def router_for_fleet_file(
     described = number(fleet, fleet.routing.only_mechanism()).gateway_settings()
     host, port = settings.host or described.host, given_or(settings.port, described.port)
     return replace(described, host=host, port=port, follow_dns=settings.follow_dns), fleet.routing
+
+
+def _completed_keys(fleet: Fleet, serving: ServingSettings, given: Keys) -> Keys:
+    """Teams' keys are client keys too. A worker that took none would be a way into every team's cache."""
+    if not serving.teams:
+        return completed_keys(fleet, given)
+    return replace(completed_keys(fleet, replace(given, api_key=made_up_key())), api_key=given.api_key)
 
 
 def _has_router(topology: Topology) -> bool:

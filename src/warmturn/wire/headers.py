@@ -32,6 +32,9 @@ PARENT_SESSION = "x-parent-session-id"
 # `true` for a request that is to be refused at once where it would have to wait at the gate.
 NO_WAIT = "x-warmturn-no-wait"
 
+# Both ways. The router makes one where the client has none.
+REQUEST_ID = "x-request-id"
+
 # Router to worker.
 TURN = "x-warmturn-turn"
 RANK = "x-data-parallel-rank"

@@ -24,7 +24,8 @@ USUAL_CAPACITY_TOKENS = 2**20
 _PAUSE_PER_WAITING_REQUEST_MS = 100
 # What would make a one-token leg an error, or its reply large.
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "min_new_tokens")
-_ANSWER_FIELDS = ("stream", "stream_options", "return_token_ids", *_LENGTH_FIELDS)
+# With `request_id`, under which it would store a second response.
+_ANSWER_FIELDS = ("stream", "stream_options", "return_token_ids", "request_id", *_LENGTH_FIELDS)
 
 # The body at a URL, or None where it answers with an error.
 Fetch = Callable[[str], Awaitable[bytes | None]]
@@ -117,6 +118,8 @@ class Dialect(ABC):
     shows_billing_line = False
     # It answers whatever `model` a request names.
     takes_any_model_name = False
+    # It follows `cache_salt` on `/v1/embeddings` too.
+    salts_embeddings = True
     flush_path = "/reset_prefix_cache"
 
     @abstractmethod

@@ -69,6 +69,7 @@ class Sglang(Dialect):
     is_concurrent = True
     shows_billing_line = True
     takes_any_model_name = True
+    salts_embeddings = False
     flush_path = "/flush_cache"
 
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:
@@ -130,7 +131,7 @@ class Sglang(Dialect):
     def prefill_body(self, legs: Legs) -> Buffers:
         """It limits itself to one token. Whole, so that its failure is a status."""
         assert legs.prefill_worker is not None
-        body = without(legs.body.fields, ("stream", "stream_options"))
+        body = without(legs.body.fields, ("stream", "stream_options", "request_id"))
         if legs.route.prefill_priority is not None:
             body["priority"] = legs.route.prefill_priority
         return encode_fields(body | _room(legs) | _one_sample(legs) | _addressed_to(legs.prefill_worker, legs))
