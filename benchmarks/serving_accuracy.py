@@ -64,8 +64,6 @@ def simulated(row):
             direct_workers=1,
             direct_tp_size=deployment.tp_size,
             extra_server_args=server_arguments(deployment),
-            # The measured servers had no router before them.
-            gate=False,
             pace=False,
             concurrency_limit=row.concurrency,
         )

@@ -8,6 +8,7 @@ import pytest
 from support.cores import new_router
 
 from warmturn.routing.gate import HOLD_S, Gate, Patience
+from warmturn.routing.latency_model import Fetched
 from warmturn.routing.model import Outcome, Prompt, Role, State, WorkerSpec
 from warmturn.routing.pausing import LONGEST_PAUSE_S
 from warmturn.routing.pressure import Bound
@@ -105,7 +106,7 @@ class Fleet:
             self.end(verdict.turn)
 
 
-@pytest.mark.parametrize(("host_tokens", "sessions"), [(0, 10), (4 * WORKER_TOKENS, 42)])
+@pytest.mark.parametrize(("host_tokens", "sessions"), [(0, 11), (4 * WORKER_TOKENS, 46)])
 def test_the_largest_tier_binds_while_few_turns_run_at_once(host_tokens, sessions):
     fleet = Fleet(host_tokens=host_tokens).fill()
     assert len(fleet.residents) == sessions
@@ -135,6 +136,30 @@ def test_compute_binds_while_many_turns_are_late():
     assert fleet.has_gone(newcomer)
 
 
+def test_a_cache_is_overbooked_by_a_tenth_only_while_no_turn_is_late():
+    fleet = Fleet().fill()
+    calm = fleet.report().pressures[Bound.CACHE]
+    fleet.wait(3, queued_s=5.0)
+    assert fleet.report().pressures[Bound.CACHE] == pytest.approx(1.1 * calm)
+
+
+def test_single_requests_wait_only_while_the_worker_has_prefills_in_hand():
+    fleet = Fleet()
+    fleet.router.latency.observe(0, 4000, Fetched(), 0.1)
+    # However late a burst has been, it leaves no work behind.
+    for number in range(300):
+        fleet.serve(f"past-{number}", length=4, queued_s=5.0)
+    fleet.now_s += 1
+    turns = [fleet.send(f"single-{number}", length=4) for number in range(40)]
+    assert sum(map(fleet.has_gone, turns)) == pytest.approx(10, abs=2)
+    for _ in range(4):
+        for turn in turns:
+            if turn.reservation and not turn.has_first_token:
+                fleet.router.note_first_token(turn, fleet.now_s, is_timed=False)
+        fleet.wait(1)
+    assert all(map(fleet.has_gone, turns))
+
+
 def test_lateness_fades_while_no_turn_is_timed():
     fleet = Fleet(host_tokens=64 * WORKER_TOKENS)
     fleet.residents = [f"resident-{number}" for number in range(8)]
@@ -160,7 +185,7 @@ def test_where_decode_workers_keep_no_cache_the_prefill_workers_bind():
     fleet = Fleet(workers=0)
     fleet.router.add_worker(WorkerSpec("prefill", Role.PREFILL, WORKER_TOKENS))
     fleet.router.add_worker(WorkerSpec("decode", Role.DECODE, 0))
-    assert len(fleet.fill().residents) == 10
+    assert len(fleet.fill().residents) == 11
 
 
 def test_one_long_pause_after_a_quiet_hour_keeps_no_room_for_an_hour():
@@ -378,7 +403,7 @@ def test_no_pause_outlasts_an_agents_patience():
 
 
 def test_a_paused_client_that_hangs_up_does_not_begin_its_wait_anew():
-    fleet, returners = after_a_loss(returning=4)
+    fleet, returners = after_a_loss(returning=5)
     patient, impatient = returners[-2:]
     fleet.end(impatient)
     retry = fleet.send(impatient.conversation.session.name)

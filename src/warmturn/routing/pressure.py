@@ -5,6 +5,7 @@
 - *Compute* binds when many turns queue for their first token.
 
 The last two limits are found by feedback: the recent working set, scaled by how far the fleet was from a mark.
+Single requests bring no later work, so for them compute binds only while the workers have prefills in hand.
 """
 
 from enum import StrEnum
@@ -31,6 +32,11 @@ _UNTIMED_S = 20.0
 _FADE_S = 30.0
 # Fewer would leave workers idle, whatever made turns late.
 _LEAST_TURNS_A_WORKER = 2
+# Enough to keep a worker busy until the gate decides again. More would only move the line into the workers.
+BACKLOG_S = 1.0
+# How much more than its cache a fleet may take while no turn is late, and the lateness at which that is gone.
+_CALM_SLACK = 0.1
+_CALM_LATE_SHARE = 0.06
 # The means follow about so many turns.
 _MEMORY_A_WORKER = 40
 _LEAST_MEMORY = 200
@@ -153,9 +159,9 @@ class Pressure:
             self.late_share *= exp(-untimed_s / _FADE_S)
         kept = exp(-elapsed_s / (_LASTING_SHARE * horizon_s)) if horizon_s > 0 else 0.0
         self._lasting_tokens = kept * self._lasting_tokens + (1 - kept) * self.working_set.tokens
-        self._survey()
+        self._survey(now_s)
 
-    def _survey(self) -> None:
+    def _survey(self, now_s: float) -> None:
         workers = self._router.workers
         up = [spec for name, spec in workers.specs.items() if workers.states[name] is State.UP]
         answering = [spec for spec in up if not workers.only_prefills(spec)]
@@ -168,14 +174,16 @@ class Pressure:
         self._device_tokens = sum(spec.capacity_tokens for spec in answering) if keep_caches else 0
         self.limits[Bound.CACHE] = self._cache_limit(answering if keep_caches else up)
         self.limits[Bound.DEVICE] = self._device_limit()
-        self.limits[Bound.COMPUTE] = self._compute_limit()
+        has_sessions = self.horizon.do_sessions_go_on
+        self.limits[Bound.COMPUTE] = self._compute_limit() if has_sessions else self._backlog_limit(now_s)
         self._limit = min(self.limits.values())
 
     def _cache_limit(self, specs: list[WorkerSpec]) -> float:
         # A conversation is on one worker, so each has on average half of one in room that nothing fits.
         unused_tokens = self.working_set.typical_tokens / 2
         sizes = (spec.any_tier_capacity_tokens for spec in specs)
-        return self._stretch.factor * sum(max(size - unused_tokens, size / 2) for size in sizes) or inf
+        slack = _CALM_SLACK * max(0.0, 1 - self.late_share / _CALM_LATE_SHARE)
+        return (1 + slack) * self._stretch.factor * sum(max(size - unused_tokens, size / 2) for size in sizes) or inf
 
     def _device_limit(self) -> float:
         if not self._mean_device_share or not self._device_tokens:
@@ -191,3 +199,17 @@ class Pressure:
         scale = max(headroom, headroom**_LATE_POWER)
         least_tokens = _LEAST_TURNS_A_WORKER * self.working_set.typical_tokens
         return max(scale * self._mean_tokens, least_tokens, 1.0) * self._worker_count
+
+    def _backlog_limit(self, now_s: float) -> float:
+        """What is in flight, and as much more as gives each worker its backlog."""
+        latency = self._router.latency
+        typical_tokens = self.working_set.typical_tokens
+        if not latency.has_learnt or not self._prefilling_names:
+            return inf
+        loads = [self._router.loads[name] for name in self._prefilling_names]
+        spares_s = [BACKLOG_S - max(0.0, load.prefills_end_s - now_s) for load in loads]
+        # One worker's long prefill takes nothing from the others.
+        spare_s = sum(max(0.0, each) for each in spares_s) or sum(spares_s)
+        spare_tokens = spare_s * typical_tokens / latency.prefill_s(0, round(typical_tokens))
+        least_tokens = _LEAST_TURNS_A_WORKER * typical_tokens * self._worker_count
+        return max(self.working_set.tokens + spare_tokens, least_tokens, 1.0)
