@@ -34,6 +34,7 @@ EVENT_STARTS_S = 600
 LOST_WORKERS = 2
 BURST_S = 600
 BURST_TIMES = 5
+BURST_PREFIX = "burst-"
 
 _TARGETS = TargetSettings()
 # The sessions of a burst must not be those of any seed's own load.
@@ -99,8 +100,8 @@ class Figures(msgspec.Struct, frozen=True):
 
 def run_job(trace: Trace, job: OverloadJob) -> Figures:
     experiment = job.experiment
-    fleet = _fleet(trace, experiment)
-    load = _load(trace, job, fleet)
+    fleet = fleet_for(trace, experiment)
+    load = load_for(trace, job, fleet)
     workload = prepare_workload(trace, load, fleet.context_tokens)
     if experiment.event is Event.BURST:
         workload = with_burst(workload, trace, load, fleet.context_tokens)
@@ -129,7 +130,7 @@ def run_job(trace: Trace, job: OverloadJob) -> Figures:
     )
 
 
-def _fleet(trace: Trace, experiment: Experiment) -> FleetModel:
+def fleet_for(trace: Trace, experiment: Experiment) -> FleetModel:
     gate = experiment.gate
     entry = ENTRIES["cost"]
     if isinstance(gate, Baseline) and not gate.pulls:
@@ -140,7 +141,7 @@ def _fleet(trace: Trace, experiment: Experiment) -> FleetModel:
     return replace(fleet, workers=fleet.workers[: experiment.conditions.workers], routing=routing)
 
 
-def _load(trace: Trace, job: OverloadJob, fleet: FleetModel) -> LoadSettings:
+def load_for(trace: Trace, job: OverloadJob, fleet: FleetModel) -> LoadSettings:
     conditions = job.experiment.conditions
     load = LoadSettings(
         session_rate=None if conditions.is_closed_loop else job.experiment.load,
@@ -163,16 +164,20 @@ def with_burst(workload: Workload, trace: Trace, load: LoadSettings, context_tok
         steady_s=workload.pacing.end_s - starts_s,
         seed=load.seed + _BURST_SEED_OFFSET,
     )
-    extra = prepare_workload(trace, extra_load, context_tokens).trace
+    return with_newcomers(workload, prepare_workload(trace, extra_load, context_tokens).trace, starts_s, BURST_S)
+
+
+def with_newcomers(workload: Workload, extra: Trace, starts_s: float, lasts_s: float) -> Workload:
+    """Those sessions of `extra` that begin within `lasts_s`, with `BURST_PREFIX` before their names."""
     new_families = [family for family in extra.families() if family[0].request_id not in extra.under_way]
-    burst = only_families(extra, [family for family in new_families if family[0].arrival_s < BURST_S])
+    burst = only_families(extra, [family for family in new_families if family[0].arrival_s < lasts_s])
     requests = [
         msgspec.structs.replace(
             request,
-            request_id=f"burst-{request.request_id}",
-            session_id=f"burst-{request.session_id}",
-            after=request.after and f"burst-{request.after}",
-            shares_with=request.shares_with and f"burst-{request.shares_with}",
+            request_id=f"{BURST_PREFIX}{request.request_id}",
+            session_id=f"{BURST_PREFIX}{request.session_id}",
+            after=request.after and f"{BURST_PREFIX}{request.after}",
+            shares_with=request.shares_with and f"{BURST_PREFIX}{request.shares_with}",
             arrival_s=starts_s + request.arrival_s,
         )
         for request in burst.requests

@@ -495,3 +495,15 @@ def test_room_that_comes_free_is_divided_by_shares():
     small, large = (sum(fleet.has_gone(turn) for turn in turns if turn.team is team) for team in teams)
     assert large == pytest.approx(3 * small, abs=3)
     assert small + large >= 36
+
+
+def test_a_team_in_line_past_its_share_leaves_the_others_a_tenth_of_the_fleet():
+    def admitted_after_growth(team):
+        fleet = Fleet(workers=2).fill()
+        line = [fleet.send(f"flood-{index}") for index in range(50)]
+        fleet.grow(WORKER_TOKENS)
+        line.append(fleet.send("last", team=team))
+        fleet.wait(1)
+        return sum(map(fleet.has_gone, line))
+
+    assert admitted_after_growth(EVERYONE) - admitted_after_growth(Team("quiet")) in (2, 3)

@@ -27,6 +27,8 @@ _CLOSING_PRESSURE = 1.05
 _CLOSING_PAUSE_S = 15.0
 # Under this, room is not kept for one who is away and no longer awaited.
 _PASSING_PRESSURE = 0.8
+# A team past its share gets room only under this, since a full fleet is slow for the others too.
+_BORROWING_PRESSURE = 0.9
 
 
 class Patience(Enum):
@@ -187,7 +189,9 @@ class Gate:
         return self._pressure.has_workers and not self._pausing and self._pressure.lasting < under
 
     def _has_room_for(self, team: Team) -> bool:
-        return self._has_room() or (self._pressure.has_workers and self._pressure.is_within_share(team))
+        if self._pressure.is_within_share(team):
+            return self._pressure.has_workers
+        return self._has_room(_BORROWING_PRESSURE if self._pressure.is_over_share(team) else 1.0)
 
     def _admit_from_lines(self, now_s: float) -> Iterator[Verdict]:
         """Each room goes to the team that has least of its share."""
