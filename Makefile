@@ -2,18 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install install-vllm demo test test-engines test-plugin test-releases bench lint clean
+.PHONY: install install-vllm install-kubernetes demo test test-engines test-plugin test-releases bench lint clean
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "warmturn needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[worker,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[worker,kubernetes,dev]'
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/warmturn benchmark-live
+
+# With these, `make test` also runs the tests of the chart and of discovery.
+KUBERNETES ?= $(HOME)/.cache/warmturn-kubernetes
+export WARMTURN_KUBERNETES_TOOLS ?= $(KUBERNETES)/bin
+
+install-kubernetes:
+	scripts/install-kubernetes $(KUBERNETES)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/engines
@@ -52,6 +59,9 @@ bench: $(INSTALLED)
 	$(BENCH)/router_cost.py $(WARMTURN_ROUTERS) --aiohttp-client
 	$(BENCH)/router_scale.py
 	$(BENCH)/transfer_speed.py cpu
+ifneq ($(wildcard $(WARMTURN_KUBERNETES_TOOLS)/helm),)
+	$(BENCH)/kubernetes_following.py
+endif
 ifdef WARMTURN_VLLM
 	$(BENCH)/worker_cpu.py $(WARMTURN_VLLM)
 endif

@@ -15,6 +15,7 @@ _COMMANDS = {
     "calibrating:calibrate": "Fit a cost profile to running workers, or to the built-in model on this device.",
     "fleets:serve": "Launch a fleet and its router, and keep them up.",
     "fleets:print_launch": "Print every command of a fleet, shell-quoted, host by host.",
+    "kubernetes:print_values": "Print a fleet as values for the Helm chart.",
     "fleets:route": "Run the router alone, in front of running built-in, vLLM or SGLang workers.",
     "fleets:worker": "Run one built-in worker.",
     "traces:convert_trace": "Write sessions, a log or any trace in our format, which holds no text.",

@@ -25,6 +25,8 @@ from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.dns import DnsSource
 from warmturn.gateway.gating import Gating
 from warmturn.gateway.http_client import HttpClient
+from warmturn.gateway.kubernetes.watcher import PodWatcher
+from warmturn.gateway.kubernetes.workers import PodMetrics, PodSource
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.membership import Membership, MembershipSource
 from warmturn.gateway.metrics import Metrics
@@ -71,11 +73,17 @@ def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: Ro
             url = url_of(settings.listen_at[0], port_of(listener), "https" if serving.tls_cert else "http")
             log.info("routing %s at %s", routing.only_mechanism(), url)
             if await httpd.until_signalled() == signal.SIGTERM:
-                log.info("draining %d requests; another signal ends them", gateway.limits.requests.taken)
-                ends = [asyncio.create_task(gateway.drain()), asyncio.create_task(httpd.until_signalled())]
+                log.info("draining %d requests; SIGINT ends them", gateway.limits.requests.taken)
+                ends = [asyncio.create_task(gateway.drain()), asyncio.create_task(_until_interrupted())]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
 
     uvloop.run(serve())
+
+
+async def _until_interrupted() -> None:
+    """SIGTERM may come twice, from an init system and from `serve`."""
+    while await httpd.until_signalled() != signal.SIGINT:
+        pass
 
 
 @asynccontextmanager
@@ -84,7 +92,7 @@ async def serving_gateway(
 ) -> AsyncIterator[Gateway]:
     addresses = _addresses(settings)
     serving_tls, worker_tls = _tls(serving)
-    _require_workable(addresses, routing, keys)
+    _require_workable(settings, addresses, routing, keys)
     config = routing.config()
     limits = Limits(serving)
     teams = TeamDirectory(serving.teams, keys, limits.set_shares) if serving.teams else None
@@ -97,7 +105,7 @@ async def serving_gateway(
         stack.push_async_callback(registry.close)
         if teams:
             registry.in_background(teams.follow_file())
-        if source := _membership_source(settings, serving, addresses):
+        if source := await _membership_source(settings, serving, addresses, stack):
             await Membership(source, registry).start()
         else:
             await registry.start(addresses)
@@ -106,6 +114,8 @@ async def serving_gateway(
             log.warning("no worker is up yet, so turns get a 503")
 
         metrics = Metrics(registry, limits, config.has_gate)
+        if settings.selector:
+            metrics.registry.register(PodMetrics(registry))
         stored_responses = StoredResponses(registry)
         parser = stack.enter_context(closing(RequestParser(registry, stored_responses)))
         recorder = stack.enter_context(closing(Recorder(serving.record))) if serving.record else None
@@ -129,11 +139,14 @@ async def serving_gateway(
         yield Gateway(limits, registry, gating)
 
 
-def _require_workable(addresses: list[ServerAddress], routing: RoutingSettings, keys: Keys) -> None:
+def _require_workable(
+    settings: GatewaySettings, addresses: list[ServerAddress], routing: RoutingSettings, keys: Keys
+) -> None:
     """With no worker named, any may yet be added."""
     require(
-        bool(addresses or keys.admin_key),
-        "name at least one worker with --direct-url, --decode-url or --prefill-url, or add them later with --admin-key",
+        bool(addresses or settings.selector or keys.admin_key),
+        "name at least one worker with --direct-url, --decode-url, --prefill-url or --selector, "
+        "or add them later with --admin-key",
     )
     roles = [address.role for address in addresses] or list(Role)
     if need := unmet_need(routing.only_mechanism(), roles):
@@ -143,9 +156,11 @@ def _require_workable(addresses: list[ServerAddress], routing: RoutingSettings, 
     routing.new_policy()
 
 
-def _membership_source(
-    settings: GatewaySettings, serving: ServingSettings, addresses: list[ServerAddress]
+async def _membership_source(
+    settings: GatewaySettings, serving: ServingSettings, addresses: list[ServerAddress], stack: AsyncExitStack
 ) -> MembershipSource | None:
+    if settings.selector:
+        return PodSource(await stack.enter_async_context(PodWatcher(settings.selector, settings.namespace)))
     return DnsSource(addresses, serving.health_interval_s) if settings.follow_dns else None
 
 

@@ -1,5 +1,6 @@
 """Options of a router in front of running workers."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -73,6 +74,10 @@ class GatewaySettings:
     """Where vLLM's direct workers serve their host tiers to each other: one for all, or one for each. Untested."""
     follow_dns: bool = False
     """Each address that a URL's host resolves to is a worker, and they join and leave as it changes."""
+    selector: str | None = None
+    """In Kubernetes: the pods with these labels are the workers, such as `app=vllm`. Needs the `kubernetes` extra."""
+    namespace: str | None = None
+    """Where those pods are. Defaults to the router's own, or to that of the kubeconfig's context."""
     engine: EngineName | None = None
     """What the workers are. Defaults to what each says that it is."""
     host: str | None = None
@@ -84,6 +89,7 @@ class GatewaySettings:
         urls = [server_url(url) for url in self.prefill_url + self.decode_url + self.direct_url]
         require(len(set(urls)) == len(urls), "a worker's URL is given twice")
         require_ports(self, "port")
+        self._check_selector()
         for name, role in (("bootstrap_port", "prefill"), ("host_tier_port", "direct")):
             ports, count = getattr(self, name), len(getattr(self, f"{role}_url"))
             require(
@@ -95,6 +101,16 @@ class GatewaySettings:
             require(
                 not self.follow_dns or url.startswith("http:"), "--follow-dns reaches workers by address, without TLS"
             )
+
+    def _check_selector(self) -> None:
+        if self.namespace is not None:
+            require(self.selector is not None, "--namespace needs --selector")
+            is_name = re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", self.namespace) is not None
+            require(is_name, f"--namespace takes a namespace's name, not {self.namespace!r}")
+        if self.selector is not None:
+            require(bool(self.selector.strip()), "--selector is empty, and would take every pod for a worker")
+            for name in ("prefill_url", "decode_url", "direct_url", "follow_dns"):
+                require(not getattr(self, name), f"--selector takes the place of {flag_name(name)}")
 
     @property
     def listen_at(self) -> tuple[str, int]:

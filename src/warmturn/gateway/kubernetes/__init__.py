@@ -1,0 +1,1 @@
+"""Finding workers, or any other pods, by a label selector. Only `api_server` needs the `kubernetes` extra."""
