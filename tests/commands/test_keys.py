@@ -144,7 +144,7 @@ def test_each_process_has_only_its_own_keys_and_a_restarted_worker_keeps_them(fl
     (router,) = children(fleet, "route")
     assert secrets_of(router) == {*KEYS, "WARMTURN_WORKER_API_KEY"}
     assert "HF_TOKEN" not in router.environ()
-    assert [secrets_of(each) for each in children(fleet, "/bin/sh")] == [set()] * 3
+    assert [secrets_of(each) for each in children(fleet, "/bin/sh")] == [set()] * 4
     for worker in children(fleet, "worker"):
         assert secrets_of(worker) == {"WARMTURN_WORKER_API_KEY", "WARMTURN_KV_SECRET"}
         assert fleet.key not in shlex.join(worker.cmdline())

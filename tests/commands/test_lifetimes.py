@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shlex
 import signal
 import socket
 import subprocess
@@ -10,8 +11,8 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from support.http import call, complete, eventually
-from support.processes import run, running, wait_until_up
+from support.http import call, complete, eventually, send
+from support.processes import WARMTURN, run, running, wait_until_up
 from support.traces import session, trace_file
 
 from warmturn.common.network import free_port
@@ -92,6 +93,30 @@ def test_serve_listens_where_it_is_told_until_it_is_stopped(tmp_path):
     logs = "".join(path.read_text() for path in tmp_path.glob("*/*.log"))
     assert '"route":"prefill","reason":"always-prefill"' in logs
     assert "secret" not in logs
+
+
+@pytest.mark.parametrize("is_our_own", [True, False])
+def test_sigterm_to_every_process_lets_answers_finish_or_says_that_it_has_not(tmp_path, is_our_own):
+    port = free_port()
+    flags = ["--engine=timed", "--model-path=Qwen/Qwen3-8B", "--direct-workers=1", "--output-root", tmp_path]
+    flags += [f"--router-port={port}", f"--direct-port-base={free_port()}"]
+    flags += [] if is_our_own else ["--engine-command", shlex.join(WARMTURN)]
+    with running("serve", *flags, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Ctrl-C" in line for line in process.stderr)
+        body = {"prompt": "x", "max_tokens": 500, "stream": True}
+        stream = send(f"http://127.0.0.1:{port}/v1/completions", body).getresponse()
+        children = psutil.Process(process.pid).children(recursive=True)
+        router = next(child for child in children if "route" in child.cmdline())
+        # So that it has begun to drain when `serve` tells it to.
+        router.terminate()
+        eventually(lambda: call(f"http://127.0.0.1:{port}/health").status == 503)
+        for each in (*children, process):
+            each.terminate()
+        answer = stream.read()
+        errors = process.communicate(timeout=60)[1]
+    assert (b'"finish_reason":"length"' in answer) == is_our_own
+    assert (process.returncode, "KillMode=mixed" in errors) == ((0, False) if is_our_own else (1, True))
+    assert_all_gone(children, [])
 
 
 def test_worker_and_route_alone_on_another_address():

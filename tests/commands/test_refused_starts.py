@@ -64,6 +64,18 @@ def test_the_cause_is_one_line(tmp_path, command, engine, last_words, cause):
     assert "Traceback" not in done.stderr
 
 
+def test_any_other_cause_is_shown_however_far_up_it_is(tmp_path):
+    cause = "ValueError: No available memory for the cache blocks."
+    last_words = [
+        "(APIServer pid=2) WARNING 12-30 08:49:11 [import_utils.py:9] ImportError: an optional library is missing",
+        "(EngineCore pid=8) ERROR 12-30 08:49:42 [core.py:1811]     raise ValueError(",
+        f"(EngineCore pid=8) ERROR 12-30 08:49:42 [core.py:1811] {cause}",
+        cause,
+    ]
+    done = run_dying("serve", "vllm", "\n".join(last_words), tmp_path)
+    assert (done.returncode, done.stderr.splitlines()[-2:]) == (1, ["Its first errors, further up:", f"  {cause}"])
+
+
 def test_a_warning_of_a_missing_library_is_not_taken_for_the_cause(tmp_path):
     done = run_dying("serve", "vllm", NIXL_WARNING, tmp_path)
     assert (done.returncode, done.stderr.endswith("Engine core initialization failed\n")) == (1, True)

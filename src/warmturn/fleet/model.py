@@ -6,7 +6,7 @@ from typing import Any
 from warmturn.common.errors import UsageError, changed_flags, require
 from warmturn.common.masking import holds_secret, with_keys_masked
 from warmturn.common.network import ALL_ADDRESSES, is_loopback, reachable_host
-from warmturn.cost.architecture.reader import architecture_of
+from warmturn.cost.architecture.reader import known_architecture
 from warmturn.cost.configs import find_config
 from warmturn.fleet.gpus import assign_gpus
 from warmturn.fleet.settings import EngineSettings, FleetSettings
@@ -142,10 +142,10 @@ class Fleet:
 def _has_state(model_path: str) -> bool:
     """False where that is not known, since an engine runs models that we cannot read."""
     try:
-        config = find_config(model_path)
-        return config is not None and architecture_of(config, model_path).has_state
+        architecture = known_architecture(find_config(model_path))
     except UsageError:
         return False
+    return architecture is not None and architecture.has_state
 
 
 def roles_on(host: FleetSettings) -> list[Role]:

@@ -41,6 +41,10 @@ _LIBRARIES = {
 }
 # As a traceback spells it. Inside an engine, only our plug-in raises one.
 _OUR_ERROR = re.compile(rf"{re.escape(UsageError.__module__)}\.{UsageError.__name__}: (.+)")
+# A traceback's last line, after any prefixes in brackets that an engine gives its processes' lines.
+_EXCEPTION = re.compile(r"(?:^|[)\]] )((?:\w+\.)*+\w*(?:Error|Exception|Exit): .+)")
+_MAX_ERRORS = 4
+_MAX_ERROR_CHARACTERS = 1000
 
 
 def require_transfer_library(fleet: Fleet, roles: set[Role]) -> None:
@@ -76,3 +80,10 @@ def refusal_in(log: str) -> str | None:
     if ours := _OUR_ERROR.search(log):
         return ours[1].strip()
     return next((library.remedy for library in _LIBRARIES.values() if re.search(library.error, log)), None)
+
+
+def first_errors_in(log: str) -> list[str]:
+    """Each once. An engine warns of those that it has got over."""
+    found = (_EXCEPTION.search(line) for line in log.splitlines() if "WARNING" not in line)
+    errors = dict.fromkeys(each[1][:_MAX_ERROR_CHARACTERS].strip() for each in found if each)
+    return list(errors)[:_MAX_ERRORS]

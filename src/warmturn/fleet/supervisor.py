@@ -2,6 +2,9 @@
 
 Each child leads a process group. Beside it waits a small shell that reads from a pipe of ours, and kills that
 group when the pipe closes. So even a SIGKILL of this process leaves nothing behind, whatever the child is.
+
+An init system may send SIGTERM to all these processes at once. Our own workers run with it blocked, so that they
+still outlive the router's last answer.
 """
 
 import asyncio
@@ -13,8 +16,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -25,11 +28,11 @@ from warmturn.common.errors import EXIT_BAD_USAGE, RunError, UsageError
 from warmturn.common.masking import holds_secret, masked
 from warmturn.fleet.keys import UNINHERITED
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command
-from warmturn.fleet.refusals import refusal_in
+from warmturn.fleet.refusals import first_errors_in, refusal_in
 
 Result = TypeVar("Result")
 
-_WATCHDOG = 'read -r _ || { kill -s KILL -- "-$0"; [ -z "$1" ] || rm -rf -- "$1"; }'
+_WATCHDOG = 'trap "" TERM; read -r _ || { kill -s KILL -- "-$0"; [ -z "$1" ] || rm -rf -- "$1"; }'
 _POLL_S = 0.1
 # SGLang answers a health check by generating a token.
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=2)
@@ -42,6 +45,16 @@ _TAIL_BYTES = 16_384
 _SEARCHED_BYTES = 2**22
 
 
+@contextmanager
+def _blocking_sigterm() -> Iterator[None]:
+    """A process that is started meanwhile inherits that."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 class _Child:
     def __init__(self, command: Command, log_path: Path) -> None:
         self.command = command
@@ -52,7 +65,8 @@ class _Child:
         self._has_secret_argument = holds_secret(shlex.join(command.arguments))
         self._private_folder = tempfile.mkdtemp(prefix="warmturn-") if command.needs_private_folder else ""
         try:
-            self.process = self._start()
+            with _blocking_sigterm() if command.blocks_sigterm else nullcontext():
+                self.process = self._start()
         except OSError:
             self._remove_private_folder()
             raise
@@ -92,6 +106,9 @@ class _Child:
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
+
+    def ask_to_end(self) -> None:
+        self.signal(signal.SIGINT if self.command.blocks_sigterm else signal.SIGTERM)
 
     async def until_answering(self, deadline_s: float = math.inf) -> bool:
         self._has_answered = self._has_answered or await any_is_healthy([self.command.url], deadline_s)
@@ -141,7 +158,12 @@ class _Child:
         tail = list(map(self._printable, self._log_end(_TAIL_BYTES).strip().splitlines()[-_TAIL_LINES:]))
         if self.process.poll() == EXIT_BAD_USAGE and tail:
             return UsageError(f"{name} {what}: {tail[-1].removeprefix('warmturn: ')} (log: {self.log_path})")
-        return RunError("\n".join([f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)]))
+        lines = [f"{name} {what}. The end of {self.log_path}:", *(f"  {line}" for line in tail)]
+        start_up = "" if self._has_answered else self._log_end(_SEARCHED_BYTES)
+        errors = list(map(self._printable, first_errors_in(start_up)))
+        if errors and not any(errors[0] in line for line in tail):
+            lines += ["Its first errors, further up:", *(f"  {error}" for error in errors)]
+        return RunError("\n".join(lines))
 
 
 class Supervisor:
@@ -150,14 +172,19 @@ class Supervisor:
         self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
+        # It does nothing, so a SIGTERM that ends it was sent to all our processes.
+        self._bystander = subprocess.Popen(
+            ["/bin/sh", "-c", "read -r _"], env={}, stdin=subprocess.PIPE, start_new_session=True
+        )
         return self
 
     def __exit__(self, *exception: object) -> None:
         deadline_s = time.monotonic() + _STOP_GRACE_S
         for child in self._children:
-            child.signal(signal.SIGTERM)
+            child.ask_to_end()
         for child in self._children:
             child.reap(deadline_s)
+        self._bystander.communicate(b"\n")
 
     async def start(self, commands: Sequence[Command], timeout_s: float) -> None:
         """Start processes side by side, and return when all of them answer."""
@@ -208,11 +235,18 @@ class Supervisor:
         raise RunError("no process is left that can be started")
 
     async def stop(self, name: str) -> None:
-        """Ask one child to end, and wait for as long as it takes."""
+        """Ask one child to end, and wait for as long as it takes. The others are to outlive it."""
         for child in self._children:
             if child.command.name == name:
-                child.signal(signal.SIGTERM)
+                child.ask_to_end()
                 await child.until_ended()
+        others = [child.command for child in self._children if child.command.name != name]
+        was_sent_to_all = self._bystander.poll() == -signal.SIGTERM
+        if was_sent_to_all and not all(command.blocks_sigterm for command in others):
+            raise RunError(
+                "SIGTERM reached the engines too, which ends their running answers: "
+                "send it to this process alone, as systemd does with KillMode=mixed"
+            )
 
     async def _while_all_live(self, work: Coroutine[Any, Any, Result], what: str) -> Result:
         working, watching = asyncio.create_task(work), asyncio.create_task(self._until_one_dies(what))

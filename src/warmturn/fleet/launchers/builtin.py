@@ -36,7 +36,8 @@ def builtin_command(topology: Topology, seat: Seat, program: Sequence[str], key:
         _require_own_flags(extra_arguments)
     if key:
         environment[WORKER_KEY_VARIABLE] = key
-    return Command(seat.name, arguments + extra_arguments, seat.url, environment)
+    is_our_own = not fleet.engine.engine_command
+    return Command(seat.name, arguments + extra_arguments, seat.url, environment, blocks_sigterm=is_our_own)
 
 
 def _require_own_flags(arguments: Sequence[str]) -> None:

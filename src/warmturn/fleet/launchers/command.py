@@ -36,6 +36,8 @@ class Command:
     environment: Environment = dataclasses.field(default_factory=dict, repr=False)
     # The contents of files in the private folder, by name.
     private_files: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    # It can run with SIGTERM blocked, and stops on SIGINT. An engine cannot, since it ends its own processes that way.
+    blocks_sigterm: bool = False
 
     @property
     def needs_private_folder(self) -> bool:
