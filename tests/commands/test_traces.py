@@ -1,13 +1,16 @@
 """The commands that write and profile traces."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support.processes import succeed
-from support.traces import session, trace_file, write_session
+from support.traces import session, trace_file, trace_of, write_session
 
 from warmturn.cli.main import run
+from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace
+from warmturn.trace.model import Origin
 
 
 @pytest.fixture
@@ -169,3 +172,20 @@ def test_an_output_keeps_its_link_and_mode_and_outlives_a_bad_trace(tmp_path, co
     succeed(command, "--trace", write_session(tmp_path / "s.json"), "--output", tmp_path / "link")
     assert (tmp_path / "link").is_symlink()
     assert ("warmturn-" in private.read_text(), private.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_a_teams_sessions_are_sampled_from_any_time_and_then_share_no_clock(written, tmp_path):
+    days = trace_of(*(session(f"s{day}-", [10, 30], start_s=day * 86_400, gap_s=5) for day in range(4)))
+    write_trace(replace(days, origin=Origin("Claude Code sessions", "inferred")), tmp_path / "team.jsonl")
+    flags = ["--trace", tmp_path / "team.jsonl", "--session-sample-rate", 1]
+
+    sample = written("sample-sessions", *flags)
+    assert ([each.arrival_s for each in sample.requests], sample.has_common_clock) == ([0, 5] * 4, False)
+    window = written("sample-sessions", *flags, "--target-duration-s", 90_000)
+    assert ([each.arrival_s for each in window.requests], window.has_common_clock) == ([0, 5, 86_400, 86_405], True)
+
+
+def test_a_sample_of_any_other_trace_says_what_the_usual_window_left_out(written, tmp_path, caplog):
+    trace = trace_file(tmp_path, session("a", [10]), session("b", [10], start_s=700))
+    assert written("sample-sessions", "--trace", trace, "--session-sample-rate", 1).session_count() == 1
+    assert "1 of 2 sessions start too late" in caplog.text

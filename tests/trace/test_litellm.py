@@ -70,3 +70,34 @@ def test_redacted_prompts_are_not_one_prompt(read):
 def test_an_answer_from_litellms_own_cache_is_no_turn(read):
     trace = read(json_lines(ROWS[0], ROWS[1] | {"cache_hit": True}))
     assert (len(trace.requests), trace.origin.skipped_rows) == (1, 1)
+
+
+def test_the_table_as_postgres_exports_it():
+    """LiteLLM's own rows, of two sessions of Claude Code, two calls that name none, and a failure."""
+    trace = load_trace(SAMPLE.with_name("litellm-1.108-table.csv"))
+    assert column(trace, "input_length") == [12412, 12438, 12459, 12412, 12439, 319, 351]
+    assert column(trace, "shared_tokens") == [0, 12412, 12438, 0, 12412, 0, 0]
+    assert (trace.requests[1].think_s, trace.origin.skipped_rows) == (pytest.approx(1.197), 1)
+
+
+@pytest.mark.parametrize("day", ["30/12/2026", "12/30/2026", "30.12.2026", "30 Dec 2026"])
+def test_a_pause_counts_from_the_end_however_a_spreadsheet_spells_it(read, day):
+    table = SAMPLE.with_name("litellm-1.108-table.csv").read_text()
+    assert column(read(table.replace("2026-12-30", day)), "think_s") == pytest.approx(column(read(table), "think_s"))
+
+
+def test_a_row_with_no_tokens_failed_though_it_has_no_status(read):
+    failed = spend_row(ROWS[1], keeps_prompts=True) | {"status": None, "prompt_tokens": 0, "completion_tokens": 0}
+    trace = read(json_lines(ROWS[0], failed))
+    assert (len(trace.requests), trace.origin.skipped_rows) == (1, 1)
+
+
+def test_side_calls_and_sub_agents_under_one_session_id_do_not_cost_the_conversation_its_cache(read):
+    lengths = [90_000, 500, 91_000, 12_000, 13_000, 92_000]
+    rows = [
+        {"startTime": 1.8e9 + second, "session_id": "s", "prompt_tokens": length, "completion_tokens": 10}
+        for second, length in enumerate(lengths)
+    ]
+    trace = read(json_lines(*rows))
+    assert column(trace, "shares_with") == [None, None, "1", "2", "4", "3"]
+    assert list(trace.reusable_tokens().values()) == [0, 0, 90_000, 500, 12_010, 91_000]

@@ -1,5 +1,6 @@
 """Choosing whole sessions, each with its sub-agents."""
 
+import logging
 import math
 import random
 from collections.abc import Callable
@@ -7,8 +8,10 @@ from dataclasses import dataclass, replace
 
 from warmturn.common.errors import flag_name, require
 from warmturn.trace.model import Request, Trace
-from warmturn.trace.reshape import keep_requests
-from warmturn.trace.settings import SampleSettings
+from warmturn.trace.reshape import keep_requests, start_families_at
+from warmturn.trace.settings import USUAL_WINDOW_S, SampleSettings
+
+log = logging.getLogger(__name__)
 
 _SMALL_APPEND_PRESETS = {
     "min_initial_input_tokens": 2048,
@@ -33,6 +36,11 @@ def sample_sessions(
     trace: Trace, settings: SampleSettings, seed: int, least_sessions: int = 0, least_requests: int = 0
 ) -> Trace:
     """Without a sample rate, take sessions until there are `least_sessions` and `least_requests`."""
+    # A team's sessions lie weeks apart, so a window would hold nearly none, and a sample's would never overlap.
+    is_from_any_time = settings.target_duration_s is None and trace.origin.sharing == "inferred"
+    if settings.target_duration_s is None and not is_from_any_time:
+        settings = replace(settings, target_duration_s=USUAL_WINDOW_S)
+        _note_usual_window(trace, settings.start_time_s)
     families = _eligible(trace, settings)
     random.Random(seed).shuffle(families)
     rate = settings.session_sample_rate
@@ -47,7 +55,21 @@ def sample_sessions(
             kept.update(request.request_id for request in family)
             taken += 1
     require(taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}")
-    return keep_requests(trace, kept)
+    sample = keep_requests(trace, kept)
+    if is_from_any_time:
+        return replace(start_families_at(sample, [0.0] * taken), has_common_clock=False)
+    return sample
+
+
+def _note_usual_window(trace: Trace, start_s: float) -> None:
+    starts_s = [family[0].arrival_s for family in trace.families()] if trace.has_common_clock else []
+    if late_count := sum(each >= start_s + USUAL_WINDOW_S for each in starts_s):
+        log.info(
+            "%d of %d sessions start too late to be sampled: --target-duration-s is %g by default",
+            late_count,
+            len(starts_s),
+            USUAL_WINDOW_S,
+        )
 
 
 def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:

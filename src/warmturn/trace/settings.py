@@ -7,6 +7,7 @@ from warmturn.common.errors import require, require_not_negative, require_positi
 
 MAX_GENERATED_REQUESTS = 2_000_000
 DEFAULT_SAMPLE_RATE = 0.01
+USUAL_WINDOW_S = 600.0
 
 _MAX_GENERATED_S = 366 * 86_400
 
@@ -17,8 +18,8 @@ SampleProfile = Literal["default", "small-append"]
 class SampleSettings:
     session_sample_rate: float | None = None
     """The share of eligible sessions to take. Defaults to 0.01, or in `benchmark-live` to what fills the run."""
-    target_duration_s: float = 600.0
-    """Take sessions that start within this long. In a trace without a common clock, all start at 0."""
+    target_duration_s: float | None = None
+    """Take sessions that start within this long. Defaults to 600, and for agents' own sessions to any time."""
     start_time_s: float = 0.0
     """Take sessions that start from this time on."""
     min_turns: int = 1

@@ -32,9 +32,10 @@ def trace_of(rows: Iterator[dict[str, Any]], lines: Lines) -> Trace:
 
 
 def _is_turn(row: dict[str, Any]) -> bool:
-    """An answer from LiteLLM's own cache reached no model."""
+    """An answer from LiteLLM's own cache reached no model. A failure has no tokens, whatever its status says."""
     is_generating = _GENERATING_CALL.search(str(row.get("call_type") or "completion")) is not None
-    return is_generating and str(row.get("cache_hit")).lower() != "true"
+    has_failed = row.get("prompt_tokens") == row.get("completion_tokens") == 0
+    return is_generating and not has_failed and str(row.get("cache_hit")).lower() != "true"
 
 
 def _as_logged_request(row: dict[str, Any]) -> dict[str, Any]:
