@@ -3,7 +3,7 @@
 python benchmarks/transcript_reading.py 1 10
 
 It writes that many GB under the temporary folder, in the rows that the clients write, and removes them. Six in ten
-sessions are Claude Code's, three are Codex's, and one is OpenCode's.
+sessions are Claude Code's, three are Codex's, and one is OpenCode's. Every size is read from the disk.
 """
 
 import argparse
@@ -140,10 +140,19 @@ def generate(folder, size_bytes, tool_bytes):
     return turn_count, input_tokens
 
 
+def evict(folder):
+    """A small size would otherwise come from the page cache, and a large one from the disk."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(gigabytes, tool_bytes):
     with tempfile.TemporaryDirectory() as name:
         team, output = Path(name) / "team", Path(name) / "profile.json"
         written = generate(team, gigabytes * 1e9, tool_bytes)
+        evict(team)
         command = [sys.executable, "-m", "warmturn", "profile", "--trace", team, "--output", output]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
@@ -152,6 +161,7 @@ def measure(gigabytes, tool_bytes):
     assert (profile["requests"], profile["input_tokens"]) == written
     cpu_s = usage.ru_utime + usage.ru_stime
     print(f"{gigabytes:g} GB, {profile['requests']:,} turns: {cpu_s:.1f} CPU s, {cpu_s / gigabytes:.1f} a GB", end="; ")
+    print(f"{usage.ru_stime:.1f} s of that in the kernel", end="; ")
     print(f"{usage.ru_maxrss * 1024 / 1e6:.0f} MB at the peak (target 1,000)", flush=True)
 
 
