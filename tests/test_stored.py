@@ -16,6 +16,7 @@ from warmturn.measure.pools import PoolSample
 from warmturn.measure.records import Heartbeat
 from warmturn.measure.stored import load_run
 from warmturn.runs.reporting import load_probe, write_report
+from warmturn.sim.purchase import Purchase
 from warmturn.sim.ranking import Ranking
 from warmturn.trace.profile import Profile
 
@@ -47,6 +48,7 @@ def rows_in(path):
         ("eviction.json", load_probe),
         ("run/metrics.jsonl.summary.json", lambda path: load_run(path).summary),
         ("plan.json", lambda path: load_document(path, Ranking, 1)),
+        ("purchase.json", lambda path: load_document(path, Purchase, 1)),
         ("profile.json", lambda path: load_document(path, Profile, 1)),
     ],
 )

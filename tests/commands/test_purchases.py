@@ -1,5 +1,6 @@
 import json
 import tomllib
+from dataclasses import replace
 
 import pytest
 from support.processes import succeed
@@ -9,10 +10,15 @@ from warmturn import api
 from warmturn.cli import main
 from warmturn.cost.trust import TrustRow
 from warmturn.fleet.file import load_fleet
+from warmturn.fleet.settings import SearchedFleetSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.runs import purchase
+from warmturn.runs.ideal_prefill import named_ideal_prefill
+from warmturn.runs.layouts import layouts_of
+from warmturn.runs.simulate_options import scenario_of
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.demand import demand_of
+from warmturn.sim.search import Finding, carry_out
 from warmturn.trace.model import Trace
 
 SMALL = ["--engine", "vllm", "--model-path", "Qwen/Qwen3-8B"]
@@ -36,8 +42,10 @@ def plan(tmp_path, trace):
     return figures_of
 
 
-def demand(*sessions, users=None):
-    trace = Trace([turn for each in sessions for turn in each], has_common_clock=True, prefers_think_time=True)
+def demand(*sessions, users=None, prefers_think_time=True):
+    trace = Trace(
+        [turn for each in sessions for turn in each], has_common_clock=True, prefers_think_time=prefers_think_time
+    )
     return demand_of(LoadTest(trace, LoadSettings(), TargetSettings()), users)
 
 
@@ -45,6 +53,8 @@ def test_a_user_runs_one_session_after_another_and_does_not_sit_out_a_night():
     assert demand(session("a", [100, 200, 300], 0, think_s=180), users=5).sessions_per_hour == 50
     overnight = demand(session("a", [100, 200], 0, think_s=50_000), users=5)
     assert (overnight.sessions_per_hour, overnight.turns_per_hour, overnight.prompt_tokens_per_hour) == (20, 40, 6000)
+    logged = session("a", [100, 200], 0, think_s=50_000, gap_s=50_000)
+    assert demand(logged, users=5, prefers_think_time=False) == overnight
 
 
 def test_the_busiest_hour_may_begin_at_any_time_and_a_shorter_trace_goes_on_as_it_began():
@@ -66,7 +76,7 @@ def test_cards_are_compared_by_cost_and_each_says_how_far_to_trust_it(plan, tmp_
     turns_a_month = 168 * figures["demand"]["turns_per_hour"]
     assert cheap["cost"]["million_tokens"] == pytest.approx(1095e6 / (turns_a_month * 15_520))
     assert cheap["cost"]["million_output_tokens"] == pytest.approx(1095e6 / (turns_a_month * 20))
-    assert cheap["is_scaled"] is False
+    assert (cheap["is_scaled"], cheap["day"]["measured_s"], cheap["day"]["trial"]["attainment"]) == (False, 28_800, 1)
     assert cheap["sessions_per_hour"] >= figures["demand"]["sessions_per_hour"]
     next_size = cheap["upgrades"][0]
     assert (next_size["added_gpus"], next_size["is_scaled"]) == (1, False)
@@ -86,9 +96,10 @@ def test_a_large_load_is_scaled_and_its_fleet_spreads_over_nodes_with_a_worker_t
     needed = offer["gpus"] - 1
     assert (offer["is_scaled"], offer["spare_gpus"]) == (True, 1)
     assert offer["sessions_per_hour"] >= wanted > offer["sessions_per_hour"] * (needed - 1) / needed
-    # Memory binds, so a tier helps.
-    assert offer["upgrades"][1]["sessions_per_hour"] > offer["sessions_per_hour"]
-    assert "scaled up in proportion from" in capsys.readouterr().out
+    # Memory binds, so a tier helps, and so does a narrower cache.
+    gains = {each["kind"]: each["sessions_per_hour"] / offer["sessions_per_hour"] for each in offer["upgrades"]}
+    assert min(gains["host-tier"], gains["8-bit"]) > 1
+    assert "scaled in proportion from" in capsys.readouterr().out
     counts = [host.direct_workers for host in load_fleet(fleet).hosts]
     assert (sum(counts), max(counts), len(counts)) == (offer["gpus"], 4, offer["hosts"])
     assert len(counts) > 1
@@ -100,8 +111,67 @@ def test_a_large_model_gets_a_tp_size_that_holds_it_and_a_card_that_cannot_is_na
     model = ["--engine", "vllm", "--model-path", "zai-org/GLM-5", "--mechanism", "pd-colo"]
     figures = plan(*model, "--users", 1, "--hardware", "gb300", "--hardware", "b300")
 
-    assert [(each["hardware"], each["layout"]["direct_tp_size"]) for each in figures["offers"]] == [("b300", 8)]
+    assert [(each["hardware"], each["gpus"]) for each in figures["offers"]] == [("b300", 8)]
     assert "one node at most" in figures["ruled_out"]["gb300"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [
+        ("vllm", ["--data-parallel-size 8 --enable-expert-parallel"]),
+        ("sglang", ["--tp-size 8", "--attn-dp-size 8 --chunked-prefill-size 65536 --ep-size 8"]),
+    ],
+)
+def test_a_latent_cache_that_binds_is_spread_over_data_parallel_ranks_in_the_fleet_file(
+    tmp_path, capsys, engine, words
+):
+    sessions = [session(name, range(100_000, 104_000, 100), 2, think_s=200) for name in "abc"]
+    trace, fleet = trace_file(tmp_path, *sessions, has_common_clock=False), tmp_path / "fleet.toml"
+    options = {"model_path": "zai-org/GLM-5-FP8", "engine": engine, "hardware": "b200", "mechanism": "pd-colo"}
+    options |= {"users": 12, "gate": False, "screen_turns": 100, "confirm_turns": 100, "seeds": 1}
+    (offer,) = api.plan(api.load_trace(trace), write_fleet=fleet, **options).offers
+
+    assert (offer.layout.workers_in_words, offer.gpus) == ("1 direct DP8 EP", 8)
+    assert offer.upgrades[-1].flags == "--kv-cache-dtype fp8"
+    succeed("print-launch", "--fleet", fleet)
+    printed = capsys.readouterr().out
+    assert [each for each in [*words, "0,1,2,3,4,5,6,7"] if each not in printed] == []
+    # A live run of that file is judged as the simulation was.
+    live = named_ideal_prefill(load_fleet(fleet), None)
+    assert (live.basis, live.step_times.dp_size) == ("zai-org/GLM-5-FP8 on B200 x 8", 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "tried"),
+    [
+        ("Qwen/Qwen3-8B", "", "|TP2|TP4"),
+        ("Qwen/Qwen3.5-35B-A3B", "", "|TP2|TP2 EP|TP4|TP4 EP|DP2 TP2 EP"),
+        ("Qwen/Qwen3.5-35B-A3B", "--no-enable-expert-parallel", "|TP2|TP4|DP2 TP2"),
+        ("Qwen/Qwen3.5-35B-A3B", "-dp 2 -ep", "|TP2"),
+    ],
+)
+def test_parallelism_is_tried_where_the_model_has_it_and_the_user_has_not_chosen(model, arguments, tried):
+    options = {"engine": "vllm", "model_path": model, "mechanism": "pd-colo", "policy": "cost"}
+    fleet = scenario_of(options).fleet
+    fleet = replace(fleet, hosts=(SearchedFleetSettings(gpu_budget=4, extra_server_args=arguments),))
+    spreads = [each.workers_in_words.partition("direct")[2].strip() for each in layouts_of(fleet, 1.0)]
+    assert sorted(spreads) == sorted(tried.split("|"))
+    fixed = replace(fleet, hosts=(replace(fleet.hosts[0], direct_tp_size=2),))
+    assert [(each.direct_dp_size, each.has_expert_parallel) for each in layouts_of(fixed, 1.0)] == [(1, False)]
+
+
+def test_a_fleet_that_passes_short_runs_and_fills_up_over_a_day_is_made_larger(plan, monkeypatch):
+    flags = [*SMALL, *REPLICAS, "--users", 2, "--hardware", "h200"]
+
+    def losing_days_of_one_worker(test, job):
+        is_lost = job.length.most_turns and len(job.fleet.workers) == 1
+        return Finding(0.0, None, None, []) if is_lost else carry_out(test, job)
+
+    monkeypatch.setattr(purchase, "carry_out", losing_days_of_one_worker)
+    figures = plan(*flags)
+    (offer,) = figures["offers"]
+    assert (offer["gpus"], offer["day"]["layout"]["direct_workers"]) == (2, 2)
+    assert offer["sessions_per_hour"] == figures["demand"]["sessions_per_hour"]
 
 
 def test_a_budget_of_several_nodes_is_spread_with_each_role_keeping_its_options(tmp_path):

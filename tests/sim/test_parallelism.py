@@ -4,6 +4,9 @@ import pytest
 from support.traces import session, trace_of
 
 from warmturn import api
+from warmturn.routing.config import Mechanism
+from warmturn.runs.modelling import model_fleet
+from warmturn.runs.simulate_options import scenario_of
 
 LATENT, DENSE = "deepseek-ai/DeepSeek-V3", "Qwen/Qwen3-8B"
 TRACE = trace_of(session("a", [4000, 4100]))
@@ -80,3 +83,15 @@ def test_sglang_holds_decodes_through_a_long_prefill_unless_told_to_mix_them():
 def test_what_is_left_is_refused(engine, arguments, model, cause):
     with pytest.raises(api.UsageError, match=cause):
         simulate(engine, arguments, 4, model, hardware="b300")
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments", "tp_size", "tiers"), [("vllm", "-dp 8", 1, 8), ("sglang", "--attn-dp-size 8", 8, 1)]
+)
+def test_sizes_count_for_each_data_parallel_rank_where_the_engine_gives_each_its_own(engine, arguments, tp_size, tiers):
+    fleet = {"direct_workers": 1, "direct_tp_size": tp_size, "hardware": "b200", "extra_server_args": arguments}
+    sizes = {"kv_cache_bytes": "8GB", "host_cache_bytes": "16GB"}
+    scenario = scenario_of(fleet | sizes | {"model_path": LATENT, "engine": engine})
+    (worker,) = model_fleet(scenario.fleet, Mechanism.PD_COLO, 16).workers
+    assert worker.limits.page_count * worker.page_bytes == pytest.approx(8 * 8e9, rel=1e-3)
+    assert worker.limits.host_page_count * worker.page_bytes == pytest.approx(tiers * 16e9, rel=1e-3)

@@ -21,7 +21,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def bundled_configs() -> dict[str, dict[str, Any]]:
-    return msgspec.toml.decode(Path(__file__).with_name("configs.toml").read_bytes(), type=dict[str, dict[str, Any]])
+    listed = msgspec.toml.decode(Path(__file__).with_name("configs.toml").read_bytes(), type=dict[str, dict[str, Any]])
+    return {name: listed.get(config.pop("shape_of", ""), {}) | config for name, config in listed.items()}
 
 
 def find_config(model_path: str) -> dict[str, Any] | None:

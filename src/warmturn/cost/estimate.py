@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmturn.common.errors import require
+from warmturn.common.errors import UsageError, require
 from warmturn.common.units import format_bytes
 from warmturn.cost.architecture.parts import Architecture, Lookup
 from warmturn.cost.architecture.reader import architecture_of
@@ -21,6 +21,17 @@ USABLE_MEMORY_SHARE = 0.85
 DRAFT_ACCEPTANCE = 0.8
 # For each element of a recurrent state: to fade it, write to it and read from it, twice over in a prefill's chunks.
 _STATE_FLOPS = 12
+
+
+class WeightsTooLargeError(UsageError):
+    """A caller that knows which remedies are open raises it again with those."""
+
+    def __init__(self, cause: str, remedy: str = "raise the TP size") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +74,12 @@ class Estimate:
         require(not (cause := model.why_not_split(server.tp_size)), f"{model_path}: {cause}")
         weight_bytes = self.widths.total_bytes(model, server.dp_size) * self._with_draft_layer
         spare_bytes = server.gpu_count * hardware.memory_bytes * server.memory_share - weight_bytes
-        require(
-            spare_bytes > 0,
-            f"{model_path} has {format_bytes(weight_bytes)} of weights, which do not fit on {server.gpu_count} "
-            f"{hardware.name}: raise the TP size",
-        )
+        if spare_bytes <= 0:
+            ranks = f" as {server.dp_size} data-parallel ranks" if server.dp_size > 1 else ""
+            raise WeightsTooLargeError(
+                f"{model_path} has {format_bytes(weight_bytes)} of weights{ranks}, "
+                f"which do not fit on {server.gpu_count} {hardware.name}"
+            )
         kv_bytes_per_token, kv_copies, state_bytes = self.cache_sizes()
         return CostProfile(
             model=model_path,

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 USUAL_LINK_BYTES_PER_S = 25e9
 # For each rank.
 USUAL_HOST_BYTES_PER_S = 40e9
+USUAL_STEP_TOKENS = 8192
 
 _Count = Annotated[int, Meta(ge=1, le=2**60)]
 _Rate = Annotated[float, Meta(ge=1, le=1e18)]
@@ -49,7 +50,7 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     is_eager: bool = False
     tp_size: _Count = 1
     step_times: StepTimes
-    max_step_tokens: _Count = 8192
+    max_step_tokens: _Count = USUAL_STEP_TOKENS
     # Left out, the simulation chooses.
     block_tokens: _Count | None = None
     context_tokens: _Count

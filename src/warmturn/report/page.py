@@ -68,14 +68,7 @@ def write_plan_page(ranking: Ranking, path: Path) -> None:
 
 
 def write_purchase_page(purchase: Purchase, path: Path) -> None:
-    curves = {
-        f"{offer.gpu}, {offer.simulated_layout.in_words}": [
-            (trial.sessions_per_hour, trial.attainment) for trial in offer.trials
-        ]
-        for offer in purchase.offers
-    }
-    chart = charts.attainment_chart(curves, purchase.settings["attainment"])
-    _write([], [(purchase_exhibit(purchase), chart)], path)
+    _write([], [], path, purchase=purchase_exhibit(purchase))
 
 
 def _write(
@@ -84,6 +77,7 @@ def _write(
     path: Path,
     sweep_sections: Sequence[_SweepSection] = (),
     slow_turns: Sequence[Exhibit] = (),
+    purchase: Exhibit | None = None,
 ) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("warmturn.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -91,6 +85,7 @@ def _write(
     titles = [section.exhibit.title for section in sweep_sections]
     titles += [f"{section.exhibit.title} ({', '.join(section.colours)})" for section in run_sections]
     titles += [exhibit.title for exhibit, _ in probe_sections]
+    titles += [purchase.title] if purchase else []
     page = environment.get_template("page.html").render(
         titles=titles,
         sweep_sections=sweep_sections,
@@ -98,6 +93,7 @@ def _write(
         slow_turns=slow_turns,
         most_detailed_runs=MOST_DETAILED_RUNS,
         probe_sections=probe_sections,
+        purchase=purchase,
         tie_percent=round(100 * (TIE_RATIO - 1)),
         phase_colours=charts.PHASE_COLOURS,
         version=__version__,

@@ -3,6 +3,7 @@
 import math
 import shlex
 
+from warmturn.fleet.settings import ROLES
 from warmturn.report.exhibit import Cell, Exhibit, Row, format_seconds
 from warmturn.report.narrative import VIRTUAL_CAVEAT
 from warmturn.report.plans import format_rate, targets_in_words
@@ -18,7 +19,13 @@ from warmturn.sim.purchase import (
 )
 from warmturn.sim.sizing import PRECISION
 
-_COST_COLUMNS = ["a GPU-hour", "a month", "a user", "1M tokens", "1M output"]
+_COST_ROWS = {
+    "gpu_hour": "A GPU-hour",
+    "month": "A month",
+    "user_month": "A user, a month",
+    "million_tokens": "A million tokens",
+    "million_output_tokens": "A million output tokens",
+}
 _FEW_SESSIONS = 30
 
 
@@ -44,12 +51,13 @@ def purchase_exhibit(purchase: Purchase) -> Exhibit:
             *(_upgrade(each, best, demand) for each in best.upgrades),
             *(f"No {name}: {cause}." for name, cause in purchase.ruled_out.items()),
             *(f"{offer.gpu}: {_basis(offer)} {_error(offer, settings['engine'])}" for offer in purchase.offers),
+            *_limits_of_ranks(purchase),
             *_limits_of_trace(purchase),
             VIRTUAL_CAVEAT,
             _how_to_check(purchase),
         ],
-        columns=["", "GPUs", "hosts", "layout", "serves up to", "bound by", *(_COST_COLUMNS if best.cost else ())],
-        sections={"": [_row(offer, demand, offer is best) for offer in purchase.offers]},
+        columns=["", *(offer.gpu for offer in purchase.offers)],
+        sections=_sections(purchase),
     )
 
 
@@ -58,7 +66,10 @@ def _load(demand: Demand) -> str:
     if not demand.users:
         return f"{load}, as in the trace's busiest hour"
     minutes = LONGEST_PAUSE_AT_WORK_S / 60
-    return f"{load}: every user is at work on a session, and turns to another after a pause of {minutes:g} min"
+    return (
+        f"{load}, or {demand.turns_per_hour / demand.users:,.0f} for each user. "
+        f"All are at work at once, and turn to another session after a pause of {minutes:g} min"
+    )
 
 
 def _served(sessions_per_hour: float, demand: Demand) -> str:
@@ -67,24 +78,26 @@ def _served(sessions_per_hour: float, demand: Demand) -> str:
     return f"{format_rate(sessions_per_hour)} sessions an hour"
 
 
-def _money(amount: float | None) -> str:
-    if amount is None:
-        return ""
+def _money(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 1 else format_rate(amount)
 
 
-def _row(offer: Offer, demand: Demand, is_best: bool) -> Row:
-    cells = [
-        Cell(f"{offer.gpus:,}", is_best),
-        Cell(f"{offer.hosts:,}"),
-        Cell(offer.layout.in_words),
-        Cell(_served(offer.sessions_per_hour, demand)),
-        Cell(offer.binds or ""),
+def _sections(purchase: Purchase) -> dict[str, list[Row]]:
+    offers = purchase.offers
+    fleet = [
+        Row("GPUs", [Cell(f"{offer.gpus:,}", index == 0) for index, offer in enumerate(offers)]),
+        Row("Hosts", [Cell(f"{offer.hosts:,}") for offer in offers]),
+        Row("Workers", [Cell(offer.layout.workers_in_words) for offer in offers]),
+        Row("Routing", [Cell(f"{offer.layout.mechanism}, {offer.layout.policy}") for offer in offers]),
+        Row("Serves", [Cell(_served(offer.sessions_per_hour, purchase.demand)) for offer in offers]),
+        Row("Bound by", [Cell(offer.binds or "") for offer in offers]),
     ]
-    if cost := offer.cost:
-        amounts = (cost.gpu_hour, cost.month, cost.user_month, cost.million_tokens, cost.million_output_tokens)
-        cells += [Cell(_money(amount)) for amount in amounts]
-    return Row(offer.gpu, cells)
+    costs = [
+        Row(name, [Cell(_money(getattr(offer.cost, field))) for offer in offers])
+        for field, name in _COST_ROWS.items()
+        if getattr(offers[0].cost, field, None) is not None
+    ]
+    return {"": fleet, "Cost": costs}
 
 
 def _verdict(best: Offer) -> str:
@@ -102,19 +115,32 @@ def _upgrade(upgrade: Upgrade, best: Offer, demand: Demand) -> str:
         price = f" and {_money(best.cost.month * upgrade.added_gpus / best.gpus)} more a month" if best.cost else ""
         how = ", in proportion" if upgrade.is_scaled else ""
         return f"The next size up, for {upgrade.added_gpus} more GPU(s){price}, would serve {served}{how}."
-    place = upgrade.kind.removesuffix("-tier")
-    tier = f"A {place} tier for each worker (--{place}-cache-bytes {upgrade.tier_bytes / 1e9:.0f}GB)"
+    change = f"Serving in 8 bits ({upgrade.flags})" if upgrade.kind == "8-bit" else _tier(upgrade)
     gain = upgrade.sessions_per_hour / best.sessions_per_hour
     if gain <= PRECISION:
-        return f"{tier} would gain nothing that this search can tell: {served}."
-    return f"{tier} would serve {served}, or {gain:.2f} times as many. Plan with it to see if fewer GPUs do."
+        return f"{change} would gain nothing that this search can tell: {served}."
+    return f"{change} would serve about {served}, or {gain:.1f} times as many. Plan with it to see if fewer GPUs do."
+
+
+def _tier(upgrade: Upgrade) -> str:
+    place, size_gb = upgrade.kind.removesuffix("-tier"), upgrade.tier_bytes / 1e9
+    flag = f"--{place}-cache-bytes {size_gb:.0f}GB"
+    if upgrade.tiers_per_worker > 1:
+        flag += f", which each of its {upgrade.tiers_per_worker} data-parallel ranks takes"
+    return f"A {place} tier of {upgrade.tiers_per_worker * size_gb:,.0f} GB for each worker ({flag})"
 
 
 def _basis(offer: Offer) -> str:
     run = f"for {format_seconds(offer.measured_s)} after a warm-up, on every seed"
-    if not offer.is_scaled:
-        return f"simulated at full size {run}."
-    return f"scaled up in proportion from {offer.simulated_layout.workers_in_words}, which was simulated {run}."
+    basis = f"simulated at full size {run}."
+    if offer.is_scaled:
+        basis = f"scaled in proportion from {offer.simulated_layout.workers_in_words}, which was simulated {run}."
+    if day := offer.day:
+        basis += (
+            f" Then {day.layout.workers_in_words} served {format_rate(day.trial.sessions_per_hour)} sessions an hour "
+            f"for {format_seconds(day.measured_s)}, with {day.trial.attainment:.1%} of the turns on target."
+        )
+    return basis
 
 
 def _error(offer: Offer, engine: str) -> str:
@@ -128,19 +154,35 @@ def _error(offer: Offer, engine: str) -> str:
     )
 
 
+def _has_data_parallel_ranks(offer: Offer) -> bool:
+    return any(offer.layout.dp_size(role) > 1 for role in ROLES)
+
+
+def _limits_of_ranks(purchase: Purchase) -> list[str]:
+    if not any(map(_has_data_parallel_ranks, purchase.offers)):
+        return []
+    return [
+        "DP is data-parallel attention, and EP expert parallelism. No measured row has DP, and a worker's ranks are "
+        "simulated as one cache with its work evenly spread, which flatters it. --direct-tp-size asks for plain TP."
+    ]
+
+
 def _limits_of_trace(purchase: Purchase) -> list[str]:
     limits = []
     if purchase.unmeasured_share and not all(offer.is_calibrated for offer in purchase.offers):
+        # `calibrate` takes no server with several such ranks.
+        check = "`replay` a share of the load" if _has_data_parallel_ranks(purchase.offers[0]) else "run `calibrate`"
         limits.append(
             f"No measured row has a prompt longer than {LONGEST_MEASURED_PROMPT_TOKENS:,} tokens, and "
-            f"{purchase.unmeasured_share:.0%} of these turns do. Run `calibrate` on one rented worker before you buy."
+            f"{purchase.unmeasured_share:.0%} of these turns do. Before you buy, {check} on one rented worker."
         )
     if purchase.trace_sessions < _FEW_SESSIONS:
         limits.append(f"The load repeats only {purchase.trace_sessions} session(s), so others may need another fleet.")
     if purchase.left_out:
         limits.append(f"{purchase.left_out:,} turns were left out for every card, as longer than the context.")
     limits += [
-        f"{offer.gpu}: {offer.skipped_share:.1%} of the turns are longer than the context, and count as missed."
+        f"{offer.gpu}: {offer.skipped_share:.1%} of the turns are longer than the context, and count as missed. "
+        "That leaves fewer misses for the others, so fewer GPUs may do with --leave-out-too-long."
         for offer in purchase.offers
         if offer.skipped_share
     ]
@@ -149,7 +191,6 @@ def _limits_of_trace(purchase: Purchase) -> list[str]:
 
 def _how_to_check(purchase: Purchase) -> str:
     fleet_file = shlex.quote(purchase.settings["write_fleet"] or "FILE")
-    return (
-        "A fleet near its limit can fill up over a day. To run one at full size, give `simulate` the trace, the targets"
-        f" and --fleet {fleet_file} --session-rate {purchase.demand.sessions_per_hour:g} --steady-s {WORKING_DAY_S}."
-    )
+    flags = f"--fleet {fleet_file} --session-rate {purchase.demand.sessions_per_hour:g} --steady-s {WORKING_DAY_S}"
+    flags += " --leave-out-too-long" * purchase.settings["leave_out_too_long"]
+    return f"To try another day, give `simulate` the trace, the targets, a --seed and {flags}."

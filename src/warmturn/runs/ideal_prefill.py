@@ -3,9 +3,10 @@
 They follow from the options alone, as a simulation's do. A server that had a say would set its own target.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from msgspec.structs import asdict
+from msgspec import structs
 
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.configs import offline_config
@@ -15,6 +16,8 @@ from warmturn.cost.hardware import cpu
 from warmturn.cost.lookup import AGENT_MODEL, AGENT_MODEL_HARDWARE, find_profile, is_calibration, load_calibration
 from warmturn.cost.profile import CostProfile
 from warmturn.fleet.model import Fleet, roles_on
+from warmturn.runs.server_arguments import read_server_arguments
+from warmturn.runs.servers import server_of
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import DEFAULT_MODEL, ModelSettings
 
@@ -42,7 +45,7 @@ def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
     ideal = _at_real_speed(fleet, model)
     if model.speed_up is None:
         return ideal
-    named = asdict(ideal.step_times)
+    named = structs.asdict(ideal.step_times)
     faster = {name: value / model.speed_up if name.endswith("_s") else value for name, value in named.items()}
     return IdealPrefill(f"{ideal.basis}, {model.speed_up:g} times faster", StepTimes(**faster))
 
@@ -68,8 +71,14 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
         return _usual(model.hardware)
     kv_dtype = fleet.engine.kv_cache_dtype
     types = DataTypes(dtype=model.dtype, kv_cache_dtype=kv_dtype if element_bytes_of(kv_dtype) else "auto")
-    last_host = fleet.hosts[-1]
-    tp_size = last_host.tp_size(roles_on(last_host)[-1])
+    host = fleet.hosts[-1]
+    role = roles_on(host)[-1]
+    tp_size = host.tp_size(role)
+    # A live server may have arguments that no simulation follows.
+    with suppress(UsageError):
+        told = read_server_arguments(host.extra_arguments(role), model.engine)
+        server = server_of(model.engine, told, structs.replace(types, quantization=told.quantization), tp_size)
+        return _of_profile(find_profile(model.hardware, model.model_path, server))
     return _of_profile(find_profile(model.hardware, model.model_path, Server(types=types, tp_size=tp_size)))
 
 
@@ -78,5 +87,5 @@ def _usual(hardware: str | None) -> IdealPrefill:
 
 
 def _of_profile(profile: CostProfile) -> IdealPrefill:
-    ranks = f" x {profile.tp_size}" if profile.tp_size > 1 else ""
+    ranks = f" x {profile.gpu_count}" if profile.gpu_count > 1 else ""
     return IdealPrefill(f"{profile.model} on {profile.hardware}{ranks}", profile.step_times)

@@ -14,9 +14,9 @@ from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.policies.catalogue import POLICIES
 from warmturn.runs.nodes import gpus_per_node
+from warmturn.runs.spreads import Spread, gpus_in, may_spread_experts, spread_options, spreads_of
 from warmturn.sim.ranking import Layout
 
-_TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 # Enough for every share of prefill workers below.
 _NODES_OF_A_SHAPE = 8
 # Shares of the budget that prefill workers may take, in each mechanism that has them.
@@ -39,8 +39,9 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
         )
     if fleet.routing.policy_weights:
         given_policy = fleet.routing.policy_name
+    chooses_experts = not host.names_workers and may_spread_experts(fleet)
     for mechanism in fleet.routing.mechanisms() or Mechanism:
-        for counts, tp_sizes in dict.fromkeys(_splits(fleet, host, mechanism)):
+        for counts, spreads in dict.fromkeys(_splits(fleet, host, mechanism)):
             has_prefillers = counts[0] > 0 and mechanism is not Mechanism.PD_COLO
             policies = _POLICIES_WITH_PREFILLERS if has_prefillers else tuple(POLICIES)
             if max(counts[0], counts[1] + counts[2]) == 1 and (has_prefillers or sum(counts) == 1):
@@ -50,11 +51,15 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
             if mechanism is Mechanism.KVCACHE_CENTRIC and not (has_prefillers or moves or fleet.routing.mechanism):
                 continue
             named: dict[str, Any] = {f"{role}_workers": count for role, count in zip(ROLES, counts, strict=True)}
-            named |= {f"{role}_tp_size": size for role, size in zip(ROLES, tp_sizes, strict=True)}
+            for role, spread in zip(ROLES, spreads, strict=True):
+                named |= {f"{role}_tp_size": spread.tp_size, f"{role}_dp_size": spread.dp_size}
             has_choice_of_route = has_prefillers and mechanism is Mechanism.KVCACHE_CENTRIC
             tries_threshold = has_choice_of_route and fleet.routing.kvcache_direct_max_uncached_tokens is None
-            for policy in [given_policy] if given_policy else policies:
-                layout = Layout(mechanism=mechanism.value, policy=policy, **named)
+            expert_choices = _expert_choices(fleet, counts, spreads) if chooses_experts else (False,)
+            for has_expert_parallel, policy in product(expert_choices, [given_policy] if given_policy else policies):
+                layout = Layout(
+                    mechanism=mechanism.value, policy=policy, has_expert_parallel=has_expert_parallel, **named
+                )
                 if policy == "cost" or not tries_threshold:
                     yield layout
                 if tries_threshold:
@@ -75,8 +80,10 @@ def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
 def fleet_of(base: Fleet, layout: Layout) -> Fleet:
     """As it would be launched."""
     mechanism = Mechanism(layout.mechanism)
-    tp_sizes: dict[str, Any] = {f"{role}_tp_size": size for role in ROLES if (size := layout.tp_size(role)) > 1}
-    host = base.hosts[0].with_workers(*map(layout.workers, ROLES), **tp_sizes)
+    options: dict[str, Any] = {}
+    for role in filter(layout.workers, ROLES):
+        options |= spread_options(base, layout, role)
+    host = base.hosts[0].with_workers(*map(layout.workers, ROLES), **options)
     model, engine = base.model, base.engine
     if not layout.prefill_workers and not base.has_our_connector:
         model, engine = replace(model, transfer_backend=None), replace(engine, ib_device=None, force_rdma=False)
@@ -93,23 +100,34 @@ def _threshold(counts: tuple[int, ...], length_scale: float) -> int:
     return max(1, round(length_scale * (32_768 if 6 * counts[0] <= sum(counts) else 8192)))
 
 
+def _expert_choices(fleet: Fleet, counts: tuple[int, ...], spreads: tuple[Spread, ...]) -> tuple[bool, ...]:
+    """Whether to add expert parallelism. Data-parallel ranks always have it, and a given TP size alone never."""
+    if any(spread.dp_size > 1 for spread in spreads):
+        return (True,)
+    is_open = any(
+        count and gpus_in(fleet, role, spread) > 1 and getattr(fleet.hosts[0], f"{role}_tp_size") is None
+        for role, count, spread in zip(ROLES, counts, spreads, strict=True)
+    )
+    return (True, False) if is_open else (False,)
+
+
 def _splits(
     fleet: Fleet, host: FleetSettings, mechanism: Mechanism
-) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Counts and TP sizes of prefill, decode and direct workers."""
+) -> Iterator[tuple[tuple[int, ...], tuple[Spread, ...]]]:
+    """Counts and spreads of prefill, decode and direct workers."""
     if host.names_workers:
-        yield host.worker_counts, tuple(map(host.tp_size, ROLES))
+        yield host.worker_counts, tuple(Spread(host.tp_size(role)) for role in ROLES)
         return
     budget = host.gpu_budget
-    most_ranks = 1 if fleet.model.is_ours else min(budget, gpus_per_node(fleet))
-    usual = [size for size in _TP_SIZES if size <= most_ranks]
-    sizes = {role: [given] if (given := getattr(host, f"{role}_tp_size")) else usual for role in ROLES}
+    most_gpus = 1 if fleet.model.is_ours else min(budget, gpus_per_node(fleet))
+    spreads = {role: spreads_of(fleet, role, most_gpus) for role in ROLES}
     if mechanism is not Mechanism.PD_DISAGGREGATION:
-        counts = {size: min(budget // host.gpu_count("direct", size), MAX_LOCAL_WORKERS) for size in sizes["direct"]}
-        yield from (((0, 0, count), (1, 1, size)) for size, count in counts.items() if count)
-    for share, prefill_tp, decode_tp in product(_PREFILL_SHARES.get(mechanism, ()), sizes["prefill"], sizes["decode"]):
-        prefill_gpus = host.gpu_count("prefill", prefill_tp)
+        for direct in spreads["direct"]:
+            if count := min(budget // gpus_in(fleet, "direct", direct), MAX_LOCAL_WORKERS):
+                yield (0, 0, count), (Spread(), Spread(), direct)
+    for share, prefill, decode in product(_PREFILL_SHARES.get(mechanism, ()), spreads["prefill"], spreads["decode"]):
+        prefill_gpus = gpus_in(fleet, "prefill", prefill)
         prefillers = max(1, round(share * budget / prefill_gpus))
-        decoders = (budget - prefillers * prefill_gpus) // host.gpu_count("decode", decode_tp)
+        decoders = (budget - prefillers * prefill_gpus) // gpus_in(fleet, "decode", decode)
         if decoders > 0 and prefillers + decoders <= MAX_LOCAL_WORKERS:
-            yield (prefillers, decoders, 0), (prefill_tp, decode_tp, 1)
+            yield (prefillers, decoders, 0), (prefill, decode, Spread())

@@ -8,7 +8,8 @@ from warmturn.common.network import ALL_ADDRESSES, is_loopback
 from warmturn.cost.lookup import find_card, is_calibration
 from warmturn.fleet.file import MAX_HOSTS
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import ROLES, FleetSettings
+from warmturn.fleet.settings import ROLES
+from warmturn.runs.spreads import worker_gpus
 from warmturn.sim.ranking import Layout
 
 # A calibration does not know its machine.
@@ -31,17 +32,16 @@ def require_within_node(fleet: Fleet) -> None:
         )
 
 
-def gpus_of(host: FleetSettings, layout: Layout) -> int:
-    """`host` has the workers' arguments, which may add data-parallel ranks."""
-    return sum(layout.workers(role) * host.gpu_count(role, layout.tp_size(role)) for role in ROLES)
+def gpus_of(fleet: Fleet, layout: Layout) -> int:
+    return sum(layout.workers(role) * worker_gpus(fleet, layout, role) for role in ROLES)
 
 
 def packed(fleet: Fleet, layout: Layout) -> list[Counter[str]]:
     """Each node's workers by role. The largest are placed first, each in the first node with room."""
-    sizes = {role: fleet.hosts[0].gpu_count(role, layout.tp_size(role)) for role in ROLES}
+    sizes = {role: worker_gpus(fleet, layout, role) for role in ROLES}
     node_gpus = gpus_per_node(fleet)
     require(
-        gpus_of(fleet.hosts[0], layout) <= MAX_HOSTS * node_gpus,
+        gpus_of(fleet, layout) <= MAX_HOSTS * node_gpus,
         f"this load takes more than the {MAX_HOSTS} hosts that a fleet may have: plan for a part of it",
     )
     nodes: list[Counter[str]] = []
@@ -63,7 +63,7 @@ def spread(fleet: Fleet, layout: Layout) -> Fleet:
     nodes = packed(fleet, layout)
     is_placed = any(host.gpu_ids(role) for role in ROLES)
     if len(nodes) == 1 or is_placed or fleet.model.engine == "timed" or fleet.model.device == "cpu":
-        budget = max(host.gpu_budget, gpus_of(host, layout))
+        budget = max(host.gpu_budget, gpus_of(fleet, layout))
         return replace(fleet, hosts=(host.with_workers(*map(layout.workers, ROLES), gpu_budget=budget),))
     # Names under .invalid never resolve, so a file that was not filled in reaches nobody.
     addresses = [f"node-{number}.invalid" for number in range(1, len(nodes) + 1)]

@@ -1,6 +1,5 @@
 """Finding the fewest GPUs for a load, on each kind of card, and what they cost."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,6 +10,7 @@ from warmturn import __version__
 from warmturn.common.errors import RunError, UsageError, require
 from warmturn.common.files import write_json
 from warmturn.common.processes import process_pool
+from warmturn.cost.estimate import WeightsTooLargeError
 from warmturn.cost.lookup import USUAL_HARDWARE, is_calibration, is_file
 from warmturn.cost.trust import expected_error
 from warmturn.fleet.file import write_fleet
@@ -21,7 +21,6 @@ from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.report.page import write_purchase_page
 from warmturn.report.progress import note, waiting
 from warmturn.routing.config import Mechanism
-from warmturn.runs.disk_gain import USUAL_DISK_BYTES
 from warmturn.runs.layouts import fleet_of, shapes_of
 from warmturn.runs.modelling import block_tokens_for, model_fleet
 from warmturn.runs.nodes import gpus_of, gpus_per_node, packed, spread
@@ -37,14 +36,15 @@ from warmturn.runs.searching import (
 )
 from warmturn.runs.settings import PlanSettings
 from warmturn.runs.simulate import trace_to_simulate
+from warmturn.runs.upgrades import upgraded_fleets
 from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import LoadTest, TrialLength
 from warmturn.sim.demand import Demand, demand_of
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, Cost, Offer, Purchase, Upgrade
+from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, Cost, HeldDay, Offer, Purchase, Upgrade
 from warmturn.sim.ranking import Layout
-from warmturn.sim.search import Finding, SearchJob, carry_out
-from warmturn.sim.sizing import PRECISION, Sized, Sizer
+from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
+from warmturn.sim.sizing import PRECISION, Day, Sized, Sizer
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
 
@@ -68,14 +68,18 @@ class _Card:
         roomy = self._with_budget(MAX_LOCAL_WORKERS * gpus_per_node(self.base))
         try:
             return modelled_layouts(roomy, layouts, self.block_tokens, self.length_scale)[0]
-        except UsageError as error:
-            if self.base.model.is_ours or "raise the TP size" not in str(error):
+        except WeightsTooLargeError as error:
+            is_fixed = any(getattr(self.base.hosts[0], f"{role}_tp_size") for role in ROLES)
+            if self.base.model.is_ours or is_fixed:
                 raise
-            remedy = 'a worker has one node at most, so try --extra-server-args "--quantization fp8" or a larger card'
-            raise UsageError(str(error).replace("raise the TP size", remedy)) from error
+            remedy = (
+                "a worker has one node at most, so try a larger card, or a checkpoint in fewer bits, "
+                'for which --extra-server-args "--quantization fp8" can stand'
+            )
+            raise WeightsTooLargeError(error.cause, remedy) from error
 
     def fleet_of(self, layout: Layout) -> Fleet:
-        return fleet_of(self._with_budget(gpus_of(self.base.hosts[0], layout)), layout)
+        return fleet_of(self._with_budget(gpus_of(self.base, layout)), layout)
 
     def model_of(self, layout: Layout) -> FleetModel:
         return model_fleet(self.fleet_of(layout), Mechanism(layout.mechanism), self.block_tokens, self.length_scale)
@@ -85,7 +89,7 @@ class _Card:
         return msgspec.structs.replace(layout, **spared) if self.has_spare else layout
 
     def gpus_to_buy(self, layout: Layout) -> int:
-        return gpus_of(self.base.hosts[0], self.to_buy(layout))
+        return gpus_of(self.base, self.to_buy(layout))
 
     def _with_budget(self, gpus: int) -> Fleet:
         return replace(self.base, hosts=(replace(self.base.hosts[0], gpu_budget=gpus),))
@@ -215,6 +219,7 @@ class Purchasing:
             # A warm-up can be as long as the measured time, and here it counts.
             screen_turns=self.settings.screen_turns // 2,
             confirm_turns=self.settings.confirm_turns // 2,
+            day=working_day(test, self.settings.confirm_turns // 2) if test.trace.follow_ups() else None,
             seeds=range(self.load.seed, self.load.seed + self.settings.seeds),
             model_of=card.model_of,
             gpus_to_buy=card.gpus_to_buy,
@@ -241,13 +246,14 @@ class Purchasing:
             gpus=gpus,
             hosts=len(packed(card.base, layout)),
             layout=layout,
-            spare_gpus=gpus - gpus_of(card.base.hosts[0], sized.needed),
+            spare_gpus=gpus - gpus_of(card.base, sized.needed),
             sessions_per_hour=sized.sessions_per_hour,
             binds=sized.worst.gate_bound or sized.worst.binds,
             simulated_layout=sized.simulated,
             is_scaled=sized.simulated != sized.needed,
             trials=sized.worst.trials,
             measured_s=test.load_at(model, sized.worst.passed_rate, length, self.load.seed).steady_s or 0,
+            day=_held_day(sized.day, test),
             cost=Cost.of(gpus, card.price, demand) if card.price else None,
             skipped_share=skipped_share(test.trace, model.context_tokens),
             is_calibrated=is_calibration(card.name),
@@ -258,39 +264,30 @@ class Purchasing:
         card, sized = found.card, found.sized
         needed, rate = sized.needed, sized.sessions_per_hour
         larger = needed.resized(needed.answerers + 1)
-        added_gpus = card.gpus_to_buy(larger) - card.gpus_to_buy(needed)
-        next_size = Upgrade(kind="workers", added_gpus=added_gpus, sessions_per_hour=rate)
+        next_size = Upgrade(kind="workers", added_gpus=card.gpus_to_buy(larger) - card.gpus_to_buy(needed))
         upgrades = []
-        tried = self._larger_tiers(card, sized)
+        tried = {}
         proportion = larger.answerers / needed.answerers
         # A search would not resolve so small a step.
         if needed != sized.simulated or proportion < PRECISION**2:
             upgrades.append(msgspec.structs.replace(next_size, sessions_per_hour=proportion * rate, is_scaled=True))
         else:
-            tried = {next_size: card.model_of(larger)} | tried
+            tried[next_size] = card.model_of(larger)
+        for upgrade, other in upgraded_fleets(card.base, card.model_of(sized.simulated).workers[-1]).items():
+            try:
+                tried[upgrade] = replace(card, base=other).model_of(sized.simulated)
+            except UsageError as error:
+                self.tell(f"Not tried ({upgrade.kind}): {error}.")
         for upgrade, gain in zip(tried, found.sizer.gains(sized, list(tried.values())), strict=True):
             upgrades.append(msgspec.structs.replace(upgrade, sessions_per_hour=gain * rate))
         return upgrades
 
-    def _larger_tiers(self, card: _Card, sized: Sized) -> dict[Upgrade, FleetModel]:
-        """Twice the largest tier in memory, and with our plug-in a disk tier, or twice the one that there is."""
-        base, rate = card.base, sized.sessions_per_hour
-        worker = card.model_of(sized.simulated).workers[-1]
-        device_bytes = worker.limits.page_count * worker.page_bytes * worker.profile.kv_copies
-        host_bytes = 10**9 * math.ceil(2 * max(device_bytes, base.model.host_bytes) / 10**9)
-        with_host = replace(base, model=replace(base.model, host_cache_bytes=str(host_bytes)))
-        bases = {Upgrade(kind="host-tier", tier_bytes=host_bytes, sessions_per_hour=rate): with_host}
-        if base.has_plugin:
-            disk_bytes = 2 * base.engine.disk_bytes or USUAL_DISK_BYTES
-            with_disk = replace(base, engine=replace(base.engine, disk_cache_bytes=str(disk_bytes)))
-            bases[Upgrade(kind="disk-tier", tier_bytes=disk_bytes, sessions_per_hour=rate)] = with_disk
-        models = {}
-        for upgrade, other in bases.items():
-            try:
-                models[upgrade] = replace(card, base=other).model_of(sized.simulated)
-            except UsageError as error:
-                self.tell(f"A larger {upgrade.kind.replace('-', ' ')} was not tried: {error}.")
-        return models
+
+def _held_day(day: Day | None, test: LoadTest) -> HeldDay | None:
+    if day is None or day.finding.passed is None:
+        return None
+    load = test.load_at(day.job.fleet, day.finding.passed_rate, day.job.length, day.job.seed)
+    return HeldDay(layout=day.layout, measured_s=load.steady_s or 0, trial=day.finding.passed)
 
 
 def _causes(ruled_out: dict[str, str]) -> str:

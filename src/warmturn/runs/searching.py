@@ -7,6 +7,7 @@ from typing import Any
 
 from warmturn.common.errors import RunError, UsageError, changed_flags, require
 from warmturn.common.files import Companion, prepare_companion, require_other_files
+from warmturn.cost.estimate import WeightsTooLargeError
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
 from warmturn.measure.context import too_long
@@ -67,13 +68,17 @@ def modelled_layouts(
             require_context_of_model(fleet, simulated)
             fleets[layout] = simulated
         except UsageError as error:
-            refusals.append(str(error))
-    if not fleets:
-        cause = refusals[-1] if refusals else "--gpu-budget is too small for this mechanism or TP size"
-        if base.model.is_ours and "TP size" in cause:
-            cause += "; built-in workers have one rank, and those of --engine vllm can have more"
-        raise UsageError(cause)
-    return fleets, list(dict.fromkeys(refusals))
+            refusals.append(error)
+    if fleets:
+        return fleets, list(dict.fromkeys(map(str, refusals)))
+    require(bool(refusals), "--gpu-budget is too small for this mechanism or TP size")
+    # The last layout has the largest workers.
+    last = refusals[-1]
+    if base.model.is_ours and isinstance(last, WeightsTooLargeError):
+        raise WeightsTooLargeError(
+            last.cause, "built-in workers have one rank, and those of --engine vllm can have more"
+        )
+    raise last
 
 
 def able_to_meet_target(fleets: dict[Layout, FleetModel], trace: Trace, attainment: float) -> dict[Layout, FleetModel]:

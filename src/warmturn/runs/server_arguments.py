@@ -64,6 +64,11 @@ class ServerArguments:
 
 
 def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
+    return ServerArguments(**stated_arguments(words, engine))
+
+
+def stated_arguments(words: list[str], engine: str) -> dict[str, Any]:
+    """By the fields of `ServerArguments`, and only those that a flag sets."""
     flags = FLAGS_OF[engine]
     fields = {flag: name for name, spellings in flags.followed.items() for flag in spellings}
     told: dict[str, Any] = {}
@@ -78,7 +83,7 @@ def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
             told["has_expert_parallel"] = False
         elif not _changes_nothing(flag, value, flags):
             raise UsageError(f"--extra-server-args: {_why_refused(flag, engine)}")
-    return ServerArguments(**told)
+    return told
 
 
 def require_plain_command(command: list[str], engine: str) -> None:

@@ -35,7 +35,7 @@ def server_of(engine: str, told: ServerArguments, types: DataTypes, tp_size: int
 
 
 def ranks_counted_apart(engine: str, dp_size: int) -> int:
-    """vLLM's limits on a step are for each data-parallel rank, and SGLang's for all together."""
+    """vLLM's limits on a step and its tiers' sizes are for each data-parallel rank, and SGLang's for all together."""
     return dp_size if engine == "vllm" else 1
 
 

@@ -118,8 +118,8 @@ def _limits(fleet: Fleet, told: ServerArguments, profile: CostProfile, block_tok
         max_running_requests=ranks * (told.max_running_requests or usual_requests),
         mixes_prefills_with_decodes=model.engine != "sglang" or told.has_mixed_chunks,
         state_pages=-(-profile.state_bytes // page_bytes),
-        host_page_count=_host_bytes(fleet, told, profile.gpu_count) // page_bytes,
-        disk_page_count=fleet.engine.disk_bytes // page_bytes,
+        host_page_count=ranks * _host_bytes(fleet, told, profile.gpu_count) // page_bytes,
+        disk_page_count=ranks * fleet.engine.disk_bytes // page_bytes,
         prefill_order=told.prefill_order,
         evicts_left_branches_first=fleet.model.is_ours,
     ).capped_at(told.max_cache_tokens and told.max_cache_tokens * dp_size)
@@ -152,7 +152,10 @@ def _profiled_share(fleet: Fleet, told: ServerArguments) -> float:
 
 def _cache_bytes(fleet: Fleet, told: ServerArguments, profile: CostProfile) -> int:
     model, share = fleet.model, _told_share(fleet, told)
-    asked_bytes = told.cache_bytes_per_rank * profile.gpu_count if told.cache_bytes_per_rank else model.cache_bytes(0)
+    # Each data-parallel rank is launched with the whole of --kv-cache-bytes.
+    asked_bytes = (told.cache_bytes_per_rank or 0) * profile.gpu_count or model.cache_bytes(
+        0
+    ) * profile.step_times.dp_size
     if asked_bytes and not is_calibration(model.hardware):
         most_bytes = _cache_bytes_at(1.0, fleet, told, profile)
         require(

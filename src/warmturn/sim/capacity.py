@@ -16,6 +16,7 @@ from warmturn.sim.tally import MOST_WAITED_SHARE, Tally
 from warmturn.sim.warm_up import settled_after_s
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
+from warmturn.trace.steady import SessionMix
 
 WORKING_DAY_S = 8 * 3600
 
@@ -77,6 +78,12 @@ class LoadTest:
         self.mix = session_mix(self.trace, load)
         self.targets = targets
         self.load = load
+
+    def mix_with_pauses_cut(self, longest_s: float) -> SessionMix:
+        """Also of a log that is replayed at its recorded times."""
+        pacing = pacing_of(self.trace, self.load)
+        pacing = replace(pacing, uses_think_time=True, max_think_s=min(pacing.max_think_s, longest_s))
+        return SessionMix(self.trace, pacing.due_s)
 
     def load_at(self, fleet: FleetModel, sessions_per_hour: float, length: TrialLength, seed: int) -> LoadSettings:
         steady_s = length.steady_s(self._turns_per_s(sessions_per_hour))

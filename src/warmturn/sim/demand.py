@@ -1,16 +1,13 @@
 """The load that a fleet is bought for: that of so many users, or of a trace's busiest hour."""
 
 from bisect import bisect_left
-from dataclasses import replace
 from statistics import fmean
 
 from msgspec import Struct
 
 from warmturn.common.errors import require
-from warmturn.measure.workload import pacing_of
 from warmturn.sim.capacity import LoadTest, rounded_rate
 from warmturn.trace.model import Trace
-from warmturn.trace.steady import SessionMix
 
 # Someone who leaves a session for longer has turned to another, or a night would count as a day's work.
 LONGEST_PAUSE_AT_WORK_S = 900.0
@@ -47,9 +44,7 @@ def _of_users(test: LoadTest, users: int) -> float:
         bool(test.trace.follow_ups()),
         "--users needs a trace of sessions, and this one has single requests: plan for its --busiest-hour",
     )
-    pacing = pacing_of(test.trace, test.load)
-    pacing = replace(pacing, max_think_s=min(pacing.max_think_s, LONGEST_PAUSE_AT_WORK_S))
-    return SessionMix(test.trace, pacing.due_s).sessions_per_hour(users)
+    return test.mix_with_pauses_cut(LONGEST_PAUSE_AT_WORK_S).sessions_per_hour(users)
 
 
 def _busiest_hour_turns(trace: Trace) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.sim.bounds import Estimator
@@ -155,7 +155,11 @@ def _corrected(rough: dict[Layout, float], better: dict[Layout, float]) -> dict[
 def _pruned(estimates: dict[Layout, float]) -> dict[Layout, float]:
     """Each mechanism keeps its best split with each policy. So do those that come close."""
     groups: dict[tuple[str, str, bool, bool], list[Layout]] = {}
-    for layout in sorted(estimates, key=lambda each: -estimates[each]):
+    # Of two that differ only in expert parallelism, the better stands for both.
+    distinct: dict[Layout, Layout] = {}
+    for layout in sorted(estimates, key=lambda each: (-estimates[each], each.has_expert_parallel)):
+        distinct.setdefault(replace(layout, has_expert_parallel=False), layout)
+    for layout in distinct.values():
         groups.setdefault(
             (
                 layout.mechanism,

@@ -41,14 +41,26 @@ class Cost(Struct, frozen=True, kw_only=True):
 
 
 class Upgrade(Struct, frozen=True, kw_only=True):
-    kind: Literal["workers", "host-tier", "disk-tier"]
+    kind: Literal["workers", "host-tier", "disk-tier", "8-bit"]
     added_gpus: int = 0
-    # For each worker.
+    # The flag's value. Under vLLM each data-parallel rank has a tier of that size.
     tier_bytes: int = 0
+    tiers_per_worker: int = 1
+    # Those that ask for 8 bits.
+    flags: str = ""
     # What the fleet would serve with it.
-    sessions_per_hour: float
+    sessions_per_hour: float = 0.0
     # In proportion to the workers, and not simulated.
     is_scaled: bool = False
+
+
+class HeldDay(Struct, frozen=True, kw_only=True):
+    """The long run that the answer passed."""
+
+    # Without spare workers. For a very large load it is a part of the fleet, under that part of the load.
+    layout: Layout
+    measured_s: float
+    trial: Trial
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -64,12 +76,14 @@ class Offer(Struct, frozen=True, kw_only=True):
     # The most that it serves without them, and what gives way first.
     sessions_per_hour: float
     binds: str | None
-    # It has no spare workers, and where the answer was scaled it is smaller still.
+    # Of the short runs. It has no spare workers, and where the answer was scaled it has another size.
     simulated_layout: Layout
     is_scaled: bool
     # Of the worst seed, and how long the highest that passed was measured for.
     trials: list[Trial]
     measured_s: float
+    # None for a trace of single requests.
+    day: HeldDay | None
     cost: Cost | None
     # Of the trace's turns, those that are longer than its context. They count as missed.
     skipped_share: float

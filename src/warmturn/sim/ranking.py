@@ -21,6 +21,11 @@ class Layout(Struct, frozen=True, kw_only=True):
     prefill_tp_size: int = 1
     decode_tp_size: int = 1
     direct_tp_size: int = 1
+    # What the search added to the servers' arguments. The TP size is then that of each data-parallel rank.
+    prefill_dp_size: int = 1
+    decode_dp_size: int = 1
+    direct_dp_size: int = 1
+    has_expert_parallel: bool = False
     # Where the search chose one.
     kvcache_direct_max_uncached_tokens: int | None = None
 
@@ -30,6 +35,10 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     def tp_size(self, role: str) -> int:
         size: int = getattr(self, f"{role}_tp_size")
+        return size
+
+    def dp_size(self, role: str) -> int:
+        size: int = getattr(self, f"{role}_dp_size")
         return size
 
     @property
@@ -53,15 +62,15 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def workers_in_words(self) -> str:
-        roles = (
-            (self.prefill_workers, "P", self.prefill_tp_size),
-            (self.decode_workers, "D", self.decode_tp_size),
-            (self.direct_workers, " direct", self.direct_tp_size),
-        )
         counts = Counter[str]()
-        for count, role, tp_size in roles:
-            kind = " direct" if self.mechanism == "pd-colo" else role
-            counts[f"{kind} TP{tp_size}" if tp_size > 1 else kind] += count
+        for role, short_name in (("prefill", "P"), ("decode", "D"), ("direct", " direct")):
+            words = [" direct" if self.mechanism == "pd-colo" else short_name]
+            words += [
+                f"{name}{size}" for name, size in (("DP", self.dp_size(role)), ("TP", self.tp_size(role))) if size > 1
+            ]
+            if self.has_expert_parallel and len(words) > 1:
+                words.append("EP")
+            counts[" ".join(words)] += self.workers(role)
         return " + ".join(f"{count}{kind}" for kind, count in counts.items() if count)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from warmturn.sim.capacity import LoadTest, Search, Trial, TrialLength, rounded_rate
 from warmturn.sim.fleet import FleetModel
 
-_DAY_PRECISION = 1.04
+DAY_PRECISION = 1.04
 _LEAST_SHARE_OF_GUESS = 1 / 20
 # A working day has at most so many times the turns of a short run.
 _DAY_RUNS = 30
@@ -82,7 +82,7 @@ def hold_for_a_day(
         seed=seeds[0],
         attainment=attainment,
         guess=guess,
-        precision=_DAY_PRECISION,
+        precision=DAY_PRECISION,
         least=_LEAST_SHARE_OF_GUESS * guess,
     )
     findings = list(carry_out_all([job]))
@@ -94,4 +94,4 @@ def hold_for_a_day(
 def sustained(findings: Iterable[Finding]) -> Finding:
     """The worst seed's, with a step to spare: at the highest rate that passed, another day might collapse."""
     worst = min(findings, key=lambda finding: finding.passed_rate)
-    return replace(worst, sessions_per_hour=rounded_rate(worst.passed_rate / _DAY_PRECISION))
+    return replace(worst, sessions_per_hour=rounded_rate(worst.passed_rate / DAY_PRECISION))

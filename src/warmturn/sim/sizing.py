@@ -1,17 +1,19 @@
-"""The fewest GPUs for a load: estimate every layout, screen a few on short runs, and confirm one on several seeds."""
+"""The fewest GPUs for a load: estimate all layouts, screen a few, confirm one on several seeds, hold it for a day."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from warmturn.sim.bounds import Estimator
-from warmturn.sim.capacity import TrialLength, rounded_rate
+from warmturn.sim.capacity import WORKING_DAY_S, TrialLength, rounded_rate
 from warmturn.sim.demand import Demand
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.ranking import Layout
-from warmturn.sim.search import Finding, SearchJob
+from warmturn.sim.search import DAY_PRECISION, Finding, SearchJob
 
 PRECISION = 1.1
+_SCREEN_PRECISION = 1.2
 # A larger fleet is scaled from one of about so many workers.
 _USUAL_MOST_WORKERS = 24
 _MOST_ANSWERERS = 128
@@ -20,25 +22,32 @@ _USUAL_SHARE = 0.75
 # What misses the targets with so many times its estimated workers is too slow at any load.
 _MOST_GROWTH = 16
 _MOST_CONFIRMATIONS = 5
+_MOST_DAYS = 5
+
+
+@dataclass(frozen=True)
+class Day:
+    """A working day of the load. Where that would take too long, of a part of it on as large a part of the fleet."""
+
+    layout: Layout
+    job: SearchJob
+    finding: Finding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sized:
     # Without spare workers.
     needed: Layout
-    # The same, or a smaller one that it was scaled from.
+    # The most that it is known to serve.
+    sessions_per_hour: float
+    # Of the short runs: the same, or one that it was scaled from. With what each seed found.
     simulated: Layout
-    # Of `simulated`, for each seed.
     findings: list[Finding]
+    day: Day | None = None
 
     @property
     def worst(self) -> Finding:
         return min(self.findings, key=lambda finding: finding.passed_rate)
-
-    @property
-    def sessions_per_hour(self) -> float:
-        """The most that `needed` serves on every seed."""
-        return self.worst.passed_rate * self.needed.answerers / self.simulated.answerers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +58,8 @@ class Sizer:
     # Those that are measured.
     screen_turns: int
     confirm_turns: int
+    # None for single requests, which have no sessions to fill a fleet over a day.
+    day: TrialLength | None
     seeds: Sequence[int]
     model_of: Callable[[Layout], FleetModel]
     # With any spare workers.
@@ -63,99 +74,138 @@ class Sizer:
             return None
         share = min(1.0, self.confirm_turns / self.demand.turns_per_hour)
         share = min(share, _USUAL_MOST_WORKERS / next(iter(answerers.values())))
-        guesses = {shape: math.ceil(share * count) for shape, count in answerers.items()}
-        for layout in self._screened(guesses, share):
-            if sized := self._confirmed(layout, share):
-                return sized
+        for layout, rate in self._screened(answerers, share):
+            confirmed = self._confirmed(layout, rate, share)
+            if confirmed and (held := self._held(confirmed)):
+                return held
         return None
 
     def gains(self, sized: Sized, others: Sequence[FleetModel]) -> list[float]:
         """How many times the load of its simulated fleet each serves, on the first seed."""
         rate = sized.findings[0].sessions_per_hour
-        jobs = [self._job(other, self.confirm_turns, rate * PRECISION) for other in others]
-        findings = self.carry_out_all("what a larger fleet or tier would serve", jobs)
+        estimate = self.estimator.sessions_per_hour(self.model_of(sized.simulated))
+        ratios = [max(PRECISION, self.estimator.sessions_per_hour(other) / estimate) for other in others]
+        jobs = [
+            replace(self._job(other, self.confirm_turns, rate * ratio), least=rate / 4, precision=_SCREEN_PRECISION)
+            for other, ratio in zip(others, ratios, strict=True)
+        ]
+        findings = self.carry_out_all("what a larger fleet, a tier or narrower types would serve", jobs)
         return [finding.sessions_per_hour / rate for finding in findings]
 
     def _estimated_answerers(self, shapes: Mapping[Layout, FleetModel]) -> dict[Layout, float]:
-        """Likeliest first: replicas at each TP size, and each mechanism's best split between prefill and decode."""
+        """Likeliest first: replicas at each TP and DP size, and each mechanism's best split of prefill and decode."""
         rates = {shape: _USUAL_SHARE * self.estimator.sessions_per_hour(fleet) for shape, fleet in shapes.items()}
         counts = {
             shape: shape.answerers * self.demand.sessions_per_hour / rate for shape, rate in rates.items() if rate
         }
 
-        def promise(shape: Layout) -> tuple[int, bool]:
-            return self.gpus_to_buy(shape.resized(math.ceil(counts[shape]))), shape.mechanism == "pd-colo"
+        def promise(shape: Layout) -> tuple[int, bool, float, bool]:
+            gpus = self.gpus_to_buy(shape.resized(math.ceil(counts[shape])))
+            return gpus, shape.mechanism == "pd-colo", counts[shape], shape.has_expert_parallel
 
-        kinds: dict[str | int, Layout] = {}
+        kinds: dict[object, Layout] = {}
         for shape in sorted(counts, key=promise):
-            kinds.setdefault(shape.mechanism if shape.prefill_workers else shape.direct_tp_size, shape)
+            kind = shape.mechanism if shape.prefill_workers else (shape.direct_tp_size, shape.direct_dp_size)
+            kinds.setdefault(kind, shape)
         return {shape: counts[shape] for shape in kinds.values()}
 
-    def _screened(self, guesses: dict[Layout, int], share: float) -> list[Layout]:
-        """Best first. A rival is tried only at sizes that would beat the best, so one run usually rules it out."""
-        rate = rounded_rate(share * self.demand.sessions_per_hour)
-
-        def gpus(layout: Layout) -> int:
-            return self.gpus_to_buy(layout.resized(math.ceil(layout.answerers / share)))
-
-        found: list[Layout] = []
-        for shape, guess in guesses.items():
-            most = min(_MOST_ANSWERERS, _MOST_GROWTH * guess)
-            while found and most and gpus(shape.resized(most)) >= gpus(found[0]):
-                most -= 1
-            if most and (layout := self._smallest(shape, most if found else min(guess, most), most, rate)):
-                found.insert(0, layout)
-        return found
-
-    def _smallest(self, shape: Layout, guess: int, most: int, rate: float) -> Layout | None:
-        failed, passed = 0, 0
-        count = guess
-        while True:
-            layout = shape.resized(count)
-            job = replace(self._job(self.model_of(layout), self.screen_turns, rate), least=rate, most=rate)
+    def _screened(self, answerers: dict[Layout, float], share: float) -> list[tuple[Layout, float]]:
+        """Best first, each with its rate. A rival starts at the load that would win, so one run may rule it out."""
+        wanted = self.demand.sessions_per_hour
+        found: list[tuple[Layout, float]] = []
+        fewest_gpus = math.inf
+        for shape, estimate in answerers.items():
+            count = self._most_answerers(shape, fewest_gpus) if found else max(1.0, estimate)
+            if not count:
+                continue
+            layout = shape.resized(min(_MOST_ANSWERERS, math.ceil(share * count)))
+            rate = rounded_rate(wanted * layout.answerers / count)
+            job = replace(
+                self._job(self.model_of(layout), self.screen_turns, rate),
+                precision=_SCREEN_PRECISION,
+                least=rate if found else rate / _MOST_GROWTH,
+                # One worker would do from there on.
+                most=rounded_rate(wanted * layout.answerers),
+            )
             (finding,) = self.carry_out_all(f"screening {layout.in_words}", [job])
             if finding.passed:
-                passed = count
-            else:
-                failed = count
-            if passed and passed <= max(failed + 1, PRECISION * failed):
-                return shape.resized(passed)
-            if failed >= most:
-                return None
-            if not passed:
-                count = min(most, 2 * failed)
-            elif not failed:
-                count = 3 * passed // 4
-            else:
-                count = (failed + passed) // 2
+                needed = max(1, math.ceil(layout.answerers * wanted / finding.sessions_per_hour))
+                if (gpus := self.gpus_to_buy(layout.resized(needed))) < fewest_gpus:
+                    fewest_gpus = gpus
+                    found.insert(0, (layout, finding.sessions_per_hour))
+        return found
 
-    def _confirmed(self, screened: Layout, share: float) -> Sized | None:
+    def _most_answerers(self, shape: Layout, fewest_gpus: float) -> int:
+        """With which it would take fewer GPUs."""
+        return bisect_left(
+            range(1, int(fewest_gpus)), fewest_gpus, key=lambda count: self.gpus_to_buy(shape.resized(count))
+        )
+
+    def _confirmed(self, screened: Layout, screened_rate: float, share: float) -> Sized | None:
         """A fleet serves at least as much for each worker as a smaller one, so a figure is only ever scaled up."""
         wanted = self.demand.sessions_per_hour
+        worker_rate = screened_rate / screened.answerers
         best: Sized | None = None
         too_few = 0
-        count = screened.answerers
+        count = min(_MOST_ANSWERERS, math.ceil(share * wanted / worker_rate))
         for _ in range(_MOST_CONFIRMATIONS):
             layout = screened.resized(count)
-            sized = Sized(needed=layout, simulated=layout, findings=self._on_every_seed(layout, share * wanted))
-            served = sized.sessions_per_hour
-            needed = math.ceil(count * wanted / served) if served else 2 * count
+            findings = self._on_every_seed(layout, count * worker_rate)
+            served = min(finding.passed_rate for finding in findings)
+            sized = Sized(needed=layout, sessions_per_hour=served, simulated=layout, findings=findings)
+            worker_rate = served / count or worker_rate / 2
+            needed = math.ceil(wanted / worker_rate)
             if served >= wanted:
                 best = sized
             elif served and share < 1 and not best:
-                return replace(sized, needed=layout.resized(needed))
+                return replace(sized, needed=layout.resized(needed), sessions_per_hour=needed * worker_rate)
             else:
                 too_few = count
-            count = max(needed, too_few + 1)
+            count = max(needed, too_few + 1) if served else 2 * count
             if count > _MOST_ANSWERERS or (best and count >= best.needed.answerers):
                 break
         return best
+
+    def _held(self, sized: Sized) -> Sized | None:
+        """Short runs can miss a fleet's filling up. And scaling errs towards too many, so a size less is tried too."""
+        if self.day is None:
+            return sized
+        wanted = self.demand.sessions_per_hour
+        count = sized.needed.answerers
+        fewer = min(count - 1, math.ceil(count / PRECISION))
+        is_near = sized.sessions_per_hour * fewer / count * PRECISION**2 >= DAY_PRECISION * wanted
+        counts = [fewer, count] if is_near and sized.needed != sized.simulated else [count]
+        for _ in range(_MOST_DAYS):
+            for tried, day in zip(counts, self._days(self.day, sized.simulated, counts), strict=True):
+                if day.finding.passed:
+                    served = sized.sessions_per_hour if tried == count else wanted
+                    return replace(sized, needed=sized.simulated.resized(tried), sessions_per_hour=served, day=day)
+            counts = [math.ceil(PRECISION * counts[-1])]
+        return None
+
+    def _days(self, length: TrialLength, shape: Layout, counts: list[int]) -> Iterator[Day]:
+        """With a step to spare: at a load that only just passed, another day might fail."""
+        share = min(1.0, (length.most_turns or 0) / (self.demand.turns_per_hour * WORKING_DAY_S / 3600))
+        layouts = [shape.resized(min(_MOST_ANSWERERS, math.ceil(share * count))) for count in counts]
+        jobs = []
+        for layout, count in zip(layouts, counts, strict=True):
+            rate = rounded_rate(DAY_PRECISION * self.demand.sessions_per_hour * layout.answerers / count)
+            # Workers are whole, so its part of the load may be more than the share.
+            day = TrialLength(
+                length.turns, math.ceil((length.most_turns or 0) * min(2, layout.answerers / count / share))
+            )
+            jobs.append(
+                replace(self._job(self.model_of(layout), length.turns, rate), length=day, least=rate, most=rate)
+            )
+        names = ", and ".join(shape.resized(count).workers_in_words for count in counts)
+        findings = self.carry_out_all(f"a working day on {names}, which takes the longest", jobs)
+        return map(Day, layouts, jobs, findings)
 
     def _on_every_seed(self, layout: Layout, guess: float) -> list[Finding]:
         """The first finds a rate, and the others can only lower it."""
         fleet = self.model_of(layout)
         job = self._job(fleet, self.confirm_turns, guess)
-        if layout.answerers == 1:
+        if layout.answerers == 1 and guess >= self.demand.sessions_per_hour:
             # The smallest fleet may have room for far more than is asked.
             job = replace(job, guess=max(guess, _USUAL_SHARE * self.estimator.sessions_per_hour(fleet)))
         findings = list(self.carry_out_all(f"confirming {layout.in_words}", [job]))
