@@ -30,6 +30,7 @@ class HostedRouter:
         self.stop = stop
         self.limits = gateway.limits
         self.gating = gateway.gating
+        self.routers = gateway.routers
         self.registry = gateway.registry
         self.workers = gateway.registry.workers
 
@@ -90,7 +91,7 @@ class Host:
         routing = RoutingSettings(
             mechanism=(mechanism,), policy=policy, kvcache_direct_max_uncached_tokens=threshold, **routing
         )
-        listener = listen(settings.listen_at[0], 0)
+        listener = listen(settings.listen_at[0], settings.port or 0)
         hosted = self._serve(serving_gateway(settings, ServingSettings(**serving), routing, keys, listener), listener)
         return HostedRouter(hosted.url, hosted.core, hosted.stop)
 

@@ -5,6 +5,7 @@ from aiohttp import web
 from warmturn import httpd
 from warmturn.common.network import is_loopback
 from warmturn.gateway.callers import current_caller
+from warmturn.gateway.peers.messages import REPORT_PATH
 from warmturn.gateway.settings import Keys
 from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.wire.errors import ApiError
@@ -16,6 +17,9 @@ _NO_ADMIN_KEY = "This needs the admin key, and the router has none: start it wit
 
 
 def check_access(request: web.Request, keys: Keys, teams: TeamDirectory | None) -> None:
+    if request.path == REPORT_PATH:
+        # Its handler checks the signature, which covers the body.
+        return
     if request.path.startswith("/workers") or request.path in FLUSH_PATHS:
         _require_admin_key(request, keys, has_client_keys=bool(keys.api_key or teams))
     elif teams:

@@ -1,4 +1,4 @@
-"""The connections that carry turns to workers.
+"""The connections that carry turns to workers, and to other routers.
 
 A stream's every token crosses the router, and a general client wakes a task for each. Here the socket's own callback
 hands the bytes on. `benchmarks/router_cost.py --aiohttp-client` shows what that gains.
@@ -22,7 +22,6 @@ from warmturn.wire.sse import JSON_EVENT
 
 _CONNECT_TIMEOUT_S = 10.0
 _MAX_HEAD_BYTES = 2**20
-_PASSED_HEADERS = (b"retry-after",)
 _EVENT_CHUNK_END = b"\n\n\r\n"
 
 
@@ -57,8 +56,9 @@ class Reply(asyncio.Protocol):
     status = 0
     content_type = ""
 
-    def __init__(self, idle: list["Reply"]) -> None:
+    def __init__(self, idle: list["Reply"], passed: tuple[bytes, ...]) -> None:
         self._idle = idle
+        self._passed = passed
         # Those of its headers that the client should see too.
         self.passed_headers: dict[str, str] = {}
         self._parts: list[bytes] = []
@@ -204,7 +204,7 @@ class Reply(asyncio.Protocol):
             self.content_type = value.partition(b";")[0].strip().lower().decode("latin-1")
         elif name in (b"content-length", b"transfer-encoding"):
             self._has_length = True
-        elif name in _PASSED_HEADERS and value.isascii() and value.decode().isprintable():
+        elif name.startswith(self._passed) and value.isascii() and value.decode().isprintable():
             self.passed_headers[name.decode()] = value.decode()
 
     def on_headers_complete(self) -> None:
@@ -245,7 +245,15 @@ class Reply(asyncio.Protocol):
 
 
 class HttpClient:
-    def __init__(self, headers: Mapping[str, str], tls: ssl.SSLContext | None, silence_s: int) -> None:
+    def __init__(
+        self,
+        headers: Mapping[str, str],
+        tls: ssl.SSLContext | None,
+        silence_s: int,
+        passed_prefixes: tuple[str, ...] = (),
+    ) -> None:
+        """`passed_prefixes` are of the answers' headers that the client should see, beside `Retry-After`."""
+        self._passed = (b"retry-after", *map(str.encode, passed_prefixes))
         self._headers = _header_lines(headers)
         self._tls = tls
         self._silence_s = silence_s
@@ -289,7 +297,7 @@ class HttpClient:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 transport, reply = await asyncio.get_running_loop().create_connection(
-                    lambda: Reply(idle),
+                    lambda: Reply(idle, self._passed),
                     parts.raw_host or "",
                     parts.port or 0,
                     ssl=self._tls if parts.scheme == "https" else None,

@@ -6,10 +6,12 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Self
 
 from warmturn.gateway.budget import Budget
 from warmturn.gateway.settings import ServingSettings
 from warmturn.routing.waiting_line import MAX_RETRY_AFTER_S
+from warmturn.wire import headers
 from warmturn.wire.errors import SHORTEST_RETRY_AFTER_S, ApiError
 
 # Bodies that are held at once. Large ones have a budget of their own, so that they cannot keep the usual ones waiting.
@@ -26,6 +28,8 @@ class Limits:
         self.usual_bodies = Budget(_USUAL_BUDGET_BYTES)
         self.large_bodies = Budget(_LARGE_BUDGET_BYTES)
         self.is_draining = False
+        # Requests that another router is serving for this one.
+        self.relayed_count = 0
         self.turned_away_by: Counter[str | None] = Counter()
         self._settings = settings
         self._queue = Budget(settings.max_queued_requests)
@@ -71,7 +75,7 @@ class Limits:
         self.is_draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout_s):
-                while self.requests.taken or self.queued_count:  # noqa: ASYNC110
+                while self.requests.taken or self.queued_count or self.relayed_count:  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_S)
 
     def _full(self, came_s: float) -> ApiError:
@@ -95,18 +99,34 @@ class RequestPlace:
     def __init__(self, limits: Limits, team: str | None) -> None:
         self._limits = limits
         self._team = team
+        self._is_aside = False
 
-    async def __aenter__(self) -> None:
+    async def __aenter__(self) -> Self:
         if self._limits.is_draining:
             raise shutting_down()
         await self._limits.take(self._limits.requests, 1, self._team)
+        return self
 
     async def __aexit__(self, *exception: object) -> None:
+        if self._is_aside:
+            self._limits.relayed_count -= 1
+        else:
+            self._limits.requests.give_back(1, self._team)
+
+    def step_aside(self) -> None:
+        """Another router has it. If it kept a place here too, two full routers would wait for each other."""
         self._limits.requests.give_back(1, self._team)
+        self._limits.relayed_count += 1
+        self._is_aside = True
+
+    async def step_back(self) -> None:
+        await self._limits.take(self._limits.requests, 1, self._team)
+        self._limits.relayed_count -= 1
+        self._is_aside = False
 
 
 def shutting_down() -> ApiError:
-    return ApiError("The router is shutting down", status=503)
+    return ApiError("The router is shutting down", status=503).with_headers({headers.DRAINING: "true"})
 
 
 def _trim_heap() -> None:

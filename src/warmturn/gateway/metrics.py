@@ -100,8 +100,8 @@ class Metrics(Collector):
         for pool in self._workers.pools:
             router = pool.router
             passed_over = router.passed_over(now_s)
-            for name, load in router.loads.items():
-                in_flight.add_metric([pool.name, name], load.requests)
+            for name in router.loads:
+                in_flight.add_metric([pool.name, name], router.loads.own(name).requests)
                 is_up.add_metric([pool.name, name], router.workers.states[name] is State.UP and name not in passed_over)
         for server in self._workers.servers.values():
             if server.pool is None:

@@ -19,6 +19,7 @@ from warmturn.routing.workers import Needs
 from warmturn.wire import headers
 from warmturn.wire.apis import GENERATE, RESPONSES, Api
 from warmturn.wire.apis.content import BILLING_LINE
+from warmturn.wire.apis.openings import opening_key
 from warmturn.wire.apis.prompts import PromptParts, PromptReader
 from warmturn.wire.bodies import Fields, fields_within, opens_with
 from warmturn.wire.errors import ApiError
@@ -116,10 +117,20 @@ class RequestParser:
         self._reader.forget(request.parts)
 
     async def split(self, body: RequestBody) -> None:
+        if body.fields:
+            return
         if body.is_large:
             await asyncio.get_running_loop().run_in_executor(self._large_body_thread, body.parse)
         else:
             body.parse()
+
+    async def opening_key(self, api: Api, body: RequestBody) -> bytes:
+        """Of a body that has been split."""
+        if body.is_large:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._large_body_thread, opening_key, api, body.fields
+            )
+        return opening_key(api, body.fields)
 
     async def needs_of(
         self, body: RequestBody, caller: Caller | None, target_index: str | None = None

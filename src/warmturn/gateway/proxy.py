@@ -1,6 +1,6 @@
 """A turn's way through the gateway:
 
-limits → parse → identify → gate → reserve → ask the worker → send → finish
+limits → [forward to another router] → parse → identify → gate → reserve → ask the worker → send → finish
 
 Until its first token, a turn that a worker fails is reserved and sent again.
 """
@@ -23,6 +23,7 @@ from warmturn.gateway.gating import Gating
 from warmturn.gateway.http_client import HttpClient
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.parsing import ParsedRequest, RequestParser
+from warmturn.gateway.peers.forwarding import Forwarder
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Outcome, Route, RouteKind
@@ -49,6 +50,7 @@ class Proxy:
         gating: Gating,
         client: HttpClient,
         accounts: Accounts,
+        forwarder: Forwarder | None,
         max_attempts: int,
     ) -> None:
         self._registry = registry
@@ -57,14 +59,20 @@ class Proxy:
         self._gating = gating
         self._client = client
         self._accounts = accounts
+        self._forwarder = forwarder
         self._max_attempts = max_attempts
 
     async def handle(self, http_request: web.Request) -> web.StreamResponse:
         arrived_s = time.monotonic()
         team = current_team_name()
-        async with self._limits.place(team):
+        async with self._limits.place(team) as place:
             with RequestBody(self._limits, team) as body:
                 await body.read(http_request)
+                if (
+                    self._forwarder
+                    and (relayed := await self._forwarder.forward(http_request, body, place)) is not None
+                ):
+                    return relayed
                 request = await self._parser.parse(http_request, APIS[http_request.path], body, arrived_s)
                 now_s = time.monotonic()
                 turn = request.pool.router.identify(
@@ -84,6 +92,8 @@ class Proxy:
             self._gating.leave(request, turn, now_s)
         finally:
             request.pool.router.finish(turn, now_s)
+        if self._forwarder and turn.has_first_token:
+            self._forwarder.group.sharing.note_served(request.pool, turn, now_s)
 
     async def _serve(self, request: ParsedRequest, turn: Turn, waited_s: float) -> web.StreamResponse:
         """If every attempt fails, the client gets the first one's error."""

@@ -33,6 +33,11 @@ from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.passthrough import Passthrough
+from warmturn.gateway.peers.forwarding import Forwarder
+from warmturn.gateway.peers.group import RouterGroup
+from warmturn.gateway.peers.lists import router_lists
+from warmturn.gateway.peers.messages import REPORT_PATH
+from warmturn.gateway.peers.metrics import PeerMetrics
 from warmturn.gateway.proxy import Proxy
 from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.request_ids import name_answer, name_request
@@ -42,6 +47,7 @@ from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Role, unmet_need
 from warmturn.routing.settings import RoutingSettings
+from warmturn.wire import headers
 from warmturn.wire.apis import APIS
 
 log = logging.getLogger(__name__)
@@ -55,11 +61,14 @@ class Gateway:
     limits: Limits
     registry: WorkerRegistry
     gating: Gating
+    routers: RouterGroup | None
 
     async def drain(self) -> None:
         log.info("telling %d requests at the gate to try again", self.gating.held_count)
         self.gating.close()
         await self.limits.drain()
+        if self.routers:
+            await self.routers.linger()
 
 
 def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys) -> None:
@@ -121,7 +130,19 @@ async def serving_gateway(
         recorder = stack.enter_context(closing(Recorder(serving.record))) if serving.record else None
         accounts = Accounts(metrics, recorder, stored_responses)
         gating = Gating(limits, accounts)
-        proxy = Proxy(registry, limits, parser, gating, client, accounts, serving.max_attempts)
+        routers = forwarder = None
+        if settings.has_peers and keys.admin_key:
+            # Neither of these has the workers' key.
+            peers_http = await stack.enter_async_context(_control_session({}, worker_tls))
+            peers_client = stack.enter_context(closing(HttpClient({}, worker_tls, _SILENCE_S, (headers.OWN_PREFIX,))))
+            routers = RouterGroup(
+                keys.admin_key, registry, limits, stored_responses, peers_http, serving.health_timeout_s
+            )
+            lists = await router_lists(settings, "https" if serving_tls else "http", stack)
+            stack.push_async_callback(routers.close)
+            forwarder = Forwarder(routers, parser, peers_client)
+            metrics.registry.register(PeerMetrics(forwarder))
+        proxy = Proxy(registry, limits, parser, gating, client, accounts, forwarder, serving.max_attempts)
         passthrough = Passthrough(registry, limits, parser, stored_responses, serving.max_attempts)
 
         def receive(request: web.Request) -> None:
@@ -133,10 +154,15 @@ async def serving_gateway(
         app.add_routes(web.post(path, proxy.handle) for path in APIS)
         app.add_routes(passthrough.routes())
         app.add_routes(AdminApi(registry, limits, metrics).routes())
+        if routers:
+            app.on_response_prepare.append(routers.name_router)
+            app.router.add_post(REPORT_PATH, routers.answer_question)
         await stack.enter_async_context(httpd.serving(app, give_up_on_silence(listener, _SILENCE_S), serving_tls))
         # While the server can still answer those that are held.
         stack.callback(gating.close)
-        yield Gateway(limits, registry, gating)
+        if routers:
+            await routers.start(lists)
+        yield Gateway(limits, registry, gating, routers)
 
 
 def _require_workable(
@@ -147,6 +173,9 @@ def _require_workable(
         bool(addresses or settings.selector or keys.admin_key),
         "name at least one worker with --direct-url, --decode-url, --prefill-url or --selector, "
         "or add them later with --admin-key",
+    )
+    require(
+        bool(keys.admin_key) or not settings.has_peers, "routers know each other by --admin-key: give each the same"
     )
     roles = [address.role for address in addresses] or list(Role)
     if need := unmet_need(routing.only_mechanism(), roles):

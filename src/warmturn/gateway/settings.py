@@ -9,6 +9,7 @@ from warmturn.common.network import LOOPBACK, checked_key, require_url
 from warmturn.wire.kv import EngineName
 
 USUAL_PORT = 8000
+MAX_ROUTERS = 64
 KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "worker_api_key")}
 
 
@@ -78,6 +79,10 @@ class GatewaySettings:
     """In Kubernetes: the pods with these labels are the workers, such as `app=vllm`. Needs the `kubernetes` extra."""
     namespace: str | None = None
     """Where those pods are. Defaults to the router's own, or to that of the kubeconfig's context."""
+    peer_url: tuple[str, ...] = ()
+    """A router of the same workers. Repeat it for every one, this one included. They share `--admin-key`."""
+    peer_selector: str | None = None
+    """In Kubernetes, in place of those: the pods with these labels are the routers."""
     engine: EngineName | None = None
     """What the workers are. Defaults to what each says that it is."""
     host: str | None = None
@@ -90,6 +95,7 @@ class GatewaySettings:
         require(len(set(urls)) == len(urls), "a worker's URL is given twice")
         require_ports(self, "port")
         self._check_selector()
+        self._check_peers()
         for name, role in (("bootstrap_port", "prefill"), ("host_tier_port", "direct")):
             ports, count = getattr(self, name), len(getattr(self, f"{role}_url"))
             require(
@@ -104,13 +110,26 @@ class GatewaySettings:
 
     def _check_selector(self) -> None:
         if self.namespace is not None:
-            require(self.selector is not None, "--namespace needs --selector")
+            has_selector = self.selector is not None or self.peer_selector is not None
+            require(has_selector, "--namespace needs --selector or --peer-selector")
             is_name = re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", self.namespace) is not None
             require(is_name, f"--namespace takes a namespace's name, not {self.namespace!r}")
         if self.selector is not None:
             require(bool(self.selector.strip()), "--selector is empty, and would take every pod for a worker")
             for name in ("prefill_url", "decode_url", "direct_url", "follow_dns"):
                 require(not getattr(self, name), f"--selector takes the place of {flag_name(name)}")
+
+    def _check_peers(self) -> None:
+        require(len(self.peer_url) <= MAX_ROUTERS, f"--peer-url may repeat {MAX_ROUTERS} times")
+        for url in self.peer_url:
+            require_url(url)
+        if self.peer_selector is not None:
+            require(bool(self.peer_selector.strip()), "--peer-selector is empty, and would take every pod for a router")
+            require(not self.peer_url, "--peer-selector takes the place of --peer-url")
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self.peer_url or self.peer_selector)
 
     @property
     def listen_at(self) -> tuple[str, int]:

@@ -35,6 +35,9 @@ class StoredResponses:
         if len(self._by_id) > _MAX_REMEMBERED:
             self._by_id.popitem(last=False)
 
+    def knows(self, response_id: str) -> bool:
+        return response_id in self._by_id
+
     async def find(self, response_id: str, caller: Caller | None) -> StoredResponse | None:
         """One that this router has not seen, as after a restart, is asked for on every server."""
         if caller and not caller.owns_response(response_id):

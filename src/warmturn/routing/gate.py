@@ -6,13 +6,14 @@ A driver reports each turn's life in this order, and routes it only once it goes
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
 
+from warmturn.routing.conversation import Conversation
 from warmturn.routing.pausing import Pausing
-from warmturn.routing.pressure import Bound, Pressure
+from warmturn.routing.pressure import Bound, GateShare, Pressure
 from warmturn.routing.router import Router
 from warmturn.routing.teams import EVERYONE, Team
 from warmturn.routing.turn import Turn
@@ -57,7 +58,7 @@ class GateReport(Struct, frozen=True, kw_only=True):
     binds: Bound
     # 1 is full.
     pressures: dict[Bound, float]
-    # How many fleets like this one would serve everyone who is working, paused or waiting.
+    # How many fleets like this one would serve everyone who is working, paused or waiting, at any router.
     demand: float
 
 
@@ -124,6 +125,22 @@ class Gate:
             demand=pressure.with_more(waiting + len(self._pausing)),
         )
 
+    # Other routers.
+
+    def own_share(self, now_s: float) -> GateShare:
+        self._pressure.update(now_s)
+        self._expire_places(now_s)
+        return self._pressure.own_share(sum(map(len, self._lines.values())) + len(self._pausing))
+
+    def set_peers(self, shares: Sequence[GateShare]) -> None:
+        self._pressure.set_peers(shares)
+
+    def note_adopted(self, conversation: Conversation) -> None:
+        """Another router has served it, and counts it from now on."""
+        self._pressure.working_set.discount(conversation.name)
+        if conversation.session.name:
+            self._admit(conversation.session.name)
+
     # Those who are working.
 
     def _is_working(self, turn: Turn, parent_session: str | None) -> bool:
@@ -183,7 +200,10 @@ class Gate:
         return patience is not Patience.WAITS and not self._held and self._has_room(_PASSING_PRESSURE)
 
     def _is_open(self, now_s: float) -> bool:
-        return self._pressure.current < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S
+        if self._pressure.peers_waiting_tokens:
+            # Or those who come here would pass a line at another router.
+            return self._has_room()
+        return self._pressure.presumed < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S
 
     def _has_room(self, under: float = 1.0) -> bool:
         return self._pressure.has_workers and not self._pausing and self._pressure.lasting < under
@@ -233,12 +253,15 @@ class Gate:
         session = turn.conversation.session.name
         # With no worker up, it goes only to be told so.
         if session and self._pressure.has_workers:
-            self._admitted[session] = None
-            self._admitted.move_to_end(session)
-            if len(self._admitted) > MAX_ADMITTED:
-                self._admitted.popitem(last=False)
+            self._admit(session)
         self._pressure.note_start(turn, came_s, now_s, is_newcomer)
         return Verdict(turn, now_s - came_s)
+
+    def _admit(self, session: str) -> None:
+        self._admitted[session] = None
+        self._admitted.move_to_end(session)
+        if len(self._admitted) > MAX_ADMITTED:
+            self._admitted.popitem(last=False)
 
     def _refuse(self, turn: Turn, now_s: float, is_awaited: bool) -> Verdict:
         """It keeps its place."""

@@ -1,9 +1,14 @@
-"""Each worker's load. It is the sum over the turns in flight and the conversations at home, so it cannot drift."""
+"""Each worker's load. It is the sum over the turns in flight and the conversations at home, so it cannot drift.
+
+What other routers last reported is added to that.
+"""
 
 from collections.abc import Hashable, Sequence
 from copy import copy
+from operator import add
 
 from msgspec import Struct
+from msgspec.structs import asdict, astuple
 
 
 class WorkerLoad(Struct, gc=False):
@@ -24,6 +29,24 @@ class WorkerLoad(Struct, gc=False):
     failures: int = 0
 
 
+class SharedLoad(Struct, frozen=True, gc=False):
+    """The part of a worker's load that routers tell each other. It is added to the fields of the same names."""
+
+    requests: int = 0
+    context_tokens: int = 0
+    awaited_requests: int = 0
+    awaited_tokens: int = 0
+    queued_prefill_tokens: int = 0
+    prefill_s: float = 0.0
+    live_tokens: int = 0
+
+    def __add__(self, other: "SharedLoad") -> "SharedLoad":
+        return SharedLoad(*map(add, astuple(self), astuple(other)))
+
+
+_NO_LOAD = SharedLoad()
+
+
 class Charge(Struct, frozen=True, gc=False):
     """What one leg of a turn in flight adds to a worker's load."""
 
@@ -37,6 +60,30 @@ class Charge(Struct, frozen=True, gc=False):
 class Loads(dict[str, WorkerLoad]):
     def __init__(self) -> None:
         self._charges: dict[Hashable, Sequence[Charge]] = {}
+        self._peers_parts: dict[str, SharedLoad] = {}
+
+    def own(self, worker: str) -> SharedLoad:
+        """Without what other routers have put on it."""
+        load = self[worker]
+        peers_part = asdict(self._peers_parts.get(worker, _NO_LOAD))
+        return SharedLoad(*(getattr(load, name) - amount for name, amount in peers_part.items()))
+
+    def set_peers_part(self, worker: str, part: SharedLoad, now_s: float) -> None:
+        old = self._peers_parts.get(worker, _NO_LOAD)
+        if part == old:
+            return
+        self._peers_parts[worker] = part
+        load = self.edit(worker)
+        for name, amount in asdict(part).items():
+            setattr(load, name, getattr(load, name) + amount - getattr(old, name))
+        if not load.queued_prefill_tokens:
+            load.prefill_s = load.prefills_end_s = 0.0
+        elif part.queued_prefill_tokens != old.queued_prefill_tokens:
+            load.prefills_end_s = now_s + load.prefill_s
+
+    def __delitem__(self, worker: str) -> None:
+        super().__delitem__(worker)
+        self._peers_parts.pop(worker, None)
 
     def edit(self, worker: str) -> WorkerLoad:
         """A copy takes its place, since a policy may keep the load that it was shown."""

@@ -6,10 +6,15 @@
 
 The last two limits are found by feedback: the recent working set, scaled by how far the fleet was from a mark.
 Single requests bring no later work, so for them compute binds only while the workers have prefills in hand.
+
+With several routers, each counts the others' tokens too, so all see the pressure of the whole fleet.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
 from math import ceil, exp, inf, sqrt
+
+from msgspec import Struct
 
 from warmturn.routing.cache_stretch import CacheStretch
 from warmturn.routing.horizon import Horizon
@@ -49,6 +54,8 @@ _STRETCHING_PRESSURE = 0.6
 # The horizon is itself one of the pauses, and many others may be just as long.
 _HORIZON_SLACK = 1.1
 _SURVEY_S = 0.25
+# A router's share of the turns is taken over about this long.
+_SHARE_MEMORY_S = 60.0
 
 
 class Bound(StrEnum):
@@ -57,12 +64,23 @@ class Bound(StrEnum):
     COMPUTE = "compute"
 
 
+class GateShare(Struct, frozen=True, kw_only=True):
+    """One router's part in how full the fleet is."""
+
+    tokens_by_team: list[tuple[Team, int]]
+    running_tokens: int
+    # Of the sessions that it holds or that have a place in its lines.
+    waiting_tokens: float
+    recent_turns: float
+    late_share: float
+
+
 class Pressure:
     def __init__(self, router: Router) -> None:
         self.working_set = WorkingSet()
         self.horizon = Horizon()
         self.limits = dict.fromkeys(Bound, inf)
-        self.late_share = 0.0
+        self._own_late_share = 0.0
         self._router = router
         self._limit = inf
         self._stretch = CacheStretch()
@@ -78,6 +96,19 @@ class Pressure:
         self._mean_device_share = 0.0
         # The working set's mean over time.
         self._lasting_tokens = 0.0
+        self._recent_turns = 0.0
+        # Of the other routers: how many they are, and the sums over them, with lateness weighted by their turns.
+        self.peers_waiting_tokens = 0.0
+        self._peer_count = 0
+        self._peers_late_share = 0.0
+        # This router's share of the fleet's turns.
+        self._own_share = 1.0
+        # They see the same room, so until they next report, each is taken to have let in as much as this one.
+        self._presumed_tokens = 0
+
+    @property
+    def late_share(self) -> float:
+        return self._own_share * self._own_late_share + self._peers_late_share
 
     @property
     def current(self) -> float:
@@ -85,9 +116,13 @@ class Pressure:
         return self.working_set.tokens / self._limit
 
     @property
+    def presumed(self) -> float:
+        return (self.working_set.tokens + self._presumed_tokens) / self._limit
+
+    @property
     def lasting(self) -> float:
         """A dip does not count, since those who are silent for now will be back."""
-        return max(self.working_set.tokens, self._lasting_tokens) / self._limit
+        return (max(self.working_set.tokens, self._lasting_tokens) + self._presumed_tokens) / self._limit
 
     @property
     def has_workers(self) -> bool:
@@ -101,7 +136,27 @@ class Pressure:
         return self.working_set.tokens / self.limits[bound]
 
     def with_more(self, sessions: int) -> float:
-        return self.current + sessions * self.working_set.typical_tokens / self._limit
+        return self.current + (sessions * self.working_set.typical_tokens + self.peers_waiting_tokens) / self._limit
+
+    def own_share(self, waiting_sessions: int) -> GateShare:
+        return GateShare(
+            tokens_by_team=self.working_set.own_by_team(),
+            running_tokens=self.working_set.own_running_tokens,
+            waiting_tokens=waiting_sessions * self.working_set.typical_tokens,
+            recent_turns=self._recent_turns,
+            late_share=self._own_late_share,
+        )
+
+    def set_peers(self, shares: Sequence[GateShare]) -> None:
+        by_team = [each for share in shares for each in share.tokens_by_team]
+        self.working_set.set_peers_part(by_team, sum(share.running_tokens for share in shares))
+        self.peers_waiting_tokens = sum(share.waiting_tokens for share in shares)
+        self._peer_count = len(shares)
+        self._presumed_tokens = 0
+        # With one turn more each, routers that have had none have equal shares.
+        all_turns = self._recent_turns + 1 + sum(share.recent_turns + 1 for share in shares)
+        self._own_share = (self._recent_turns + 1) / all_turns
+        self._peers_late_share = sum((share.recent_turns + 1) * share.late_share for share in shares) / all_turns
 
     def share_used(self, team: Team) -> float:
         return self.working_set.by_team.share_used(team, self._limit)
@@ -127,13 +182,16 @@ class Pressure:
         answered_s = (turn.parent or turn.conversation).answered_s
         pause_s = None if answered_s is None else came_s - answered_s
         cold_prefill_s = self._router.latency.prefill_s(turn.conversation.opening_tokens, own_tokens(turn))
-        self.horizon.note_turn(pause_s, cold_prefill_s, now_s, self._worker_count)
+        self._recent_turns += 1
+        # It stands for the other routers' turns too, which take the same workers' time.
+        self.horizon.note_turn(pause_s, cold_prefill_s / self._own_share, now_s, self._worker_count)
         if pause_s is not None:
             self._stretch.note_follow_up(turn, is_within_horizon=pause_s < _HORIZON_SLACK * self.horizon.seconds)
         working_set = self.working_set
         tokens = working_set.start(turn, will_grow=self.horizon.do_sessions_go_on)
         if is_newcomer:
             self._lasting_tokens += tokens
+            self._presumed_tokens += self._peer_count * tokens
         if self.has_workers:
             self._turns = min(self._turns + 1, self._memory)
             device_share = working_set.running_tokens / (self._device_tokens or inf)
@@ -143,7 +201,7 @@ class Pressure:
     def note_end(self, turn: Turn, now_s: float) -> None:
         self.working_set.end(turn, now_s)
         if turn.queued_s is not None:
-            self.late_share += ((turn.queued_s > LATE_S) - self.late_share) / self._memory
+            self._own_late_share += ((turn.queued_s > LATE_S) - self._own_late_share) / self._memory
             self._timed_s = now_s
         self._stretch.note_end(turn, is_needed=self.of(Bound.CACHE) > _STRETCHING_PRESSURE)
 
@@ -156,7 +214,8 @@ class Pressure:
         self._surveyed_s = now_s
         untimed_s = min(elapsed_s, now_s - self._timed_s - _UNTIMED_S)
         if untimed_s > 0:
-            self.late_share *= exp(-untimed_s / _FADE_S)
+            self._own_late_share *= exp(-untimed_s / _FADE_S)
+        self._recent_turns *= exp(-elapsed_s / _SHARE_MEMORY_S)
         kept = exp(-elapsed_s / (_LASTING_SHARE * horizon_s)) if horizon_s > 0 else 0.0
         self._lasting_tokens = kept * self._lasting_tokens + (1 - kept) * self.working_set.tokens
         self._survey(now_s)
@@ -168,7 +227,7 @@ class Pressure:
         self._prefilling_names = [spec.name for spec in up if workers.only_prefills(spec)]
         self._prefilling_names = self._prefilling_names or [spec.name for spec in answering]
         self._worker_count = len(up)
-        self._memory = max(_LEAST_MEMORY, _MEMORY_A_WORKER * len(up))
+        self._memory = ceil(self._own_share * max(_LEAST_MEMORY, _MEMORY_A_WORKER * len(up)))
         # Where a decode worker keeps no cache, its size is not known, and histories are with the prefill workers.
         keep_caches = all(spec.capacity_tokens for spec in answering)
         self._device_tokens = sum(spec.capacity_tokens for spec in answering) if keep_caches else 0

@@ -29,6 +29,9 @@ class TeamTokens:
             del self._tokens[team.name]
             del self._shares[team.name]
 
+    def listing(self) -> list[tuple[Team, int]]:
+        return [(Team(name, self._shares[name]), tokens) for name, tokens in self._tokens.items()]
+
     def has_rivals(self, team: Team) -> bool:
         return len(self._tokens) > (team.name in self._tokens)
 

@@ -1,6 +1,9 @@
-"""The tokens that the fleet must hold: of the turns in flight, and of the conversations heard within the horizon."""
+"""The tokens that the fleet must hold: of the turns in flight, and of the conversations heard within the horizon.
 
-from collections import OrderedDict
+It includes those of other routers, as they last reported them.
+"""
+
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 from warmturn.routing.conversations import MAX_CONVERSATIONS
@@ -44,6 +47,28 @@ class WorkingSet:
         self._running: dict[Turn, int] = {}
         # By conversation, the least recently answered first.
         self._resting: OrderedDict[str, _Resting] = OrderedDict()
+        self._peers_by_team: list[tuple[Team, int]] = []
+        self._peers_running_tokens = 0
+
+    @property
+    def own_running_tokens(self) -> int:
+        return self.running_tokens - self._peers_running_tokens
+
+    def own_by_team(self) -> list[tuple[Team, int]]:
+        peers_tokens: Counter[str] = Counter()
+        for team, tokens in self._peers_by_team:
+            peers_tokens[team.name] += tokens
+        own = ((team, tokens - peers_tokens[team.name]) for team, tokens in self.by_team.listing())
+        return [(team, tokens) for team, tokens in own if tokens]
+
+    def set_peers_part(self, by_team: list[tuple[Team, int]], running_tokens: int) -> None:
+        for team, tokens in self._peers_by_team:
+            self._remove(team, tokens)
+        for team, tokens in by_team:
+            self._add(team, tokens)
+        self._peers_by_team = by_team
+        self.running_tokens += running_tokens - self._peers_running_tokens
+        self._peers_running_tokens = running_tokens
 
     def start(self, turn: Turn, will_grow: bool) -> int:
         """Returns the tokens that it is counted with."""

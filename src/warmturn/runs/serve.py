@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from warmturn import httpd
-from warmturn.common.errors import RunError, UsageError, changed_flags, given_or, require
+from warmturn.common.errors import RunError, UsageError, changed_flags, flag_name, given_or, require
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine
 from warmturn.fleet.commands import launchable, router_command
 from warmturn.fleet.file import load_fleet
@@ -58,12 +58,13 @@ async def serve(settings: ServeSettings, fleet: Fleet, serving: ServingSettings,
 def router_for_fleet_file(
     path: Path, settings: GatewaySettings, routing: RoutingSettings
 ) -> tuple[GatewaySettings, RoutingSettings]:
-    for flag in sorted(set(changed_flags(settings)) - {"--host", "--port", "--follow-dns"}):
+    kept = {name: getattr(settings, name) for name in ("follow_dns", "peer_url", "peer_selector", "namespace")}
+    for flag in sorted(set(changed_flags(settings)) - {"--host", "--port", *map(flag_name, kept)}):
         raise UsageError(f"--fleet takes the place of {flag}")
     fleet = load_fleet(path).routed_by(routing)
     described = number(fleet, fleet.routing.only_mechanism()).gateway_settings()
     host, port = settings.host or described.host, given_or(settings.port, described.port)
-    return replace(described, host=host, port=port, follow_dns=settings.follow_dns), fleet.routing
+    return replace(described, host=host, port=port, **kept), fleet.routing
 
 
 def _completed_keys(fleet: Fleet, serving: ServingSettings, given: Keys) -> Keys:

@@ -7,13 +7,15 @@ import xxhash
 # Client to router, in order of preference. The first is also how the router names a session to a worker.
 SESSION_ID = "x-session-id"
 ROUTING_KEY = "x-smg-routing-key"
+_THREAD_ID = "thread-id"
+_THREADS_SESSION_ID = "session-id"
 SESSION_HEADERS = (
     SESSION_ID,
     ROUTING_KEY,
     "x-claude-code-session-id",
     # Codex, whose sub-agents are threads of one session.
-    "thread-id",
-    "session-id",
+    _THREAD_ID,
+    _THREADS_SESSION_ID,
     "session_id",
     "x-dynamo-session-id",
     "x-session-affinity",
@@ -39,7 +41,15 @@ REQUEST_ID = "x-request-id"
 TURN = "x-warmturn-turn"
 RANK = "x-data-parallel-rank"
 
+# Router to router. The first proves the admin key, and the last marks a refusal that another router need not share.
+PEER_SIGNATURE = "x-warmturn-peer-signature"
+PEER_REQUEST_ID = "x-warmturn-peer-request-id"
+DRAINING = "x-warmturn-draining"
+
 # Router to client.
+OWN_PREFIX = "x-warmturn-"
+# Among several routers, the id of the one that served the request.
+ROUTER = "x-warmturn-router"
 ROUTE = "x-warmturn-route"
 REASON = "x-warmturn-reason"
 WORKER = "x-warmturn-worker"
@@ -63,6 +73,14 @@ def named_parent(headers: Mapping[str, str]) -> str | None:
         parent_agent = headers.get(_PARENT_AGENT_ID)
         return f"{session}/{parent_agent}" if parent_agent else session
     return headers.get(PARENT_SESSION) or headers.get(_PARENT_THREAD_ID) or None
+
+
+def named_family(headers: Mapping[str, str]) -> str | None:
+    """What an agent and its sub-agents have in common."""
+    session = _given_session(headers)
+    if session and session == headers.get(_THREAD_ID):
+        return headers.get(_THREADS_SESSION_ID) or headers.get(_PARENT_THREAD_ID) or session
+    return headers.get(PARENT_SESSION) or session
 
 
 def says_true(headers: Mapping[str, str], name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Several routers in front of the same workers, all active."""

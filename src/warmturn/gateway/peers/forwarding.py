@@ -1,0 +1,126 @@
+"""Sending a turn on to the router whose turn it is, and relaying the answer."""
+
+from collections import Counter
+
+from aiohttp import web
+
+from warmturn.gateway.bodies import RequestBody
+from warmturn.gateway.http_client import BrokenReply, HttpClient, NoConnection, Reply
+from warmturn.gateway.limits import RequestPlace
+from warmturn.gateway.parsing import RequestParser
+from warmturn.gateway.peers.group import RouterGroup
+from warmturn.gateway.peers.link import PeerLink
+from warmturn.gateway.prompts import text_in
+from warmturn.gateway.request_ids import current_request_id
+from warmturn.gateway.streaming import ClientAnswer
+from warmturn.wire import headers, sse
+from warmturn.wire.apis import APIS
+from warmturn.wire.errors import ApiError
+
+# They are of one connection, or of a body that has since been decoded.
+_NOT_PASSED = frozenset(
+    {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
+    | {"content-length", "content-encoding", "accept-encoding", "proxy-authorization", "proxy-connection"}
+)
+_MAX_RESPONSE_ID_LENGTH = 256
+
+
+class Forwarder:
+    def __init__(self, group: RouterGroup, parser: RequestParser, client: HttpClient) -> None:
+        self.group = group
+        self.outcomes = Counter(relayed=0, failed=0)
+        self._parser = parser
+        self._client = client
+
+    async def forward(self, request: web.Request, body: RequestBody, place: RequestPlace) -> web.StreamResponse | None:
+        """None if this router is to serve it. One that a peer has sent is never sent on."""
+        await self.group.has_caught_up.wait()
+        if self.group.is_from_peer(request):
+            if request_id := request.headers.get(headers.PEER_REQUEST_ID):
+                current_request_id.set(request_id)
+            return None
+        owners = await self._owners(request, body)
+        if not owners:
+            return None
+        place.step_aside()
+        for link in owners:
+            try:
+                if (response := await self._relay(link, request, body)) is not None:
+                    return response
+            except BrokenReply as error:
+                self.outcomes["failed"] += 1
+                if isinstance(error, NoConnection):
+                    link.set_trouble(str(error))
+            if body.is_gone:
+                raise ApiError("The router that had this request has stopped; send it again", status=503)
+        await place.step_back()
+        return None
+
+    async def _owners(self, request: web.Request, body: RequestBody) -> list[PeerLink]:
+        if not self.group.peers():
+            return []
+        if family := headers.named_family(request.headers):
+            return self.group.ahead_of_us(family.encode(errors="surrogateescape"))
+        await self._parser.split(body)
+        if response_id := text_in(body.fields, "previous_response_id"):
+            return await self.group.knower_of(response_id[:_MAX_RESPONSE_ID_LENGTH])
+        return self.group.ahead_of_us(await self._parser.opening_key(APIS[request.path], body))
+
+    async def _relay(self, link: PeerLink, request: web.Request, body: RequestBody) -> web.StreamResponse | None:
+        """None if it takes no turns after all. Raises `BrokenReply` only while the client has been sent nothing."""
+        if link.report is None:
+            return None
+        router_id = link.report.router_id
+        answer = ClientAnswer(request, APIS[request.path], {}, hides_usage=False)
+        named = _passed_headers(request) | {
+            headers.PEER_SIGNATURE: self.group.signer.sign("turn", router_id.encode()),
+            headers.PEER_REQUEST_ID: current_request_id.get(),
+        }
+        content = body.encoded()
+        sent: list[Reply] = []
+
+        def note_sent(reply: Reply) -> None:
+            sent.append(reply)
+            link.relays[reply] = False
+
+        # The owner's gate may hold it for minutes.
+        body.yield_to_others([content], lambda: bool(sent) and sent[-1].is_sent)
+        try:
+            with await self._client.post(link.url, request.path, named, content, note_sent) as reply:
+                told = reply.passed_headers
+                if told.get(headers.ROUTER) != router_id or headers.DRAINING in told:
+                    return None
+                return await self._pass_on(link, reply, answer, body)
+        except BrokenReply as error:
+            if answer.stream is None:
+                raise
+            self.outcomes["failed"] += 1
+            failure = ApiError(f"The router {router_id} failed: {error}", status=502)
+        finally:
+            body.stop_yielding()
+            for each in sent:
+                link.relays.pop(each, None)
+        return await answer.end_with(failure)
+
+    async def _pass_on(
+        self, link: PeerLink, reply: Reply, answer: ClientAnswer, body: RequestBody
+    ) -> web.StreamResponse:
+        if reply.status != 200 or reply.content_type != sse.CONTENT_TYPE:
+            whole = answer.whole(reply, await reply.read())
+            self.outcomes["relayed"] += 1
+            return whole
+        first = await answer.until_first_token(reply, on_generating=lambda: None)
+        self.outcomes["relayed"] += 1
+        link.relays[reply] = True
+        body.let_go()
+        return await answer.pass_on(first, reply)
+
+
+def _passed_headers(request: web.Request) -> dict[str, str]:
+    """The client's key among them, from which the owner knows its team."""
+    names = {name.lower() for name in request.headers} - _NOT_PASSED
+    values = map(request.headers.__getitem__, names)
+    return {
+        name: value if value.isprintable() else headers.header_safe(value)
+        for name, value in zip(names, values, strict=True)
+    }

@@ -1,0 +1,93 @@
+"""Between the routing cores and the reports. Each router has its own names for workers, so reports go by place."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmturn.gateway.dialects.base import RemoteWorker
+from warmturn.gateway.model_pool import ModelPool
+from warmturn.gateway.peers.journal import Journal
+from warmturn.gateway.peers.messages import JournalEntry, Question, Report
+from warmturn.gateway.worker_registry import WorkerRegistry
+from warmturn.routing.adoption import Standing, adopt
+from warmturn.routing.load import SharedLoad
+from warmturn.routing.model import Prompt, State
+from warmturn.routing.turn import Turn
+
+_KEY_TYPE = np.dtype("<u8")
+
+
+class Sharing:
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
+        self._journal = Journal()
+
+    def note_served(self, pool: ModelPool, turn: Turn, now_s: float) -> None:
+        """Once the routing core has finished with it."""
+        conversation = turn.conversation
+        home = pool.workers.get(conversation.home or "")
+        if home is None or conversation.turns != turn.number:
+            return
+        prefill_worker = pool.workers.get(conversation.prefill_worker or "")
+        entry = JournalEntry(
+            standing=Standing.after(turn),
+            keys=turn.prompt.keys.astype(_KEY_TYPE).tobytes(),
+            worker=_place_of(home),
+            prefill_worker=_place_of(prefill_worker) if prefill_worker else None,
+        )
+        self._journal.note(pool.name, entry, now_s, is_own=True)
+
+    def report(self, question: Question, router_id: str, takes_turns: bool) -> Report:
+        now_s = time.monotonic()
+        pools = self._registry.pools
+        page = self._journal.page(question.after, question.is_catching_up, now_s)
+        loads = {
+            _place_of(worker): pool.router.loads.own(name) for pool in pools for name, worker in pool.workers.items()
+        }
+        return Report(
+            router_id=router_id,
+            takes_turns=takes_turns,
+            loads=loads,
+            shares={pool.name: pool.gate.own_share(now_s) for pool in pools if pool.gate},
+            entries=page.entries,
+            through=page.through,
+            has_more=page.has_more,
+        )
+
+    def adopt_entries(self, report: Report) -> None:
+        if not report.entries:
+            return
+        now_s = time.monotonic()
+        by_place = {_place_of(worker): name for name, worker in self._registry.workers.items()}
+        for age_s, entry in report.entries:
+            home = by_place.get(entry.worker)
+            pool = self._registry.server_of[home].pool if home else None
+            if home and pool and self._journal.note(pool.name, entry, now_s - age_s, is_own=False):
+                prefill_worker = by_place.get(entry.prefill_worker or "")
+                _adopt(pool, entry, home, prefill_worker if prefill_worker in pool.workers else None, now_s - age_s)
+
+    def take_loads(self, reports: Sequence[Report]) -> None:
+        """In place of all that was taken before."""
+        now_s = time.monotonic()
+        for pool in self._registry.pools:
+            router = pool.router
+            for name, worker in pool.workers.items():
+                # One that is leaving this router waits for this router's turns alone.
+                counted = reports if router.workers.states[name] is State.UP else ()
+                place = _place_of(worker)
+                total = sum((report.loads[place] for report in counted if place in report.loads), SharedLoad())
+                router.loads.set_peers_part(name, total, now_s)
+            if pool.gate:
+                pool.gate.set_peers([report.shares[pool.name] for report in reports if pool.name in report.shares])
+
+
+def _adopt(pool: ModelPool, entry: JournalEntry, home: str, prefill_worker: str | None, answered_s: float) -> None:
+    prompt = Prompt(np.frombuffer(entry.keys, _KEY_TYPE), entry.standing.prompt_tokens)
+    conversation = adopt(pool.router, entry.standing, prompt, home, prefill_worker, answered_s)
+    if conversation and pool.gate:
+        pool.gate.note_adopted(conversation)
+
+
+def _place_of(worker: RemoteWorker) -> str:
+    return worker.url if worker.rank is None else f"{worker.url} rank {worker.rank}"
