@@ -52,6 +52,20 @@ class Pool:
         block = self.cached.get((block_hash, *group_ids))
         return block and [block]
 
+    def get_num_free_blocks(self):
+        return sum(not block.ref_cnt for block in self.blocks[1:])
+
+    def get_new_blocks(self, count):
+        cached_ids = {block.block_id for block in self.cached.values()}
+        free = (block for block in self.blocks[1:] if not block.ref_cnt)
+        blocks = sorted(free, key=lambda block: block.block_id in cached_ids)[:count]
+        self.evict_blocks({block.block_id for block in blocks})
+        self.touch(blocks)
+        return blocks
+
+    def cache_block(self, block, block_hash, group_id, end_token):
+        self.cached[block_hash, group_id] = block
+
     def evict_blocks(self, block_ids):
         self.cached = {name: block for name, block in self.cached.items() if block.block_id not in block_ids}
 
@@ -69,7 +83,9 @@ class StandIn:
         lender, own = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         self.pull = {"remote_host": "127.0.0.1", "remote_port": lender.getsockname()[1]}
         self.rank = RankSide(terms, rank, own, lender.getsockname(), 8 * host_blocks)
-        scheduler = Scheduler(self.groups, self.pool, lambda: None, attrgetter("skips_cache"), writes_late)
+        scheduler = Scheduler(
+            self.groups, self.pool, lambda: None, attrgetter("skips_cache"), writes_late, self.pool.cache_block
+        )
         self.scheduler = SchedulerSide(terms, lender, [self.rank.cards], scheduler)
 
     def close(self):

@@ -15,14 +15,16 @@ from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
+from warmturn.common.chains import KeyChain
 from warmturn.engine.checkpoints import decode_state, prefill_state
+from warmturn.engine.intakes import Intake
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.memory import Memory
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.tiers import Tiers, page_counts
 from warmturn.engine.work import Chunk, Fetch, Move, Step
-from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens, Tier
+from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens, SessionTurn, Tier
 
 _LEAST_PAUSE_S = 0.05
 _by_rank = attrgetter("rank")
@@ -155,13 +157,25 @@ class Engine:
         if request.phase is not Phase.FETCHING and request not in self._stepping:
             self.stop(request, now_s)
 
+    def begin_intake(self, session: SessionTurn, keys: KeyChain) -> Intake | None:
+        """Set pages aside for a session that is taken from a peer. On the device, requests come first."""
+        intakes = self.tiers.intakes
+        spare_pages = 0
+        if intakes.tier is Tier.DEVICE:
+            if self._waiting:
+                return None
+            spare_pages = self._memory.cache.available_pages - self._memory.room_in_blocks(len(self._admitted))
+        return intakes.begin(session, keys, self.limits.state_pages, spare_pages=spare_pages)
+
     def clear_cache(self) -> bool:
         """Forget every block in every tier. Refused while any is in use."""
         return not self._admitted and self.tiers.clear()
 
     def page_counts(self) -> PageCounts:
         fetched_states = sum(len(fetch.state) for fetches in self._fetches.values() for fetch in fetches)
-        return page_counts(self._memory.cache, fetched_states + sum(each.own_page_count for each in self._admitted))
+        taken_pages = self.tiers.intakes.arriving_pages if self.tiers.intakes.tier is Tier.DEVICE else 0
+        own_pages = sum(each.own_page_count for each in self._admitted)
+        return page_counts(self._memory.cache, fetched_states + taken_pages + own_pages)
 
     @property
     def running_count(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from warmturn.common.chains import KeyChain
 from warmturn.engine.eviction import Retention
+from warmturn.engine.intakes import Intakes
 from warmturn.engine.pages import PageIds
 from warmturn.engine.prefix_cache import CacheListener, PrefixCache
 from warmturn.engine.runs import Run
@@ -47,11 +48,12 @@ class HostTier:
     ) -> None:
         self.cache = PrefixCache(page_count, listener, has_state, tier)
         self.sessions = SessionTips(self.cache)
+        self.intakes = Intakes(self.cache, self.sessions)
         self._saves: dict[Move, _Save] = {}
 
     @property
     def arriving_pages(self) -> int:
-        return sum(len(move.host_pages) for move in self._saves)
+        return self.intakes.arriving_pages + sum(len(move.host_pages) for move in self._saves)
 
     def save(self, prefix: DevicePrefix, unpin_device: Callable[[bool], None]) -> Move | None:
         """`unpin_device` is called once its pages are no longer read, with whether their session has been dropped."""
@@ -100,15 +102,7 @@ class HostTier:
 
     def _store(self, save: _Save, pages: PageIds) -> Run:
         cache, keys, first = self.cache, save.prefix.keys, save.base.end_block
-        tip = save.base
-        if first < len(keys) and keys.item(first) in tip.children:
-            tip = cache.pin_match(keys)
-            cache.unpin(save.base)
-        # Another turn may have brought some of the same blocks meanwhile.
-        doubled, new = pages[: tip.end_block - first], pages[tip.end_block - first : len(keys) - first]
-        cache.pool.free(doubled)
-        if len(new):
-            tip = cache.extend(tip, keys[tip.end_block :], new, None)
+        tip = cache.store(save.base, keys, pages[: len(keys) - first], None)
         if blocks := save.checkpoint_blocks:
             for block, state in zip(blocks, pages[len(keys) - first :].reshape(len(blocks), -1), strict=True):
                 cache.add_checkpoint(tip, block, state)

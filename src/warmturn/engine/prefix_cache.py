@@ -104,6 +104,20 @@ class PrefixCache:
             self._listener(Stored(run.keys, self.tier, pinned.keys.item(-1) if pinned.end_block else None, session_id))
         return run
 
+    def store(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
+        """Take over the pages of the blocks of `keys` that follow `pinned`. The pin moves to their end."""
+        first = pinned.end_block
+        tip = pinned
+        if first < len(keys) and keys.item(first) in pinned.children:
+            tip = self.pin_match(keys)
+            self.unpin(pinned)
+        # Another turn may have brought some of the same blocks meanwhile.
+        doubled_count = tip.end_block - first
+        self.pool.free(pages[:doubled_count])
+        if doubled_count == len(pages):
+            return tip
+        return self.extend(tip, keys[tip.end_block :], pages[doubled_count:], session_id)
+
     def add_checkpoint(self, pinned: Run, block: int, pages: PageIds, is_spare: bool = False) -> None:
         """Take over the pages of the state after so many blocks of a pinned prefix."""
         holder = next((run for run in pinned.lineage() if run.first_block < block <= run.end_block), None)

@@ -70,6 +70,11 @@ class Run:
         parts = [run.pages for run in self.lineage()]
         return np.concatenate([NO_PAGES, *reversed(parts)])[first_block:]
 
+    def chain(self) -> KeyChain:
+        """The keys from the root, as far as they are still cached."""
+        parts = [run.keys for run in self.lineage()]
+        return np.concatenate(parts[::-1]) if parts else _NO_KEYS
+
     def ending_at(self, block: int) -> "Run":
         """The part of this run up to that block, which is split off if there is more."""
         if block == self.end_block:

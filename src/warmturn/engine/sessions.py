@@ -53,6 +53,18 @@ class SessionTips:
         if len(self._sessions) > _MAX_SESSIONS:
             self._sessions.popitem(last=False)[1].tip.tips -= 1
 
+    def adopt(self, turn: SessionTurn, tip: Run) -> None:
+        """For a session that was taken from a peer, unless a newer turn of it has come here meanwhile."""
+        session = self._sessions.get(turn.session_id)
+        if session is None or session.turn <= turn.turn:
+            self.move_tip(turn, None)
+            self.move_tip(turn, tip)
+
+    def tip_of(self, session_id: str) -> Run:
+        """The root stands for none."""
+        session = self._sessions.get(session_id)
+        return session.tip if session else self._cache.root
+
     def _leave(self, session: _Session, left: Run) -> None:
         path = set(session.tip.lineage())
         branch = list(takewhile(lambda run: run not in path, left.lineage()))

@@ -10,6 +10,7 @@ import numpy as np
 from warmturn.common.chains import KeyChain
 from warmturn.engine.holds import HOLD_S, Holds
 from warmturn.engine.host_tier import DevicePrefix, HostTier
+from warmturn.engine.intakes import Intakes
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.memory import Memory
 from warmturn.engine.prefix_cache import CacheListener, PrefixCache
@@ -18,6 +19,9 @@ from warmturn.engine.runs import Run
 from warmturn.engine.sessions import SessionTips
 from warmturn.engine.work import Fetch, Move
 from warmturn.wire.kv import PageCounts, SessionTurn, Tier
+
+# A next turn goes on after the answer, after the prompt, or from a little before the prompt's end.
+_CHECKPOINTS_TO_MOVE = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Tiers:
         )
         # The quicker first.
         self._lower = {tier.cache.tier: tier for tier in (self._host, self._disk) if tier}
+        # A session that is taken between its turns goes to the host, where it pushes out nothing that is running.
+        self.intakes = self._host.intakes if self._host else Intakes(memory.cache, self._sessions)
         self._new_moves: list[Move] = []
         self._restores: dict[Move, tuple[Fetch, Run]] = {}
 
@@ -75,14 +81,27 @@ class Tiers:
         return max(self._sessions.resident_blocks(session_id), on_host)
 
     def session_ids(self) -> list[str]:
-        return list(self._sessions)
+        return list(dict.fromkeys([*self._sessions, *(self._host.sessions if self._host else ())]))
+
+    def find(self, session_id: str) -> tuple[KeyChain, list[int]]:
+        """A session's keys in the tier that has more of it, and after how many of them a next turn may go on."""
+        sessions = self._sessions
+        if self._host and self._host.sessions.resident_blocks(session_id) > sessions.resident_blocks(session_id):
+            sessions = self._host.sessions
+        tip = sessions.tip_of(session_id)
+        if self._device.has_state:
+            ends = [run for run in tip.lineage() if run.checkpoint][:_CHECKPOINTS_TO_MOVE]
+        else:
+            ends = tip.lineage()[:1]
+        return tip.chain(), [run.end_block for run in reversed(ends)]
 
     def host_page_counts(self) -> PageCounts | None:
         return page_counts(self._host.cache, self._host.arriving_pages) if self._host else None
 
     def clear(self) -> bool:
         """Refused while a peer or a copy is using any of it."""
-        if self.holds or self.loan_count or any(tier.arriving_pages for tier in self._lower.values()):
+        is_arriving = self.intakes.arriving_pages or any(tier.arriving_pages for tier in self._lower.values())
+        if self.holds or self.loan_count or is_arriving:
             return False
         self._device.clear()
         for tier in self._lower.values():

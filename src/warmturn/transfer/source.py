@@ -9,7 +9,7 @@ from warmturn.common.network import ALL_ADDRESSES, port_of
 from warmturn.transfer.errors import TransferError
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import Terms, connect, require_secret_off_loopback
-from warmturn.transfer.protocol.lender import Lend, Lender
+from warmturn.transfer.protocol.lender import FindSession, Lend, Lender
 from warmturn.transfer.protocol.listener import Listener, Quota
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.transports.tcp import serve_reads
@@ -23,7 +23,7 @@ class Source:
     """Serves KV on a listening socket, which it takes over.
 
     A worker of one process gives `lend` and `rank`. With several, each rank gives `rank` and the address of the
-    `lender`, and that gives `lend` and the ranks' `cards`.
+    `lender`, and that gives `lend` and the ranks' `cards`. With `find`, peers can take a session by its name.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Source:
         rank: Rank | None = None,
         lender: Address | None = None,
         cards: Sequence[RankCard] = (),
+        find: FindSession | None = None,
     ) -> None:
         if (lend is None) == (lender is None) or not (rank or (lend and cards)):
             raise ValueError("give `lend` with `rank` or `cards`, or give `rank` with `lender`")
@@ -48,7 +49,7 @@ class Source:
         if rank:
             named_host = None if lend or host in ALL_ADDRESSES else host
             self._own_cards.append(RankCard(named_host, self.address[1], rank.memory.layout, rank.handles()))
-        self._lender = Lender(lend, [*self._own_cards, *cards], terms.lease_s) if lend else None
+        self._lender = Lender(lend, find, [*self._own_cards, *cards], terms.lease_s) if lend else None
         self._reads = Quota(_MAX_READS, "reads")
         self._listener = Listener(listening, terms, self._serve)
 

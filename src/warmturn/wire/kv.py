@@ -69,7 +69,7 @@ class RequestReport(Struct, frozen=True):
 
 
 class KvTransferParams(Struct, frozen=True, omit_defaults=True):
-    """vLLM's field of that name, in both its forms, which also carries our pull, hold and drop."""
+    """vLLM's field of that name, in both its forms, which also carries our pull, hold, drop and take."""
 
     # Hold: keep the prompt's blocks for a reader.
     do_remote_decode: bool = False
@@ -91,6 +91,8 @@ class KvTransferParams(Struct, frozen=True, omit_defaults=True):
     retire: Annotated[tuple[SessionTurn, ...], Meta(max_length=MAX_RETIRED)] = ()
     # For a worker that does not see the router's headers.
     session: SessionTurn | None = None
+    # Take: fetch this session from the source by its name, whatever the request's own prompt is.
+    take: SessionTurn | None = None
     # How long this request's blocks are kept: lower priorities go first, and within one these before all others.
     eviction_priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     evict_first: bool = False
@@ -98,6 +100,14 @@ class KvTransferParams(Struct, frozen=True, omit_defaults=True):
     @property
     def names_source(self) -> bool:
         return bool(self.remote_bootstrap_addr or (self.remote_host and self.remote_port))
+
+
+class Taken(Struct, frozen=True, omit_defaults=True):
+    """The answer to a take. With no tokens, no error and room, the source has nothing of that session."""
+
+    taken_tokens: Annotated[int, Meta(ge=0, lt=2**40)]
+    has_room: bool = True
+    error: str | None = None
 
 
 class HoldName(Struct, frozen=True):

@@ -9,6 +9,7 @@
     Ask                     ->   Offer       the lease lasts as long as this connection
     Renew, ..., Release     ->   Receipt     for each
     Check                   ->   Receipt     if that lease has held until now
+    Find                    ->   Found       a session's keys, for a reader that has no prompt
     Watch                   ->   Ranks       and the connection stays open, to see the source go
     Join                    ->   Offer       a rank of the source keeps the pages pinned while it sends them
 
@@ -60,6 +61,17 @@ class Ask(Struct, frozen=True, tag=True):
     keys: bytes
     # The hold that this pull takes over.
     hold_id: Name | None = None
+
+
+class Find(Struct, frozen=True, tag=True):
+    session_id: Name
+
+
+class Found(Struct, frozen=True, tag=True):
+    # Up to the end of the session's last turn. Empty for one that is not here.
+    keys: bytes
+    # The counts of keys at which its next turn may go on, ascending. There are several only for a model with a state.
+    ends: Annotated[list[Annotated[int, Meta(ge=1, lt=2**31)]], Meta(max_length=16)]
 
 
 class PackedTable(Struct, frozen=True):
@@ -139,6 +151,8 @@ Message: TypeAlias = (
     | Refusal
     | Receipt
     | Ask
+    | Find
+    | Found
     | Offer
     | Renew
     | Release

@@ -10,8 +10,10 @@ from typing import TypeVar
 
 from warmturn.common.network import ALL_ADDRESSES, listen, port_of, reachable_host
 from warmturn.engine.core import Engine
+from warmturn.engine.intakes import Intake
 from warmturn.engine.work import Fetch, Move
 from warmturn.transfer.plan.tables import BlockTable, unpack_array
+from warmturn.transfer.protocol.finding import find_session
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lender import Loan
 from warmturn.transfer.rank import Rank
@@ -20,6 +22,7 @@ from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import Mover, on_host, tables_in
 from warmturn.wire.kv import Backend, Tier
 from warmturn.wire.layouts import ATTENTION
+from warmturn.wire.transfer import Address, Found
 from warmturn.worker.block_keys import KEY_DTYPE
 from warmturn.worker.generation import PullOrder
 from warmturn.worker.page_layout import STATE
@@ -46,16 +49,17 @@ class Exchange:
         self._poke = poke
         self._loop = asyncio.get_running_loop()
         host = listening.getsockname()[0]
-        terms = Terms(model.fingerprint.hex(), secret=secret)
+        terms = self._terms = Terms(model.fingerprint.hex(), secret=secret)
         rank = Rank(model.memory, backend, host=socket.gethostname() if host in ALL_ADDRESSES else host)
-        self._reader = Reader(terms, rank)
+        self._readers = {Tier.DEVICE: Reader(terms, rank)}
         self._host_sources = []
         if model.limits.host_page_count:
             self.mover = Mover(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
             host_rank, lender = rank.with_memory(self.mover.host), (reachable_host(host), port_of(listening))
             self._host_sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
+            self._readers[Tier.HOST] = Reader(terms, host_rank)
         cards = [source.card for source in self._host_sources]
-        self._source = Source(terms, listening, lend=self._lend, rank=rank, cards=cards)
+        self._source = Source(terms, listening, lend=self._lend, rank=rank, cards=cards, find=self._find)
         self._pull_threads = ThreadPoolExecutor(model.limits.max_running_requests, "kv-pull")
         # The bus carries both ways at once. Within one way, the first to come is best served first.
         self._move_threads = {tier: ThreadPoolExecutor(1, "kv-move") for tier in Tier}
@@ -67,7 +71,8 @@ class Exchange:
     def close(self) -> None:
         for source in (self._source, *self._host_sources):
             source.close()
-        self._reader.close()
+        for reader in self._readers.values():
+            reader.close()
         for threads in (self._pull_threads, *self._move_threads.values()):
             threads.shutdown(wait=False)
 
@@ -78,7 +83,7 @@ class Exchange:
         tables = {ATTENTION: BlockTable(fetch.pages, fetch.first_block), STATE: BlockTable(fetch.state)}
         first_token = fetch.first_block * self._engine.limits.block_tokens
         call = partial(
-            self._reader.pull,
+            self._readers[Tier.DEVICE].pull,
             order.source,
             fetch.keys.tobytes(),
             tables,
@@ -86,6 +91,22 @@ class Exchange:
             hold_id=order.hold_id,
             drop=order.drop,
         )
+        return await self._counted(call)
+
+    async def find(self, source: Address, session_id: str) -> Found:
+        return await self._loop.run_in_executor(self._pull_threads, find_session, self._terms, source, session_id)
+
+    async def read_in(self, source: Address, intake: Intake) -> int:
+        """Returns the block up to which it has arrived, or 0 if the source has none of what is wanted."""
+        tier = self._engine.tiers.intakes.tier
+        block_tokens = self._engine.limits.block_tokens
+        first_block = intake.base.end_block
+        tables = tables_in(tier, {ATTENTION: BlockTable(intake.pages, first_block), STATE: BlockTable(intake.state)})
+        call = partial(self._readers[tier].pull, source, intake.keys.tobytes(), tables, first_block * block_tokens)
+        pulled = await self._counted(call)
+        return pulled.end_token // block_tokens if pulled.byte_count else 0
+
+    async def _counted(self, call: Callable[[], Pulled]) -> Pulled:
         try:
             pulled = await self._loop.run_in_executor(self._pull_threads, call)
         except Exception:
@@ -94,6 +115,10 @@ class Exchange:
         if pulled.transport:
             self.pulled_bytes[pulled.transport] += pulled.byte_count
         return pulled
+
+    def _find(self, session_id: str) -> Found:
+        keys, ends = self._call_on_loop(partial(self._engine.tiers.find, session_id))
+        return Found(keys.tobytes(), ends)
 
     def _lend(self, keys: bytes, hold_id: str | None) -> Loan:
         def lend() -> Loan:

@@ -86,13 +86,13 @@ async def serving_worker(
         events = KvEventPublisher(settings.host, settings.kv_events_port, model.limits.block_tokens, key)
     backend = model_settings.transfer_backend or "auto"
     worker = Worker(model, listeners.kv, secret_for(key), backend, events.publish if events else None)
-    control = ControlApi(worker, _profile(model, model_settings), events.source if events else None)
     async with AsyncExitStack() as stack:
         # If the step loop fails, the group cancels the caller and the process ends.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         http = await stack.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers)
         )
+        control = ControlApi(worker, _profile(model, model_settings), events.source if events else None, http)
         jobs = JobMaker(model, model_settings.model_name, http)
         app = httpd.new_app(check_access)
         app.add_routes([*OpenAiApi(worker, jobs).routes(), *GenerateApi(worker, jobs).routes(), *control.routes()])

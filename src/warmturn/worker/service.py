@@ -24,6 +24,7 @@ from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.exchange import Exchange
 from warmturn.worker.generation import Generation, Job
 from warmturn.worker.runner import LoadedModel, Sampled, Work
+from warmturn.worker.taking import SessionTaker
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Worker:
         self._hasher = BlockHasher(model.fingerprint, model.limits.block_tokens)
         self._generations: dict[Request, Generation] = {}
         self.exchange = Exchange(model, self.engine, kv_listener, kv_secret, transfer_backend, self.poke)
+        self.taker = SessionTaker(self.engine, self.exchange, self.poke)
         self._pulls: set[asyncio.Task[None]] = set()
         self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()

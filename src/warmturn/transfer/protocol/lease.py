@@ -44,6 +44,9 @@ class Lease:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with suppress(TransferError):
             self.release()
 

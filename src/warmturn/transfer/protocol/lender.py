@@ -16,7 +16,21 @@ from warmturn.transfer.plan.tables import Tables
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.listener import Quota
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import Ask, Check, Join, Message, Offer, RankCard, Ranks, Receipt, Release, Renew, Watch
+from warmturn.wire.transfer import (
+    Ask,
+    Check,
+    Find,
+    Found,
+    Join,
+    Message,
+    Offer,
+    RankCard,
+    Ranks,
+    Receipt,
+    Release,
+    Renew,
+    Watch,
+)
 
 _MAX_LEASES = 1024
 
@@ -33,6 +47,8 @@ class Loan:
 
 # From a reader's keys, and the hold that it takes over, to the longest prefix that is here. Called on many threads.
 Lend: TypeAlias = Callable[[bytes, str | None], Loan]
+# From a session's name to its keys. Called on many threads too.
+FindSession: TypeAlias = Callable[[str], Found]
 
 
 @dataclass
@@ -45,8 +61,9 @@ class _Lease:
 
 
 class Lender:
-    def __init__(self, lend: Lend, cards: Sequence[RankCard], lease_s: float) -> None:
+    def __init__(self, lend: Lend, find: FindSession | None, cards: Sequence[RankCard], lease_s: float) -> None:
         self._lend = lend
+        self._find = find
         self._ranks = Ranks(secrets.token_hex(16), list(cards))
         self._lease_s = lease_s
         self._leases: dict[str, _Lease] = {}
@@ -58,6 +75,8 @@ class Lender:
             case Ask():
                 with self._quota.taken():
                     self._serve_lease(channel, opening)
+            case Find(session_id) if self._find:
+                channel.send(self._find(session_id))
             case Check():
                 self._serve_checks(channel, opening)
             case Join(lease_id):

@@ -22,6 +22,7 @@ from warmturn.transfer.vllm.groups import KEY_DTYPE, CacheGroups
 from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.sessions import SessionPrefixes
 from warmturn.wire.kv import SessionTurn, Tier
+from warmturn.wire.transfer import Found
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class _Pinned:
 
 
 class BlockLender:
-    """`lend` is for the listener's threads, and the rest for the scheduler's. `wake` makes an idle engine step.
+    """`lend` and `find` are for the listener's threads, and the rest for the scheduler's.
 
-    With `writes_late`, a step may still write to a block that no request has any more.
+    `wake` makes an idle engine step. With `writes_late`, a step may still write to a block that no request has
+    any more.
     """
 
     def __init__(
@@ -55,7 +57,8 @@ class BlockLender:
         hold_s: float = HOLD_S,
     ) -> None:
         self.pinned_blocks = self.dropped_blocks = self.dropped_host_blocks = 0
-        self.sessions = SessionPrefixes(device.block_count * groups.unit_tokens // groups.key_tokens)
+        most_tokens = max(device.block_count * groups.unit_tokens, host.capacity_tokens)
+        self.sessions = SessionPrefixes(most_tokens // groups.key_tokens)
         self._groups = groups
         self._device = device
         self._host = host
@@ -88,6 +91,12 @@ class BlockLender:
                 self._give_back(held)
             pinned = match.result()
         return Loan(self._groups.tokens_of(pinned.keys), pinned.tables, partial(self._give_back, pinned))
+
+    def find(self, session_id: str) -> Found:
+        answer = Future[KeyChain]()
+        self._post(lambda: answer.set_result(self.sessions.keys_of(session_id)))
+        keys = answer.result()
+        return Found(keys.tobytes(), [len(keys)] if len(keys) else [])
 
     def hold(self, hold_id: str, keys: KeyChain, written_ids: Collection[int]) -> None:
         pinned = self._pin_on_device(self._device.match(keys), written_ids)

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.utils.network_utils import get_ip
-from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
@@ -86,9 +86,18 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], list[RankCard]]) -> None:
         listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
         scheduler = Scheduler(
-            self._groups, self._pool, self._wake, releases.skips_cache, writes_late(self._vllm_config)
+            self._groups,
+            self._pool,
+            self._wake,
+            releases.skips_cache,
+            writes_late(self._vllm_config),
+            self._cache_block,
         )
         self._scheduler = SchedulerSide(self._terms, listening, cards, scheduler)
+
+    def _cache_block(self, block: Any, block_hash: bytes, group_id: int, end_token: int) -> None:
+        """vLLM's public way to do this needs a request, with its tokens."""
+        self._pool._insert_block_hash(make_block_hash_with_group_id(block_hash, group_id), block, end_token)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.note_arrival(request)
@@ -120,13 +129,16 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         scheduler = self._scheduler
+        has_work = scheduler.lender.has_work or scheduler.host.has_work or scheduler.taker.has_work
         # One more step carries the last figures out.
-        return scheduler.lender.has_work or scheduler.host.has_work or self._figures != scheduler.figures()
+        return has_work or self._figures != scheduler.figures()
 
     def take_events(self) -> list[Any]:
-        changes = self._scheduler.host.changes
-        events = [_event_of(change, self._scheduler.device.hash_bytes, self._groups.unit_tokens) for change in changes]
-        changes.clear()
+        device, host = self._scheduler.device, self._scheduler.host
+        changes = [*device.changes, *host.changes]
+        events = [_event_of(change, device.hash_bytes, self._groups.unit_tokens) for change in changes]
+        device.changes.clear()
+        host.changes.clear()
         return events
 
     def reset_cache(self) -> bool:
@@ -191,7 +203,10 @@ def _event_of(change: Stored | Removed, hash_bytes: int, block_tokens: int) -> A
     if isinstance(change, Removed):
         return BlockRemoved(**common)
     unknown: dict[str, Any] = {"token_ids": [], "lora_id": None, "lora_name": None}
-    return BlockStored(parent_block_hash=named(change.parent_key), block_size=block_tokens, **common, **unknown)
+    parent = named(change.parent_key)
+    return BlockStored(
+        parent_block_hash=parent, block_size=block_tokens, session_id=change.session_id, **common, **unknown
+    )
 
 
 def _layers_of(config: Any, kv_cache_config: Any, groups: CacheGroups, tensors: dict[str, Any]) -> list[LayerCache]:

@@ -12,6 +12,7 @@ NEWEST_TESTED_RELEASE = "0.36"
 _CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
 # By module, then by name in it: the members that we call, read or override.
 RELIED_ON: dict[str, dict[str, tuple[str, ...]]] = {
+    "vllm.distributed.kv_events": {"BlockStored": ("session_id",)},
     f"{_CONNECTOR}.base": {
         "KVConnectorBase_V1": (
             "_cache_hit_source",
@@ -40,9 +41,22 @@ RELIED_ON: dict[str, dict[str, tuple[str, ...]]] = {
     f"{_CONNECTOR}.simple_cpu_offload_connector": {"SimpleCPUOffloadConnector": ("worker_handler",)},
     "vllm.v1.simple_kv_offload.worker": {"SimpleCPUOffloadWorker": ("disk_mode", "disk_path", "use_page_cache")},
     "vllm.v1.core.block_pool": {
-        "BlockPool": ("evict_blocks", "free_blocks", "get_cached_block", "num_gpu_blocks", "touch"),
+        "BlockPool": (
+            "_insert_block_hash",
+            "evict_blocks",
+            "free_blocks",
+            "get_cached_block",
+            "get_new_blocks",
+            "get_num_free_blocks",
+            "num_gpu_blocks",
+            "touch",
+        ),
     },
-    "vllm.v1.core.kv_cache_utils": {"KVCacheBlock": ("block_id", "ref_cnt"), "maybe_convert_block_hash": ()},
+    "vllm.v1.core.kv_cache_utils": {
+        "KVCacheBlock": ("block_id", "ref_cnt"),
+        "make_block_hash_with_group_id": (),
+        "maybe_convert_block_hash": (),
+    },
     "vllm.v1.core.single_type_kv_cache_manager": dict.fromkeys(
         ("ChunkedLocalAttentionManager", "FullAttentionManager", "MambaManager", "SlidingWindowManager"), ()
     ),

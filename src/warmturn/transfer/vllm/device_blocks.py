@@ -1,13 +1,23 @@
-"""Finding, pinning and evicting in vLLM's own prefix cache. Only the scheduler's thread calls it."""
+"""Finding, pinning, adding and evicting in vLLM's own prefix cache. Only the scheduler's thread calls it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 from warmturn.common.chains import KeyChain
+from warmturn.engine.prefix_cache import Stored
 from warmturn.transfer.plan.tables import BlockTable, Tables, needed_slots
 from warmturn.transfer.vllm.groups import KEY_BYTES, CacheGroups
+from warmturn.transfer.vllm.steps import Landing
+from warmturn.wire.kv import SessionTurn, Tier
+
+# Enters a block in the prefix cache: under this hash and group, as the one that ends at this token.
+CacheBlock: TypeAlias = Callable[[Any, bytes, int, int], None]
+
+# Of the pool, what a take leaves for the running requests to grow into.
+_SPARE_SHARE = 1 / 16
+_SHORTEST_HASH_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -20,10 +30,13 @@ class Prefix:
 
 
 class DeviceBlocks:
-    def __init__(self, pool: Any, groups: CacheGroups) -> None:
+    def __init__(self, pool: Any, groups: CacheGroups, cache_block: CacheBlock) -> None:
         self.block_count: int = pool.num_gpu_blocks
         self.hash_bytes = KEY_BYTES
+        # Prefixes that were taken from peers. vLLM reports only those that it has computed or loaded for a request.
+        self.changes: list[Stored] = []
         self._pool = pool
+        self._cache_block = cache_block
         self._groups = groups
 
     def note_hashes(self, block_hashes: Sequence[bytes]) -> None:
@@ -57,6 +70,36 @@ class DeviceBlocks:
         # The tail first, as vLLM frees them, so that it is evicted first.
         self._pool.free_blocks(reversed(prefix.blocks))
 
+    def set_aside(self, session: SessionTurn, keys: KeyChain) -> Landing | None:
+        """Free or evictable blocks, for a session that is being taken. None if there are too few."""
+        self._note_hash_length(keys)
+        groups = self._groups
+        prefix = self.match(keys)
+        self.pin(prefix)
+        first_token = groups.tokens_of(prefix.keys)
+        end_token = groups.tokens_of(keys)
+        entries = {group_id: needed_slots(group, first_token, end_token) for group_id, group in groups.by_id.items()}
+        block_count = sum(map(len, entries.values()))
+        if block_count and block_count + int(_SPARE_SHARE * self.block_count) > self._pool.get_num_free_blocks():
+            self.unpin(prefix)
+            return None
+        blocks = {group_id: self._pool.get_new_blocks(len(each)) for group_id, each in entries.items()}
+        tables = {
+            groups.by_id[group_id].group: BlockTable([block.block_id for block in each], entries[group_id].start)
+            for group_id, each in blocks.items()
+            if each
+        }
+
+        def end(has_arrived: bool) -> None:
+            if has_arrived and block_count:
+                for group_id, each in blocks.items():
+                    self._enter(group_id, keys, zip(entries[group_id], each, strict=True))
+                self._note_stored(session, keys, len(prefix.keys))
+            self._pool.free_blocks(reversed(list(chain(*blocks.values()))))
+            self.unpin(prefix)
+
+        return Landing(Tier.DEVICE, tables, first_token, end)
+
     def evict(self, keys_from_tail: Sequence[bytes]) -> int:
         """Up to the first block that is in use. Returns how many."""
         by_key = zip(*(self._cached(group_id, keys_from_tail) for group_id in self._groups.by_id), strict=True)
@@ -69,6 +112,23 @@ class DeviceBlocks:
         self._pool.evict_blocks(set(unused))
         self._pool.free_blocks(blocks)
         return len(blocks)
+
+    def _note_hash_length(self, keys: KeyChain) -> None:
+        """A worker that has had no request yet knows it only from a key's padding."""
+        if len(keys):
+            is_short = not any(keys.item(0)[_SHORTEST_HASH_BYTES:])
+            self.hash_bytes = _SHORTEST_HASH_BYTES if is_short else KEY_BYTES
+
+    def _enter(self, group_id: int, keys: KeyChain, blocks_by_entry: Iterable[tuple[int, Any]]) -> None:
+        block_tokens = self._groups.by_id[group_id].tokens
+        block_keys = self._groups.last_keys(keys, block_tokens)
+        for entry, block in blocks_by_entry:
+            self._cache_block(block, block_keys.item(entry)[: self.hash_bytes], group_id, (entry + 1) * block_tokens)
+
+    def _note_stored(self, session: SessionTurn, keys: KeyChain, first_key: int) -> None:
+        unit_keys = self._groups.last_keys(keys[first_key:], self._groups.unit_tokens)
+        parent_key = keys.item(first_key - 1) if first_key else None
+        self.changes.append(Stored(unit_keys, Tier.DEVICE, parent_key, session.session_id))
 
     def _has_checkpoint(self, keys: KeyChain, end_token: int) -> bool:
         return all(all(self._last_blocks(group_id, keys, end_token)) for group_id in self._groups.checkpointed)

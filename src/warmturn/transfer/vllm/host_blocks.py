@@ -14,13 +14,13 @@ from warmturn.common.chains import KeyChain
 from warmturn.common.errors import require
 from warmturn.engine.eviction import Retention
 from warmturn.engine.host_tier import DevicePrefix, HostTier
+from warmturn.engine.pages import PageIds
 from warmturn.engine.prefix_cache import Removed, Stored
-from warmturn.engine.runs import Run
 from warmturn.engine.work import Move
 from warmturn.transfer.plan.tables import BlockTable, Tables, needed_slots
 from warmturn.transfer.vllm.device_blocks import Prefix
 from warmturn.transfer.vllm.groups import CacheGroups
-from warmturn.transfer.vllm.steps import Moves, Orders, Progress
+from warmturn.transfer.vllm.steps import Landing, Moves, Orders, Progress
 from warmturn.wire.kv import SessionTurn, Tier
 
 
@@ -61,7 +61,7 @@ class HostBlocks:
         page_keys = self._page_keys(keys)
         tip = self.tier.cache.pin_usable(page_keys)
         assert tip.end_block == len(page_keys), "nothing is evicted between a match and its pin"
-        return self._tables_of(tip), partial(self.tier.cache.unpin, tip)
+        return self._tables_from(0, tip.pages_from(0), tip.state_pages), partial(self.tier.cache.unpin, tip)
 
     def save(self, prefix: Prefix, session: SessionTurn | None, unpin: Callable[[bool], None]) -> None:
         groups, page_keys = self._groups, self._page_keys(prefix.keys)
@@ -81,9 +81,34 @@ class HostBlocks:
         self._orders.restores[request_id] = moves
         self._restores[request_id] = unpin, sum(len(move.host_pages) for move in moves.values())
 
+    def set_aside(self, session: SessionTurn, keys: KeyChain) -> Landing | None:
+        """For a session that is being taken. None if there is no room."""
+        groups = self._groups
+        page_keys = self._page_keys(keys)
+        end_token = groups.tokens_of(keys)
+        # A checkpoint is kept whole, so its windows are read from their starts, and at least one unit with them.
+        window_starts = [group.first_needed_token(end_token) for group in groups.checkpointed.values()]
+        first_unit = min([end_token - 1, *window_starts]) // groups.unit_tokens
+        # Eviction may have left a part of a unit, which is then read again.
+        first_unit = min(first_unit, self.tier.cache.measure(page_keys)[0] // self._unit_pages)
+        last_pages = len(page_keys) - first_unit * self._unit_pages
+        state_pages = sum(len(needed_slots(group, 0, end_token)) for group in groups.checkpointed.values())
+        intake = self.tier.intakes.begin(session, page_keys, state_pages, last_pages)
+        if intake is None:
+            return None
+        first_unit = intake.base.end_block // self._unit_pages
+        tables = self._tables_from(first_unit, intake.pages, intake.state) if intake.page_count else {}
+        # A chunk that has just ended needs no block.
+        tables = {group: table for group, table in tables.items() if len(table.pages)}
+
+        def end(has_arrived: bool) -> None:
+            self.tier.intakes.finish(intake, len(page_keys) if has_arrived else 0)
+
+        return Landing(Tier.HOST, tables, first_unit * groups.unit_tokens, end)
+
     def clear(self) -> bool:
         self.tier.cache.clear()
-        return not (self._saves or self.tier.cache.pinned_pages)
+        return not (self.tier.arriving_pages or self.tier.cache.pinned_pages)
 
     def new_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders()
@@ -104,14 +129,15 @@ class HostBlocks:
     def _page_keys(self, keys: KeyChain) -> KeyChain:
         return self._groups.last_keys(keys, self._groups.unit_tokens).repeat(self._unit_pages)
 
-    def _tables_of(self, tip: Run) -> Tables:
+    def _tables_from(self, first_unit: int, pages: PageIds, last_pages: PageIds) -> Tables:
         """It undoes the order that `save` has put the pages in."""
         groups, tables = self._groups, {}
-        units = tip.pages_from(0).reshape(-1, self._unit_pages)
-        end_token, last_pages = len(units) * groups.unit_tokens, tip.state_pages
+        units = pages.reshape(-1, self._unit_pages)
+        end_token = (first_unit + len(units)) * groups.unit_tokens
         for group in groups.full.values():
-            own, units = np.hsplit(units, [groups.unit_tokens // group.tokens])
-            tables[group.group] = BlockTable(own.ravel())
+            unit_blocks = groups.unit_tokens // group.tokens
+            own, units = np.hsplit(units, [unit_blocks])
+            tables[group.group] = BlockTable(own.ravel(), first_unit * unit_blocks)
         for group in groups.checkpointed.values():
             entries = needed_slots(group, 0, end_token)
             own, last_pages = np.split(last_pages, [len(entries)])

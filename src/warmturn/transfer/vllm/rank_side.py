@@ -14,9 +14,9 @@ from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.reader import Reader
 from warmturn.transfer.source import Source
-from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host
+from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host, tables_in
 from warmturn.transfer.vllm.borrower import MAX_BORROWINGS
-from warmturn.transfer.vllm.steps import Load, Moves, Orders, Progress
+from warmturn.transfer.vllm.steps import Load, Moves, Orders, Progress, SessionLoad
 from warmturn.wire.kv import Tier
 from warmturn.wire.transfer import Address, RankCard
 
@@ -28,15 +28,17 @@ class RankSide:
         self, terms: Terms, rank: Rank, listening: socket.socket, lender: Address, host_bytes: int = 0
     ) -> None:
         self.sources = [Source(terms, listening, rank=rank, lender=lender)]
+        self._readers = {Tier.DEVICE: Reader(terms, rank)}
         if host_bytes:
             layout = rank.memory.layout
             require(host_bytes >= block_bytes(layout), "host_cache_bytes cannot hold one block")
             self._mover = Mover(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
             host_rank, host = rank.with_memory(self._mover.host), listening.getsockname()[0]
             self.sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
+            self._readers[Tier.HOST] = Reader(terms, host_rank)
         self._move_threads = {tier: ThreadPoolExecutor(1, "kv-move") for tier in Tier}
         self._saves: dict[int, Future[int]] = {}
-        self._reader = Reader(terms, rank)
+        self._takes: dict[int, Future[int]] = {}
         self._device_index = rank.memory.device_index
         self._threads = ThreadPoolExecutor(MAX_BORROWINGS, "kv-load")
         # By request: the figure that its bytes count for, and those bytes.
@@ -51,14 +53,17 @@ class RankSide:
     def close(self) -> None:
         for source in self.sources:
             source.close()
-        self._reader.close()
+        for reader in self._readers.values():
+            reader.close()
         for threads in (self._threads, *self._move_threads.values()):
             threads.shutdown(wait=False)
 
     def start(self, orders: Orders) -> None:
         for load in orders.loads:
-            pull = self._threads.submit(self._load, load, self._mark_work_so_far())
+            pull = self._threads.submit(self._load, load, Tier.DEVICE, self._mark_work_so_far())
             self._loads[load.request_id] = "pulled_bytes", pull
+        for number, take in orders.takes.items():
+            self._takes[number] = self._threads.submit(self._load, take, take.tier, self._mark_work_so_far())
         for request_id, moves in orders.restores.items():
             self._loads[request_id] = "restored_bytes", self._start_moves(Tier.DEVICE, moves)
 
@@ -90,8 +95,18 @@ class RankSide:
             if error := self._saves.pop(number).exception():
                 log.warning("a copy to the host tier failed: %s", error)
                 self._progress.failed_saves.add(number)
+        for number in [number for number, take in self._takes.items() if take.done()]:
+            self._note_take(number, self._takes.pop(number))
         progress, self._progress = self._progress, Progress()
         return None if progress == self._progress else progress
+
+    def _note_take(self, number: int, take: Future[int]) -> None:
+        self._progress.taken[number] += 1
+        if error := take.exception():
+            log.warning("a session could not be taken from a peer: %s", error)
+            self._progress.failed_takes[number] = str(error) or type(error).__name__
+        else:
+            self._progress.loaded_bytes["pulled_bytes"] += take.result()
 
     def _start_moves(self, target: Tier, moves: Moves) -> Future[int]:
         return self._move_threads[target].submit(self._move, moves, self._mark_work_so_far())
@@ -101,11 +116,11 @@ class RankSide:
             earlier_work.synchronize()
         return sum(self._mover.carry_out(move, group) for group, move in moves.items())
 
-    def _load(self, load: Load, earlier_work: Any) -> int:
+    def _load(self, load: Load | SessionLoad, tier: Tier, earlier_work: Any) -> int:
         # A step that is still running may write to the blocks for their last owner.
         if earlier_work:
             earlier_work.synchronize()
-        return self._reader.read(load.ticket, load.tables, load.first_token).byte_count
+        return self._readers[tier].read(load.ticket, tables_in(tier, load.tables), load.first_token).byte_count
 
     def _mark_work_so_far(self) -> Any:
         return None if self._device_index is None else torch.cuda.current_stream(self._device_index).record_event()

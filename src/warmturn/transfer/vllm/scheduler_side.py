@@ -18,10 +18,11 @@ from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import block_bytes
 from warmturn.transfer.vllm.block_lender import BlockLender
 from warmturn.transfer.vllm.borrower import Borrower, Wish
-from warmturn.transfer.vllm.device_blocks import DeviceBlocks
+from warmturn.transfer.vllm.device_blocks import CacheBlock, DeviceBlocks
 from warmturn.transfer.vllm.groups import CacheGroups, keys_of
 from warmturn.transfer.vllm.host_blocks import HostBlocks
 from warmturn.transfer.vllm.steps import Orders, Progress
+from warmturn.transfer.vllm.taker import Taker
 from warmturn.wire.kv import KvTransferParams, SessionTurn
 from warmturn.wire.transfer import RankCard
 
@@ -40,6 +41,7 @@ class Scheduler:
     skips_cache: Callable[[Any], bool]
     # A step may still write to a block that no request has any more.
     writes_late: bool
+    cache_block: CacheBlock
 
 
 class SchedulerSide:
@@ -50,7 +52,7 @@ class SchedulerSide:
         cards, host_cards = [each[0] for each in rank_cards], [card for each in rank_cards for card in each[1:]]
         host_pages = min((card.layout.region_bytes[0] // block_bytes(card.layout) for card in host_cards), default=0)
         self._groups = groups = scheduler.groups
-        self.device = DeviceBlocks(scheduler.pool, groups)
+        self.device = DeviceBlocks(scheduler.pool, groups, scheduler.cache_block)
         self.host = HostBlocks(groups, host_pages, len(cards))
         self.borrower = Borrower(terms, groups, [card.layout for card in cards])
         self.lender = BlockLender(
@@ -62,17 +64,21 @@ class SchedulerSide:
             writes_late=scheduler.writes_late,
             hold_s=terms.lease_s,
         )
+        self.taker = Taker(terms, groups, self.device, self.host, self.lender.sessions, len(cards))
         # The request that was last offered tokens from the host: its keys up to there, and its first missing token.
         self._host_offer: tuple[str, KeyChain, int] | None = None
         self._skips_cache = scheduler.skips_cache
         self._loaded_bytes: Counter[str] = Counter()
-        self._source = Source(terms, listening, lend=self.lender.lend, cards=[*cards, *host_cards])
+        self._source = Source(
+            terms, listening, lend=self.lender.lend, cards=[*cards, *host_cards], find=self.lender.find
+        )
         self._closed = threading.Event()
         threading.Thread(target=self._expire_holds, name="kv-holds", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
         self.borrower.close()
+        self.taker.close()
         self._source.close()
 
     def figures(self) -> dict[str, int]:
@@ -93,7 +99,9 @@ class SchedulerSide:
         if session := _session_of(request, params):
             self.lender.sessions.note_arrival(session)
             self.host.tier.sessions.move_tip(session, None)
-        if params.remote_host and params.remote_port:
+        if params.take and params.remote_host and params.remote_port:
+            self.taker.begin(request.request_id, params.take, (params.remote_host, params.remote_port))
+        elif params.remote_host and params.remote_port:
             keys = self._reusable_keys(request)
             wish = Wish(
                 source=(params.remote_host, params.remote_port),
@@ -106,6 +114,8 @@ class SchedulerSide:
 
     def offered_tokens(self, request: Any, cached_tokens: int) -> int | None:
         """Beyond those on the device, from a peer or from the host, whichever has more. None is not known yet."""
+        if self.taker.holds_back(request.request_id):
+            return None
         pulled_tokens, self._host_offer = self.borrower.offered_tokens(request.request_id, cached_tokens), None
         if pulled_tokens is None or not self.host.capacity_tokens or not self.host.may_restore:
             return pulled_tokens
@@ -125,7 +135,7 @@ class SchedulerSide:
         self.borrower.allocated(request_id, block_ids, offered_tokens)
 
     def note_end(self, request: Any, block_ids: Sequence[Sequence[int]], has_answered: bool) -> dict[str, Any] | None:
-        """Returns the ticket, if the request's blocks are now held for a reader."""
+        """Returns the ticket, if the request's blocks are now held for a reader, or else the outcome of its take."""
         params = _params_of(request)
         session = _session_of(request, params)
         self.borrower.forget(request.request_id)
@@ -141,16 +151,23 @@ class SchedulerSide:
             self.lender.save(keys, session)
         for retired in params.retire:
             self.lender.drop(retired)
-        return ticket
+        taken = self.taker.outcome_for(request.request_id)
+        return ticket or (dict(msgspec.to_builtins(taken)) if taken else None)
 
     def orders(self) -> Orders:
-        return replace(self.host.new_orders(), loads=self.borrower.new_loads(), barrier=self.lender.answer_calls())
+        return replace(
+            self.host.new_orders(),
+            loads=self.borrower.new_loads(),
+            takes=self.taker.new_loads(),
+            barrier=self.lender.answer_calls(),
+        )
 
     def note_step(self, progress: Progress, loaded_requests: set[str]) -> None:
         self._loaded_bytes += progress.loaded_bytes
         self.lender.note_barriers(progress.passed)
         self.borrower.note_loads(progress.failed_requests, loaded_requests)
         self.host.note_step(progress, loaded_requests)
+        self.taker.note_step(progress)
 
     def _hold(
         self, hold_id: str, keys: KeyChain, block_ids: Sequence[Sequence[int]], prompt_tokens: int

@@ -4,25 +4,30 @@ import asyncio
 import time
 from functools import partial
 
+import aiohttp
 import msgspec
 from aiohttp import web
 
 from warmturn import httpd
 from warmturn.common.network import url_of
 from warmturn.cost.steps import prefill_seconds
+from warmturn.transfer.errors import TransferError
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, LastFlush, ModelCard, ModelList, ServerInfo, WorkerProfile
-from warmturn.wire.kv import HoldName, RankAddress, SessionList, SessionTurn
+from warmturn.wire.kv import HoldName, KvTransferParams, RankAddress, SessionList, SessionTurn, Taken
 from warmturn.wire.requests import AdmissionQuery, FlushQuery, Parsed
-from warmturn.worker.api.handoff import own_host
+from warmturn.worker.api.handoff import find_source, own_host
 from warmturn.worker.service import Worker
 
 _FLUSH_RETRY_S = 0.05
 
 
 class ControlApi:
-    def __init__(self, worker: Worker, profile: WorkerProfile, kv_events: KvEventSource | None) -> None:
+    def __init__(
+        self, worker: Worker, profile: WorkerProfile, kv_events: KvEventSource | None, http: aiohttp.ClientSession
+    ) -> None:
+        self._http = http
         self._worker = worker
         self._engine = worker.engine
         self._profile = profile
@@ -43,6 +48,7 @@ class ControlApi:
             web.get("/kv/admission", self._admission),
             web.get("/kv/sessions", self._sessions),
             web.post("/kv/drop", self._drop),
+            web.post("/kv/take", self._take),
             web.post("/kv/release", self._release),
         ]
 
@@ -122,6 +128,16 @@ class ControlApi:
         await self._worker.wait_for_moves()
         freed_pages = self._engine.tiers.drop(turn)
         return httpd.json_response({"freed_tokens": freed_pages * self._engine.limits.block_tokens})
+
+    async def _take(self, request: web.Request) -> web.Response:
+        params = decode_body(await request.read(), KvTransferParams)
+        if params.take is None or not params.names_source:
+            raise ApiError("Give `take`, and remote_bootstrap_addr or else remote_host and remote_port")
+        try:
+            order = await find_source(params, None, self._http)
+        except TransferError as error:
+            return httpd.json_response(Taken(0, error=str(error)))
+        return httpd.json_response(await self._worker.taker.take(params.take, order.source))
 
     async def _release(self, request: web.Request) -> web.Response:
         released = self._engine.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)

@@ -1,0 +1,68 @@
+"""Prefixes that come from a peer with no request: a session that is taken between its turns."""
+
+from dataclasses import dataclass
+
+from warmturn.common.chains import KeyChain
+from warmturn.engine.eviction import Retention
+from warmturn.engine.pages import NO_PAGES, PageIds
+from warmturn.engine.prefix_cache import PrefixCache
+from warmturn.engine.runs import Run
+from warmturn.engine.sessions import SessionTips
+from warmturn.wire.kv import SessionTurn
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Intake:
+    """The blocks of `keys` after `base` are wanted in `pages`, and the state after them in `state`."""
+
+    session: SessionTurn
+    keys: KeyChain
+    base: Run
+    # Empty if all of it is here already.
+    pages: PageIds
+    state: PageIds
+
+    @property
+    def page_count(self) -> int:
+        return len(self.pages) + len(self.state)
+
+
+class Intakes:
+    def __init__(self, cache: PrefixCache, sessions: SessionTips) -> None:
+        self.tier = cache.tier
+        self.arriving_pages = 0
+        self._cache = cache
+        self._sessions = sessions
+
+    def begin(
+        self, session: SessionTurn, keys: KeyChain, state_pages: int, last_blocks: int = 1, spare_pages: int = 0
+    ) -> Intake | None:
+        """None if it would not leave `spare_pages`. A state comes with its `last_blocks`, even if those are here."""
+        cache = self._cache
+        if cache.measure(keys)[1] == len(keys):
+            return Intake(session, keys, cache.pin_usable(keys), NO_PAGES, NO_PAGES)
+        base = cache.pin_match(keys[: len(keys) - last_blocks])
+        block_count = len(keys) - base.end_block
+        has_room = block_count + state_pages + spare_pages <= cache.available_pages
+        if not has_room or (pages := cache.allocate(block_count + state_pages)) is None:
+            cache.unpin(base)
+            return None
+        self.arriving_pages += len(pages)
+        return Intake(session, keys, base, pages[:block_count], pages[block_count:])
+
+    def finish(self, intake: Intake, end_block: int) -> None:
+        """Its blocks up to there have arrived whole, with the state after them. 0 is a failure."""
+        cache = self._cache
+        tip = intake.base
+        arrived_blocks = max(0, end_block - tip.end_block)
+        self.arriving_pages -= intake.page_count
+        cache.pool.free(intake.pages[arrived_blocks:])
+        if arrived_blocks:
+            tip = cache.store(tip, intake.keys[:end_block], intake.pages[:arrived_blocks], intake.session.session_id)
+        if arrived_blocks and cache.has_state:
+            cache.add_checkpoint(tip, end_block, intake.state)
+        else:
+            cache.pool.free(intake.state)
+        if end_block:
+            self._sessions.adopt(intake.session, tip)
+        cache.unpin(tip, Retention() if end_block else None)

@@ -1,0 +1,58 @@
+"""Taking a session from a peer between its turns. Nothing is computed, and no prompt is needed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from warmturn.common.chains import KeyChain
+from warmturn.engine.core import Engine
+from warmturn.transfer.errors import TransferError
+from warmturn.transfer.plan.tables import unpack_array
+from warmturn.wire.kv import SessionTurn, Taken
+from warmturn.wire.transfer import Address
+from warmturn.worker.block_keys import KEY_DTYPE
+from warmturn.worker.exchange import Exchange
+
+log = logging.getLogger(__name__)
+
+
+class SessionTaker:
+    def __init__(self, engine: Engine, exchange: Exchange, poke: Callable[[], None]) -> None:
+        self._engine = engine
+        self._exchange = exchange
+        self._poke = poke
+        self._takes: set[asyncio.Task[Taken]] = set()
+
+    async def take(self, session: SessionTurn, source: Address) -> Taken:
+        """It goes on if the caller hangs up, since its pages are being written."""
+        task = asyncio.create_task(self._take(session, source))
+        self._takes.add(task)
+        task.add_done_callback(self._takes.discard)
+        return await asyncio.shield(task)
+
+    async def _take(self, session: SessionTurn, source: Address) -> Taken:
+        block_count = 0
+        try:
+            found = await self._exchange.find(source, session.session_id)
+            keys = unpack_array(found.keys, KEY_DTYPE)
+            for end_block in found.ends:
+                if (arrived := await self._take_prefix(session, source, keys[:end_block])) is None:
+                    return Taken(0, has_room=False)
+                block_count = max(block_count, arrived)
+        except TransferError as error:
+            log.warning("a session could not be taken from a peer: %s", error)
+            return Taken(0, error=str(error))
+        return Taken(block_count * self._engine.limits.block_tokens)
+
+    async def _take_prefix(self, session: SessionTurn, source: Address, keys: KeyChain) -> int | None:
+        """Returns how many of its blocks are now here, or None if there is no room."""
+        intake = self._engine.begin_intake(session, keys)
+        if intake is None:
+            return None
+        end_block = 0
+        try:
+            end_block = await self._exchange.read_in(source, intake) if intake.page_count else len(keys)
+        finally:
+            self._engine.tiers.intakes.finish(intake, end_block)
+            self._poke()
+        return end_block
