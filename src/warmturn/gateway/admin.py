@@ -19,7 +19,7 @@ from warmturn.gateway.limits import Limits
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.settings import server_url
 from warmturn.gateway.worker_registry import WorkerRegistry
-from warmturn.gateway.worker_server import WorkerServer
+from warmturn.gateway.worker_server import GRACE_S, WorkerServer
 from warmturn.routing.model import Role, State
 from warmturn.wire.bodies import decode_body
 from warmturn.wire.errors import ApiError
@@ -27,6 +27,7 @@ from warmturn.wire.info import ModelCard, ModelList, WorkerEntry, WorkerList
 from warmturn.wire.kv import Port
 
 _FLUSH_TIMEOUT_S = 60.0
+_LONGEST_GRACE_S = 86_400
 
 
 class _NewWorker(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,6 +58,7 @@ class AdminApi:
             web.get("/workers", self._list),
             web.post("/workers", self._add),
             web.post("/workers/{name}/drain", self._drain),
+            web.post("/workers/{name}/undrain", self._undrain),
             web.delete("/workers/{name}", self._remove),
             *(web.post(path, self._flush) for path in FLUSH_PATHS),
         ]
@@ -109,13 +111,21 @@ class AdminApi:
 
     async def _drain(self, request: web.Request) -> web.Response:
         server = self._named_in(request)
-        server.drain()
+        self._registry.drain(server, _grace_in(request))
+        return self._entries(server)
+
+    async def _undrain(self, request: web.Request) -> web.Response:
+        server = self._named_in(request)
+        if server.is_leaving:
+            raise ApiError(f"{server.name} is being removed; add it again once it has gone", status=409)
+        if server.is_draining:
+            self._registry.undrain(server)
         return self._entries(server)
 
     async def _remove(self, request: web.Request) -> web.Response:
         server = self._named_in(request)
         at_once = request.query.get("force", "").lower() in ("1", "true")
-        self._registry.remove(server, "an operator asked for that", at_once)
+        self._registry.remove(server, "an operator asked for that", at_once, _grace_in(request))
         return self._entries(server, status=202)
 
     async def _flush(self, request: web.Request) -> web.Response:
@@ -176,7 +186,18 @@ class AdminApi:
                 in_flight = max(server.router.loads[name].requests, server.awaited_reads)
                 profile = worker.card.warmturn
                 ranked = replace(entry, name=name, requests_in_flight=in_flight, profile=profile)
+                if server.is_draining:
+                    left = sum(1 for _ in server.left_to_move(name))
+                    ranked = replace(ranked, sessions_to_move=left, sessions_moved=server.moved_from(name))
                 if name in passed_over:
                     ranked = replace(ranked, state=State.DOWN, trouble="it fails turns that its peers serve")
                 entries.append(replace(ranked, target_index=indices.get(name)))
         return httpd.json_response(WorkerList(entries), status)
+
+
+def _grace_in(request: web.Request) -> float:
+    seconds = Annotated[float, msgspec.Meta(ge=0, le=_LONGEST_GRACE_S)]
+    try:
+        return float(msgspec.convert(request.query.get("grace_s", GRACE_S), seconds, strict=False))
+    except msgspec.ValidationError as error:
+        raise ApiError(f"grace_s is a number of seconds, from 0 to {_LONGEST_GRACE_S}", param="grace_s") from error

@@ -8,6 +8,7 @@ from warmturn.gateway.dialects.base import RemoteWorker
 from warmturn.gateway.prompts import TokenEstimator
 from warmturn.routing.config import Mechanism, RouterConfig
 from warmturn.routing.gate import Gate
+from warmturn.routing.idle_moves import IdleMoves
 from warmturn.routing.model import Role, State, without_decode_prefill
 from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs, NoRoute
@@ -21,6 +22,7 @@ class ModelPool:
         self.name = name
         self.router = Router([], config, probe_interval_s)
         self.gate = Gate(self.router) if config.has_gate else None
+        self.idle_moves = IdleMoves(self.router)
         self.estimator = TokenEstimator()
         self.workers: dict[str, RemoteWorker] = {}
         # Of all its workers, up or not. The first has its other names and its adapters too.
@@ -30,6 +32,7 @@ class ModelPool:
         self.takes_any_name = False
         self.passthrough_count = 0
         self._explained: list[str] = []
+        self._has_explained_cold_leaving = False
 
     @property
     def can_serve(self) -> bool:
@@ -65,6 +68,17 @@ class ModelPool:
             self._explained = limits
             for limit in limits:
                 log.warning("%s: %s", self.name, limit)
+
+    def explain_cold_leaving(self) -> None:
+        """Once, when a worker that has sessions first leaves without them."""
+        if self._has_explained_cold_leaving:
+            return
+        self._has_explained_cold_leaving = True
+        if self.router.config.mechanism is Mechanism.PD_COLO:
+            cause = "pd-colo moves no KV"
+        else:
+            cause = "only built-in workers and vLLM with our plug-in can hand sessions over"
+        log.warning("%s: a worker that leaves takes its sessions' caches with it, since %s", self.name, cause)
 
     def _limits(self) -> list[str]:
         specs = [worker.spec for worker in self.workers.values()]

@@ -18,10 +18,11 @@ from warmturn.gateway.health import HealthChecker
 from warmturn.gateway.kv_events import EventFollower
 from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.model_pools import ModelPools
+from warmturn.gateway.mover import Mover
 from warmturn.gateway.settings import GatewaySettings, ServingSettings
 from warmturn.gateway.stalls import watch_for_stalls
 from warmturn.gateway.team_directory import TeamDirectory
-from warmturn.gateway.worker_server import WorkerServer
+from warmturn.gateway.worker_server import GRACE_S, WorkerServer
 from warmturn.routing.model import Role
 from warmturn.routing.router import Router
 from warmturn.routing.settings import RoutingSettings
@@ -66,6 +67,8 @@ class WorkerRegistry:
         self._followers: dict[str, asyncio.Task[None]] = {}
         # Workers whose conversations have yet to be learnt.
         self._recalling: set[str] = set()
+        self._mover = Mover(pools, http)
+        self.in_background(self._mover.run())
 
     async def start(self, addresses: Sequence[ServerAddress]) -> None:
         """Servers that are down join later. One that can never belong is the user's mistake, and is raised."""
@@ -116,19 +119,29 @@ class WorkerRegistry:
             raise
         return server
 
-    def remove(self, server: WorkerServer, cause: str, at_once: bool = False) -> None:
-        """It takes no new turn, and leaves when those that it has are over."""
+    def drain(self, server: WorkerServer, grace_s: float = GRACE_S) -> None:
+        server.drain(grace_s)
+        self._mover.wake()
+
+    def undrain(self, server: WorkerServer) -> None:
+        server.undrain()
+        self._mover.wake()
+
+    def remove(self, server: WorkerServer, cause: str, at_once: bool = False, grace_s: float = GRACE_S) -> None:
+        """It takes no new turn, and leaves when those that it has are over and its sessions have moved."""
 
         async def leave() -> None:
-            while server.requests_in_flight:
+            while not server.has_drained:
                 if at_once:
                     server.give_up_legs()
                 await asyncio.sleep(_DRAIN_POLL_S)
             if server in self._watches:
-                log.info("%s, at %s, is removed: %s", server.name, server.address.url, cause)
+                moved = sum(map(server.moved_from, server.worker_names))
+                log.info("%s, at %s, is removed: %s; %d sessions moved", server.name, server.address.url, cause, moved)
                 self._dismiss(server)
 
-        server.drain()
+        server.is_leaving = True
+        self.drain(server, 0.0 if at_once else grace_s)
         self.in_background(leave())
 
     async def greet(self, servers: Sequence[WorkerServer]) -> dict[WorkerServer, UsageError]:
@@ -186,6 +199,8 @@ class WorkerRegistry:
             return
         for name in server.worker_names:
             self._stop_following(name)
+            self._mover.forget(name)
+            pool.idle_moves.forget(name)
             pool.router.remove_worker(name)
             del pool.workers[name]
             del self.workers[name]
@@ -252,6 +267,8 @@ class WorkerRegistry:
         may_have_restarted = worker.engine_id is None and server.trouble is not None
         if known is None or may_have_restarted or _has_restarted(worker, known):
             pool.router.add_worker(worker.spec)
+            server.welcome(name)
+            self._mover.wake()
             server.refused_thinking.forget()
             self._stop_following(name)
             self._recalling.add(name)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from warmturn.gateway.dialects.base import RemoteWorker, ServerAddress
@@ -10,10 +10,14 @@ from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.samples import AnyReply
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.thinking import RefusedThinking
+from warmturn.routing.conversation import Conversation
 from warmturn.routing.model import State
 from warmturn.routing.router import Router
 
 log = logging.getLogger(__name__)
+
+# How long sessions go on being moved off a worker that is draining, or onto a new one.
+GRACE_S = 240.0
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -51,6 +55,8 @@ class WorkerServer:
         # With any rank that it had before a restart.
         self.worker_names: set[str] = set()
         self.is_draining = False
+        # It is to be dismissed once it has drained.
+        self.is_leaving = False
         # By the word of the source that named it.
         self.is_ready = True
         # Why it is down.
@@ -83,6 +89,10 @@ class WorkerServer:
     def requests_in_flight(self) -> int:
         legs = sum(self.router.loads[name].requests for name in self.worker_names)
         return max(legs, self.awaited_reads)
+
+    @property
+    def has_drained(self) -> bool:
+        return not self.requests_in_flight and not any(any(self.left_to_move(name)) for name in self.worker_names)
 
     @property
     def progress(self) -> tuple[int, int | None]:
@@ -123,9 +133,35 @@ class WorkerServer:
             self.is_ready = is_ready
             self._tell_router()
 
-    def drain(self) -> None:
+    def drain(self, grace_s: float) -> None:
+        """It takes no new turn, and for so long hands its sessions over."""
         self.is_draining = True
         self._tell_router()
+        if (pool := self.pool) is None:
+            return
+        for name in self.worker_names:
+            pool.idle_moves.depart(name, time.monotonic() + grace_s)
+            if not pool.idle_moves.can_move_from(name) and pool.router.conversations.at_home_on(name):
+                pool.explain_cold_leaving()
+
+    def undrain(self) -> None:
+        self.is_draining = False
+        self._tell_router()
+        for name in self.worker_names:
+            self.welcome(name)
+
+    def welcome(self, worker: str) -> None:
+        """It is to take its share of the sessions."""
+        if self.pool and not self.is_draining:
+            self.pool.idle_moves.welcome(worker, time.monotonic() + GRACE_S)
+
+    def left_to_move(self, worker: str) -> Iterator[Conversation]:
+        return self.pool.idle_moves.left_to_move(worker, time.monotonic()) if self.pool else iter(())
+
+    def moved_from(self, worker: str) -> int:
+        """Since it began to drain."""
+        departure = self.pool.idle_moves.departures.get(worker) if self.pool else None
+        return departure.moved if departure else 0
 
     def begin_leg(self, leg: OpenLeg) -> None:
         self._legs.add(leg)

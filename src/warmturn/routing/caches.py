@@ -138,6 +138,10 @@ class Caches:
             if worker in index.workers:
                 index.drop(worker, conversation)
 
+    def last_prompt(self, worker: str, conversation: str) -> Prompt | None:
+        """None unless the worker is believed to have all of it."""
+        return self._memory.last_prompt(worker, conversation)
+
     def expected_hit(self, worker: str, tokens: int, prompt: Prompt, is_on_disk: bool) -> ExpectedHit | None:
         index = self._disk if is_on_disk else self._memory
         used_at = index.last_use(worker, prompt)

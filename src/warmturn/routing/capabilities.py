@@ -15,15 +15,17 @@ class Capabilities:
     pulls: bool = False
     # It frees a conversation by name.
     drops: bool = False
+    # It fetches a conversation from a peer by name, with no prompt, and so between its turns.
+    takes: bool = False
     # It can be told what to evict first, and can be given eviction priorities.
     evicts_on_hint: bool = False
     evicts_by_priority: bool = False
 
 
 BUILTIN = Capabilities(
-    any_role_takes_handoff=True, pulls=True, drops=True, evicts_on_hint=True, evicts_by_priority=True
+    any_role_takes_handoff=True, pulls=True, drops=True, takes=True, evicts_on_hint=True, evicts_by_priority=True
 )
-VLLM_PLUGIN = Capabilities(any_role_takes_handoff=True, hands_off_one_sequence=True, pulls=True, drops=True)
+VLLM_PLUGIN = Capabilities(any_role_takes_handoff=True, hands_off_one_sequence=True, pulls=True, drops=True, takes=True)
 # With NIXL, with Mooncake, or with no connector.
 VLLM = Capabilities(hands_off_one_sequence=True)
 # Direct workers that serve their host tiers to each other.

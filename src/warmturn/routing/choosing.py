@@ -133,7 +133,7 @@ class RouteChooser:
         lookup = options.lookup
         source = worker
         home = self._workers.specs.get(options.turn.home or "")
-        if home and home.capabilities.pulls and self._can_be_read(home.name):
+        if home and home.capabilities.pulls and self.can_be_read(home.name):
             # Whatever the home is believed to have, since asking is how it learns to drop. Unless it is lost.
             conversation = options.turn.conversation
             must_drop = home.capabilities.drops and conversation.home and not conversation.is_lost
@@ -146,7 +146,7 @@ class RouteChooser:
             return options.richest
         return source
 
-    def _can_be_read(self, worker: str) -> bool:
+    def can_be_read(self, worker: str) -> bool:
         """A draining worker can, and so can one that fails its turns. A pull from a stalled one would stall too."""
         return self._workers.states[worker] is not State.DOWN and not self._health.is_stalled(worker)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from warmturn.routing.model import Prompt
+from warmturn.routing.workers import NO_NEEDS, Needs
 
 # A turn may rewrite what the last one added, or this share of its prompt if that is more.
 _TAIL_SHARE = 0.1
@@ -79,6 +80,9 @@ class Conversation:
 
     home: str | None = None
     prefill_worker: str | None = None
+    # Of the last turn that got a first token from this router: its number, and what it asked of its workers.
+    served_turn: int = 0
+    needs: Needs = NO_NEEDS
     # The home was asked to keep its last turn.
     is_kept: bool = False
     # From the home's KV events: how much of that it has evicted.

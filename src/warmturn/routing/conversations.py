@@ -7,7 +7,7 @@
 """
 
 import re
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import count, islice
 
@@ -46,6 +46,7 @@ class Conversations:
         self._by_name: OrderedDict[str, Conversation] = OrderedDict()
         self._live: OrderedDict[Conversation, None] = OrderedDict()
         self._by_key: dict[int, dict[Conversation, None]] = {}
+        self._by_home: defaultdict[str, dict[Conversation, None]] = defaultdict(dict)
         self._first_prompts = FirstPrompts()
         self._pauses = Pauses()
         self._fork_numbers = count(1)
@@ -54,7 +55,7 @@ class Conversations:
         return self._by_name.get(name)
 
     def identify(self, prompt: Prompt, session_name: str | None, now_s: float) -> Identity:
-        self._expire(now_s)
+        self.expire(now_s)
         if session_name is None:
             return self._identify_unnamed(prompt, now_s)
         session = self._session(session_name)
@@ -112,6 +113,10 @@ class Conversations:
                 self._loads.edit(new).conversations += 1
         if home != conversation.home:
             conversation.lost_tokens = None
+            if conversation.home:
+                del self._by_home[conversation.home][conversation]
+            if home:
+                self._by_home[home][conversation] = None
         conversation.home = home
         conversation.prefill_worker = prefill_worker
 
@@ -142,7 +147,7 @@ class Conversations:
         """For a conversation that a worker names. None if this router has served it, and so knows better."""
         if known := self._by_name.get(name):
             return known if known.recalled_tokens and not known.running_turns else None
-        self._expire(now_s)
+        self.expire(now_s)
         fork = _FORK_NAME.fullmatch(name)
         session_name = fork["session"] if fork else name
         session = Session(None) if fork and session_name == _NO_SESSION else self._session(session_name)
@@ -155,9 +160,25 @@ class Conversations:
         return conversation
 
     def at_home_on(self, worker: str) -> list[Conversation]:
-        if not self._loads[worker].conversations:
-            return []
-        return [each for each in self._by_name.values() if each.home == worker]
+        return list(self._by_home.get(worker, ()))
+
+    def expire(self, now_s: float) -> None:
+        for _ in range(len(self._live)):
+            oldest = next(iter(self._live))
+            if now_s - oldest.heard_s <= self._pauses.live_s:
+                break
+            if oldest.running_turns:
+                self._live.move_to_end(oldest)
+            else:
+                self.set_live(oldest, None)
+        for _ in range(len(self._by_name)):
+            oldest = next(iter(self._by_name.values()))
+            if len(self._by_name) < MAX_CONVERSATIONS and now_s - oldest.heard_s < _IDLE_LIMIT_S:
+                break
+            if oldest.running_turns:
+                self._hear(oldest, now_s)
+            else:
+                self._forget(oldest)
 
     def leave(self, worker: str) -> None:
         """It is being removed, and another may take its name."""
@@ -167,6 +188,7 @@ class Conversations:
             home = None if conversation.home == worker else conversation.home
             prefill_worker = None if conversation.prefill_worker == worker else conversation.prefill_worker
             self.set_home(conversation, home, prefill_worker)
+        self._by_home.pop(worker, None)
 
     def _identify_unnamed(self, prompt: Prompt, now_s: float) -> Identity:
         known = self._found_by_key(prompt)
@@ -229,24 +251,6 @@ class Conversations:
             del self._by_key[key][conversation]
             if not self._by_key[key]:
                 del self._by_key[key]
-
-    def _expire(self, now_s: float) -> None:
-        for _ in range(len(self._live)):
-            oldest = next(iter(self._live))
-            if now_s - oldest.heard_s <= self._pauses.live_s:
-                break
-            if oldest.running_turns:
-                self._live.move_to_end(oldest)
-            else:
-                self.set_live(oldest, None)
-        for _ in range(len(self._by_name)):
-            oldest = next(iter(self._by_name.values()))
-            if len(self._by_name) < MAX_CONVERSATIONS and now_s - oldest.heard_s < _IDLE_LIMIT_S:
-                break
-            if oldest.running_turns:
-                self._hear(oldest, now_s)
-            else:
-                self._forget(oldest)
 
     def _forget(self, conversation: Conversation) -> None:
         self.set_live(conversation, None)

@@ -92,6 +92,17 @@ class PrefixIndex:
         if tip := self._take_tip(worker, conversation):
             self._prune(worker, tip)
 
+    def last_prompt(self, worker: str, conversation: str) -> Prompt | None:
+        """Put together again from the tree."""
+        path = []
+        node = self._holdings[worker].tips.get(conversation)
+        while node and node.parent:
+            path.append(node)
+            node = node.parent
+        if not path:
+            return None
+        return Prompt(np.concatenate([each.keys for each in reversed(path)]), sum(each.tokens for each in path))
+
     def last_use(self, worker: str, prompt: Prompt) -> int | None:
         """When the worker last used the whole of its match with this prompt."""
         nodes = self._holdings[worker].nodes

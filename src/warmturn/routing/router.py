@@ -7,38 +7,30 @@ A driver reports each turn's life in this order:
 A turn that is released before its first token may be reserved again. `finish` may come at any point.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from math import inf
 
 from msgspec.structs import replace
 
-from warmturn.routing.caches import CacheLookup, Caches, ExpectedHit
+from warmturn.routing.caches import CacheLookup, Caches
 from warmturn.routing.choosing import Options, RouteChooser
 from warmturn.routing.config import RouterConfig
 from warmturn.routing.conversations import Conversations, Identity
 from warmturn.routing.health import STRIKES_TO_SUSPEND, Health
+from warmturn.routing.homes import Homes
 from warmturn.routing.kv_events import Losses
-from warmturn.routing.latency_model import Fetched, LatencyModel
+from warmturn.routing.latency_model import LatencyModel
+from warmturn.routing.learning import LEAST_SHARE_FOUND, ending_of, expected_hit, learn
 from warmturn.routing.load import Charge, Loads, WorkerLoad
 from warmturn.routing.model import Outcome, Prompt, Route, WorkerSpec
-from warmturn.routing.policies.base import TurnEnd
 from warmturn.routing.seeding import Room
 from warmturn.routing.turn import Reservation, Turn
-from warmturn.routing.workers import Eligible, Needs, NoRoute, Workers
+from warmturn.routing.workers import NO_NEEDS, Eligible, Needs, NoRoute, Workers
 from warmturn.wire.apis import Usage
-from warmturn.wire.kv import MAX_RETIRED, REWRITE_SHARE, Admission, SessionTurn
+from warmturn.wire.kv import Admission
 
-# Estimates of tokens are rough, and engines count whole blocks. Only a gross shortfall says that a prefix is gone.
-_LEAST_EXPECTED_TOKENS = 512
-_LEAST_SHARE_FOUND = 0.6
-# A count under this share of the estimate is of something else, such as a truncated prompt.
-_LEAST_SHARE_COUNTED = 0.2
 # Most turns append less than this, which would not draw a sibling, and noting it would cost every turn time.
 _LEAST_PENDING_SHARE = 0.05
-# A prefill shares its steps with others' decoding, and the estimate is rough. Neither is a queue.
-_OWN_PREFILL_MARGIN = 1.5
-_NO_NEEDS = Needs()
 _NO_USAGE = Usage()
 
 
@@ -49,11 +41,10 @@ class Router:
         self.loads = Loads()
         self.caches = Caches()
         self.conversations = Conversations(self.loads)
+        self.homes = Homes(self.workers, self.caches, self.conversations)
         self.health = Health(self.loads, probe_interval_s)
         self.latency = LatencyModel()
         self._chooser = RouteChooser(config, self.workers, self.loads, self.health, self.latency)
-        # What each worker is told with its next turn.
-        self._retired: defaultdict[str, deque[SessionTurn]] = defaultdict(lambda: deque(maxlen=MAX_RETIRED))
         for worker in workers:
             self.add_worker(worker)
 
@@ -64,7 +55,7 @@ class Router:
         prompt: Prompt,
         session: str | None,
         now_s: float,
-        needs: Needs = _NO_NEEDS,
+        needs: Needs = NO_NEEDS,
         conversation_name: str | None = None,
     ) -> Turn:
         """`conversation_name` is for a turn that does not carry its history, but refers to it."""
@@ -77,9 +68,7 @@ class Router:
         if conversation.is_counted and conversation.last and conversation.last.end.is_in(prompt):
             prompt = prompt.corrected(conversation.last.end.key_count, conversation.prompt_tokens)
         self.conversations.begin_turn(conversation, now_s)
-        for home, retired in self.conversations.retire_replaced(conversation, now_s):
-            if self.workers.specs[home].capabilities.drops:
-                self._retired[home].append(SessionTurn(retired.name, retired.turns))
+        self.homes.retire_replaced(conversation, now_s)
         return Turn(
             prompt=prompt,
             needs=needs,
@@ -101,8 +90,8 @@ class Router:
         lookup = self.caches.look_up(turn.prompt, turn.conversation)
         turn.was_believed_cold = lookup.is_cold(turn.prompt)
         route = self._chooser.choose(Options(turn, eligible, lookup, now_s))
-        if retired := self._retired.pop(route.worker, None):
-            route = replace(route, retired=tuple(retired))
+        if retired := self.homes.take_retired(route.worker, turn.conversation):
+            route = replace(route, retired=retired)
         self._charge(turn, route, lookup, now_s)
         return route
 
@@ -122,7 +111,7 @@ class Router:
         conversation = turn.conversation
         is_expected_there = conversation.is_kept and conversation.home == worker.name
         resident_tokens = answer.resident_tokens if is_expected_there else None
-        if resident_tokens is not None and resident_tokens < _LEAST_SHARE_FOUND * conversation.tokens:
+        if resident_tokens is not None and resident_tokens < LEAST_SHARE_FOUND * conversation.tokens:
             lookup.ready[worker.name] = min(lookup.ready[worker.name], resident_tokens)
         if chosen := [spec for spec in eligible.prefill_workers if spec.name == route.prefill_worker]:
             eligible = Eligible(chosen, eligible.answering, eligible.sources)
@@ -161,8 +150,7 @@ class Router:
             reservation.ttft_s = now_s - reservation.routed_s
             if route.prefill_worker is None:
                 reservation.first_leg_s = reservation.ttft_s
-        self._update_caches(turn)
-        self._update_conversation(turn)
+        self.homes.note_first_token(turn)
         self.loads.charge(turn, [Charge(route.worker, turn.prompt.tokens)], now_s)
         self.health.judge_served(turn.faults, now_s)
         turn.faults.clear()
@@ -175,7 +163,7 @@ class Router:
         assert reservation is not None
         turn.usage = usage
         if outcome is Outcome.OK:
-            self._learn(turn, reservation, usage)
+            learn(self.latency, turn, reservation, usage)
             self.health.note_success(reservation.route.worker)
             self.health.note_served(turn.prompt_id)
         elif outcome is not Outcome.ABANDONED:
@@ -183,9 +171,9 @@ class Router:
             turn.faults[worker] = outcome
             self.health.note_failure(worker)
         if not turn.has_first_token and reservation.route.retired:
-            self._retired[reservation.route.worker].extend(reservation.route.retired)
+            self.homes.retire(reservation.route.worker, *reservation.route.retired)
         self._uncharge(turn, now_s)
-        self._chooser.tell_policies(_ending_of(turn, reservation, outcome, now_s))
+        self._chooser.tell_policies(ending_of(turn, reservation, outcome, now_s))
 
     def finish(self, turn: Turn, now_s: float) -> None:
         try:
@@ -194,7 +182,7 @@ class Router:
         finally:
             self.health.judge_unserved(turn.faults, turn.prompt_id, now_s)
             if turn.has_first_token:
-                self._end_turn(turn, now_s)
+                self.homes.end_turn(turn, now_s)
             else:
                 self.conversations.take_back_turn(turn.conversation)
 
@@ -219,11 +207,14 @@ class Router:
 
     # What is learnt of workers.
 
+    def can_be_read(self, worker: str) -> bool:
+        return self._chooser.can_be_read(worker)
+
     def passed_over(self, now_s: float) -> frozenset[str]:
         """The suspended workers that others are standing in for."""
         suspended = self.health.suspended(now_s)
         try:
-            eligible = self.workers.eligible(_NO_NEEDS, suspect=suspended)
+            eligible = self.workers.eligible(NO_NEEDS, suspect=suspended)
         except NoRoute:
             return frozenset()
         return suspended - {spec.name for spec in (*eligible.prefill_workers, *eligible.answering)}
@@ -244,11 +235,10 @@ class Router:
 
     def remove_worker(self, name: str) -> None:
         assert self.loads[name].requests == 0, "its turns end first"
-        self.conversations.leave(name)
+        self.homes.forget(name)
         self.workers.remove(name)
         self.caches.forget(name)
         self.health.forget(name)
-        self._retired.pop(name, None)
         del self.loads[name]
 
     def note_emptied(self, worker: str, emptied_s: float = inf) -> None:
@@ -305,7 +295,9 @@ class Router:
             charges.append(Charge(route.worker, prompt.tokens, is_awaited=True))
         room = Room.on(self.workers.specs[route.worker], self.loads[route.worker], prompt, answer)
         is_unqueued = room.has_room and not self.loads[first_worker].queued_prefill_tokens
-        turn.reservation = Reservation(route, lookup, now_s, is_unqueued, self._expected_hit(route, lookup, prompt))
+        turn.reservation = Reservation(
+            route, lookup, now_s, is_unqueued, expected_hit(self.caches, route, lookup, prompt)
+        )
 
         self.loads.charge(turn, charges, now_s)
         if prompt.tokens - lookup.ready.get(first_worker, 0) > _LEAST_PENDING_SHARE * prompt.tokens:
@@ -322,102 +314,3 @@ class Router:
             self.caches.remove_pending(turn.route.first_worker, turn.conversation.name)
         self.loads.release(turn, now_s)
         turn.reservation = None
-
-    def _expected_hit(self, route: Route, lookup: CacheLookup, prompt: Prompt) -> ExpectedHit | None:
-        is_on_disk = lookup.read_from_disk(route.worker, route.source) > 0
-        holder = route.worker if is_on_disk else route.source or route.worker
-        tokens = (lookup.on_disk if is_on_disk else lookup.ready).get(holder, 0)
-        if route.prefill_worker or tokens < _LEAST_EXPECTED_TOKENS:
-            return None
-        return self.caches.expected_hit(holder, tokens, prompt, is_on_disk)
-
-    def _update_caches(self, turn: Turn) -> None:
-        route = turn.route
-        conversation = turn.conversation
-        self.caches.remove_pending(route.worker, conversation.name)
-        if route.is_kept:
-            is_as_long = turn.prompt.tokens >= REWRITE_SHARE * conversation.tokens
-            frees_old_tail = is_as_long and self.workers.specs[route.worker].capabilities.evicts_on_hint
-            self.caches.add(route.worker, turn.prompt, conversation.name, frees_old_tail)
-        if route.source and route.drop_source:
-            self.caches.drop(route.source, conversation.name)
-        for retired in route.retired:
-            self.caches.drop(route.worker, retired.session_id)
-
-    def _update_conversation(self, turn: Turn) -> None:
-        route = turn.route
-        conversation = turn.conversation
-        prefill_worker = route.prefill_worker or conversation.prefill_worker
-        # A prefill worker may be removed as soon as its leg is over.
-        self.conversations.set_home(
-            conversation, route.worker, prefill_worker if prefill_worker in self.loads else None
-        )
-        self.conversations.note_first_token(conversation, turn.prompt)
-        conversation.is_kept = route.is_kept
-        if conversation.lost_tokens:
-            conversation.lost_tokens = None
-
-    def _end_turn(self, turn: Turn, now_s: float) -> None:
-        usage = turn.usage
-        conversation = turn.conversation
-        self.conversations.end_turn(conversation, now_s)
-        if conversation.turns != turn.number:
-            # The client did not wait for the stream's end.
-            return
-        if usage.prompt_tokens and usage.prompt_tokens >= _LEAST_SHARE_COUNTED * turn.prompt.tokens:
-            conversation.prompt_tokens = usage.prompt_tokens
-            conversation.is_counted = True
-        conversation.output_tokens = usage.output_tokens or 0
-        live_tokens = conversation.tokens
-        if turn.number == 1 and turn.number_in_session > 1 and not turn.parent:
-            # Most such forks are side calls, and their opening is there anyway.
-            live_tokens = max(0, live_tokens - turn.opening_tokens)
-        self.conversations.set_live(conversation, conversation.home if conversation.is_kept else None, live_tokens)
-
-    def _learn(self, turn: Turn, reservation: Reservation, usage: Usage) -> None:
-        route = reservation.route
-        lookup = reservation.lookup
-        if (expected := reservation.expected_hit) and usage.cached_tokens is not None:
-            expected.note_outcome(is_hit=usage.cached_tokens >= _LEAST_SHARE_FOUND * expected.tokens)
-        if reservation.first_leg_s is None:
-            return
-        worker = route.first_worker
-        cached_tokens = usage.cached_tokens
-        if cached_tokens is None:
-            in_memory = max(lookup.ready.get(worker, 0), lookup.ready.get(route.source or worker, 0))
-            cached_tokens = max(in_memory, lookup.on_disk.get(worker, 0))
-        prompt_tokens = max(usage.prompt_tokens or turn.prompt.tokens, cached_tokens)
-        fetched = _fetched(route, lookup, cached_tokens)
-        if reservation.ttft_s is not None and self.latency.has_learnt:
-            own_s = self.latency.prefill_s(cached_tokens, prompt_tokens - cached_tokens)
-            own_s += self.latency.disk_read_s(fetched.from_disk)
-            turn.queued_s = reservation.ttft_s - _OWN_PREFILL_MARGIN * own_s
-        if reservation.is_unqueued:
-            self.latency.observe(cached_tokens, prompt_tokens - cached_tokens, fetched, reservation.first_leg_s)
-
-
-def _fetched(route: Route, lookup: CacheLookup, cached_tokens: int) -> Fetched:
-    """Where the tokens that the first leg reused are believed to have come from."""
-    worker = route.first_worker
-    if disk_tokens := lookup.read_from_disk(worker, route.source):
-        return Fetched(from_disk=min(disk_tokens, cached_tokens))
-    restored_tokens = min(lookup.on_host.get(worker, 0), cached_tokens)
-    pulled_tokens = max(0, cached_tokens - lookup.ready.get(worker, 0)) if route.source else 0
-    if route.source and lookup.on_host.get(route.source):
-        return Fetched(from_host=restored_tokens, from_peer_host=pulled_tokens)
-    return Fetched(from_host=restored_tokens, from_peer=pulled_tokens)
-
-
-def _ending_of(turn: Turn, reservation: Reservation, outcome: Outcome, now_s: float) -> TurnEnd:
-    return TurnEnd(
-        session=turn.conversation.session.name,
-        conversation=turn.conversation.name,
-        worker=reservation.route.worker,
-        prefill_worker=reservation.route.prefill_worker,
-        outcome=outcome,
-        prompt_tokens=turn.usage.prompt_tokens or turn.prompt.tokens,
-        cached_tokens=turn.usage.cached_tokens,
-        output_tokens=turn.usage.output_tokens,
-        ttft_s=reservation.ttft_s,
-        latency_s=now_s - reservation.routed_s,
-    )

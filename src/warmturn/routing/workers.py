@@ -42,6 +42,9 @@ class Needs(Struct, frozen=True, kw_only=True, gc=False):
     is_one_sequence: bool = True
 
 
+NO_NEEDS = Needs()
+
+
 class Eligible:
     """The workers that may have a turn, with what every turn asks about them all."""
 

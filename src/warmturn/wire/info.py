@@ -148,6 +148,9 @@ class WorkerEntry(Struct, frozen=True):
     trouble: str | None = None
     # None until it has answered.
     model: str | None = None
+    # While it drains: the conversations that it has yet to hand over, and those that it has.
+    sessions_to_move: int = 0
+    sessions_moved: int = 0
 
 
 class WorkerList(Struct, frozen=True):

@@ -15,7 +15,7 @@ from warmturn.wire.apis import GENERATE, Api
 from warmturn.wire.bodies import Body, Buffers, Fields, fields_within, split_fields
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
-from warmturn.wire.kv import Admission
+from warmturn.wire.kv import Admission, SessionTurn, Taken
 
 PARAMS_FIELD = "kv_transfer_params"
 # For an engine that does not say. Too large costs memory, and too small costs hits and closes the gate early.
@@ -134,6 +134,14 @@ class Dialect(ABC):
     async def resident_sessions(self, worker: RemoteWorker, fetch: Fetch) -> dict[str, int]:
         """Tokens by session, where the engine can be asked."""
         return {}
+
+    def take(self, worker: RemoteWorker, source: RemoteWorker, conversation: SessionTurn) -> WorkerCall:
+        """What has it fetch a conversation by name. Only for an engine that `takes`."""
+        raise NotImplementedError
+
+    def taken_in(self, reply: bytes) -> Taken | None:
+        """None if the worker has ignored that call."""
+        return decoded(reply, Taken)
 
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded()

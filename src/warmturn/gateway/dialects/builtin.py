@@ -22,7 +22,7 @@ from warmturn.routing import capabilities
 from warmturn.routing.model import WorkerSpec
 from warmturn.wire.bodies import Buffers, encode_fields, split_fields
 from warmturn.wire.info import ModelCard, ServerInfo
-from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList
+from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList, SessionTurn
 
 
 class Builtin(Dialect):
@@ -52,6 +52,10 @@ class Builtin(Dialect):
     async def resident_sessions(self, worker: RemoteWorker, fetch: Fetch) -> dict[str, int]:
         listed = decoded(await fetch(f"{worker.url}/kv/sessions"), SessionList)
         return listed.resident_tokens if listed else {}
+
+    def take(self, worker: RemoteWorker, source: RemoteWorker, conversation: SessionTurn) -> WorkerCall:
+        params = KvTransferParams(take=conversation, remote_bootstrap_addr=source.url)
+        return WorkerCall(worker, "/kv/take", [msgspec.json.encode(params)])
 
     def direct_body(self, legs: Legs) -> Buffers:
         if legs.source is None and not legs.route.retired:

@@ -1,4 +1,4 @@
-"""vLLM with our plug-in: the relayed hand-off, and pull and drop on its prefix cache as on a built-in worker."""
+"""vLLM with our plug-in: the relayed hand-off, and pull, drop and take as on a built-in worker."""
 
 from dataclasses import replace
 
@@ -6,13 +6,26 @@ import msgspec
 from yarl import URL
 
 from warmturn.common.network import url_of
-from warmturn.gateway.dialects.base import PARAMS_FIELD, Fetch, Legs, RemoteWorker, ServerAddress, ticket_in
+from warmturn.gateway.dialects.base import (
+    PARAMS_FIELD,
+    Fetch,
+    Legs,
+    RemoteWorker,
+    ServerAddress,
+    WorkerCall,
+    decoded,
+    ticket_in,
+)
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing import capabilities
 from warmturn.wire.bodies import Buffers, split_fields
 from warmturn.wire.info import ModelCard
-from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferParams
+from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferParams, SessionTurn, Taken
 from warmturn.wire.prometheus import MetricsPage
+
+
+class _TakeAnswer(msgspec.Struct):
+    kv_transfer_params: Taken
 
 
 async def plugin_ports(address: ServerAddress, fetch: Fetch) -> dict[str, int]:
@@ -42,6 +55,17 @@ class VllmPlugin(VllmRelayed):
             )
             for worker in await super().describe(name, address, card, fetch)
         ]
+
+    def take(self, worker: RemoteWorker, source: RemoteWorker, conversation: SessionTurn) -> WorkerCall:
+        """Only a request reaches the plug-in, so the smallest one carries the order."""
+        listener = URL(source.bootstrap_url or "")
+        params = KvTransferParams(take=conversation, remote_host=listener.host, remote_port=listener.port)
+        body = {"model": worker.card.id, "prompt": [0], "max_tokens": 1, PARAMS_FIELD: params}
+        return WorkerCall(worker, "/v1/completions", [msgspec.json.encode(body)])
+
+    def taken_in(self, reply: bytes) -> Taken | None:
+        answer = decoded(reply, _TakeAnswer)
+        return answer.kv_transfer_params if answer else None
 
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded({PARAMS_FIELD: msgspec.structs.replace(_pull(legs), retire=legs.route.retired)})
