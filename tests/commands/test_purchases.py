@@ -95,6 +95,7 @@ def test_a_large_load_is_scaled_and_its_fleet_spreads_over_nodes_with_a_worker_t
 
     needed = offer["gpus"] - 1
     assert (offer["is_scaled"], offer["spare_gpus"]) == (True, 1)
+    assert offer["simulated_layout"]["direct_workers"] <= offer["day"]["layout"]["direct_workers"] <= needed
     assert offer["sessions_per_hour"] >= wanted > offer["sessions_per_hour"] * (needed - 1) / needed
     # Memory binds, so a tier helps, and so does a narrower cache.
     gains = {each["kind"]: each["sessions_per_hour"] / offer["sessions_per_hour"] for each in offer["upgrades"]}
@@ -163,14 +164,14 @@ def test_parallelism_is_tried_where_the_model_has_it_and_the_user_has_not_chosen
 def test_a_fleet_that_passes_short_runs_and_fills_up_over_a_day_is_made_larger(plan, monkeypatch):
     flags = [*SMALL, *REPLICAS, "--users", 2, "--hardware", "h200"]
 
-    def losing_days_of_one_worker(test, job):
-        is_lost = job.length.most_turns and len(job.fleet.workers) == 1
+    def losing_days_of_small_fleets(test, job):
+        is_lost = job.length.most_turns and len(job.fleet.workers) < 4
         return Finding(0.0, None, None, []) if is_lost else carry_out(test, job)
 
-    monkeypatch.setattr(purchase, "carry_out", losing_days_of_one_worker)
+    monkeypatch.setattr(purchase, "carry_out", losing_days_of_small_fleets)
     figures = plan(*flags)
     (offer,) = figures["offers"]
-    assert (offer["gpus"], offer["day"]["layout"]["direct_workers"]) == (2, 2)
+    assert (offer["gpus"], offer["day"]["layout"]["direct_workers"]) == (4, 4)
     assert offer["sessions_per_hour"] == figures["demand"]["sessions_per_hour"]
 
 

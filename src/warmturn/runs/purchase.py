@@ -240,6 +240,7 @@ class Purchasing:
         model = card.model_of(sized.simulated)
         layout, gpus = card.to_buy(sized.needed), card.gpus_to_buy(sized.needed)
         length = TrialLength(found.sizer.confirm_turns)
+        limit = sized.lost_day or sized.worst
         return Offer(
             hardware=card.name,
             gpu=model.workers[0].profile.hardware,
@@ -248,7 +249,7 @@ class Purchasing:
             layout=layout,
             spare_gpus=gpus - gpus_of(card.base, sized.needed),
             sessions_per_hour=sized.sessions_per_hour,
-            binds=sized.worst.gate_bound or sized.worst.binds,
+            binds=f"gate ({limit.gate_bound})" if limit.gate_bound else limit.binds,
             simulated_layout=sized.simulated,
             is_scaled=sized.simulated != sized.needed,
             trials=sized.worst.trials,

@@ -22,7 +22,7 @@ _USUAL_SHARE = 0.75
 # What misses the targets with so many times its estimated workers is too slow at any load.
 _MOST_GROWTH = 16
 _MOST_CONFIRMATIONS = 5
-_MOST_DAYS = 5
+_MOST_DAYS = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Sized:
     simulated: Layout
     findings: list[Finding]
     day: Day | None = None
+    # Of the largest fleet that failed one.
+    lost_day: Finding | None = None
 
     @property
     def worst(self) -> Finding:
@@ -175,18 +177,30 @@ class Sizer:
         fewer = min(count - 1, math.ceil(count / PRECISION))
         is_near = sized.sessions_per_hour * fewer / count * PRECISION**2 >= DAY_PRECISION * wanted
         counts = [fewer, count] if is_near and sized.needed != sized.simulated else [count]
-        for _ in range(_MOST_DAYS):
+        best: Sized | None = None
+        lost: Finding | None = None
+        too_few = 0
+        for attempt in range(_MOST_DAYS):
             for tried, day in zip(counts, self._days(self.day, sized.simulated, counts), strict=True):
                 if day.finding.passed:
                     served = sized.sessions_per_hour if tried == count else wanted
-                    return replace(sized, needed=sized.simulated.resized(tried), sessions_per_hour=served, day=day)
-            counts = [math.ceil(PRECISION * counts[-1])]
-        return None
+                    best = replace(sized, needed=sized.simulated.resized(tried), sessions_per_hour=served, day=day)
+                    break
+                too_few, lost = tried, day.finding
+            if best is None:
+                counts = [math.ceil(too_few * min(2, PRECISION ** (2**attempt)))]
+            elif too_few and best.needed.answerers > math.ceil(PRECISION * too_few):
+                counts = [(too_few + best.needed.answerers) // 2]
+            else:
+                break
+        return replace(best, lost_day=lost) if best else None
 
     def _days(self, length: TrialLength, shape: Layout, counts: list[int]) -> Iterator[Day]:
         """With a step to spare: at a load that only just passed, another day might fail."""
         share = min(1.0, (length.most_turns or 0) / (self.demand.turns_per_hour * WORKING_DAY_S / 3600))
-        layouts = [shape.resized(min(_MOST_ANSWERERS, math.ceil(share * count))) for count in counts]
+        # Fewer workers than the short runs had would even out their load worse, and fail for that alone.
+        parts = [min(_MOST_ANSWERERS, count, max(shape.answerers, math.ceil(share * count))) for count in counts]
+        layouts = [shape.resized(part) for part in parts]
         jobs = []
         for layout, count in zip(layouts, counts, strict=True):
             rate = rounded_rate(DAY_PRECISION * self.demand.sessions_per_hour * layout.answerers / count)
