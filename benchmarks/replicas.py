@@ -177,7 +177,6 @@ def main():
         if "overload" in options.parts:
             for router_count in (1, 2):
                 replay(options, f"{router_count} router(s), 2 x capacity", 2, router_count)
-            replay(options, "2 strangers, 2 x capacity", 2, 2, are_peers=False)
         if "kill" in options.parts:
             replay(options, "2 routers, of which 1 is killed", 0.7, 2, kills=True)
 

@@ -58,7 +58,7 @@ def new_app(check_access: AccessCheck | None = None) -> web.Application:
                 check_access(request)
             return await handler(request)
         except Exception as error:
-            return _error_response(request, _as_api_error(request, error))
+            return _error_response(request, as_api_error(request, error))
 
     return web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
 
@@ -107,7 +107,7 @@ async def until_signalled() -> signal.Signals:
     return await signalled.get()
 
 
-def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+def as_api_error(request: web.Request, error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error

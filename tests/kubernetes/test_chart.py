@@ -256,6 +256,7 @@ def test_a_groups_pod_goes_over_its_models_and_that_over_all_workers(values_of, 
         ),
         ("models.m.routing={--mechanism,pd-colo}", "models.other.routing differs from models.m.routing"),
         ("router.args={--admin-key=k}", "router.args may not have --admin-key"),
+        ("router.args={--peer-url=http://a}", "router.args may not have --peer-url"),
         ("router.args={--port=80}", "router.args may not have --port"),
     ],
 )

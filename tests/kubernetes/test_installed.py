@@ -8,6 +8,7 @@ from support.gateways import states
 from support.http import call, complete, eventually, send
 from support.kubelet import BRIDGE_HOST, CLUSTER_DNS, RunningPod, secret_data
 from support.namespaces import on_private_network
+from support.threads import metric
 
 pytest.importorskip("kubernetes_asyncio", reason="needs the `kubernetes` extra")
 
@@ -38,6 +39,7 @@ def test_two_models_serve_through_a_lost_api_server_and_a_deletion(tmp_path, val
                 pod.until_ready()
             eventually(lambda: states(router.url, admin) == dict.fromkeys(("prefill-0", "decode-0", "direct-0"), "up"))
             assert router.passes("readinessProbe")
+            eventually(lambda: metric(router.url, "warmturn_routers_up") == 1)
             assert [call(f"{each.url}/v1/models").status for each in (router, pods["small-direct"])] == [401, 401]
             assert complete(router.url, "x", headers={"x-api-key": TEAM_KEY}, model="claude-x").json["model"] == "small"
             assert 'warmturn_gate_demand{model="large"}' in call(f"{router.url}/metrics").content.decode()

@@ -2,12 +2,11 @@
 
 import csv
 import json
-import os
 import shutil
-import subprocess
 from urllib.parse import urlsplit
 
 import pytest
+from support.browsers import dumped_page
 from support.processes import succeed
 from support.samples import AZURE
 from support.traces import session, trace_file
@@ -73,13 +72,8 @@ def test_timed_workers_that_were_started_by_hand_share_no_device(results):
 
 @pytest.mark.parametrize("width", [1200, 380])
 def test_in_a_browser_labels_stay_text_and_charts_are_drawn(results, tmp_path, width):
-    browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
     (results / "frame.html").write_text(FRAME % width)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --disable-dev-shm-usage --allow-file-access-from-files --dump-dom"
-    flags += " --no-sandbox" if os.geteuid() == 0 else ""
-    command = [browser, *flags.split(), f"--user-data-dir={tmp_path}", (results / "frame.html").as_uri()]
-    dumped = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    dumped = dumped_page((results / "frame.html").as_uri(), tmp_path, "--allow-file-access-from-files")
     seen = json.loads(dumped[dumped.index("{") : dumped.rindex("}") + 1].replace("&lt;", "<").replace("&gt;", ">"))
 
     assert (seen["title"].startswith("warmturn"), seen["scripts"], seen["fetched"], seen["overflow"]) == (True, 0, 0, 0)

@@ -3,8 +3,8 @@
 {{- $pod := $router.pod }}
 {{- $teams := .Values.keys.teamsSecretName }}
 {{- range $router.args }}
-{{- with regexFind "^--(host|port|selector|drain-timeout-s|tls-cert|(admin|api|worker-api)-key)\\b" . }}
-{{- fail (printf "router.args may not have %s: the chart sets the router's address, selector, drain and keys, and TLS is for an ingress" .) }}
+{{- with regexFind "^--(host|port|selector|peer-url|peer-selector|drain-timeout-s|tls-cert|(admin|api|worker-api)-key)\\b" . }}
+{{- fail (printf "router.args may not have %s: the chart sets the router's address, selectors, drain and keys, and TLS is for an ingress" .) }}
 {{- end }}
 {{- end -}}
 apiVersion: apps/v1
@@ -35,6 +35,8 @@ spec:
             - {{ print "--host=" $router.host | toJson }}
             - --port=8000
             - {{ print "--selector=" (include "warmturn.selector" (include "warmturn.workerLabels" .)) | toJson }}
+            # Even one router has a peer during a rollout, which then learns its sessions.
+            - {{ print "--peer-selector=" (include "warmturn.selector" (include "warmturn.routerLabels" .)) | toJson }}
             - --drain-timeout-s={{ $router.drainTimeoutSeconds | int }}
             {{- if $teams }}
             - --teams=/etc/warmturn/teams.toml

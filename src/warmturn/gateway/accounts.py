@@ -1,53 +1,35 @@
-"""What is noted of waits and attempts: in the metrics, the log and the record, and for later turns."""
+"""What is noted of waits and attempts: in the metrics, the log, the spans and the record, and for later turns."""
 
-import sys
 import time
-from contextlib import suppress
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from warmturn.gateway.attempt import Attempt
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.parsing import ParsedRequest
 from warmturn.gateway.recorder import Recorder
-from warmturn.gateway.request_ids import current_request_id
 from warmturn.gateway.stored_responses import StoredResponse, StoredResponses
+from warmturn.gateway.turn_log import LogLine, write_line
+from warmturn.routing.model import Outcome
 from warmturn.routing.turn import Turn
 from warmturn.wire.apis import Usage
 
-
-class _LogLine(msgspec.Struct, kw_only=True, gc=False):
-    """It holds no prompt, session name or key. A turn that did not get past the gate has no route."""
-
-    t_unix: float = msgspec.field(default_factory=lambda: round(time.time(), 3))
-    request_id: str = msgspec.field(default_factory=current_request_id.get)
-    path: str
-    model: str
-    team: str | None
-    outcome: str
-    turn: int
-    route: str | None = None
-    reason: str | None = None
-    worker: str | None = None
-    prefill_worker: str | None = None
-    source_worker: str | None = None
-    failed_worker: str | None = None
-    waited_s: float
-    retry_after_s: int | None = None
-    pause_s: float = 0.0
-    first_byte_s: float | None = None
-    duration_s: float = 0.0
-    usage: Usage = msgspec.field(default_factory=Usage)
+if TYPE_CHECKING:
+    from warmturn.gateway.tracing import Tracing
 
 
 class Accounts:
-    def __init__(self, metrics: Metrics, recorder: Recorder | None, stored_responses: StoredResponses) -> None:
+    def __init__(
+        self, metrics: Metrics, recorder: Recorder | None, stored_responses: StoredResponses, tracing: "Tracing | None"
+    ) -> None:
         self._metrics = metrics
         self._recorder = recorder
         self._stored_responses = stored_responses
+        self._tracing = tracing
 
     def note_admitted(self, request: ParsedRequest, waited_s: float) -> None:
         self._metrics.count_wait(request.pool.name, waited_s)
+        if self._tracing and waited_s:
+            self._tracing.note_wait(waited_s, "admitted")
 
     def note_unserved(self, request: ParsedRequest, turn: Turn, waited_s: float, retry_after_s: int | None) -> None:
         """For a turn that the gate refused, or with no `retry_after_s` one whose client left it there."""
@@ -55,10 +37,12 @@ class Accounts:
         self._metrics.count_wait(request.pool.name, waited_s)
         if request.caller:
             self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, Usage())
+        if self._tracing:
+            self._tracing.note_wait(waited_s, outcome)
         if self._recorder:
             self._recorder.note_unserved(request, turn)
-        _log(
-            _LogLine(
+        write_line(
+            LogLine(
                 path=request.api.path,
                 model=request.pool.name,
                 team=request.team_name,
@@ -80,6 +64,9 @@ class Accounts:
         if attempt.first_token_s is not None:
             ttft_s = attempt.first_token_s - routed_s
             usage = answer.final_usage()
+            if outcome is Outcome.OK and answer.stream is not None and (tokens := usage.output_tokens or 0) > 1:
+                self._metrics.count_tpot(request.pool.name, (duration_s - ttft_s) / (tokens - 1))
+            self._metrics.count_hit(request.pool.name, turn, usage)
             if usage.prompt_tokens and not turn.needs.needs_one_worker:
                 request.pool.estimator.learn(request.parts, usage.prompt_tokens)
             if request.may_be_stored and answer.response_id:
@@ -91,30 +78,24 @@ class Accounts:
         self._metrics.count(request.pool.name, route, outcome, ttft_s, usage)
         if request.caller:
             self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, usage)
-        _log(
-            _LogLine(
-                path=request.api.path,
-                model=request.pool.name,
-                team=request.team_name,
-                outcome=outcome,
-                turn=turn.number_in_session,
-                route=route.kind,
-                reason=route.reason,
-                worker=route.worker,
-                prefill_worker=route.prefill_worker,
-                source_worker=route.source,
-                failed_worker=attempt.failed_worker,
-                waited_s=round(waited_s, 4),
-                pause_s=round(pause_s, 4),
-                first_byte_s=ttft_s and round(ttft_s, 4),
-                duration_s=round(duration_s, 4),
-                usage=usage,
-            )
+        line = LogLine(
+            path=request.api.path,
+            model=request.pool.name,
+            team=request.team_name,
+            outcome=outcome,
+            turn=turn.number_in_session,
+            route=route.kind,
+            reason=route.reason,
+            worker=route.worker,
+            prefill_worker=route.prefill_worker,
+            source_worker=route.source,
+            failed_worker=attempt.failed_worker,
+            waited_s=round(waited_s, 4),
+            pause_s=round(pause_s, 4),
+            first_byte_s=ttft_s and round(ttft_s, 4),
+            duration_s=round(duration_s, 4),
+            usage=usage,
         )
-
-
-def _log(line: _LogLine) -> None:
-    """Not through `logging`, which would cost more than routing the turn."""
-    # A full disk must not fail the turn.
-    with suppress(OSError):
-        sys.stderr.write(msgspec.json.encode(line).decode() + "\n")
+        write_line(line)
+        if self._tracing:
+            self._tracing.note_attempt(line)

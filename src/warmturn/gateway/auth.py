@@ -1,5 +1,8 @@
 """Which key each route needs."""
 
+import base64
+import hmac
+
 from aiohttp import web
 
 from warmturn import httpd
@@ -11,6 +14,7 @@ from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.wire.errors import ApiError
 
 FLUSH_PATHS = ("/reset_prefix_cache", "/flush_cache")
+STATUS_PATH = "/status"
 
 _FORWARDING_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via", "Origin")
 _NO_ADMIN_KEY = "This needs the admin key, and the router has none: start it with --admin-key or WARMTURN_ADMIN_KEY"
@@ -20,7 +24,9 @@ def check_access(request: web.Request, keys: Keys, teams: TeamDirectory | None) 
     if request.path == REPORT_PATH:
         # Its handler checks the signature, which covers the body.
         return
-    if request.path.startswith("/workers") or request.path in FLUSH_PATHS:
+    if request.path == STATUS_PATH:
+        _require_admin_password(request, keys)
+    elif request.path.startswith("/workers") or request.path in FLUSH_PATHS:
         _require_admin_key(request, keys, has_client_keys=bool(keys.api_key or teams))
     elif teams:
         _require_team(request, teams)
@@ -46,6 +52,26 @@ def _require_admin_key(request: web.Request, keys: Keys, has_client_keys: bool) 
     only_reads = request.method == "GET" and request.path == "/workers"
     if has_client_keys or not (only_reads and _looks_local(request)):
         raise ApiError(_NO_ADMIN_KEY, status=403)
+
+
+def _require_admin_password(request: web.Request, keys: Keys) -> None:
+    """A browser then sends it with any request, even another site's. So no route that changes something takes it."""
+    if not keys.admin_key:
+        raise ApiError(_NO_ADMIN_KEY, status=403)
+    if httpd.presents_key(request, keys.admin_key) or hmac.compare_digest(
+        _password_in(request), keys.admin_key.encode()
+    ):
+        return
+    challenge = {"WWW-Authenticate": 'Basic realm="warmturn: any name, and the admin key"'}
+    raise ApiError("The admin key is missing or wrong", status=401).with_headers(challenge)
+
+
+def _password_in(request: web.Request) -> bytes:
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    try:
+        return base64.b64decode(encoded).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
 
 
 def _looks_local(request: web.Request) -> bool:

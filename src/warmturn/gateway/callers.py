@@ -41,6 +41,11 @@ class Caller:
 current_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
+def given_session(name: str) -> str:
+    """The reverse of `Caller.session`."""
+    return name.partition("/")[2]
+
+
 def current_team_name() -> str | None:
     caller = current_caller.get()
     return caller.team.name if caller else None

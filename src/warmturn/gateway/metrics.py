@@ -1,8 +1,9 @@
 """The router's Prometheus metrics."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
@@ -13,13 +14,23 @@ from prometheus_client.registry import Collector
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.gate import GateReport
-from warmturn.routing.model import Outcome, Route, State
+from warmturn.routing.model import Outcome, Route, RouteKind, State
+from warmturn.routing.turn import Turn
 from warmturn.wire.apis import Usage
 
 _FIRST_BYTE_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_TPOT_BUCKETS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _WAIT_BUCKETS_S = (0, 1, 2.5, 5, 10, 20, 30, 60, 120, 180, 300)
 # Names are never used again, so a gone worker's counts go too, once any scraper has had them.
 _GONE_WORKER_S = 600.0
+
+
+@dataclass(slots=True)
+class _HitTokens:
+    believed: int = 0
+    real: int = 0
+    # Of the believed, turn by turn, so that one turn's luck does not hide another's miss.
+    missed: int = 0
 
 
 class Metrics(Collector):
@@ -29,6 +40,7 @@ class Metrics(Collector):
         self._limits = limits
         self._attempts: Counter[tuple[str, str, str, str]] = Counter()
         self._tokens: Counter[tuple[str, str, str]] = Counter()
+        self._hits: defaultdict[str, _HitTokens] = defaultdict(_HitTokens)
         self._team_attempts: Counter[tuple[str, str, str]] = Counter()
         self._team_tokens: Counter[tuple[str, str, str]] = Counter()
         self._gone_since_s: dict[str, float] = {}
@@ -37,6 +49,13 @@ class Metrics(Collector):
             "From routing a turn to its first token.",
             ["model", "route"],
             buckets=_FIRST_BYTE_BUCKETS_S,
+            registry=self.registry,
+        )
+        tpots = Histogram(
+            "warmturn_time_per_output_token_seconds",
+            "Each streamed answer's mean, after its first token.",
+            ["model"],
+            buckets=_TPOT_BUCKETS_S,
             registry=self.registry,
         )
         waits = Histogram(
@@ -48,6 +67,7 @@ class Metrics(Collector):
         )
         # Looking labels up takes a lock, and longer than the observation.
         self._first_bytes_of = cache(first_bytes.labels)
+        self._tpots_of = cache(tpots.labels)
         self._waits_of = cache(waits.labels)
         self.registry.register(self)
 
@@ -61,6 +81,29 @@ class Metrics(Collector):
         for kind, tokens in _by_kind(usage):
             self._tokens[model, route.kind, kind] += tokens or 0
 
+    def count_tpot(self, model: str, tpot_s: float) -> None:
+        self._tpots_of(model).observe(tpot_s)
+
+    def count_hit(self, model: str, turn: Turn, usage: Usage) -> None:
+        """For a turn that is still reserved."""
+        reservation = turn.reservation
+        if reservation is None or usage.cached_tokens is None or not usage.prompt_tokens:
+            return
+        route = reservation.route
+        # The router only estimates a text's length, and that error is no false belief about a cache.
+        believed_share = reservation.lookup.reusable(route.first_worker, route.source) / (turn.prompt.tokens or 1)
+        believed_tokens = int(believed_share * usage.prompt_tokens)
+        hits = self._hits[model]
+        hits.believed += believed_tokens
+        hits.real += usage.cached_tokens
+        if believed_tokens > usage.cached_tokens:
+            hits.missed += believed_tokens - usage.cached_tokens
+
+    def reused_share(self, model: str) -> float | None:
+        prompt_tokens = sum(self._tokens[model, route, "prompt"] for route in RouteKind)
+        cached_tokens = sum(self._tokens[model, route, "cached"] for route in RouteKind)
+        return cached_tokens / prompt_tokens if prompt_tokens else None
+
     def count_for_team(self, team: str, model: str, outcome: str, usage: Usage) -> None:
         self._team_attempts[team, model, outcome] += 1
         for kind, tokens in _by_kind(usage):
@@ -72,7 +115,10 @@ class Metrics(Collector):
         by_worker = ["model", "route", "worker", "outcome"]
         yield _counters("warmturn_requests", "Attempts at turns that have ended.", by_worker, self._attempts)
         yield _counters("warmturn_tokens", "As the workers reported them.", ["model", "route", "kind"], self._tokens)
+        hits = {(model, kind): tokens for model, each in self._hits.items() for kind, tokens in asdict(each).items()}
+        yield _counters("warmturn_hit_tokens", "As the router believed, and as reported.", ["model", "kind"], hits)
         yield from self._team_metrics()
+        yield from self._cache_metrics(now_s)
         yield from self._worker_metrics(now_s)
         yield GaugeMetricFamily("warmturn_open_requests", "Requests being served.", self._limits.requests.taken)
         yield GaugeMetricFamily("warmturn_queued_requests", "Requests waiting to be.", self._limits.queued_count)
@@ -107,6 +153,18 @@ class Metrics(Collector):
             if server.pool is None:
                 is_up.add_metric(["", server.name], 0)
         yield from (in_flight, is_up)
+
+    def _cache_metrics(self, now_s: float) -> Iterator[Metric]:
+        by_worker = ["model", "worker"]
+        sizes = GaugeMetricFamily("warmturn_worker_cache_tokens", "What its largest tier holds.", labels=by_worker)
+        fills = GaugeMetricFamily("warmturn_worker_cache_fill", "The share for live conversations.", labels=by_worker)
+        for pool in self._workers.pools:
+            pool.router.conversations.expire(now_s)
+            for name, spec in pool.router.workers.specs.items():
+                if capacity_tokens := spec.any_tier_capacity_tokens:
+                    sizes.add_metric([pool.name, name], capacity_tokens)
+                    fills.add_metric([pool.name, name], pool.router.loads[name].live_tokens / capacity_tokens)
+        yield from (sizes, fills)
 
     def _forget_gone_workers(self, now_s: float) -> None:
         gone = {worker for _, _, worker, _ in self._attempts} - self._workers.workers.keys()

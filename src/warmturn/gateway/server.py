@@ -42,8 +42,10 @@ from warmturn.gateway.proxy import Proxy
 from warmturn.gateway.recorder import Recorder
 from warmturn.gateway.request_ids import name_answer, name_request
 from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings, server_url
+from warmturn.gateway.status import StatusPage
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.team_directory import TeamDirectory
+from warmturn.gateway.tracing_choice import tracing_if_asked
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Role, unmet_need
 from warmturn.routing.settings import RoutingSettings
@@ -128,7 +130,9 @@ async def serving_gateway(
         stored_responses = StoredResponses(registry)
         parser = stack.enter_context(closing(RequestParser(registry, stored_responses)))
         recorder = stack.enter_context(closing(Recorder(serving.record))) if serving.record else None
-        accounts = Accounts(metrics, recorder, stored_responses)
+        if tracing := tracing_if_asked():
+            stack.push_async_callback(asyncio.to_thread, tracing.close)
+        accounts = Accounts(metrics, recorder, stored_responses, tracing)
         gating = Gating(limits, accounts)
         routers = forwarder = None
         if settings.has_peers and keys.admin_key:
@@ -151,9 +155,11 @@ async def serving_gateway(
 
         app = httpd.new_app(receive)
         app.on_response_prepare.append(name_answer)
-        app.add_routes(web.post(path, proxy.handle) for path in APIS)
+        handle_turn = tracing.traced(proxy.handle) if tracing else proxy.handle
+        app.add_routes(web.post(path, handle_turn) for path in APIS)
         app.add_routes(passthrough.routes())
         app.add_routes(AdminApi(registry, limits, metrics).routes())
+        app.add_routes(StatusPage(registry, limits, metrics, routers).routes())
         if routers:
             app.on_response_prepare.append(routers.name_router)
             app.router.add_post(REPORT_PATH, routers.answer_question)

@@ -125,6 +125,13 @@ class Gate:
             demand=pressure.with_more(waiting + len(self._pausing)),
         )
 
+    def held_turns(self) -> Iterator[tuple[Turn, float, bool]]:
+        """Each with the time at which it came, and whether it is paused."""
+        for turn, place in self._held.items():
+            yield turn, place.turns[turn], False
+        for turn, pause in self._pausing.in_order():
+            yield turn, pause.came_s, True
+
     # Other routers.
 
     def own_share(self, now_s: float) -> GateShare:

@@ -41,6 +41,9 @@ class Sharing:
     def report(self, question: Question, router_id: str, takes_turns: bool) -> Report:
         now_s = time.monotonic()
         pools = self._registry.pools
+        for pool in pools:
+            # A router that gets no turns would otherwise report its last live tokens for ever.
+            pool.router.conversations.expire(now_s)
         page = self._journal.page(question.after, question.is_catching_up, now_s)
         loads = {
             _place_of(worker): pool.router.loads.own(name) for pool in pools for name, worker in pool.workers.items()
