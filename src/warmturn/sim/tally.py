@@ -11,9 +11,16 @@ from warmturn.sim.simulation import Simulation
 
 # Of a trial's sessions. Capacity is where nearly nobody waits, or a gate could raise it by refusing.
 MOST_WAITED_SHARE = 0.05
-
+# A long prefill may wait so long for a lane, as it would in a worker's queue. That costs attainment, and sheds no load.
+_LONGEST_QUEUE_S = 15.0
 # With fewer, the other figures of a trial that is lost by its waits would be noise.
 _LEAST_JUDGED_TURNS = 300
+
+
+def is_held_back(record: Record) -> bool:
+    if record.is_newcomer or record.retries or record.gave_up:
+        return record.has_waited
+    return (record.waited_s or 0) > _LONGEST_QUEUE_S
 
 
 class _TrialLostError(Exception):
@@ -77,7 +84,7 @@ class Tally:
     def _add(self, record: Record) -> None:
         self.records.append(record)
         self._sessions.add(record.root_session_id)
-        if record.has_waited:
+        if is_held_back(record):
             self._waiters.add(record.root_session_id)
         if not is_good(record, self._targets):
             self._note_miss(record)
