@@ -16,6 +16,7 @@ from support.gateways import engine, mock_worker, states
 from support.http import call, eventually
 
 from warmturn.common.errors import UsageError
+from warmturn.common.network import free_port
 
 BODY = {"prompt": "x", "max_tokens": 1}
 
@@ -51,13 +52,38 @@ def test_workers_get_their_own_key_and_never_the_clients(host):
     assert "outer" not in str(seen)
 
 
-def test_tls_toward_clients_and_toward_workers(host, tmp_path):
+@pytest.fixture
+def files(tmp_path):
+    """A certificate for this machine, and its key."""
     files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*make.split(), "-out", files["tls_cert"], "-keyout", files["tls_key"]], check=True, capture_output=True
     )
+    return files
+
+
+def test_tls_between_routers(host, files):
+    ports = [free_port(), free_port()]
+    urls = tuple(f"https://127.0.0.1:{port}" for port in ports)
+    options = {"direct": [host.timed_worker()], "peer_url": urls, "admin_key": "admin", **files}
+    doubting = host.router(port=ports[0], **options)
+    assert "certificate is not trusted" in doubting.routers.links[urls[0]].trouble
+    host.router(port=ports[1], worker_ca=files["tls_cert"], **options)
+    trust = ssl.create_default_context(cafile=files["tls_cert"])
+
+    def owner_of(number):
+        request = urllib.request.Request(
+            f"{urls[1]}/v1/completions", json.dumps(BODY).encode(), {"x-session-id": number}
+        )
+        with urllib.request.urlopen(request, context=trust) as reply:
+            return reply.headers["x-warmturn-router"]
+
+    assert doubting.routers.own_id in map(owner_of, range(40))
+
+
+def test_tls_toward_clients_and_toward_workers(host, files):
     # One router serves as the other's worker.
     secure = SimpleNamespace(url=host.router(direct=[host.timed_worker()], **files).url.replace("http", "https"))
     trust = ssl.create_default_context(cafile=files["tls_cert"])

@@ -53,6 +53,24 @@ def test_a_worker_leaves_one_router_while_a_peer_uses_it(host):
         eventually(lambda: not states(second.url))
 
 
+def test_each_router_moves_its_own_sessions_off_a_worker_and_tells_the_other(host):
+    old, *others = (host.timed_worker(speed_up=20) for _ in range(3))
+    first, second = hosted_routers(host, 2, [old, *others])
+    names = [name for router in (first, second) for name in islice(sessions_of(router.url, router.url), 3)]
+    prompts = {name: list(range(1000 * index, 1000 * index + 640)) for index, name in enumerate(names, 1)}
+    for name, prompt in prompts.items():
+        complete(first.url, prompt, 1, name, {"x-smg-target-worker": "0"})
+    for router in (first, second):
+        assert call(f"{router.url}/workers/direct-0", None, ADMIN, "DELETE").status == 202
+    eventually(lambda: all("direct-0" not in states(router.url) for router in (first, second)))
+    held = [name for worker in others for name in call(f"{worker.url}/kv/sessions").json["resident_tokens"]]
+    assert sorted(held) == sorted(names)
+
+    eventually(lambda: all(second.core.conversations.get(name).home for name in names))
+    first.stop()
+    assert [complete(second.url, [*prompt, 7], 1, name).cached_tokens for name, prompt in prompts.items()] == [640] * 6
+
+
 def test_routers_together_admit_what_one_would_and_each_tells_the_whole_demand(host):
     alone = host.router(direct=[host.timed_worker(max_cache_tokens=WORKER_TOKENS)])
     first, second = hosted_routers(host, 2, [host.timed_worker(max_cache_tokens=WORKER_TOKENS)])

@@ -1,20 +1,38 @@
 """One base model's workers, with the routing core and the gate that they share."""
 
 import logging
+from collections import deque
 
 from msgspec.structs import replace
 
 from warmturn.gateway.dialects.base import RemoteWorker
 from warmturn.gateway.prompts import TokenEstimator
 from warmturn.routing.config import Mechanism, RouterConfig
+from warmturn.routing.conversation import Conversation
 from warmturn.routing.gate import Gate
-from warmturn.routing.idle_moves import IdleMoves
+from warmturn.routing.idle_moves import IdleMove, IdleMoves
 from warmturn.routing.model import Role, State, without_decode_prefill
 from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.info import ModelCard
+from warmturn.wire.kv import Taken
 
 log = logging.getLogger(__name__)
+
+_MAX_UNTOLD_MOVES = 1024
+
+
+class NotedMoves(IdleMoves):
+    """It keeps the conversations that it has moved, for other routers to be told of."""
+
+    def __init__(self, router: Router) -> None:
+        super().__init__(router)
+        self.untold: deque[Conversation] = deque(maxlen=_MAX_UNTOLD_MOVES)
+
+    def finish(self, move: IdleMove, taken: Taken, now_s: float) -> None:
+        super().finish(move, taken, now_s)
+        if move.conversation.home == move.target:
+            self.untold.append(move.conversation)
 
 
 class ModelPool:
@@ -22,7 +40,7 @@ class ModelPool:
         self.name = name
         self.router = Router([], config, probe_interval_s)
         self.gate = Gate(self.router) if config.has_gate else None
-        self.idle_moves = IdleMoves(self.router)
+        self.idle_moves = NotedMoves(self.router)
         self.estimator = TokenEstimator()
         self.workers: dict[str, RemoteWorker] = {}
         # Of all its workers, up or not. The first has its other names and its adapters too.

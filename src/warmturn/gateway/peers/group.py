@@ -164,15 +164,17 @@ class RouterGroup:
         while link.router_id != self.own_id:
             try:
                 report = await link.read_report()
+                self.sharing.adopt_entries(report)
+                if report.has_more:
+                    continue
             except NoReport as error:
                 link.set_trouble(str(error))
                 silent_s = time.monotonic() - link.heard_s
                 if silent_s >= SILENCE_S:
                     link.give_up_relays(even_begun=silent_s >= self._give_up_s)
-            else:
-                self.sharing.adopt_entries(report)
-                if report.has_more:
-                    continue
+            except Exception:
+                # Its last report would otherwise stand for ever.
+                log.exception("a report from %s could not be taken in", link.url)
             self._take_loads()
             self._note_asked(link)
             await asyncio.sleep(EXCHANGE_S)

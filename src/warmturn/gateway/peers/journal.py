@@ -46,6 +46,10 @@ class Journal:
             self._bytes -= _size_of(self._noted.popitem(last=False)[1].entry)
         return True
 
+    def own_entry(self, model: str, conversation: str) -> JournalEntry | None:
+        noted = self._noted.get((model, conversation))
+        return noted.entry if noted and noted.is_own else None
+
     def page(self, after: int, with_others: bool, now_s: float) -> Page:
         """A router that is catching up gets the others' entries too, since their routers may be gone."""
         unread = list(takewhile(lambda noted: noted.number > after, reversed(self._noted.values())))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from warmturn.gateway.dialects.base import RemoteWorker
 from warmturn.gateway.model_pool import ModelPool
@@ -44,6 +45,7 @@ class Sharing:
         for pool in pools:
             # A router that gets no turns would otherwise report its last live tokens for ever.
             pool.router.conversations.expire(now_s)
+            self._note_moves(pool, now_s)
         page = self._journal.page(question.after, question.is_catching_up, now_s)
         loads = {
             _place_of(worker): pool.router.loads.own(name) for pool in pools for name, worker in pool.workers.items()
@@ -83,6 +85,13 @@ class Sharing:
                 router.loads.set_peers_part(name, total, now_s)
             if pool.gate:
                 pool.gate.set_peers([report.shares[pool.name] for report in reports if pool.name in report.shares])
+
+    def _note_moves(self, pool: ModelPool, now_s: float) -> None:
+        while pool.idle_moves.untold:
+            conversation = pool.idle_moves.untold.popleft()
+            entry = self._journal.own_entry(pool.name, conversation.name)
+            if entry and (home := pool.workers.get(conversation.home or "")):
+                self._journal.note(pool.name, replace(entry, worker=_place_of(home)), now_s, is_own=True)
 
 
 def _adopt(pool: ModelPool, entry: JournalEntry, home: str, prefill_worker: str | None, answered_s: float) -> None:
