@@ -1,5 +1,6 @@
 """Workers that leave and join with the sessions kept warm, on real timed workers."""
 
+import asyncio
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,9 @@ import pytest
 from support.gateways import ADMIN, engine, states, worker_of
 from support.http import assert_at_rest, call, complete, eventually, info
 from support.teams import key_of, teams_file
+
+from warmturn.gateway.dialects.base import ServerAddress
+from warmturn.routing.model import Role
 
 TOKENS = 640
 AT_FIRST = {"x-smg-target-worker": "0"}
@@ -67,6 +71,24 @@ def test_a_deleted_worker_hands_every_session_over_and_nothing_is_computed(host,
     homes = {name: f"direct-{index}" for index, other in enumerate(others, 1) for name in sessions_on(other)}
     for index, reply in enumerate(follow_up(router, prompts)):
         assert (reply.route, worker_of(reply), reply.cached_tokens) == ("direct", homes[f"s{index}"], TOKENS + 16)
+
+
+def test_a_worker_that_its_source_no_longer_lists_hands_its_sessions_over(host, monkeypatch):
+    old, new = host.timed_worker(speed_up=20), host.timed_worker(speed_up=20)
+    listed = [old, new]
+
+    async def watch(self):
+        while True:
+            yield {ServerAddress(Role.DIRECT, each.url): True for each in listed}
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr("warmturn.gateway.dns.DnsSource.watch", watch)
+    router = host.router(direct=[old], follow_dns=True, admin_key="admin")
+    prompts = start_sessions(router, 2)
+    listed.remove(old)
+    eventually(lambda: "direct-0" not in states(router.url))
+    old.stop()
+    assert [reply.cached_tokens for reply in follow_up(router, prompts)] == [TOKENS + 16] * 2
 
 
 def test_a_follow_up_during_a_move_pulls_from_the_worker_that_is_leaving(host, held_reads):
