@@ -58,6 +58,7 @@ bench: $(INSTALLED)
 	$(BENCH)/published_timings.py
 	$(BENCH)/router_cost.py $(WARMTURN_ROUTERS) --aiohttp-client
 	$(BENCH)/router_scale.py
+	$(BENCH)/replicas.py
 	$(BENCH)/transfer_speed.py cpu
 ifneq ($(wildcard $(WARMTURN_KUBERNETES_TOOLS)/helm),)
 	$(BENCH)/kubernetes_following.py
@@ -75,6 +76,8 @@ ifdef WARMTURN_TRACES
 	$(BENCH)/policy_study.py $(AGENTS) $(MOONCAKE)
 	$(BENCH)/disk_tier.py $(AGENTS)
 	$(BENCH)/overload.py $(AGENTS)
+	$(BENCH)/teams.py $(AGENTS)
+	$(BENCH)/rollout.py $(AGENTS) $(firstword $(WARMTURN_ROUTERS))
 	$(BENCH)/live_routers.py $(AGENTS) $(WARMTURN_ROUTERS)
 ifdef WARMTURN_VLLM
 	$(BENCH)/simulator_accuracy.py cpu $(WARMTURN_TRACES)/claude-code --engine-command $(WARMTURN_VLLM)

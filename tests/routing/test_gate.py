@@ -8,6 +8,7 @@ import pytest
 from support.cores import new_router
 
 from warmturn.routing.gate import HOLD_S, Gate, Patience
+from warmturn.routing.horizon import Horizon
 from warmturn.routing.latency_model import Fetched
 from warmturn.routing.model import Outcome, Prompt, Role, State, WorkerSpec
 from warmturn.routing.pausing import LONGEST_PAUSE_S
@@ -195,6 +196,14 @@ def test_one_long_pause_after_a_quiet_hour_keeps_no_room_for_an_hour():
     fleet.serve("agent")
     fleet.now_s += 301
     assert fleet.report().demand == 0
+
+
+@pytest.mark.parametrize(("cold_prefill_s", "keeps_room"), [(0.05, False), (5.0, True)])
+def test_a_new_router_keeps_room_for_long_pauses_only_if_computing_them_is_dear(cold_prefill_s, keeps_room):
+    horizon = Horizon()
+    for second in range(300):
+        horizon.note_turn(None if second < 30 else 30.0, cold_prefill_s, second, worker_count=2)
+    assert horizon.seconds >= 30 if keeps_room else horizon.seconds < 1
 
 
 def test_single_requests_among_agents_are_not_expected_to_grow():

@@ -132,7 +132,7 @@ def test_a_restart_empties_it_and_a_late_word_of_its_size_does_not():
 def test_the_gate_counts_it_as_cache():
     pressure = Pressure(router_of())
     pressure.update(0.0)
-    assert pressure.limits[Bound.CACHE] == 2 * DISK
+    assert pressure.limits[Bound.CACHE] == pytest.approx(1.1 * 2 * DISK)
 
 
 def timed(router, blocks, session, ttft_s, cached_tokens, target):

@@ -29,9 +29,12 @@ def assert_idle(router):
         in_flight = ("warmturn_worker_requests", "warmturn_open_requests")
         return not any(value for name, value in gauges(router).items() if name.startswith(in_flight))
 
+    def loads():
+        return [load for pool in router.registry.pools for load in pool.router.loads.values()]
+
     eventually(is_idle)
-    loads = [load for pool in router.registry.pools for load in pool.router.loads.values()]
-    assert not any(load.queued_prefill_tokens or load.context_tokens for load in loads)
+    # A peer's part of the load goes with its next report.
+    eventually(lambda: not any(load.queued_prefill_tokens or load.context_tokens for load in loads()))
     assert router.limits.usual_bodies.taken == router.limits.large_bodies.taken == 0
 
 

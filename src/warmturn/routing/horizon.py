@@ -15,9 +15,12 @@ _WINDOW_S = 1200.0
 _REFIT_S = 10.0
 # It falls over this share of the window: those let in by a fall take as long to show in the fit.
 _FALL_SHARE = 0.5
-# Until the window is this long, long pauses have had no time to end. The horizon is then guessed from the longest yet.
+# Until the window is this long, long pauses have had no time to end. The horizon is then guessed from the longest yet,
+# unless the fleet can afford to compute the turns that have yet to come back.
 _SHORT_WINDOW_S = 600.0
 GUESS_FACTOR = 1.5
+# For each conversation. With one, a fleet with no host tier lets too many in at its start.
+_UNSEEN_TURNS = 2
 _MOST_GUESS_S = 300.0
 # The first few pauses say little, so the guess is bolder up to here. Clients that never pause still get none.
 _EARLY_GUESS_FACTOR = 100
@@ -39,6 +42,7 @@ class Horizon:
         # Sums over the samples.
         self._follow_ups_s = 0.0
         self._first_turns_s = 0.0
+        self._follow_up_count = 0
         self._longest_pause_s = 0.0
         self._fitted_at_s = -inf
 
@@ -56,20 +60,31 @@ class Horizon:
         else:
             samples.append(_Sample(pause_s, cold_prefill_s, 0.0, now_s))
             self._follow_ups_s += cold_prefill_s
+            self._follow_up_count += 1
             self._longest_pause_s = max(self._longest_pause_s, pause_s)
         while len(samples) > _TURNS_KEPT or now_s - samples[0].came_s > _WINDOW_S:
             oldest = samples.popleft()
             self._follow_ups_s -= oldest.follow_up_s
+            self._follow_up_count -= oldest.follow_up_s > 0
             self._first_turns_s -= oldest.first_turn_s
         window_s = now_s - samples[0].came_s
+        budget_s = RECOMPUTE_SHARE * worker_count * window_s + self._allowance_s()
+        is_short = window_s < _SHORT_WINDOW_S and len(samples) < _TURNS_KEPT and self.do_sessions_go_on
+        if is_short:
+            budget_s -= self._unseen_s()
         if now_s - self._fitted_at_s >= _REFIT_S:
-            fitted_s = self._fit(budget_s=RECOMPUTE_SHARE * worker_count * window_s + self._allowance_s())
+            fitted_s = self._fit(budget_s)
             fallen_s = self.seconds * exp((self._fitted_at_s - now_s) / (_FALL_SHARE * max(window_s, _REFIT_S)))
             # A window cannot vouch for more than its own length. After a quiet hour it may hold one long pause alone.
             self.seconds = min(max(fitted_s, fallen_s), window_s)
             self._fitted_at_s = now_s
-        if window_s < _SHORT_WINDOW_S and len(samples) < _TURNS_KEPT and self.do_sessions_go_on:
+        if is_short and budget_s < 0:
             self.seconds = max(self.seconds, self._guess_s())
+
+    def _unseen_s(self) -> float:
+        """Each conversation that has begun is in a pause, which may prove to be one of the longest."""
+        conversations = len(self._samples) - self._follow_up_count
+        return _UNSEEN_TURNS * conversations * self._follow_ups_s / max(self._follow_up_count, 1)
 
     def _guess_s(self) -> float:
         early_s = min(_EARLY_GUESS_FACTOR * self._longest_pause_s, _MOST_EARLY_GUESS_S)
