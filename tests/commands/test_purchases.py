@@ -90,7 +90,7 @@ def test_cards_are_compared_by_cost_and_each_says_how_far_to_trust_it(plan, tmp_
 def test_a_large_load_is_scaled_and_its_fleet_spreads_over_nodes_with_a_worker_to_spare(plan, tmp_path, capsys):
     fleet = tmp_path / "fleet.toml"
     flags = ["--hardware", "gb200", "--kv-cache-bytes", "8GB", "--spare-worker", "--write-fleet", fleet]
-    figures = plan(*SMALL, *REPLICAS, "--users", 40, *flags)
+    figures = plan(*SMALL, *REPLICAS, "--users", 400, *flags)
     offer, wanted = figures["offers"][0], figures["demand"]["sessions_per_hour"]
 
     needed = offer["gpus"] - 1

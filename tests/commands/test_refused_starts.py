@@ -41,8 +41,11 @@ def run_dying(command, engine, last_words, folder):
 
 
 def own_ports(is_pair=True):
-    bases = ("prefill", "decode", "bootstrap") if is_pair else ("direct",)
-    return [f"--router-port={free_port()}", *(f"--{name}-port-base={free_port()}" for name in bases)]
+    """A worker also takes ports after its base, so these are below those that connections are given."""
+    bases = zip(
+        ("prefill", "decode", "bootstrap") if is_pair else ("direct",), range(24_000, 27_000, 1000), strict=False
+    )
+    return [f"--router-port={free_port()}", *(f"--{name}-port-base={port}" for name, port in bases)]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,11 @@ class Listing:
 @pytest.fixture
 def listing(monkeypatch):
     source = Listing()
-    monkeypatch.setattr("warmturn.gateway.server._membership_source", lambda *settings: source)
+
+    async def chosen(*settings):
+        return source
+
+    monkeypatch.setattr("warmturn.gateway.server._membership_source", chosen)
     return source
 
 

@@ -171,10 +171,10 @@ def test_a_closed_loop_through_our_router(host, replay, tmp_path):
 def test_our_router_has_no_room_for_most_of_those_under_way(host, replay, tmp_path, has_gate):
     worker = host.timed_worker(max_cache_tokens=8192)
     router = host.router(direct=[worker], gate=has_gate)
-    # Until a session has paused and gone on, the gate takes first turns for single requests.
+    # Until a session has paused and gone on, the gate takes first turns for single requests. This one is dear to compute.
     for _ in range(3):
-        call(f"{router.url}/v1/completions", turn("earlier", 1000), {"x-session-id": "earlier"})
-        time.sleep(0.2)
+        call(f"{router.url}/v1/completions", turn("earlier", 3000), {"x-session-id": "earlier"})
+        time.sleep(0.1)
     trace = trace_file(tmp_path, session("s", range(1000, 1800, 2), output=1, think_s=50))
     # So slow a rate brings no newcomer, which would be held for longer than a test should take.
     load = ["--session-rate", 5, "--time-scale", 100, "--warm-up-s", 100, "--steady-s", 50]

@@ -161,6 +161,14 @@ def test_single_requests_wait_only_while_the_worker_has_prefills_in_hand():
     assert all(map(fleet.has_gone, turns))
 
 
+def test_agents_who_all_come_to_a_new_router_at_once_are_not_taken_for_a_backlog():
+    fleet = Fleet(workers=2)
+    fleet.router.latency.observe(0, 4000, Fetched(), 0.1)
+    for number in range(10):
+        fleet.now_s += 0.3
+        assert fleet.has_gone(fleet.send(f"agent-{number}"))
+
+
 def test_lateness_fades_while_no_turn_is_timed():
     fleet = Fleet(host_tokens=64 * WORKER_TOKENS)
     fleet.residents = [f"resident-{number}" for number in range(8)]

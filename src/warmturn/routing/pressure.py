@@ -233,8 +233,9 @@ class Pressure:
         self._device_tokens = sum(spec.capacity_tokens for spec in answering) if keep_caches else 0
         self.limits[Bound.CACHE] = self._cache_limit(answering if keep_caches else up)
         self.limits[Bound.DEVICE] = self._device_limit()
-        has_sessions = self.horizon.do_sessions_go_on
-        self.limits[Bound.COMPUTE] = self._compute_limit() if has_sessions else self._backlog_limit(now_s)
+        self.limits[Bound.COMPUTE] = self._compute_limit()
+        if not self.horizon.do_sessions_go_on:
+            self.limits[Bound.COMPUTE] = max(self.limits[Bound.COMPUTE], self._backlog_limit(now_s))
         self._limit = min(self.limits.values())
 
     def _cache_limit(self, specs: list[WorkerSpec]) -> float:
@@ -263,12 +264,11 @@ class Pressure:
         """What is in flight, and as much more as gives each worker its backlog."""
         latency = self._router.latency
         typical_tokens = self.working_set.typical_tokens
-        if not latency.has_learnt or not self._prefilling_names:
+        if not self._prefilling_names:
             return inf
         loads = [self._router.loads[name] for name in self._prefilling_names]
         spares_s = [BACKLOG_S - max(0.0, load.prefills_end_s - now_s) for load in loads]
         # One worker's long prefill takes nothing from the others.
         spare_s = sum(max(0.0, each) for each in spares_s) or sum(spares_s)
         spare_tokens = spare_s * typical_tokens / latency.prefill_s(0, round(typical_tokens))
-        least_tokens = _LEAST_TURNS_A_WORKER * typical_tokens * self._worker_count
-        return max(self.working_set.tokens + spare_tokens, least_tokens, 1.0)
+        return self.working_set.tokens + spare_tokens
