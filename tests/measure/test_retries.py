@@ -171,7 +171,7 @@ def test_a_closed_loop_through_our_router(host, replay, tmp_path):
 def test_our_router_has_no_room_for_most_of_those_under_way(host, replay, tmp_path, has_gate):
     worker = host.timed_worker(max_cache_tokens=8192)
     router = host.router(direct=[worker], gate=has_gate)
-    # Until a session has paused and gone on, the gate takes first turns for single requests. This one is dear to compute.
+    # The gate keeps room for sessions only once one that is dear to compute has paused and gone on.
     for _ in range(3):
         call(f"{router.url}/v1/completions", turn("earlier", 3000), {"x-session-id": "earlier"})
         time.sleep(0.1)
