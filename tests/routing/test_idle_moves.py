@@ -135,6 +135,16 @@ def test_a_failure_is_tried_elsewhere_and_many_end_it():
     assert left(moves) == []
 
 
+def test_one_broken_target_does_not_end_it_while_another_takes():
+    names = "abcdefghijklmnopqrst"
+    router, moves = fleet("XXX", names)
+    # So the broken one is the least full throughout.
+    serve(router, "z" * 100, "z", now_s=20, target="X2")
+    drain(router, moves)
+    carry_out(moves, outcome=lambda move: Taken(0, error="broken") if move.target == "X1" else Taken(400))
+    assert [router.conversations.get(name).home for name in names] == ["X2"] * len(names)
+
+
 @pytest.mark.parametrize(("taken_tokens", "home", "ready"), [(0, "X0", 0), (100, "X1", 100)])
 def test_what_the_source_had_evicted_is_not_believed_to_have_moved(taken_tokens, home, ready):
     router, moves = fleet("XX", "a")

@@ -68,8 +68,18 @@ class Departure:
     failures_in_a_row: int = 0
     # One that has been tried goes behind the others.
     tries: Counter[str] = field(default_factory=Counter)
+    # In a row. Of the targets with room, only those with the fewest are chosen.
+    failures_by_target: Counter[str] = field(default_factory=Counter)
     line: deque[Conversation] = field(default_factory=deque)
     ordered_s: float = -inf
+
+    def note_outcome(self, target: str, has_failed: bool) -> None:
+        if has_failed:
+            self.failures_in_a_row += 1
+            self.failures_by_target[target] += 1
+        else:
+            self.failures_in_a_row = 0
+            self.failures_by_target[target] = 0
 
     def is_over(self, now_s: float) -> bool:
         return now_s >= self.until_s or self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW
@@ -138,7 +148,7 @@ class IdleMoves:
             return
         departure = self.departures.get(move.source)
         if departure and taken.has_room:
-            departure.failures_in_a_row = departure.failures_in_a_row + 1 if taken.error else 0
+            departure.note_outcome(move.target, has_failed=bool(taken.error))
         if taken.error or not taken.has_room:
             self._rests_until_s[move.target] = now_s + _REST_AFTER_FAILURE_S
             if departure:
@@ -165,7 +175,7 @@ class IdleMoves:
         while departure.line and self._can_give(worker):
             conversation = departure.line[0]
             is_free = conversation.home == worker and self._is_idle(conversation)
-            if is_free and (target := self._target_for(conversation, departure.tries[conversation.name], now_s)):
+            if is_free and (target := self._target_for(conversation, departure, now_s)):
                 # Any other that is free would be a worse place for it.
                 if not self._can_take(target, now_s):
                     break
@@ -213,15 +223,17 @@ class IdleMoves:
         self._moves[conversation] = move
         return move
 
-    def _target_for(self, conversation: Conversation, tries: int, now_s: float) -> str | None:
+    def _target_for(self, conversation: Conversation, departure: Departure, now_s: float) -> str | None:
         takers = [
             spec for spec in self._takers(conversation.needs.adapter, now_s) if self._room(spec).fits(conversation)
         ]
         names = [spec.name for spec in sorted(takers, key=lambda spec: self._fullness(spec, _size_of(conversation)))]
         if not names:
             return None
-        if tries:
-            # The least full may be just the one that cannot take it.
+        fewest_failures = min(departure.failures_by_target[name] for name in names)
+        names = [name for name in names if departure.failures_by_target[name] == fewest_failures]
+        if tries := departure.tries[conversation.name]:
+            # The least full may be just the one that has no room for it.
             return names[tries % len(names)]
         recent = islice(reversed(conversation.session.conversations.values()), _BRANCHES_SEARCHED)
         branches = [each for each in recent if each.origin and each.origin == conversation.origin]
