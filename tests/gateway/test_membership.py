@@ -5,8 +5,9 @@ import logging
 import queue
 
 import pytest
-from support.gateways import ADMIN, states, worker_of
+from support.gateways import ADMIN, assert_idle, states, worker_of
 from support.http import call, complete, eventually
+from support.replicas import open_stream
 from support.scripted import ScriptedWorker
 from support.threads import AgentThread, is_whole, metric
 
@@ -105,6 +106,45 @@ def test_an_unready_member_ends_its_turns_takes_no_more_and_keeps_its_sessions(h
     listing.tell([first, second])
     eventually(lambda: states(router.url)["direct-0"] == "up")
     assert worker_of(thread.ask(router.url)) == "direct-0"
+
+
+def test_a_member_that_is_listed_again_while_it_drains_stays(host, listing):
+    worker = ScriptedWorker(host, token_s=60)
+    listing.tell([worker])
+    router = host.router(admin_key="admin")
+    with open_stream(router.url, "s") as connection:
+        connection.getresponse()
+        listing.tell([])
+        eventually(lambda: states(router.url) == {"direct-0": "draining"})
+        listing.tell([worker])
+        eventually(lambda: states(router.url) == {"direct-0": "up"}, 2)
+    assert_idle(router)
+    worker.token_s = 0
+    assert worker_of(AgentThread("t").ask(router.url)) == "direct-0"
+    listing.tell([])
+    eventually(lambda: not states(router.url))
+
+
+@pytest.mark.parametrize(("method", "path"), [("DELETE", ""), ("POST", "/drain")])
+@pytest.mark.parametrize("is_operator_first", [True, False])
+def test_being_listed_again_undoes_nothing_that_an_operator_did(host, listing, method, path, is_operator_first):
+    worker, other = ScriptedWorker(host, token_s=60), ScriptedWorker(host)
+    listing.tell([worker])
+    router = host.router(admin_key="admin")
+
+    def as_operator():
+        call(f"{router.url}/workers/direct-0{path}", headers=ADMIN, method=method)
+
+    def as_source():
+        listing.tell([], unready=[other])
+        eventually(lambda: "direct-1" in states(router.url))
+
+    with open_stream(router.url, "s") as connection:
+        connection.getresponse()
+        for step in (as_operator, as_source) if is_operator_first else (as_source, as_operator):
+            step()
+        listing.tell([worker, other])
+        eventually(lambda: states(router.url) == {"direct-0": "draining", "direct-1": "up"})
 
 
 def test_a_member_that_does_not_belong_is_listed_as_down_and_stops_nothing(host, listing):

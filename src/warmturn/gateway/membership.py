@@ -60,7 +60,7 @@ class Membership:
 
     def _reconcile(self) -> None:
         for address in self._servers.keys() - self._members.keys():
-            self._registry.remove(self._servers.pop(address), f"{self._source.name} no longer lists it")
+            self._remove(self._servers.pop(address))
         to_greet = []
         for address, is_ready in self._members.items():
             is_new = address not in self._servers
@@ -78,13 +78,27 @@ class Membership:
         if len(self._servers) < len(self._members) and not self._retrying:
             self._retrying = self._registry.in_background(self._retry())
 
+    def _remove(self, server: WorkerServer) -> None:
+        was_in_service = not server.is_draining
+        self._registry.remove(server, f"{self._source.name} no longer lists it")
+        server.may_stay = was_in_service
+
     def _enrol(self, address: ServerAddress) -> WorkerServer | None:
         """Its URL may still be that of a server which is leaving."""
         try:
-            self._servers[address] = self._registry.enrol(address)
+            self._servers[address] = self._take_back(address) or self._registry.enrol(address)
         except UsageError as error:
             log.debug("not added yet: %s", error)
         return self._servers.get(address)
+
+    def _take_back(self, address: ServerAddress) -> WorkerServer | None:
+        """It would otherwise get no turn until its longest answer had ended and its sessions had moved."""
+        for server in self._registry.servers.values():
+            if server.may_stay and server.address == address:
+                log.info("%s stays, since %s lists it again", server.name, self._source.name)
+                self._registry.undrain(server)
+                return server
+        return None
 
     async def _greet(self, servers: list[WorkerServer]) -> None:
         """One that does not belong is only listed as down. A stray pod must not stop every router."""

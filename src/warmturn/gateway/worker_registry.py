@@ -131,11 +131,11 @@ class WorkerRegistry:
         """It takes no new turn, and leaves when those that it has are over and its sessions have moved."""
 
         async def leave() -> None:
-            while not server.has_drained:
+            while server.is_leaving and not server.has_drained:
                 if at_once:
                     server.give_up_legs()
                 await asyncio.sleep(_DRAIN_POLL_S)
-            if server in self._watches:
+            if server.is_leaving and server in self._watches:
                 moved = sum(map(server.moved_from, server.worker_names))
                 log.info("%s, at %s, is removed: %s; %d sessions moved", server.name, server.address.url, cause, moved)
                 self._dismiss(server)

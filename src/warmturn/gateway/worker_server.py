@@ -57,6 +57,8 @@ class WorkerServer:
         self.is_draining = False
         # It is to be dismissed once it has drained.
         self.is_leaving = False
+        # Only its source has sent it away, and may yet list it again.
+        self.may_stay = False
         # By the word of the source that named it.
         self.is_ready = True
         # Why it is down.
@@ -136,6 +138,7 @@ class WorkerServer:
     def drain(self, grace_s: float) -> None:
         """It takes no new turn, and for so long hands its sessions over."""
         self.is_draining = True
+        self.may_stay = False
         self._tell_router()
         if (pool := self.pool) is None:
             return
@@ -145,7 +148,7 @@ class WorkerServer:
                 pool.explain_cold_leaving()
 
     def undrain(self) -> None:
-        self.is_draining = False
+        self.is_draining = self.is_leaving = self.may_stay = False
         self._tell_router()
         for name in self.worker_names:
             self.welcome(name)
