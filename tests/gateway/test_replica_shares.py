@@ -71,6 +71,23 @@ def test_each_router_moves_its_own_sessions_off_a_worker_and_tells_the_other(hos
     assert [complete(second.url, [*prompt, 7], 1, name).cached_tokens for name, prompt in prompts.items()] == [640] * 6
 
 
+@pytest.mark.parametrize("model", ["b", "b-sql", "claude-x"])
+def test_a_turn_is_not_sent_to_a_router_that_cannot_serve_its_model(host, model):
+    """This engine answers any name, so the other router would have the wrong model answer."""
+    a, b = (ScriptedWorker(host, "sglang", model=name, adapters=[f"{name}-sql"]) for name in "ab")
+    first, second = hosted_routers(host, 2, [a], model_alias=("claude-*=b",))
+    named = {"x-session-id": next(sessions_of(second.url, first.url))}
+    call(f"{first.url}/workers", {"url": b.url}, ADMIN)
+
+    def ask(model):
+        return call(f"{first.url}/v1/completions", {"model": model, "prompt": "x"}, named)
+
+    assert (ask(model).status, len(a.turns), len(b.turns)) == (200, 0, 1)
+    assert router_of(ask("a")) == id_of(second.url)
+    call(f"{second.url}/workers", {"url": b.url}, ADMIN)
+    eventually(lambda: router_of(ask(model)) == id_of(second.url))
+
+
 def test_routers_together_admit_what_one_would_and_each_tells_the_whole_demand(host):
     alone = host.router(direct=[host.timed_worker(max_cache_tokens=WORKER_TOKENS)])
     first, second = hosted_routers(host, 2, [host.timed_worker(max_cache_tokens=WORKER_TOKENS)])

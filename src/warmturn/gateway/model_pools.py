@@ -41,6 +41,10 @@ class ModelPools:
         """By any name that its workers list."""
         return self._by_name.get(name)
 
+    def servable(self) -> frozenset[str]:
+        """The models that have a worker up."""
+        return frozenset(pool.name for pool in self if pool.can_serve)
+
     def pool_of(self, model: str) -> ModelPool:
         """For a worker that is about to join it."""
         if model not in self._pools:

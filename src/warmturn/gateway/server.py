@@ -144,7 +144,7 @@ async def serving_gateway(
             )
             lists = await router_lists(settings, "https" if serving_tls else "http", stack)
             stack.push_async_callback(routers.close)
-            forwarder = Forwarder(routers, parser, peers_client)
+            forwarder = Forwarder(routers, registry.pools, parser, peers_client)
             metrics.registry.register(PeerMetrics(forwarder))
         proxy = Proxy(registry, limits, parser, gating, client, accounts, forwarder, serving.max_attempts)
         passthrough = Passthrough(registry, limits, parser, stored_responses, serving.max_attempts)

@@ -7,6 +7,7 @@ from aiohttp import web
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.http_client import BrokenReply, HttpClient, NoConnection, Reply
 from warmturn.gateway.limits import RequestPlace
+from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.peers.group import RouterGroup
 from warmturn.gateway.peers.link import PeerLink
@@ -26,9 +27,10 @@ _MAX_RESPONSE_ID_LENGTH = 256
 
 
 class Forwarder:
-    def __init__(self, group: RouterGroup, parser: RequestParser, client: HttpClient) -> None:
+    def __init__(self, group: RouterGroup, pools: ModelPools, parser: RequestParser, client: HttpClient) -> None:
         self.group = group
         self.outcomes = Counter(relayed=0, failed=0)
+        self._pools = pools
         self._parser = parser
         self._client = client
 
@@ -39,7 +41,7 @@ class Forwarder:
             if request_id := request.headers.get(headers.PEER_REQUEST_ID):
                 current_request_id.set(request_id)
             return None
-        owners = await self._owners(request, body)
+        owners = await self._with_its_model(await self._owners(request, body), body)
         if not owners:
             return None
         place.step_aside()
@@ -65,6 +67,18 @@ class Forwarder:
         if response_id := text_in(body.fields, "previous_response_id"):
             return await self.group.knower_of(response_id[:_MAX_RESPONSE_ID_LENGTH])
         return self.group.ahead_of_us(await self._parser.opening_key(APIS[request.path], body))
+
+    async def _with_its_model(self, owners: list[PeerLink], body: RequestBody) -> list[PeerLink]:
+        """One that lacks it would refuse a turn that this router can serve, or have another model answer it."""
+        own_models = self._pools.servable()
+        if all(link.report and own_models <= link.report.models for link in owners):
+            return owners
+        await self._parser.split(body)
+        asked = text_in(body.fields, "model") or ""
+        pool = self._pools.named(asked) or self._pools.named(self._pools.alias_target(asked) or "")
+        if pool is None or pool.name not in own_models:
+            return owners
+        return [link for link in owners if link.report and pool.name in link.report.models]
 
     async def _relay(self, link: PeerLink, request: web.Request, body: RequestBody) -> web.StreamResponse | None:
         """None if it takes no turns after all. Raises `BrokenReply` only while the client has been sent nothing."""

@@ -40,6 +40,8 @@ class JournalEntry(Struct, frozen=True, kw_only=True, gc=False):
 class Report(Struct, frozen=True, kw_only=True):
     router_id: str
     takes_turns: bool = False
+    # Those of which it has a worker up.
+    models: frozenset[str] = frozenset()
     # What this router alone has put on each worker, by its place, and on each model's gate.
     loads: dict[str, SharedLoad] = {}
     shares: dict[str, GateShare] = {}

@@ -53,6 +53,7 @@ class Sharing:
         return Report(
             router_id=router_id,
             takes_turns=takes_turns,
+            models=pools.servable(),
             loads=loads,
             shares={pool.name: pool.gate.own_share(now_s) for pool in pools if pool.gate},
             entries=page.entries,
