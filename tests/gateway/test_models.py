@@ -155,6 +155,11 @@ def test_a_router_that_restarts_while_a_model_is_down_does_not_deny_it(host):
     assert ask(router, "c").status == 404
 
 
+def test_an_alias_to_itself_keeps_another_model_from_answering_for_one_that_is_not_up(host):
+    router, (a,) = scripted(host, "a", engine="sglang", model_alias=("b=b", "*=a"))
+    assert (ask(router, "b").status, a.turns) == (503, [])
+
+
 def test_a_server_that_restarts_with_another_model_changes_sides(host):
     router, (_, changing) = scripted(host, "a", "a", **WATCHFUL)
     changing.model = "b"
