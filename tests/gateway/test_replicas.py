@@ -141,7 +141,8 @@ def test_a_client_that_leaves_ends_its_turn_at_the_owner(urls, workers, monkeypa
 def test_a_lost_router_loses_only_its_open_streams(host):
     """These workers cannot say which sessions they have."""
     workers = [ScriptedWorker(host) for _ in range(3)]
-    with RouterProcesses(2, workers) as routers, ThreadPoolExecutor() as pool:
+    # Their prefills take no time, so `cost` would leave a worker on which the lost router last had a stream.
+    with RouterProcesses(2, workers, "--policy=sticky") as routers, ThreadPoolExecutor() as pool:
         lost, left = routers.start().urls
         names = list(islice(sessions_of(lost, left), 8))
         threads = [AgentThread(name, headers={"x-session-id": name}) for name in names]
