@@ -114,7 +114,7 @@ class Gate:
         pressure = self._pressure
         pressure.update(now_s)
         self._expire_places(now_s)
-        waiting = sum(map(len, self._lines.values()))
+        waiting = self._count_waiting()
         return GateReport(
             waiting=waiting,
             paused=len(self._pausing),
@@ -137,7 +137,7 @@ class Gate:
     def own_share(self, now_s: float) -> GateShare:
         self._pressure.update(now_s)
         self._expire_places(now_s)
-        return self._pressure.own_share(sum(map(len, self._lines.values())) + len(self._pausing))
+        return self._pressure.own_share(self._count_waiting() + len(self._pausing))
 
     def set_peers(self, shares: Sequence[GateShare]) -> None:
         self._pressure.set_peers(shares)
@@ -239,6 +239,9 @@ class Gate:
 
     def _line_of(self, turn: Turn) -> WaitingLine:
         return self._lines[turn.team.name]
+
+    def _count_waiting(self) -> int:
+        return sum(map(len, self._lines.values()))
 
     def _expire_places(self, now_s: float) -> None:
         for line in self._lines.values():
