@@ -1,110 +1,17 @@
-"""The gate with the real router, on a clock that the test moves. Lengths are in thousands of tokens."""
+"""When the gate finds the fleet full, who waits in line, and who is paused. Lengths are in thousands of tokens."""
 
 import random
-import zlib
 
-import numpy as np
 import pytest
-from support.cores import new_router
+from support.gated_fleets import USUAL, WORKER_TOKENS, Fleet, prompt_of
 
-from warmturn.routing.gate import HOLD_S, Gate, Patience
+from warmturn.routing.gate import HOLD_S, Patience
 from warmturn.routing.horizon import Horizon
 from warmturn.routing.latency_model import Fetched
-from warmturn.routing.model import Outcome, Prompt, Role, State, WorkerSpec
+from warmturn.routing.model import Role, State, WorkerSpec
 from warmturn.routing.pausing import LONGEST_PAUSE_S
 from warmturn.routing.pressure import Bound
-from warmturn.routing.teams import EVERYONE, Team
 from warmturn.routing.waiting_line import LONGEST_ABSENCE_S, MAX_RETRY_AFTER_S
-from warmturn.wire.apis import Usage
-
-WORKER_TOKENS = 1_000_000
-# Long enough for a cold prefill to stall its worker.
-USUAL = 100
-
-
-def prompt_of(session, length, opening=0):
-    names = [f"{'everyone' if block < opening else session} {block}" for block in range(length)]
-    return Prompt(np.array([zlib.crc32(name.encode()) for name in names], np.int64), 1000 * length)
-
-
-class Fleet:
-    """A turn that goes is routed at once, and runs until the test ends it."""
-
-    def __init__(self, workers=1, host_tokens=0):
-        self.router = new_router("X" * workers, policy="cost", capacity_tokens=WORKER_TOKENS, host_tokens=host_tokens)
-        self.gate = Gate(self.router)
-        self.now_s = 0.0
-        self.verdicts = {}
-        self.residents = []
-        # What workers report of every turn.
-        self.cached_tokens = None
-
-    def send(
-        self, session, length=USUAL, patience=Patience.WAITS, parent=None, opening=0, is_named=True, team=EVERYONE
-    ):
-        turn = self.router.identify(prompt_of(session, length, opening), session if is_named else None, self.now_s)
-        if verdict := self.gate.arrive(turn, self.now_s, parent, patience, team):
-            self._follow(verdict)
-        return turn
-
-    def has_gone(self, turn):
-        return turn in self.verdicts and self.verdicts[turn].retry_after_s is None
-
-    def end(self, turn, queued_s=0.0):
-        """A turn that is not timed has None."""
-        if turn.reservation:
-            self.router.note_first_token(turn, self.now_s, is_timed=False)
-            self.router.release(turn, Outcome.OK, self.now_s, Usage(None, 0, self.cached_tokens))
-            turn.queued_s = queued_s
-        self.gate.leave(turn, self.now_s)
-        self.router.finish(turn, self.now_s)
-
-    def serve(self, session, length=USUAL, queued_s=0.0, **options):
-        turn = self.send(session, length, **options)
-        assert self.has_gone(turn)
-        self.end(turn, queued_s)
-
-    def fill(self):
-        """With sessions that are past their youth."""
-        while self.has_gone(turn := self.send(f"resident-{len(self.residents)}", patience=Patience.LEAVES)):
-            self.end(turn)
-            self.residents.append(turn.conversation.session.name)
-            self.now_s += 0.1
-            for _ in range(20):
-                self.serve(self.residents[-1])
-        return self
-
-    def wait(self, seconds, length=USUAL, queued_s=0.0):
-        """Meanwhile each resident sends a turn a second."""
-        for _ in range(round(seconds)):
-            self.now_s += 1
-            for session in self.residents:
-                self.serve(session, length, queued_s)
-            if self.gate.next_decision_s is not None:
-                for verdict in self.gate.decide(self.now_s):
-                    self._follow(verdict)
-
-    def grow(self, tokens):
-        self.router.add_worker(WorkerSpec(f"added-{len(self.router.loads)}", Role.DIRECT, tokens))
-
-    def lose(self, worker):
-        """Returns the residents whose cache it had. They fall silent."""
-        homeless = [each.session.name for each in self.router.conversations.at_home_on(worker)]
-        self.residents = [each for each in self.residents if each not in homeless]
-        self.router.workers.set_state(worker, State.DOWN)
-        self.router.note_emptied(worker)
-        return homeless
-
-    def report(self):
-        return self.gate.report(self.now_s)
-
-    def _follow(self, verdict):
-        assert verdict.turn not in self.verdicts
-        self.verdicts[verdict.turn] = verdict
-        if verdict.retry_after_s is None:
-            self.router.reserve(verdict.turn, self.now_s)
-        else:
-            self.end(verdict.turn)
 
 
 @pytest.mark.parametrize(("host_tokens", "sessions"), [(0, 11), (4 * WORKER_TOKENS, 46)])
@@ -466,61 +373,3 @@ def test_every_turn_gets_one_verdict_and_nothing_is_left_counted(seed):
             fleet.end(turn)
     fleet.wait(3600)
     assert fleet.report().demand == 0
-
-
-def admitted_of(fleet, team, count):
-    """Of so many newcomers. Each is served until it is past its youth."""
-    for index in range(count):
-        turn = fleet.send(f"{team.name}-{index}", patience=Patience.LEAVES, team=team)
-        if not fleet.has_gone(turn):
-            return index
-        fleet.end(turn)
-        fleet.now_s += 0.1
-        for _ in range(20):
-            fleet.serve(f"{team.name}-{index}", team=team)
-    return count
-
-
-@pytest.mark.parametrize(("share", "sessions"), [(1, 10), (3, 15)])
-def test_a_team_gets_its_share_at_once_however_long_anothers_line_is(share, sessions):
-    fleet = Fleet(workers=2).fill()
-    line = [fleet.send(f"flood-{index}") for index in range(50)]
-    assert not any(map(fleet.has_gone, line))
-    assert admitted_of(fleet, Team("quiet", share), 30) == pytest.approx(sessions, abs=3)
-
-
-def test_a_team_that_is_alone_has_the_whole_fleet():
-    assert admitted_of(Fleet(), Team("small", 0.01), 30) == admitted_of(Fleet(), EVERYONE, 30) >= 10
-
-
-def test_a_team_over_its_share_gives_way_even_with_warm_turns():
-    fleet = Fleet(workers=2).fill()
-    quiet = Team("quiet")
-    assert admitted_of(fleet, quiet, 6) == 6
-    turns = [fleet.send(session) for session in fleet.residents]
-    assert 3 <= sum(not fleet.has_gone(turn) for turn in turns) <= 8
-    assert fleet.has_gone(fleet.send("quiet-0", USUAL + 1, team=quiet))
-
-
-def test_room_that_comes_free_is_divided_by_shares():
-    fleet = Fleet()
-    teams = Team("small", 1), Team("large", 3)
-    turns = [fleet.send(f"{team.name}-{index}", team=team) for index in range(60) for team in teams]
-    for _ in range(3):
-        fleet.grow(WORKER_TOKENS)
-    fleet.wait(2)
-    small, large = (sum(fleet.has_gone(turn) for turn in turns if turn.team is team) for team in teams)
-    assert large == pytest.approx(3 * small, abs=3)
-    assert small + large >= 36
-
-
-def test_a_team_in_line_past_its_share_leaves_the_others_a_tenth_of_the_fleet():
-    def admitted_after_growth(team):
-        fleet = Fleet(workers=2).fill()
-        line = [fleet.send(f"flood-{index}") for index in range(50)]
-        fleet.grow(WORKER_TOKENS)
-        line.append(fleet.send("last", team=team))
-        fleet.wait(1)
-        return sum(map(fleet.has_gone, line))
-
-    assert admitted_after_growth(EVERYONE) - admitted_after_growth(Team("quiet")) in (2, 3)
