@@ -17,9 +17,9 @@ from policy_study import GPUS, MODEL, SETTINGS, SHORT_RUN_TURNS, load_test, prin
 from warmturn.common.processes import process_pool
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import block_tokens_for, model_fleet
 from warmturn.sim.search import carry_out, hold_for_a_day, sustained, working_day
 
 STUDY = SETTINGS["study"]

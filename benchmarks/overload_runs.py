@@ -16,12 +16,12 @@ from published_gates.base import Budget, InsideKnowledge
 
 from warmturn.common.files import write_json
 from warmturn.common.processes import process_pool
+from warmturn.jobs.simulated.simulate import ModelRun
 from warmturn.measure.records import Record, Waits
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.summary import is_good
 from warmturn.measure.workload import Workload, prepare_workload
 from warmturn.routing.turn import Turn
-from warmturn.runs.simulate import ModelRun
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.warm_up import settled_after_s

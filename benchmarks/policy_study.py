@@ -17,9 +17,9 @@ from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.settings import LoadSettings, TargetSettings
+from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import block_tokens_for, model_fleet
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.search import carry_out, hold_for_a_day, sustained, working_day
 from warmturn.trace.load import load_trace

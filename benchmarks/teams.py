@@ -21,12 +21,12 @@ from overload_runs import (
     with_newcomers,
 )
 
+from warmturn.jobs.simulated.simulate import ModelRun
 from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import is_good
 from warmturn.measure.workload import prepare_workload
 from warmturn.routing.gate import Gate, Patience
 from warmturn.routing.teams import Team
-from warmturn.runs.simulate import ModelRun
 from warmturn.trace.load import load_trace
 
 SWEEP = OPEN_LOOPS["cut"]

@@ -12,10 +12,10 @@ from warmturn.common.files import Companion, prepare_companion
 from warmturn.common.lines import load_document, open_lines
 from warmturn.cost.lookup import load_calibration
 from warmturn.gateway.teams_file import load_teams
+from warmturn.jobs.reporting import load_probe, write_report
 from warmturn.measure.pools import PoolSample
 from warmturn.measure.records import Heartbeat
 from warmturn.measure.stored import load_run
-from warmturn.runs.reporting import load_probe, write_report
 from warmturn.sim.purchase import Purchase
 from warmturn.sim.ranking import Ranking
 from warmturn.trace.profile import Profile

@@ -9,21 +9,20 @@ from typing import TypeAlias
 from warmturn.common.errors import RunError, UsageError, require
 from warmturn.fleet.file import settings_from
 from warmturn.fleet.settings import EngineSettings
+from warmturn.jobs.reporting import report_runs
+from warmturn.jobs.simulated.scenario import scenario_of
+from warmturn.jobs.simulated.settings import SweepSettings
+from warmturn.jobs.simulated.simulate import SimulatedRun
+from warmturn.jobs.simulated.sweep import SweepRuns
 from warmturn.measure.records import Record, Run, Summary
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import save_run
+from warmturn.modelling.fleet_model import fleet_to_simulate
+from warmturn.planner.purchase import Purchasing
+from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.policies.base import Candidate, Policy, Situation, TurnEnd
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import fleet_to_simulate
-from warmturn.runs.purchase import Purchasing
-from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
-from warmturn.runs.reporting import report_runs
-from warmturn.runs.settings import PlanSettings
-from warmturn.runs.simulate import SimulatedRun
-from warmturn.runs.simulate_options import scenario_of
-from warmturn.runs.sweep import SweepRuns
-from warmturn.runs.sweep_settings import SweepSettings
 from warmturn.sim.purchase import Offer, Purchase
 from warmturn.trace import load
 from warmturn.trace.model import Trace

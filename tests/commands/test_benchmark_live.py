@@ -12,9 +12,9 @@ from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
 from warmturn.cost.estimate import Estimate, Server
 from warmturn.cost.hardware import achieved, cpu
+from warmturn.jobs.live.scaling import fit
 from warmturn.measure.settings import LoadSettings
 from warmturn.routing.config import Mechanism
-from warmturn.runs.fitting import fit
 from warmturn.trace.agents import make_agent_trace
 from warmturn.trace.load import load_trace
 from warmturn.trace.settings import AgentTraceSettings

@@ -16,7 +16,7 @@ from warmturn.cost.dtypes import DataTypes
 from warmturn.cost.estimate import Server
 from warmturn.cost.lookup import find_profile
 from warmturn.fleet.file import load_fleet
-from warmturn.runs.ideal_prefill import named_ideal_prefill
+from warmturn.modelling.ideal_prefill import named_ideal_prefill
 from warmturn.sim import search
 
 MODEL = "Qwen/Qwen3-Coder-30B-A3B-Instruct"

@@ -11,11 +11,11 @@ from warmturn.cli import main
 from warmturn.cost.trust import TrustRow
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.settings import SearchedFleetSettings
+from warmturn.jobs.simulated.scenario import scenario_of
 from warmturn.measure.settings import LoadSettings, TargetSettings
-from warmturn.runs import purchase
-from warmturn.runs.ideal_prefill import named_ideal_prefill
-from warmturn.runs.layouts import layouts_of
-from warmturn.runs.simulate_options import scenario_of
+from warmturn.modelling.ideal_prefill import named_ideal_prefill
+from warmturn.planner import purchase
+from warmturn.planner.layouts import layouts_of
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.demand import demand_of
 from warmturn.sim.search import Finding, carry_out

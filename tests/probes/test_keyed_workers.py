@@ -10,7 +10,7 @@ from support.processes import running, succeed, wait_until_up
 from warmturn.cli.main import run
 from warmturn.common.network import free_port
 from warmturn.fleet.settings import FleetSettings
-from warmturn.runs.probes import own_fleet
+from warmturn.jobs.probing.probes import own_fleet
 from warmturn.worker.settings import ModelSettings
 
 

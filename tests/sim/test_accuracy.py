@@ -18,12 +18,12 @@ from warmturn.cost.lookup import find_profile
 from warmturn.cost.profile import load_profile
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
+from warmturn.jobs.simulated.simulate import ModelRun
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Pacing, Workload
+from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import block_tokens_for, model_fleet
-from warmturn.runs.simulate import ModelRun
 from warmturn.trace.load import load_trace
 from warmturn.worker.settings import ModelSettings
 

@@ -15,13 +15,13 @@ from support.traces import session, trace_file, trace_of
 from warmturn.cli import main
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
+from warmturn.jobs.simulated.simulate import ModelRun
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import load_run
+from warmturn.modelling.fleet_model import model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.gate import Patience, Verdict
 from warmturn.routing.pressure import Bound
-from warmturn.runs.modelling import model_fleet
-from warmturn.runs.simulate import ModelRun
 from warmturn.sim.capacity import LoadTest, Search, TrialLength
 from warmturn.worker.settings import ModelSettings
 

@@ -11,9 +11,9 @@ from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import prepare_workload
+from warmturn.modelling.fleet_model import model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import model_fleet
 from warmturn.sim.simulation import Simulation
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import ModelSettings

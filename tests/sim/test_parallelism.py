@@ -4,9 +4,9 @@ import pytest
 from support.traces import session, trace_of
 
 from warmturn import api
+from warmturn.jobs.simulated.scenario import scenario_of
+from warmturn.modelling.fleet_model import model_fleet
 from warmturn.routing.config import Mechanism
-from warmturn.runs.modelling import model_fleet
-from warmturn.runs.simulate_options import scenario_of
 
 LATENT, DENSE = "deepseek-ai/DeepSeek-V3", "Qwen/Qwen3-8B"
 TRACE = trace_of(session("a", [4000, 4100]))

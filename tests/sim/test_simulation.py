@@ -13,13 +13,13 @@ from warmturn.cli import main
 from warmturn.cost.steps import decode_seconds, intake_seconds, prefill_seconds
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
+from warmturn.jobs.simulated.simulate import SimulatedRun
 from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Pacing, Workload, prepare_workload
+from warmturn.modelling.fleet_model import model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.modelling import model_fleet
-from warmturn.runs.simulate import SimulatedRun
 from warmturn.sim.capacity import LoadTest, TrialLength
 from warmturn.sim.search import working_day
 from warmturn.sim.simulation import Simulation

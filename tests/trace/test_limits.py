@@ -19,7 +19,7 @@ LOAD = """
 import resource, sys
 from pathlib import Path
 from warmturn.cli.main import run
-import warmturn.runs.traces
+import warmturn.jobs.traces
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + int(sys.argv[1]),) * 2)
 sys.exit(run(sys.argv[2:]))

@@ -2,7 +2,7 @@
 
 from warmturn.cli import groups
 from warmturn.cli.probes import MeasuredWorkerKey
-from warmturn.runs.calibrate_settings import CalibrateSettings
+from warmturn.jobs.probing.settings import CalibrateSettings
 from warmturn.worker.settings import ModelSettings
 
 
@@ -13,10 +13,10 @@ def calibrate(
     model: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
+    from warmturn.jobs.lifetime import run_interruptibly
+    from warmturn.jobs.probing.calibrate import Calibration
     from warmturn.report.calibration import calibration_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.calibrate import Calibration
-    from warmturn.runs.lifetime import run_interruptibly
 
     profile, path = run_interruptibly(Calibration(settings, model, api_key).run())
     print_exhibits([calibration_exhibit(profile)])

@@ -8,8 +8,8 @@ from cyclopts import Parameter
 from warmturn.cli import groups
 from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
 from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, Keys, ServingSettings
+from warmturn.jobs.settings import ServeSettings
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.settings import ServeSettings
 from warmturn.worker.settings import ModelSettings, WorkerSettings
 
 DemandedKey: TypeAlias = Annotated[
@@ -48,8 +48,8 @@ def serve(
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.fleet.file import describe_fleet
-    from warmturn.runs.lifetime import run_interruptibly
-    from warmturn.runs.serve import serve
+    from warmturn.jobs.lifetime import run_interruptibly
+    from warmturn.jobs.serve import serve
 
     keys = Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key)
     fleet = describe_fleet(fleet_file, model, engine, workers, routing)
@@ -71,7 +71,7 @@ def route(
     from warmturn.gateway.server import run_gateway
 
     if fleet_file:
-        from warmturn.runs.serve import router_for_fleet_file
+        from warmturn.jobs.serve import router_for_fleet_file
 
         settings, routing = router_for_fleet_file(fleet_file, settings, routing)
     run_gateway(settings, serving, routing, Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key))

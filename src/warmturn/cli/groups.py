@@ -8,21 +8,14 @@ from cyclopts import Group, Parameter
 
 from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
 from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, ServingSettings
+from warmturn.jobs.live.settings import LiveSettings, ReplaySettings
+from warmturn.jobs.probing.settings import CalibrateSettings, ProbeSettings
+from warmturn.jobs.settings import ProfileSettings, ServeSettings
+from warmturn.jobs.simulated.settings import SimulateSettings, SweepSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
+from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.calibrate_settings import CalibrateSettings
-from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
-from warmturn.runs.settings import (
-    LiveSettings,
-    PlanSettings,
-    ProbeSettings,
-    ProfileSettings,
-    ReplaySettings,
-    ServeSettings,
-    SimulateSettings,
-)
-from warmturn.runs.sweep_settings import SweepSettings
 from warmturn.trace.settings import (
     AgentTraceSettings,
     FixedLengthSettings,

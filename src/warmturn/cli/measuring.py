@@ -11,10 +11,10 @@ from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.gateway.settings import KEY_VARIABLES, Keys
+from warmturn.jobs.live.settings import LiveSettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.settings import LiveSettings
 from warmturn.trace.settings import SampleSettings
 from warmturn.worker.settings import ModelSettings
 
@@ -43,10 +43,10 @@ def benchmark_live(
     verbose: groups.Verbose = False,
 ) -> int:
     from warmturn.fleet.file import describe_fleet
+    from warmturn.jobs.lifetime import run_interruptibly
+    from warmturn.jobs.live.benchmark import LiveBenchmark
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.lifetime import run_interruptibly
-    from warmturn.runs.live import LiveBenchmark
 
     keys = Keys(**{name: os.environ.get(variable) or None for name, variable in KEY_VARIABLES.items()})
     benchmark = LiveBenchmark(
@@ -84,10 +84,10 @@ def replay(
     verbose: groups.Verbose = False,
 ) -> int:
     from warmturn.fleet.file import describe_fleet
+    from warmturn.jobs.lifetime import run_interruptibly
+    from warmturn.jobs.live.replay import TraceReplay
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.lifetime import run_interruptibly
-    from warmturn.runs.replay import TraceReplay
 
     fleet = describe_fleet(fleet_file, _as_launched(model), engine, workers, routing)
     job = TraceReplay(
@@ -112,10 +112,10 @@ def report(
     csv: Annotated[Path | None, Parameter(help="The figures as CSV. Defaults to the page's path with .csv.")] = None,
     verbose: groups.Verbose = False,
 ) -> None:
+    from warmturn.jobs.reporting import report_files, write_report
     from warmturn.report.overview import run_exhibits
     from warmturn.report.probes import group_probes, probe_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.reporting import report_files, write_report
 
     page, table = report_files(output, csv)
     results = write_report(paths, page, table)

@@ -3,11 +3,11 @@
 from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED, require
 from warmturn.fleet.settings import EngineSettings, FleetSettings
+from warmturn.jobs.simulated.settings import SimulateSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
+from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
-from warmturn.runs.purchase_settings import PlanFleetSettings, PlanModelSettings, PurchaseSettings
-from warmturn.runs.settings import PlanSettings, SimulateSettings
 from warmturn.worker.settings import SimulatedModelSettings
 
 
@@ -23,10 +23,10 @@ def simulate(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
+    from warmturn.jobs.simulated.simulate import simulate_to_files
+    from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
     from warmturn.report.runs import run_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.modelling import fleet_to_simulate, require_other_than_fleet
-    from warmturn.runs.simulate import simulate_to_files
 
     fleet = fleet_to_simulate(fleet_file, model, engine, workers, routing)
     require_other_than_fleet(fleet, fleet_file, settings.output)
@@ -51,12 +51,12 @@ def plan(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
+    from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
+    from warmturn.planner.budget import Planning
+    from warmturn.planner.purchase import Purchasing
     from warmturn.report.plans import masked_commands, plan_exhibit, text_chart
     from warmturn.report.purchases import purchase_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.modelling import fleet_to_simulate, require_other_than_fleet
-    from warmturn.runs.plan import Planning
-    from warmturn.runs.purchase import Purchasing
 
     host = workers.searched(purchase)
     fleets = [

@@ -7,12 +7,12 @@ from cyclopts import Parameter
 
 from warmturn.cli import groups
 from warmturn.common.errors import EXIT_FAILED
+from warmturn.jobs.probing.settings import ProbeSettings
 from warmturn.probes.settings import EvictionSettings, InterferenceSettings, TransferSettings
-from warmturn.runs.settings import ProbeSettings
 from warmturn.worker.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from warmturn.runs.probes import ProbeOutput
+    from warmturn.jobs.probing.probes import ProbeOutput
 
 MeasuredWorkerKey: TypeAlias = Annotated[
     str | None,
@@ -28,7 +28,7 @@ def transfer(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    from warmturn.runs.probes import ProbeRunner
+    from warmturn.jobs.probing.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).transfer(settings))
 
@@ -41,7 +41,7 @@ def interference(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    from warmturn.runs.probes import ProbeRunner
+    from warmturn.jobs.probing.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).interference(settings))
 
@@ -54,15 +54,15 @@ def eviction(
     workers: groups.Model = ModelSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    from warmturn.runs.probes import ProbeRunner
+    from warmturn.jobs.probing.probes import ProbeRunner
 
     return _run(ProbeRunner(workers, limits.timeout_s, api_key).eviction(settings))
 
 
 def _run(probe: "Coroutine[Any, Any, ProbeOutput]") -> int:
+    from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.report.probes import group_probes, probe_exhibit
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.lifetime import run_interruptibly
 
     output = run_interruptibly(probe)
     print_exhibits(map(probe_exhibit, group_probes(output.results)))

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from warmturn.cli import groups
-from warmturn.runs.sweep_settings import SweepSettings
+from warmturn.jobs.simulated.settings import SweepSettings
 
 
 def sweep(
@@ -13,10 +13,10 @@ def sweep(
     settings: groups.Sweep = SweepSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
+    from warmturn.jobs.simulated.scenario import options_in
+    from warmturn.jobs.simulated.sweep import PAGE_NAME, TABLE_NAME, SweepRuns, sweep_to_files
     from warmturn.report.overview import run_exhibits
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.simulate_options import options_in
-    from warmturn.runs.sweep import PAGE_NAME, TABLE_NAME, SweepRuns, sweep_to_files
 
     planned = SweepRuns(options_in(flags), settings.values(), settings.seeds)
     runs, folder = sweep_to_files(planned, settings.jobs, settings.output_root)

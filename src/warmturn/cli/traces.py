@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from warmturn.cli import groups
 from warmturn.common.errors import require
-from warmturn.runs.settings import ProfileSettings
+from warmturn.jobs.settings import ProfileSettings
 from warmturn.trace.settings import DEFAULT_SAMPLE_RATE, AgentTraceSettings, FixedLengthSettings, SmallAppendSettings
 
 _Source: TypeAlias = Annotated[Path, Parameter(help="A trace in any format that `profile` reads.")]
@@ -16,14 +16,14 @@ _Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our 
 
 
 def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Verbose = False) -> None:
+    from warmturn.jobs.traces import profile
     from warmturn.report.terminal import print_exhibits
-    from warmturn.runs.traces import profile
 
     print_exhibits(profile(settings))
 
 
 def convert_trace(*, trace: _Source, output: _Output, verbose: groups.Verbose = False) -> None:
-    from warmturn.runs.traces import derive_trace
+    from warmturn.jobs.traces import derive_trace
 
     print(derive_trace(trace, output, lambda whole: whole))
 
@@ -36,7 +36,7 @@ def sample_sessions(
     settings: groups.SessionSampling = groups.SessionSampleSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    from warmturn.runs.traces import derive_trace
+    from warmturn.jobs.traces import derive_trace
     from warmturn.trace.sampling import sample_sessions
 
     settings = replace(settings, session_sample_rate=settings.session_sample_rate or DEFAULT_SAMPLE_RATE)
@@ -51,7 +51,7 @@ def normalize_trace_lengths(
     lengths: groups.Lengths = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    from warmturn.runs.traces import derive_trace
+    from warmturn.jobs.traces import derive_trace
     from warmturn.trace.fixed_lengths import normalize_lengths
     from warmturn.trace.model import Trace
     from warmturn.trace.reshape import first_requests
@@ -70,7 +70,7 @@ def make_small_append_trace(
     lengths: groups.Lengths = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
-    from warmturn.runs.traces import save_trace
+    from warmturn.jobs.traces import save_trace
     from warmturn.trace.fixed_lengths import make_small_append_trace
 
     print(save_trace(make_small_append_trace(settings, lengths), output))
@@ -79,7 +79,7 @@ def make_small_append_trace(
 def make_agent_trace(
     *, output: _Output, settings: groups.AgentTrace = AgentTraceSettings(), verbose: groups.Verbose = False
 ) -> None:
-    from warmturn.runs.traces import save_trace
+    from warmturn.jobs.traces import save_trace
     from warmturn.trace.agents import make_agent_trace
 
     print(save_trace(make_agent_trace(settings), output))

@@ -1,0 +1,1 @@
+"""Replaying sessions on real workers: `benchmark-live` and `replay`. Private."""

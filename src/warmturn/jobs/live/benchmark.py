@@ -1,0 +1,192 @@
+"""The main job: for each mechanism a fresh fleet, the same requests, and then one report over them all."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from warmturn.common.errors import require
+from warmturn.common.files import write_json
+from warmturn.common.network import is_this_machine
+from warmturn.fleet.commands import launchable, router_command
+from warmturn.fleet.keys import completed_keys
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.supervisor import Supervisor
+from warmturn.fleet.topology import Topology, reserve
+from warmturn.gateway.settings import Keys
+from warmturn.jobs.lifetime import new_run_folder
+from warmturn.jobs.live.recording import Recording, keys_of_own_router
+from warmturn.jobs.live.scaling import engine_step_times, fit, sample_size
+from warmturn.jobs.live.settings import LiveSettings
+from warmturn.measure.context import leave_out_too_long
+from warmturn.measure.records import Run
+from warmturn.measure.servers import client_for_workers, describe_server, worker_state
+from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
+from warmturn.measure.workload import Workload, live_load, prepare_workload
+from warmturn.modelling.ideal_prefill import IdealPrefill, ideal_prefill_of
+from warmturn.report.page import write_page
+from warmturn.report.progress import note, waiting
+from warmturn.routing.config import Mechanism
+from warmturn.routing.model import Role
+from warmturn.routing.settings import RoutingSettings
+from warmturn.trace.agents import make_agent_trace
+from warmturn.trace.formats.native import write_trace
+from warmturn.trace.load import is_part_of_trace, load_trace
+from warmturn.trace.model import Trace
+from warmturn.trace.sampling import sample_sessions
+from warmturn.trace.settings import AgentTraceSettings, SampleSettings
+from warmturn.wire.info import WorkerProfile
+
+
+@dataclass(frozen=True)
+class _Contender:
+    label: str
+    mechanism: Mechanism
+    routing: RoutingSettings
+    all_direct: bool = False
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """What every contender is sent, and is judged by."""
+
+    workload: Workload
+    ideal_prefill: IdealPrefill
+
+
+@dataclass(kw_only=True)
+class LiveBenchmark:
+    settings: LiveSettings
+    fleet: Fleet
+    sampling: SampleSettings
+    load: LoadSettings
+    sending: ClientSettings
+    targets: TargetSettings
+    # For the TTFT target, whatever the workers are.
+    hardware: str | None = None
+    runs: list[Run] = field(default_factory=list, init=False)
+    page: Path | None = field(default=None, init=False)
+    # Only a running worker knows its device and context, so the first fleet settles this for all.
+    _terms: _Terms | None = field(default=None, init=False)
+
+    async def run(self, given_keys: Keys) -> None:
+        """If a later mechanism fails or is interrupted, those that have finished still get their report."""
+        for host in (*(each.host for each in self.fleet.hosts), self.fleet.router_host):
+            require(
+                is_this_machine(host), f"{host} is another machine: run `serve` on each host, then `replay --fleet`"
+            )
+        contenders, sample = self._contenders(), self._sample()
+        self.load = live_load(sample, self.load)
+        keys = keys_of_own_router(completed_keys(self.fleet, given_keys))
+        for topology in map(self._reserve, contenders):
+            launchable(topology, topology.seats, keys)
+        # A wrong --hardware is refused before anything starts.
+        ideal_prefill_of(self.fleet, self.hardware)
+        folder = new_run_folder(self.settings.output_root)
+        try:
+            for contender in contenders:
+                self.runs.append(await self._run_contender(contender, sample, folder, keys))
+        finally:
+            if self.runs:
+                write_page(self.runs, [], folder / "report.html")
+                self.page = folder / "report.html"
+
+    def _contenders(self) -> list[_Contender]:
+        fleet, routing = self.fleet, self.fleet.routing
+        contenders = [_Contender(mechanism.value, mechanism, routing) for mechanism in self._mechanisms()]
+        # With no prefill worker, kvcache-centric is that run already.
+        if (
+            not routing.mechanism
+            and routing.policy_name == "cost"
+            and fleet.has_our_connector
+            and Role.PREFILL in fleet.roles
+        ):
+            without_seeding = routing.for_mechanisms([Mechanism.PD_COLO])
+            contenders.append(_Contender("cost-direct", Mechanism.KVCACHE_CENTRIC, without_seeding, all_direct=True))
+        return contenders
+
+    def _reserve(self, contender: _Contender) -> Topology:
+        return reserve(self.fleet, contender.mechanism, pick_free_ports=True, all_direct=contender.all_direct)
+
+    def _mechanisms(self) -> list[Mechanism]:
+        named = self.fleet.routing.mechanisms()
+        for mechanism in named:
+            self.fleet.require_able(mechanism)
+        needs = {mechanism: self.fleet.why_not(mechanism) for mechanism in named or Mechanism}
+        for need in filter(None, needs.values()):
+            note(f"Left out: {need}.")
+        return [mechanism for mechanism, need in needs.items() if need is None]
+
+    def _sample(self) -> Trace:
+        least_sessions, least_requests = sample_size(len(self.fleet.roles))
+        if self.settings.trace is None:
+            trace = make_agent_trace(AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed))
+        else:
+            require(
+                not is_part_of_trace(self.settings.output_root.resolve() / "run.json", self.settings.trace.resolve()),
+                f"runs in {self.settings.output_root} would be read as sessions of {self.settings.trace}: "
+                "name another --output-root",
+            )
+            trace = load_trace(self.settings.trace)
+        if self.settings.use_trace_as_sample:
+            require(self.sampling == SampleSettings(), "--use-trace-as-sample excludes the sampling options")
+            return trace
+        return sample_sessions(trace, self.sampling, self.load.seed, least_sessions, least_requests)
+
+    async def _run_contender(self, contender: _Contender, sample: Trace, folder: Path, keys: Keys) -> Run:
+        topology, timeout_s = self._reserve(contender), self.settings.timeout_s
+        label, mechanism = contender.label, contender.mechanism
+        if caveat := self.fleet.caveat(mechanism):
+            note(f"{mechanism}: {caveat}")
+        with Supervisor(folder / label / "logs") as supervisor:
+            with waiting(f"{label}: starting {len(topology.seats)} worker(s) and a router"):
+                await supervisor.start(launchable(topology, topology.seats, keys), timeout_s)
+                self._terms = self._terms or await self._settle_terms(sample, topology, folder, keys)
+                routing = self._routing_of(contender, self._terms.workload.length_scale)
+                await supervisor.start([router_command(topology, routing, keys=keys)], timeout_s)
+            recording = self._recording(label, self._terms, routing, folder)
+            run = await supervisor.watching(recording.play(topology.router_url(), keys))
+            states = {worker.name: await worker_state(worker, keys) for worker in run.summary.workers}
+            write_json(folder / label / "workers.json", states)
+            return run
+
+    def _routing_of(self, contender: _Contender, length_scale: float) -> RoutingSettings:
+        """A user who gave no --length-scale meant the threshold in the trace's own lengths."""
+        routing = contender.routing
+        threshold = routing.kvcache_direct_max_uncached_tokens
+        if threshold is not None and self.load.length_scale is None:
+            routing = replace(routing, kvcache_direct_max_uncached_tokens=round(threshold * length_scale))
+        return routing.resolved(contender.mechanism, length_scale)
+
+    async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _Terms:
+        async with client_for_workers(keys) as client:
+            server = await describe_server(client, topology.seats[0].url)
+        profile = server.model.warmturn
+        times = profile.estimated_step_times if profile else engine_step_times(self.fleet.model)
+        sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.seats))
+        write_trace(leave_out_too_long(sample, load, server.context_tokens), folder / "sample.jsonl")
+        workload = prepare_workload(sample, load, server.context_tokens)
+        return _Terms(workload, ideal_prefill_of(self._on_its_device(profile), self.hardware))
+
+    def _on_its_device(self, profile: WorkerProfile | None) -> Fleet:
+        """With `--device auto` settled. It is a GPU, unless a built-in worker found none."""
+        model = self.fleet.model
+        if model.device != "auto" or model.engine == "timed":
+            return self.fleet
+        is_on_cpu = profile is not None and not profile.placement.startswith("cuda")
+        return replace(self.fleet, model=replace(model, device="cpu" if is_on_cpu else "cuda"))
+
+    def _recording(self, label: str, terms: _Terms, routing: RoutingSettings, folder: Path) -> Recording:
+        stated = asdict(self.settings) | self.fleet.settings() | asdict(routing) | asdict(self.sampling)
+        return Recording(
+            label=label,
+            output=folder / label / "metrics.jsonl",
+            workload=terms.workload,
+            load=self.load,
+            sending=self.sending,
+            targets=self.targets,
+            ideal_prefill=terms.ideal_prefill,
+            request_timeout_s=self.settings.request_timeout_s or self.settings.timeout_s,
+            # The same for every mechanism. Their caches are cold because their workers are new.
+            salt=self.load.seed,
+            routing=routing,
+            settings=stated | {"mechanism": routing.only_mechanism()},
+        )

@@ -1,0 +1,1 @@
+"""Measuring a server: `probe` and `calibrate`. Private."""

@@ -1,0 +1,1 @@
+"""Replaying sessions in virtual time: `simulate` and `sweep`. Private."""

@@ -1,0 +1,200 @@
+"""One worker as it would be launched, in the terms of a simulation: its types, speeds and room."""
+
+from dataclasses import replace
+
+import msgspec
+
+from warmturn.common.errors import require
+from warmturn.common.units import format_bytes
+from warmturn.cost.configs import find_config
+from warmturn.cost.dtypes import DataTypes, element_bytes_of
+from warmturn.cost.estimate import USABLE_MEMORY_SHARE
+from warmturn.cost.lookup import find_card, find_profile, is_calibration
+from warmturn.cost.profile import CostProfile
+from warmturn.cost.quantization import kv_cache_dtype_in
+from warmturn.engine.limits import EngineLimits
+from warmturn.fleet.model import Fleet
+from warmturn.modelling.parallelism import ranks_counted_apart, server_of
+from warmturn.modelling.server_arguments import ServerArguments
+from warmturn.routing.config import Mechanism
+from warmturn.routing.model import Role, WorkerSpec
+from warmturn.sim.fleet import WorkerModel
+from warmturn.worker.settings import BLOCK_TOKENS, WorkerSettings
+
+# vLLM's share, by default 0.92, also holds activations and CUDA graphs.
+VLLM_OVERHEAD_SHARE = 0.07
+_MAX_PAGES = 2**26
+# Both engines allow more on a large card, and a plan pins this.
+_ENGINE_RUNNING_REQUESTS = 512
+# A NIC of 25 Gbit/s. On loopback our TCP is faster.
+_TCP_BYTES_PER_S = 3e9
+# One NVMe drive on PCIe 4.
+_USUAL_DISK_GB_PER_S = 6.0
+
+
+def model_worker(
+    fleet: Fleet, mechanism: Mechanism, spec: WorkerSpec, told: ServerArguments, tp_size: int, block_tokens: int
+) -> WorkerModel:
+    """`spec` gives its name and role."""
+    require(
+        told.tp_size in (None, tp_size),
+        f"--extra-server-args sets a TP size other than the fleet's {tp_size}: give --{spec.role}-tp-size instead",
+    )
+    profile = _profile(fleet, told, tp_size)
+    limits = _limits(fleet, told, profile, block_tokens)
+    if (dp_size := profile.step_times.dp_size) > 1:
+        # The ranks' caches are simulated as one, and a request has to fit in one rank's.
+        context_tokens = min(profile.context_tokens, limits.capacity_tokens // dp_size)
+        profile = msgspec.structs.replace(profile, context_tokens=max(1, context_tokens))
+    # As it ships, an SGLang decode worker has no prefix cache.
+    is_plain_split = fleet.model.engine == "sglang" and mechanism is Mechanism.PD_DISAGGREGATION
+    lacks_cache = is_plain_split and spec.role is Role.DECODE and not (told.has_decode_cache or limits.host_page_count)
+    return WorkerModel(
+        _with_cache(fleet, spec, limits),
+        limits,
+        profile,
+        pulls_whole_prompts=lacks_cache,
+        disk_bytes_per_s=1e9 * (fleet.engine.disk_gb_per_s or _USUAL_DISK_GB_PER_S),
+    )
+
+
+def _profile(fleet: Fleet, told: ServerArguments, tp_size: int) -> CostProfile:
+    model = fleet.model
+    kv_dtype = _kv_cache_dtype(fleet, told)
+    require(
+        kv_dtype == "auto" or element_bytes_of(kv_dtype) is not None,
+        f"the cost model knows 16- and 8-bit KV, not --kv-cache-dtype {kv_dtype}",
+    )
+    types = DataTypes(dtype=told.dtype or model.dtype, quantization=told.quantization, kv_cache_dtype=kv_dtype)
+    server = replace(server_of(model.engine, told, types, tp_size), memory_share=_profiled_share(fleet, told))
+    profile = find_profile(model.hardware, model.model_path, server, model.link_gb_per_s)
+    _require_same_mode(fleet, told, profile)
+    profile = msgspec.structs.replace(profile, types=types)
+    if told.context_tokens:
+        profile = msgspec.structs.replace(profile, context_tokens=told.context_tokens)
+    if _moves_over_tcp(fleet) and not (model.link_gb_per_s or profile.is_link_measured):
+        profile = msgspec.structs.replace(profile, link_bytes_per_s=_TCP_BYTES_PER_S)
+    return profile
+
+
+def _kv_cache_dtype(fleet: Fleet, told: ServerArguments) -> str:
+    """Left at `auto`, an engine takes the type that the checkpoint declares."""
+    flag = told.kv_cache_dtype or fleet.engine.kv_cache_dtype
+    config = None if fleet.model.is_ours else find_config(fleet.model.model_path)
+    return kv_cache_dtype_in(config, flag, fleet.model.engine)
+
+
+def _require_same_mode(fleet: Fleet, told: ServerArguments, profile: CostProfile) -> None:
+    """Without CUDA graphs a step can take several times as long, and only a calibration knows by how much."""
+    if told.is_eager:
+        require(
+            profile.is_eager,
+            "--enforce-eager needs a calibration of such a server as --hardware, made with VLLM_SERVER_DEV_MODE=1",
+        )
+    elif fleet.model.engine == "vllm":
+        require(
+            not profile.is_eager,
+            f"{fleet.model.hardware} was measured with --enforce-eager: add that to the servers' arguments",
+        )
+
+
+def _moves_over_tcp(fleet: Fleet) -> bool:
+    return fleet.transfer_backend in ("tcp", "mooncake") and not fleet.engine.ib_device
+
+
+def _limits(fleet: Fleet, told: ServerArguments, profile: CostProfile, block_tokens: int) -> EngineLimits:
+    model, dp_size = fleet.model, profile.step_times.dp_size
+    # Our own checkpoints are spaced in blocks, so those stay as they are live.
+    block_tokens = profile.block_tokens or (BLOCK_TOKENS if profile.state_bytes and model.is_ours else block_tokens)
+    ranks = ranks_counted_apart(model.engine, dp_size)
+    step_tokens = ranks * (told.max_step_tokens or profile.max_step_tokens)
+    usual_requests = WorkerSettings.max_running_requests if model.is_ours else _ENGINE_RUNNING_REQUESTS
+    page_bytes = block_tokens * profile.kv_bytes_per_token * profile.kv_copies
+    limits = EngineLimits(
+        page_count=_cache_bytes(fleet, told, profile) // page_bytes,
+        block_tokens=block_tokens,
+        max_step_tokens=step_tokens,
+        max_chunk_tokens=max(1, step_tokens // dp_size),
+        max_running_requests=ranks * (told.max_running_requests or usual_requests),
+        mixes_prefills_with_decodes=model.engine != "sglang" or told.has_mixed_chunks,
+        state_pages=-(-profile.state_bytes // page_bytes),
+        host_page_count=ranks * _host_bytes(fleet, told, profile.gpu_count) // page_bytes,
+        disk_page_count=ranks * fleet.engine.disk_bytes // page_bytes,
+        prefill_order=told.prefill_order,
+        evicts_left_branches_first=fleet.model.is_ours,
+    ).capped_at(told.max_cache_tokens and told.max_cache_tokens * dp_size)
+    require(
+        limits.capacity_tokens > 0,
+        "the KV cache cannot hold one request: raise --kv-cache-bytes, the share of memory or the TP size",
+    )
+    require(
+        max(limits.page_count, limits.host_page_count) <= _MAX_PAGES,
+        f"a simulated cache has at most {_MAX_PAGES} pages, and {fleet.model.hardware or 'this one'} would have more",
+    )
+    require(
+        not fleet.engine.disk_bytes or 0 < limits.disk_page_count <= _MAX_PAGES,
+        f"--disk-cache-bytes: a simulated tier holds from 1 to {_MAX_PAGES} pages of {format_bytes(page_bytes)}",
+    )
+    return limits
+
+
+def _told_share(fleet: Fleet, told: ServerArguments) -> float | None:
+    """Of each card, for weights and cache."""
+    if told.memory_share is None or fleet.model.engine == "sglang":
+        return told.memory_share
+    return told.memory_share - VLLM_OVERHEAD_SHARE
+
+
+def _profiled_share(fleet: Fleet, told: ServerArguments) -> float:
+    """A larger share makes room for larger weights. A smaller one may be overruled by a size of cache."""
+    return max(USABLE_MEMORY_SHARE, _told_share(fleet, told) or 0)
+
+
+def _cache_bytes(fleet: Fleet, told: ServerArguments, profile: CostProfile) -> int:
+    model, share = fleet.model, _told_share(fleet, told)
+    # Each data-parallel rank is launched with the whole of --kv-cache-bytes.
+    asked_bytes = (told.cache_bytes_per_rank or 0) * profile.gpu_count or model.cache_bytes(
+        0
+    ) * profile.step_times.dp_size
+    if asked_bytes and not is_calibration(model.hardware):
+        most_bytes = _cache_bytes_at(1.0, fleet, told, profile)
+        require(
+            asked_bytes <= most_bytes,
+            f"a KV cache of {format_bytes(asked_bytes)} is more than {profile.gpu_count} {profile.hardware} has beside "
+            f"the weights, which is {format_bytes(most_bytes)}",
+        )
+    if asked_bytes and model.engine != "sglang":
+        return asked_bytes
+    share_bytes = profile.cache_bytes if share is None else _cache_bytes_at(share, fleet, told, profile)
+    # SGLang takes its share of the card, and a size can only cap that.
+    return min(asked_bytes or share_bytes, share_bytes)
+
+
+def _cache_bytes_at(memory_share: float, fleet: Fleet, told: ServerArguments, profile: CostProfile) -> int:
+    """When weights and cache take this share of each card."""
+    hardware = fleet.model.hardware
+    require(
+        not is_calibration(hardware),
+        f"{hardware} holds the cache that it measured, and not the card's size: "
+        "give --kv-cache-bytes in place of a share of memory",
+    )
+    memory_bytes = profile.gpu_count * find_card(hardware).memory_bytes
+    return profile.cache_bytes + round((memory_share - _profiled_share(fleet, told)) * memory_bytes)
+
+
+def _host_bytes(fleet: Fleet, told: ServerArguments, tp_size: int) -> int:
+    host_bytes = told.host_cache_bytes or fleet.model.host_bytes
+    if fleet.model.engine == "sglang":
+        # It takes whole GB for each rank.
+        return host_bytes - host_bytes % (tp_size * 10**9)
+    return host_bytes
+
+
+def _with_cache(fleet: Fleet, spec: WorkerSpec, limits: EngineLimits) -> WorkerSpec:
+    return replace(
+        spec,
+        capacity_tokens=limits.capacity_tokens,
+        host_capacity_tokens=limits.host_page_count * limits.block_tokens,
+        disk_capacity_tokens=limits.disk_page_count * limits.block_tokens,
+        capabilities=fleet.capabilities(spec.role),
+    )

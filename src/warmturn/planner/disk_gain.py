@@ -1,0 +1,54 @@
+"""What a disk tier gains for a plan's winner."""
+
+from dataclasses import replace
+
+from warmturn.common.errors import UsageError
+from warmturn.fleet.model import Fleet
+from warmturn.fleet.settings import EngineSettings
+from warmturn.modelling.fleet_model import model_fleet
+from warmturn.planner.layouts import fleet_of
+from warmturn.report.progress import note
+from warmturn.routing.config import Mechanism
+from warmturn.sim.planner import Planner
+from warmturn.sim.ranking import DiskGain, Ranked
+
+# One NVMe drive for each worker.
+USUAL_DISK_BYTES = 4 * 10**12
+# Only where the search starts.
+_USUAL_GAIN = 1.2
+
+
+def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None:
+    """The winner is held for a day again: without the tier if it was planned with one, and otherwise with one."""
+    if not fleet.has_plugin or not winner.day_trials or not winner.sessions_per_hour:
+        return None
+    is_planned = fleet.engine.disk_bytes > 0
+    engine = replace(
+        fleet.engine,
+        kv_plugin=True,
+        disk_cache_bytes=None if is_planned else str(USUAL_DISK_BYTES),
+        disk_cache_path=EngineSettings.disk_cache_path,
+    )
+    planned = planner.fleets[winner.layout]
+    try:
+        other = model_fleet(
+            fleet_of(replace(fleet, engine=engine), winner),
+            Mechanism(winner.mechanism),
+            planned.block_tokens,
+            planner.test.load.length_scale or 1.0,
+        )
+    except UsageError as error:
+        note(f"A disk tier of {USUAL_DISK_BYTES / 1e12:g}TB was not tried: {error}.")
+        return None
+    rate = winner.sessions_per_hour
+    if is_planned:
+        rates = rate, planner.held_for_a_day("without the disk tier", other, rate / _USUAL_GAIN).sessions_per_hour
+    else:
+        rates = planner.held_for_a_day("with a disk tier", other, rate * _USUAL_GAIN).sessions_per_hour, rate
+    return DiskGain(
+        disk_cache_bytes=fleet.engine.disk_bytes or engine.disk_bytes,
+        disk_gb_per_s=planned.workers[0].disk_bytes_per_s / 1e9,
+        is_planned=is_planned,
+        with_disk=rates[0],
+        without_disk=rates[1],
+    )

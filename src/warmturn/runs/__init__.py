@@ -1,1 +1,0 @@
-"""Whole jobs, from launch to report. Private."""
