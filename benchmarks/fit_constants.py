@@ -18,7 +18,7 @@ from warmturn.common.errors import UsageError
 from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.fit import least_squares, predict_s
 from warmturn.cost.hardware import CONSTANTS_FILE, Constants, achieved, cpu
 from warmturn.cost.lookup import AGENT_MODEL
@@ -58,7 +58,7 @@ def constants_at(logs):
 @cache
 def estimate_of(deployment):
     types = DataTypes(quantization=deployment.quantization, kv_cache_dtype=deployment.kv_cache_dtype)
-    server = Server(
+    server = ServerConfig(
         engine=deployment.engine,
         types=types,
         tp_size=deployment.tp_size,
@@ -109,9 +109,9 @@ def calibrations_in(folder):
     for card, file, most_context in [*files, ("h200", OWN_CALIBRATION, math.inf)]:
         measured = load_profile(file)
         points = [each for each in measured.points if each.kind != "decode" or each.cached_tokens <= most_context]
-        yield card, Estimate.of(find_config(measured.model), measured.model, cpu(1), Server()), points
+        yield card, Estimate.of(find_config(measured.model), measured.model, cpu(1), ServerConfig()), points
     points = [Point(kind="prefill", cached_tokens=0, new_tokens=n, measured_s=s) for n, s in H20_PREFILLS_S.items()]
-    yield "h20", Estimate.of(find_config(AGENT_MODEL), AGENT_MODEL, cpu(1), Server()), points
+    yield "h20", Estimate.of(find_config(AGENT_MODEL), AGENT_MODEL, cpu(1), ServerConfig()), points
 
 
 def calibration_ratios(calibrations, constants):

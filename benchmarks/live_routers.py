@@ -22,7 +22,7 @@ from policy_study import GPUS, MODEL, held_out_half
 
 from warmturn.common.errors import flag_name
 from warmturn.common.network import LOOPBACK, free_port
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.measure.settings import Habit, TargetSettings
 from warmturn.measure.stored import load_run
@@ -34,7 +34,7 @@ SPEED_UP = 3
 CLIENTS_HABITS = ["moving-marks", "side-calls", "title-call"]
 WARMTURN = (sys.executable, "-m", "warmturn")
 HEADING = " turns failed side calls failed attainment goodput/s  TTFT p50    p99  reused  CPU busy"
-PROFILE = find_profile(MODEL.hardware, MODEL.model_path, Server())
+PROFILE = find_profile(MODEL.hardware, MODEL.model_path, ServerConfig())
 
 
 def parse_options():

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from warmturn.common.network import LOOPBACK, port_of, url_of
-from warmturn.engine.memory import Memory
+from warmturn.engine.block_manager import BlockManager
 from warmturn.measure.client import COMPLETIONS_PATH, Client
 from warmturn.probes.connecting import connect
 from warmturn.probes.eviction import USUAL_PRESSURE_TOKENS, EvictionProbe
@@ -31,7 +31,7 @@ DENSE, LONG_TOKENS = "Qwen/Qwen3-8B", 32_768
 SETTINGS = WorkerSettings(port=0, max_running_requests=8)
 
 
-class QuotaMemory(Memory):
+class QuotaMemory(BlockManager):
     """A shortfall of KV becomes a quota of KV to evict. The states that go with it are not counted.
 
     It is taken for each chunk, as in SGLang, so what one chunk has freed in excess serves the next.
@@ -55,7 +55,7 @@ class QuotaMemory(Memory):
         return super().grow(request, tokens)
 
 
-class SplitMemory(Memory):
+class SplitMemory(BlockManager):
     """So many slots for states, running ones included, and the rest for KV. Neither borrows from the other."""
 
     def __init__(self, state_slots, limits, listener):
@@ -89,10 +89,10 @@ class SplitMemory(Memory):
 
 
 @asynccontextmanager
-async def serving(model, options, memory=Memory, **limits):
+async def serving(model, options, memory=BlockManager, **limits):
     """One loaded model serves in turn under each engine."""
     listeners, model = Listeners.bind(SETTINGS), replace(model, limits=replace(model.limits, **limits))
-    with patch("warmturn.engine.core.Memory", memory):
+    with patch("warmturn.engine.scheduler.BlockManager", memory):
         async with serving_worker(model, options, SETTINGS, listeners), Client() as client:
             yield client, url_of(LOOPBACK, port_of(listeners.http))
 
@@ -128,8 +128,8 @@ async def eviction(engine="builtin"):
     print("Prefixes kept, by the slots for states of a static split:", kept)
 
     cases = {
-        "with a host tier": (Memory, HOST_BYTES // model.layout.page_bytes),
-        "one pool": (Memory, 0),
+        "with a host tier": (BlockManager, HOST_BYTES // model.layout.page_bytes),
+        "one pool": (BlockManager, 0),
         "eviction by token quota": (QuotaMemory, 0),
         f"best static split, {best_slots} slots": (partial(SplitMemory, best_slots), 0),
     }

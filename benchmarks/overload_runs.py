@@ -110,7 +110,7 @@ def run_job(trace: Trace, job: OverloadJob) -> Figures:
             is_last_turn=last_turns_of(workload),
             end_s=workload.pacing.end_s,
             step_times=fleet.workers[0].profile.step_times,
-            waiting_requests=lambda name: run.simulation.dispatcher.workers[name].engine.load().waiting_requests,
+            waiting_requests=lambda name: run.simulation.gateway.workers[name].scheduler.load().waiting_requests,
         )
         fleet = replace(fleet, new_gate=lambda router: experiment.gate.rules.new_gate(router, knowledge))
 
@@ -118,7 +118,7 @@ def run_job(trace: Trace, job: OverloadJob) -> Figures:
     if experiment.event is Event.LOSS:
         lost_s = workload.pacing.recorded_from_s + EVENT_STARTS_S
         for worker in fleet.workers[-LOST_WORKERS:]:
-            run.simulation.agenda.at(lost_s, run.simulation.dispatcher.lose, worker.spec.name)
+            run.simulation.events.at(lost_s, run.simulation.gateway.lose, worker.spec.name)
     result = run.run()
     summary = result.summary
     return Figures(

@@ -4,7 +4,7 @@ python benchmarks/published_timings.py
 """
 
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.cost.steps import decode_seconds, intake_seconds, prefill_seconds
 
@@ -15,7 +15,7 @@ H20_PREFILLS_S = {2048: 0.143, 8192: 0.583, 32_768: 4.52, 65_536: 15.6, 131_072:
 
 
 def times_of(hardware, model, **types):
-    return find_profile(hardware, model, Server(types=DataTypes(**types))).step_times
+    return find_profile(hardware, model, ServerConfig(types=DataTypes(**types))).step_times
 
 
 def ttft_s(times, tokens):

@@ -18,7 +18,7 @@ from measured_runs import card_and_engine, errors_by, print_errors, read_rows
 from warmturn.api import Trace, UsageError, simulate
 from warmturn.cost import hardware
 from warmturn.cost.trust import ERRORS_FILE
-from warmturn.trace.model import Request
+from warmturn.trace.model import TraceRequest
 
 # InferenceX's. Fewer are simulated at a high concurrency, so that the run's start counts for more in those TTFTs.
 REQUESTS_PER_CLIENT, MOST_REQUESTS = 10, 1280
@@ -31,7 +31,7 @@ def trace_of(row):
         return generator.randint(round(row.least_share * tokens), tokens)
 
     requests = [
-        Request(
+        TraceRequest(
             request_id=str(index),
             session_id=str(index),
             turn=1,

@@ -10,7 +10,7 @@ from support.traces import session, trace_file
 from warmturn.common.errors import UsageError
 from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import achieved, cpu
 from warmturn.jobs.live.scaling import fit
 from warmturn.measure.settings import LoadSettings
@@ -156,7 +156,7 @@ def test_a_worker_that_crashes_at_start_shows_its_logs_tail(tmp_path):
 
 
 def profile_of(model, hardware):
-    estimate = Estimate.of(find_config(model), model, hardware, Server())
+    estimate = Estimate.of(find_config(model), model, hardware, ServerConfig())
     return estimate.model.context_tokens, estimate.step_times()
 
 

@@ -198,7 +198,7 @@ def test_an_older_sglang_shows_its_traffic_in_its_metrics(host, refusal):
 def test_a_worker_that_is_serving_others_is_refused(host, refusal):
     worker = host.timed_worker()
     other = send(f"{worker.url}/v1/completions", {"prompt": [1] * 20, "max_tokens": 5000, "ignore_eos": True})
-    eventually(lambda: worker.core.engine.load().running_requests)
+    eventually(lambda: worker.core.scheduler.load().running_requests)
     assert "is serving others (1 requests in flight)" in refusal(worker)
     other.close()
 
@@ -207,7 +207,7 @@ def test_one_short_request_of_another_client_during_the_measurement_is_seen(host
     worker = small_worker(host)
 
     def intrude():
-        eventually(lambda: worker.core.engine.prompt_tokens.total > 1000, 60)
+        eventually(lambda: worker.core.scheduler.prompt_tokens.total > 1000, 60)
         return call(f"{worker.url}/v1/completions", {"prompt": [1, 2], "max_tokens": 1}).status
 
     with ThreadPoolExecutor() as pool:
@@ -265,7 +265,7 @@ def test_caches_of_different_sizes_are_refused(host, refusal):
 def test_workers_that_are_alike_are_all_measured(host):
     workers = [small_worker(host), small_worker(host)]
     assert len(profile_of(*workers).points) >= 16
-    assert all(worker.core.engine.prompt_tokens.total for worker in workers)
+    assert all(worker.core.scheduler.prompt_tokens.total for worker in workers)
 
 
 def test_a_link_holds_only_for_workers_like_those_that_it_was_measured_on(host, refusal, capsys):

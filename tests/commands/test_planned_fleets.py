@@ -13,7 +13,7 @@ from warmturn import api
 from warmturn.cli import main
 from warmturn.common.network import free_port
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.fleet.file import load_fleet
 from warmturn.modelling.ideal_prefill import named_ideal_prefill
@@ -44,7 +44,7 @@ def planned(trace, tmp_path, monkeypatch):
 @pytest.fixture
 def calibration(tmp_path):
     def file_of(types, **changes):
-        profile = find_profile("h200", MODEL, Server(types=types))
+        profile = find_profile("h200", MODEL, ServerConfig(types=types))
         profile = msgspec.structs.replace(profile, types=types, **changes)
         (tmp_path / "profile.json").write_bytes(msgspec.json.encode(profile))
         return tmp_path / "profile.json"

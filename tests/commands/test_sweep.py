@@ -10,7 +10,7 @@ from warmturn import api
 from warmturn.cli.main import run
 from warmturn.measure.stored import load_run
 from warmturn.measure.sweeps import sweep_of
-from warmturn.report.sweeps import GOODPUT, sweep_exhibit
+from warmturn.report.sweeps import GOODPUT, sweep_section
 
 MECHANISMS = "pd-disaggregation,pd-colo,kvcache-centric"
 
@@ -101,7 +101,7 @@ def test_runs_made_one_by_one_get_the_same_curves(trace):
         "direct-workers 1": [2, 2],
         "direct-workers 2": [2, 2],
     }
-    assert "These seeds do not tell it from: direct-workers" in sweep_exhibit(sweep_of(summaries)).verdict
+    assert "These seeds do not tell it from: direct-workers" in sweep_section(sweep_of(summaries)).verdict
     assert sweep_of(summaries[::4]) is None
 
 
@@ -118,7 +118,7 @@ def test_two_sweeps_share_a_curve_only_if_all_else_is_alike(trace):
 
 def test_curves_with_other_targets_get_no_verdict(trace):
     runs = api.sweep(api.load_trace(trace), {"slo_tpot_ms": [1, 50]}, seeds=2, jobs=1)
-    assert sweep_exhibit(sweep_of([each.summary for each in runs])).verdict is None
+    assert sweep_section(sweep_of([each.summary for each in runs])).verdict is None
 
 
 def test_a_run_that_fails_is_named_and_those_before_it_stay(trace, tmp_path, capsys):

@@ -3,7 +3,7 @@ from support.traces import session, trace_of
 
 from warmturn import api
 from warmturn.cost.cards import bundled_cards
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_card, find_profile
 from warmturn.cost.steps import decode_seconds, prefill_seconds
 
@@ -26,13 +26,13 @@ def sheet(tmp_path):
 
 
 def test_only_cards_with_measured_runs_are_called_fitted():
-    origins = {name: find_profile(name, MODEL, Server()).origin for name in bundled_cards()}
+    origins = {name: find_profile(name, MODEL, ServerConfig()).origin for name in bundled_cards()}
     unchecked = {name for name, origin in origins.items() if origin.startswith("unchecked")}
     assert origins.keys() - unchecked == {"h100", "h200", "b200", "b300"}
 
 
 def test_a_faster_card_is_faster():
-    times = [find_profile(name, MODEL, Server()).step_times for name in ("b200", "H200", "h100", "a100")]
+    times = [find_profile(name, MODEL, ServerConfig()).step_times for name in ("b200", "H200", "h100", "a100")]
     decodes_s = [decode_seconds(each, 32, 32 * 50_000) for each in times]
     prefills_s = [prefill_seconds(each, 50_000, 4000) for each in times]
     assert decodes_s == sorted(decodes_s)
@@ -45,7 +45,7 @@ def test_a_users_sheet_simulates_as_ours_does_and_is_never_called_checked(sheet)
         api.simulate(trace, model_path=MODEL, hardware=name) for name in (sheet(SHEET + "is_checked = true"), "h200")
     )
     assert own.summary.ttft_s == ours.summary.ttft_s
-    assert find_profile(sheet(SHEET + "is_checked = true"), MODEL, Server()).origin.startswith("unchecked")
+    assert find_profile(sheet(SHEET + "is_checked = true"), MODEL, ServerConfig()).origin.startswith("unchecked")
 
 
 @pytest.mark.parametrize(

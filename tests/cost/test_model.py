@@ -7,7 +7,7 @@ import pytest
 from warmturn.common.errors import UsageError
 from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.fit import cross_validate, fit_step_times, predict_s
 from warmturn.cost.lookup import find_profile, find_timed_profile, load_calibration, types_of
 from warmturn.cost.profile import Point
@@ -18,7 +18,7 @@ HYBRID, LATENT = "Qwen/Qwen3.5-0.8B", "deepseek-ai/DeepSeek-V3"
 
 
 def profile_of(model, tp_size=1, hardware="h200", **types):
-    return find_profile(hardware, model, Server(types=DataTypes(**types), tp_size=tp_size))
+    return find_profile(hardware, model, ServerConfig(types=DataTypes(**types), tp_size=tp_size))
 
 
 def test_a_hybrid_model_keeps_little_kv_and_a_state():
@@ -111,7 +111,7 @@ def test_a_turns_floor_comes_from_requests_beside_decodes_and_not_from_lone_ones
 
 
 def calibration_in(folder, types, is_named=True):
-    profile = find_profile("h200", DENSE, Server(types=types))
+    profile = find_profile("h200", DENSE, ServerConfig(types=types))
     path = folder / "calibration.json"
     path.write_bytes(msgspec.json.encode(msgspec.structs.replace(profile, types=types if is_named else None)))
     return str(path)
@@ -122,11 +122,11 @@ def calibration_in(folder, types, is_named=True):
 def test_a_calibration_holds_only_for_its_types_whether_or_not_it_names_them(tmp_path, types, is_named):
     file = calibration_in(tmp_path, types, is_named)
     assert types_of(load_calibration(file)) == types
-    assert find_profile(file, DENSE, Server(types=types)).kv_bytes_per_token == 72 * 1024 * types.precision.kv
+    assert find_profile(file, DENSE, ServerConfig(types=types)).kv_bytes_per_token == 72 * 1024 * types.precision.kv
     others = {DataTypes(), DataTypes(kv_cache_dtype="fp8"), DataTypes(quantization="fp8"), DataTypes(dtype="float32")}
     for other in others - {types}:
         with pytest.raises(UsageError, match="holds only for the data types that it measured"):
-            find_profile(file, DENSE, Server(types=other))
+            find_profile(file, DENSE, ServerConfig(types=other))
 
 
 def test_a_timed_worker_takes_a_calibrations_type_or_refuses_it(tmp_path):

@@ -8,7 +8,7 @@ from warmturn.common.errors import UsageError
 from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.hardware import achieved
 from warmturn.cost.lookup import find_profile
 from warmturn.cost.quantization import kv_cache_dtype_in
@@ -66,7 +66,7 @@ def checkpoint(tmp_path):
 
 
 def on_one_h200(model_path):
-    return find_profile("h200", model_path, Server())
+    return find_profile("h200", model_path, ServerConfig())
 
 
 @pytest.mark.parametrize(
@@ -91,13 +91,13 @@ def on_one_h200(model_path):
 )
 def test_llama_70b_in_eight_bits_fits_one_h200(checkpoint, files):
     folder = checkpoint(files)
-    expected = find_profile("h200", folder, Server(types=DataTypes(quantization="fp8")))
+    expected = find_profile("h200", folder, ServerConfig(types=DataTypes(quantization="fp8")))
     assert on_one_h200(folder).cache_bytes == expected.cache_bytes > 40e9
     assert on_one_h200(f"{folder}/config.json").step_times == expected.step_times
 
 
 def weight_gb(folder):
-    return (4 * 150e9 * 0.85 - find_profile("h200", folder, Server(tp_size=4)).cache_bytes) / 1e9
+    return (4 * 150e9 * 0.85 - find_profile("h200", folder, ServerConfig(tp_size=4)).cache_bytes) / 1e9
 
 
 # Of Llama 70B's 70.55 billion parameters, 2.1 are embeddings, 12.08 attention and 56.37 MLPs.
@@ -178,9 +178,9 @@ def quark(**activations):
     ],
 )
 def test_eight_bit_weights_multiply_faster_only_with_eight_bit_activations(checkpoint, files, multiplied_bits):
-    wide = find_profile("h200", checkpoint({}), Server(tp_size=2)).step_times
+    wide = find_profile("h200", checkpoint({}), ServerConfig(tp_size=2)).step_times
     flops = achieved(bundled_cards()["h200"]).matmul_flops
-    narrow = find_profile("h200", checkpoint(files), Server(tp_size=2)).step_times
+    narrow = find_profile("h200", checkpoint(files), ServerConfig(tp_size=2)).step_times
     saved_s = 68.45e9 / flops[16] - 68.45e9 / flops[multiplied_bits]
     assert wide.per_token_s - narrow.per_token_s == pytest.approx(saved_s, rel=0.01)
     assert narrow.weights_s == pytest.approx(wide.weights_s / 2, rel=0.02)

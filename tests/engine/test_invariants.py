@@ -35,8 +35,8 @@ class EngineMachine(RuleBasedStateMachine):
     @initialize(state_pages=st.sampled_from([0, 2]), host_pages=TIER_SIZES, disk_pages=TIER_SIZES)
     def start(self, state_pages, host_pages, disk_pages):
         tiers = {"host_page_count": host_pages, "disk_page_count": disk_pages}
-        self.engine = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, **tiers)
-        self.tiers, self.now_s = self.engine.tiers, 0.0
+        self.scheduler = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, **tiers)
+        self.tiers, self.now_s = self.scheduler.tiers, 0.0
         self.requests, self.pulls, self.moves, self.step = [], [], [], None
         self.offers = {}
         # What was last written to each page.
@@ -54,7 +54,7 @@ class EngineMachine(RuleBasedStateMachine):
     )
     def submit(self, blocks, **options):
         self.requests.append(new_request(blocks, **options))
-        self.engine.submit(self.requests[-1], self.now_s)
+        self.scheduler.submit(self.requests[-1], self.now_s)
         self.admit(0)
 
     @rule(blocks=PROMPTS, session=st.none() | SESSIONS)
@@ -69,7 +69,7 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(elapsed_s=st.sampled_from([0, 20]))
     def admit(self, elapsed_s):
         self.now_s += elapsed_s
-        for pull in self.engine.admit(self.now_s):
+        for pull in self.scheduler.admit(self.now_s):
             self.device |= dict.fromkeys([*pull.pages, *pull.state])
             self.pulls.append(pull)
         self.moves += self.tiers.new_moves()
@@ -80,8 +80,8 @@ class EngineMachine(RuleBasedStateMachine):
             if self.step:
                 for chunk in self.step.chunks:
                     self.compute(chunk, chunk.first_token + chunk.token_count * self.step.repeats)
-                self.engine.complete(self.step, self.now_s, self.step.repeats)
-            self.step = self.engine.schedule(self.now_s, max_repeats)
+                self.scheduler.complete(self.step, self.now_s, self.step.repeats)
+            self.step = self.scheduler.schedule(self.now_s, max_repeats)
 
     def compute(self, chunk, end_token):
         keys, state = chunk.request.keys, chunk.state
@@ -102,7 +102,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.device |= dict.fromkeys(pull.pages)
         self.device |= dict(zip(pull.pages[:arrived], pull.keys[pull.first_block :], strict=False))
         self.device |= dict.fromkeys(pull.state, arrived and state_at(pull.keys, (pull.first_block + arrived) * BLOCK))
-        self.engine.finish_fetch(pull, arrived, self.now_s)
+        self.scheduler.finish_fetch(pull, arrived, self.now_s)
 
     @precondition(lambda self: self.moves)
     @rule(index=st.integers(0, 3), has_succeeded=st.sampled_from([True, True, False]))
@@ -111,12 +111,12 @@ class EngineMachine(RuleBasedStateMachine):
         sides = [(self.device, move.device_pages), (self.content[move.lower_tier], move.host_pages)]
         (source, reads), (target, writes) = sides[::-1] if move.target is Tier.DEVICE else sides
         target |= {write: has_succeeded and source[read] for read, write in zip(reads, writes, strict=True)}
-        self.engine.finish_move(move, self.now_s, has_succeeded)
+        self.scheduler.finish_move(move, self.now_s, has_succeeded)
 
     @precondition(lambda self: self.requests)
     @rule(index=st.integers(0, 50))
     def abort(self, index):
-        self.engine.abort(self.requests[index % len(self.requests)], self.now_s)
+        self.scheduler.abort(self.requests[index % len(self.requests)], self.now_s)
 
     @rule(blocks=PROMPTS, name=NAMES)
     def offer(self, blocks, name):
@@ -137,13 +137,13 @@ class EngineMachine(RuleBasedStateMachine):
 
     @invariant()
     def pages_are_conserved(self):
-        for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
+        for pages in filter(None, (self.scheduler.page_counts(), self.tiers.host_page_counts())):
             assert pages.free + pages.cached + pages.pinned == pages.total
             assert min(pages.free, pages.cached, pages.pinned) >= 0
 
     @invariant()
     def no_page_is_freed_twice_or_while_in_use(self):
-        free = self.engine._memory.cache.pool.free_pages().tolist()
+        free = self.scheduler._block_manager.cache.pool.free_pages().tolist()
         in_use = {page for each in self.requests for page in (*each.pages, *each.state)}
         assert len(set(free) - in_use) == len(free)
 
@@ -156,7 +156,7 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def what_is_lent_stays(self):
         for lent, keys, pages, state_pages in self.offers.values():
-            content, state_size = self.content[lent.cache.tier], self.engine.limits.state_pages if len(pages) else 0
+            content, state_size = self.content[lent.cache.tier], self.scheduler.limits.state_pages if len(pages) else 0
             assert lent.tip.pages_from(0).tolist() == pages.tolist() and lent.tip.state_pages is state_pages
             assert [content[page] for page in pages] == keys[: len(pages)].tolist()
             assert [content[page] for page in state_pages] == [state_at(keys, len(pages) * BLOCK)] * state_size
@@ -171,16 +171,16 @@ class EngineMachine(RuleBasedStateMachine):
         while self.moves:
             self.finish_move(0, has_succeeded=True)
         if self.step:
-            self.engine.complete(self.step, self.now_s)
-        drain(self.engine)
+            self.scheduler.complete(self.step, self.now_s)
+        drain(self.scheduler)
         while any(request.phase is not Phase.FINISHED for request in self.requests):
             self.tiers.holds.expire(float("inf"))
-            assert drain(self.engine), "deadlock"
+            assert drain(self.scheduler), "deadlock"
         self.tiers.holds.expire(float("inf"))
-        assert self.engine.clear_cache()
-        for pages in filter(None, (self.engine.page_counts(), self.tiers.host_page_counts())):
+        assert self.scheduler.clear_cache()
+        for pages in filter(None, (self.scheduler.page_counts(), self.tiers.host_page_counts())):
             assert pages.free == pages.total
-        assert not self.tiers._disk or self.tiers._disk.cache.pool.free_count == self.engine.limits.disk_page_count
+        assert not self.tiers._disk or self.tiers._disk.cache.pool.free_count == self.scheduler.limits.disk_page_count
 
 
 TestEngine = EngineMachine.TestCase

@@ -11,7 +11,7 @@ from support.traces import session, trace_file
 
 from warmturn.common.network import free_port
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.worker.settings import DEFAULT_MODEL
 
@@ -38,7 +38,7 @@ def test_a_planned_fleet_starts_as_planned(engine, tmp_path):
     command = installed(COMMANDS[engine])
     types = DataTypes(dtype="float32")
     profile = msgspec.structs.replace(
-        find_profile("h20", DEFAULT_MODEL, Server(types=types)),
+        find_profile("h20", DEFAULT_MODEL, ServerConfig(types=types)),
         hardware="H20" if ON_GPU else "CPU",
         engine=engine,
         types=types,

@@ -156,10 +156,10 @@ def test_an_interrupted_probe_keeps_the_earlier_result_and_its_own_rows(host, pr
     source, destination = host.timed_worker(), host.timed_worker()
     probe(source, destination)
     earlier = [(tmp_path / name).read_bytes() for name in ("out.json", "out.html")]
-    tokens_before = source.core.engine.prompt_tokens.total
+    tokens_before = source.core.scheduler.prompt_tokens.total
     flags = ["--src-port", port(source.url), "--dst-port", port(destination.url), "--out", tmp_path / "out.json"]
     with running("probe", "transfer", *flags, "--sizes", 64, "--repeats", 10_000) as process:
-        eventually(lambda: source.core.engine.prompt_tokens.total > tokens_before + 4 * 64, 60)
+        eventually(lambda: source.core.scheduler.prompt_tokens.total > tokens_before + 4 * 64, 60)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert [(tmp_path / name).read_bytes() for name in ("out.json", "out.html")] == earlier

@@ -15,8 +15,8 @@ from warmturn.measure.summary import summarise
 from warmturn.report import narrative
 from warmturn.report.charts import colour_of
 from warmturn.report.page import write_page
-from warmturn.report.runs import group_runs, run_exhibit
-from warmturn.report.terminal import print_exhibits
+from warmturn.report.runs import group_runs, run_section
+from warmturn.report.terminal import print_sections
 from warmturn.report.timeline import worker_timelines
 from warmturn.wire.kv import LegReport
 
@@ -90,7 +90,7 @@ QUICK = {"ttft_s": 0.1, "latency_s": 0.2}
 
 def winners(*runs):
     """The runs that are marked best in any row."""
-    rows = [row for rows in run_exhibit(runs).sections.values() for row in rows]
+    rows = [row for rows in run_section(runs).row_groups.values() for row in rows]
     return {run.summary.label for row in rows for run, cell in zip(runs, row.cells, strict=True) if cell.is_best}
 
 
@@ -109,11 +109,11 @@ def test_a_run_that_did_less_wins_nothing_and_the_others_are_still_ranked(lazy, 
     whole = run_of("whole", record())
     slow = run_of("slow", record(latency_s=4.0))
     assert (lazy.summary.attainment, bool(lazy.summary.sustained)) == (attainment, False)
-    assert (run_exhibit([lazy, whole]).verdict, winners(lazy, whole)) == (None, set())
+    assert (run_section([lazy, whole]).verdict, winners(lazy, whole)) == (None, set())
     assert winners(lazy, whole, slow) == {"whole"}
-    exhibit = run_exhibit([lazy, whole, slow])
-    assert exhibit.verdict.endswith("whole had the lowest mean latency: 2.00 s, 50% below slow.")
-    assert any(caveat.startswith("lazy is not ranked") for caveat in exhibit.caveats)
+    section = run_section([lazy, whole, slow])
+    assert section.verdict.endswith("whole had the lowest mean latency: 2.00 s, 50% below slow.")
+    assert any(caveat.startswith("lazy is not ranked") for caveat in section.caveats)
 
 
 def test_a_turn_that_was_cut_short_is_not_paired():
@@ -149,12 +149,12 @@ def test_a_stored_run_that_skipped_turns_is_judged_anew(tmp_path):
     summary = run.summary
     assert (summary.attainment, summary.sustained, summary.can_be_ranked) == (0.25, False, False)
     assert summary.latency_s.mean == stored["latency_s"]["mean"]
-    assert run_exhibit([run]).facts["Workload"].endswith("12 turns")
+    assert run_section([run]).facts["Workload"].endswith("12 turns")
 
 
 def test_a_run_that_did_not_count_its_cut_pauses_still_states_the_limit():
     run = run_of("a", record(), settings=SETTINGS | {"max_think_s": 300.0})
-    assert run_exhibit([run]).facts["Pauses"] == "any over 300 s were cut to that"
+    assert run_section([run]).facts["Pauses"] == "any over 300 s were cut to that"
 
 
 def test_a_stored_run_keeps_its_verdict_unless_a_turn_was_cut_short(tmp_path):
@@ -240,5 +240,5 @@ def test_users_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     assert "1 of 1 turns failed" in page
 
-    print_exhibits([run_exhibit(runs)])
+    print_sections([run_section(runs)])
     assert f"First failure, s1: {HOSTILE}" in capsys.readouterr().out

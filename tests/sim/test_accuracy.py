@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from warmturn.common.files import write_json
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.fit import fit_step_times, predict_s
 from warmturn.cost.lookup import find_profile
 from warmturn.cost.profile import load_profile
@@ -41,7 +41,7 @@ LOWEST_OF_A_MISS = -0.25
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
     """From the calibration's points, so that the fit is judged too."""
-    estimate = find_profile("h100", CALIBRATION.model, Server()).step_times
+    estimate = find_profile("h100", CALIBRATION.model, ServerConfig()).step_times
     times = fit_step_times(estimate, CALIBRATION.points, CALIBRATION.max_step_tokens)
     hardware = tmp_path_factory.mktemp("accuracy") / "calibration.json"
     write_json(hardware, replace(CALIBRATION, step_times=replace(times, echo_share=CALIBRATION.step_times.echo_share)))
@@ -85,7 +85,7 @@ def test_the_cache_keeps_what_real_vllms_did(simulated, load):
 
 
 def test_the_bundled_h200_is_near_its_measured_decodes_and_appends():
-    times = find_profile("h200", CALIBRATION.model, Server()).step_times
+    times = find_profile("h200", CALIBRATION.model, ServerConfig()).step_times
     for point in CALIBRATION.points:
         if point.kind == "decode" or (point.kind == "prefill" and point.cached_tokens + point.new_tokens > 512):
             error = predict_s(times, point, CALIBRATION.max_step_tokens) / point.measured_s - 1

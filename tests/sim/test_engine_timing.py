@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from support.traces import session, trace_of
 
 from warmturn.common.files import write_json
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
@@ -26,7 +26,7 @@ FLAT = StepTimes(fixed_s=PASS_S, weights_s=1e-15, per_token_s=1e-15, per_attende
 @pytest.fixture
 def simulate(tmp_path):
     def records_of(*sessions, engine="builtin", cache_tokens=100_000, **times):
-        profile = find_profile("h200", MODEL, Server())
+        profile = find_profile("h200", MODEL, ServerConfig())
         cache_bytes = cache_tokens * profile.kv_bytes_per_token
         write_json(tmp_path / "flat.json", replace(profile, step_times=replace(FLAT, **times), cache_bytes=cache_bytes))
         model = ModelSettings(engine=engine, model_path=MODEL, hardware=str(tmp_path / "flat.json"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import AGENT_MODEL, find_profile
 from warmturn.routing.gate import Patience
 from warmturn.routing.model import Outcome, Prompt, Role, WorkerSpec
@@ -25,7 +25,7 @@ from published_gates.progress_ttl import ProgressTtlRules, best_lifetime_s
 from published_gates.thunder_agent import DYNAMO, ORIGINAL
 
 CAPACITY = 100_000
-STEP_TIMES = find_profile("h200", AGENT_MODEL, Server()).step_times
+STEP_TIMES = find_profile("h200", AGENT_MODEL, ServerConfig()).step_times
 LEASE = LeaseRules()
 PROGRESS_TTL = ProgressTtlRules()
 ALL_RULES = pytest.mark.parametrize("rules", [ORIGINAL, DYNAMO, LEASE, PROGRESS_TTL], ids=["A", "Dynamo", "B", "C"])

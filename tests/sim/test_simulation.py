@@ -38,7 +38,7 @@ def simulate(sessions, host=PAIR, mechanism="kvcache-centric", policy="kv-aware"
     fleet, records = model_fleet(fleet, Mechanism(mechanism), BLOCK), []
     simulation = Simulation(fleet, prepare_workload(trace_of(*sessions), LoadSettings()), records.append)
     simulation.run()
-    return records, simulation.dispatcher, fleet.workers[0].profile
+    return records, simulation.gateway, fleet.workers[0].profile
 
 
 def agents(count, inputs=INPUTS):
@@ -54,21 +54,21 @@ def agents(count, inputs=INPUTS):
     ],
 )
 def test_every_token_is_computed_about_once_and_everything_is_given_back(mechanism, policy, routes):
-    records, dispatcher, _ = simulate(agents(5), PAIR, mechanism, policy)
+    records, gateway, _ = simulate(agents(5), PAIR, mechanism, policy)
 
     assert Counter(each.route for each in records) == routes
     legs, new_tokens = [leg for each in records for leg in each.legs], 5 * (INPUTS[-1] - 3 * OUTPUT)
     assert new_tokens <= sum(leg.computed_tokens for leg in legs) <= new_tokens + BLOCK * len(legs)
-    assert is_idle(dispatcher.router)
-    for worker in dispatcher.workers.values():
-        pages = worker.engine.page_counts()
+    assert is_idle(gateway.router)
+    for worker in gateway.workers.values():
+        pages = worker.scheduler.page_counts()
         assert (pages.pinned, pages.free + pages.cached) == (0, pages.total)
 
 
 def test_a_session_that_moves_every_turn_leaves_one_copy():
-    records, dispatcher, _ = simulate(agents(1), TWO, policy="default")
+    records, gateway, _ = simulate(agents(1), TWO, policy="default")
     assert [each.route for each in records] == ["direct", "move", "move", "move"]
-    cached = [worker.engine.page_counts().cached for worker in dispatcher.workers.values()]
+    cached = [worker.scheduler.page_counts().cached for worker in gateway.workers.values()]
     assert cached == [0, (INPUTS[-1] + OUTPUT - 1) // BLOCK]
 
 
@@ -311,7 +311,7 @@ def test_the_turns_that_stand_for_the_past_teach_the_router_nothing():
     )
     simulation = Simulation(fleet, prepare_workload(trace_of(*turns, has_common_clock=False), load), [].append)
     simulation.run()
-    speeds, profile = simulation.dispatcher.router.latency, fleet.workers[0].profile
+    speeds, profile = simulation.gateway.router.latency, fleet.workers[0].profile
     assert speeds.pull_s(1) == pytest.approx(profile.kv_bytes_per_token / 3e9, rel=0.25)
 
 

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from warmturn.engine.core import Engine
 from warmturn.engine.limits import EngineLimits
 from warmturn.engine.request import Request
+from warmturn.engine.scheduler import Scheduler
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Outcome, Prompt, Role, WorkerSpec
 from warmturn.routing.router import Router
@@ -23,7 +23,7 @@ def chain(blocks):
 
 
 def new_engine(pages=64, max_step_tokens=64, max_running_requests=8, **limits):
-    return Engine(EngineLimits(pages, BLOCK, max_step_tokens, max_running_requests, **limits))
+    return Scheduler(EngineLimits(pages, BLOCK, max_step_tokens, max_running_requests, **limits))
 
 
 def new_request(blocks, output=1, **options):
@@ -31,25 +31,25 @@ def new_request(blocks, output=1, **options):
     return Request(chain(blocks + "!" * (output // BLOCK)), len(blocks) * BLOCK + 1, output, **options)
 
 
-def drain(engine):
+def drain(scheduler):
     """Run everything to its end, and return the requests in the order in which they finished."""
     finished = []
     while True:
-        for pull in engine.admit(0.0):
-            engine.finish_fetch(pull, 0, 0.0)
-        moves = engine.tiers.new_moves()
+        for pull in scheduler.admit(0.0):
+            scheduler.finish_fetch(pull, 0, 0.0)
+        moves = scheduler.tiers.new_moves()
         for move in moves:
-            engine.finish_move(move, 0.0)
-        if step := engine.schedule(0.0):
-            finished += engine.complete(step, 0.0)
+            scheduler.finish_move(move, 0.0)
+        if step := scheduler.schedule(0.0):
+            finished += scheduler.complete(step, 0.0)
         elif not moves:
             return finished
 
 
-def served(engine, *arguments, **options):
+def served(scheduler, *arguments, **options):
     request = new_request(*arguments, **options)
-    engine.submit(request, 0.0)
-    drain(engine)
+    scheduler.submit(request, 0.0)
+    drain(scheduler)
     return request
 
 

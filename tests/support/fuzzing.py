@@ -25,7 +25,7 @@ from support.traces import claude_code_session, session, trace_file, trace_of
 from warmturn import api
 from warmturn.common.network import listen
 from warmturn.connector import BlockTable, HostMemory, Rank, Reader, Source, Terms, TransferError
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.lookup import find_profile
 from warmturn.fleet.commands import launch_script
 from warmturn.fleet.file import load_fleet
@@ -106,7 +106,7 @@ def fleets(folder, generator):
 
 
 def calibrations(folder, generator):
-    profile, trace = find_profile("h100", "Qwen/Qwen3.5-0.8B", Server()), trace_of(session("a", [300, 500]))
+    profile, trace = find_profile("h100", "Qwen/Qwen3.5-0.8B", ServerConfig()), trace_of(session("a", [300, 500]))
     sample = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(profile, block_tokens=16))).decode()
     return files(folder, generator, [sample], lambda path: api.simulate(trace, hardware=str(path), policy="kv-aware"))
 

@@ -12,7 +12,7 @@ from support.http import eventually
 from warmturn.connector import Heads, HostMemory, Layout, Rank, Shard, Strides
 from warmturn.transfer.vllm.groups import CacheGroups, group_of
 from warmturn.transfer.vllm.rank_side import RankSide
-from warmturn.transfer.vllm.scheduler_side import Scheduler, SchedulerSide
+from warmturn.transfer.vllm.scheduler_side import SchedulerParts, SchedulerSide
 from warmturn.transfer.vllm.steps import Progress
 
 BLOCK, BLOCKS = 16, 16
@@ -83,7 +83,7 @@ class StandIn:
         lender, own = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         self.pull = {"remote_host": "127.0.0.1", "remote_port": lender.getsockname()[1]}
         self.rank = RankSide(terms, rank, own, lender.getsockname(), 8 * host_blocks)
-        scheduler = Scheduler(
+        scheduler = SchedulerParts(
             self.groups, self.pool, lambda: None, attrgetter("skips_cache"), writes_late, self.pool.cache_block
         )
         self.scheduler = SchedulerSide(terms, lender, [self.rank.cards], scheduler)

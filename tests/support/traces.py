@@ -3,7 +3,7 @@
 import json
 
 from warmturn.trace.formats.native import write_trace
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 
 
 def call_entry(at_s, block_ids, tail=10, out=20, **fields):
@@ -34,7 +34,7 @@ def write_session(path, session=None):
 def session(name, inputs, output=8, start_s=0.0, think_s=0.0, gap_s=0.0):
     """Each turn goes on from the one before it."""
     return [
-        Request(
+        TraceRequest(
             request_id=f"{name}{turn}",
             session_id=name,
             turn=turn,

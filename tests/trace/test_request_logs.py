@@ -6,7 +6,7 @@ import pytest
 from support.samples import json_lines
 
 from warmturn.common.errors import UsageError
-from warmturn.report.profiles import profile_exhibits
+from warmturn.report.profiles import profile_sections
 from warmturn.trace.profile import profile_of
 
 SPLIT_USAGE = {"input_tokens": 100, "cache_creation_input_tokens": 900, "cache_read_input_tokens": 8000}
@@ -120,7 +120,7 @@ def test_a_failed_attempt_is_no_turn(read, failure):
     assert (lengths(trace), trace.session_count()) == ([(100, 10), (200, 10), (300, 10)], 1)
     assert [each.arrival_s for each in trace.requests] == [0, 10, 20]
     assert not trace.origin.has_estimated_lengths
-    caveats = [caveat for exhibit in profile_exhibits(profile_of(trace, 2048), "log") for caveat in exhibit.caveats]
+    caveats = [caveat for section in profile_sections(profile_of(trace, 2048), "log") for caveat in section.caveats]
     assert any(caveat.startswith("3 rows are no turns") for caveat in caveats)
 
 

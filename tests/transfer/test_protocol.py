@@ -25,7 +25,7 @@ from warmturn.transfer.protocol import greeting, peers
 from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import connect
 from warmturn.transfer.transports import shares, tcp
-from warmturn.wire.transfer import Ask, Challenge, Hello, Offer, Read, Receipt, Selection, Welcome
+from warmturn.wire.transfer import Ask, Challenge, Hello, PageOffer, Read, Receipt, Selection, Welcome
 from warmturn.worker.page_layout import PageLayout
 
 PAGE, PAGES, LENT = PageLayout(kv_heads=2, layers=2, block_tokens=16, head_dim=32, dtype="float16"), 600, 300
@@ -363,7 +363,7 @@ def test_random_bytes_leave_the_listener_serving_and_take_little_memory(shelf):
         channel = connect(shelf.address, TERMS) if is_greeted else Channel(socket.create_connection(shelf.address), 30)
         with channel, suppress(TransferError):
             channel.send_bytes([[memoryview(struct.pack("<II", length, 1 + is_greeted) + content)]])
-            channel.expect(Offer if is_greeted else Challenge)
+            channel.expect(PageOffer if is_greeted else Challenge)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     lease.release()

@@ -8,7 +8,7 @@ from support.peers import Shelf, bytes_of, child, memory_with
 
 from warmturn.common.network import listen
 from warmturn.connector import BlockTable, Rank, Reader, Source, Terms
-from warmturn.transfer.tiers import Mover, packed_for_host
+from warmturn.transfer.tiers import PageCopier, packed_for_host
 from warmturn.worker.page_layout import PageLayout
 
 # Several slots full, and the last one not.
@@ -27,7 +27,7 @@ def empty_gpu():
 
 def serve_host_tier(pipe):
     memory = empty_gpu()
-    host = Mover(memory, packed_for_host(LAYOUT, PAGES)).host
+    host = PageCopier(memory, packed_for_host(LAYOUT, PAGES)).host
     host.regions[0][:] = content()
     shelf = Shelf(16 * LENT, {"host/attention": BlockTable(THERE[:LENT])})
     with Source(TERMS, listen("127.0.0.1", 0), lend=shelf.lend, rank=Rank(memory).with_memory(host)) as source:

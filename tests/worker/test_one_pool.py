@@ -50,10 +50,10 @@ def push_out(worker):
 
 def spoil(worker, prompt, tier):
     """Zero the page with a hybrid model's first matrices, or any other model's first block."""
-    lent = worker.core.engine.tiers.lend(worker.core._hasher.chain(np.array(prompt, np.int32), "", None))
+    lent = worker.core.scheduler.tiers.lend(worker.core._hasher.chain(np.array(prompt, np.int32), "", None))
     assert lent.cache.tier is tier
     page = [*lent.tip.state_pages, *lent.tip.pages_from(0)][0]
-    worker.core.engine.tiers.give_back(lent)
+    worker.core.scheduler.tiers.give_back(lent)
     if tier is Tier.HOST:
         worker.core.exchange.mover.host.regions[0][page * PAGE_BYTES : (page + 1) * PAGE_BYTES] = 0
     else:

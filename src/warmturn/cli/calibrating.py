@@ -15,9 +15,9 @@ def calibrate(
 ) -> None:
     from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.jobs.probing.calibrate import Calibration
-    from warmturn.report.calibration import calibration_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.calibration import calibration_section
+    from warmturn.report.terminal import print_sections
 
     profile, path = run_interruptibly(Calibration(settings, model, api_key).run())
-    print_exhibits([calibration_exhibit(profile)])
+    print_sections([calibration_section(profile)])
     print(f"\nProfile: {path}, for --hardware")

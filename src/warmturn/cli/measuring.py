@@ -45,8 +45,8 @@ def benchmark_live(
     from warmturn.fleet.file import describe_fleet
     from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.jobs.live.benchmark import LiveBenchmark
-    from warmturn.report.runs import run_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.runs import run_section
+    from warmturn.report.terminal import print_sections
 
     keys = Keys(**{name: os.environ.get(variable) or None for name, variable in KEY_VARIABLES.items()})
     benchmark = LiveBenchmark(
@@ -62,7 +62,7 @@ def benchmark_live(
         run_interruptibly(benchmark.run(keys))
     finally:
         if benchmark.page:
-            print_exhibits([run_exhibit(benchmark.runs)])
+            print_sections([run_section(benchmark.runs)])
             print(f"\nReport: {benchmark.page}")
     return EXIT_FAILED if any(run.summary.failed for run in benchmark.runs) else 0
 
@@ -86,8 +86,8 @@ def replay(
     from warmturn.fleet.file import describe_fleet
     from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.jobs.live.replay import TraceReplay
-    from warmturn.report.runs import run_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.runs import run_section
+    from warmturn.report.terminal import print_sections
 
     fleet = describe_fleet(fleet_file, _as_launched(model), engine, workers, routing)
     job = TraceReplay(
@@ -101,7 +101,7 @@ def replay(
     )
     keys = Keys(api_key=api_key or None, admin_key=admin_key or None, worker_api_key=worker_api_key or None)
     run = run_interruptibly(job.run(keys))
-    print_exhibits([run_exhibit([run])])
+    print_sections([run_section([run])])
     print(f"\nRecords: {settings.output}")
     return EXIT_FAILED if run.summary.failed else 0
 
@@ -113,11 +113,11 @@ def report(
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.jobs.reporting import report_files, write_report
-    from warmturn.report.overview import run_exhibits
-    from warmturn.report.probes import group_probes, probe_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.overview import run_sections
+    from warmturn.report.probes import group_probes, probe_section
+    from warmturn.report.terminal import print_sections
 
     page, table = report_files(output, csv)
     results = write_report(paths, page, table)
-    print_exhibits([*run_exhibits(results.runs), *map(probe_exhibit, group_probes(results.probes))])
+    print_sections([*run_sections(results.runs), *map(probe_section, group_probes(results.probes))])
     print(f"\nReport: {page}\nFigures: {table}")

@@ -25,13 +25,13 @@ def simulate(
 ) -> None:
     from warmturn.jobs.simulated.simulate import simulate_to_files
     from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
-    from warmturn.report.runs import run_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.runs import run_section
+    from warmturn.report.terminal import print_sections
 
     fleet = fleet_to_simulate(fleet_file, model, engine, workers, routing)
     require_other_than_fleet(fleet, fleet_file, settings.output)
     run = simulate_to_files(settings, fleet, load, targets)
-    print_exhibits([run_exhibit([run])])
+    print_sections([run_section([run])])
     stated = run.summary.settings
     print(f"\nSimulated with {stated['data_types']}, and links of {stated['link']}.")
     if settings.output:
@@ -54,9 +54,9 @@ def plan(
     from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
     from warmturn.planner.budget import Planning
     from warmturn.planner.purchase import Purchasing
-    from warmturn.report.plans import masked_commands, plan_exhibit, text_chart
-    from warmturn.report.purchases import purchase_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.plans import masked_commands, plan_section, text_chart
+    from warmturn.report.purchases import purchase_section
+    from warmturn.report.terminal import print_sections
 
     host = workers.searched(purchase)
     fleets = [
@@ -66,7 +66,7 @@ def plan(
         require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
     if purchase.is_asked:
         bought = Purchasing(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets).run()
-        print_exhibits([purchase_exhibit(bought)])
+        print_sections([purchase_section(bought)])
         if settings.write_fleet:
             advice = ", in which to put the hosts' addresses" if bought.offers[0].hosts > 1 else ""
             print(f"\nFleet: {settings.write_fleet}{advice}. `print-launch --fleet` prints its commands.")
@@ -76,7 +76,7 @@ def plan(
     require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
     fleet = fleets[0]
     ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
-    print_exhibits([plan_exhibit(ranking)])
+    print_sections([plan_section(ranking)])
     print(f"\n{text_chart(ranking)}")
     if commands:
         print()

@@ -61,10 +61,10 @@ def eviction(
 
 def _run(probe: "Coroutine[Any, Any, ProbeOutput]") -> int:
     from warmturn.jobs.lifetime import run_interruptibly
-    from warmturn.report.probes import group_probes, probe_exhibit
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.probes import group_probes, probe_section
+    from warmturn.report.terminal import print_sections
 
     output = run_interruptibly(probe)
-    print_exhibits(map(probe_exhibit, group_probes(output.results)))
+    print_sections(map(probe_section, group_probes(output.results)))
     print(f"\nResult: {output.path}\nReport: {output.page}")
     return EXIT_FAILED if output.results[-1].failed else 0

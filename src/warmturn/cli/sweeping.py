@@ -15,10 +15,10 @@ def sweep(
 ) -> None:
     from warmturn.jobs.simulated.scenario import options_in
     from warmturn.jobs.simulated.sweep import PAGE_NAME, TABLE_NAME, SweepRuns, sweep_to_files
-    from warmturn.report.overview import run_exhibits
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.overview import run_sections
+    from warmturn.report.terminal import print_sections
 
     planned = SweepRuns(options_in(flags), settings.values(), settings.seeds)
     runs, folder = sweep_to_files(planned, settings.jobs, settings.output_root)
-    print_exhibits(run_exhibits(runs)[:1])
+    print_sections(run_sections(runs)[:1])
     print(f"\nReport: {folder / PAGE_NAME}\nFigures: {folder / TABLE_NAME}")

@@ -17,9 +17,9 @@ _Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our 
 
 def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Verbose = False) -> None:
     from warmturn.jobs.traces import profile
-    from warmturn.report.terminal import print_exhibits
+    from warmturn.report.terminal import print_sections
 
-    print_exhibits(profile(settings))
+    print_sections(profile(settings))
 
 
 def convert_trace(*, trace: _Source, output: _Output, verbose: groups.Verbose = False) -> None:

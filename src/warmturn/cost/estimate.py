@@ -35,7 +35,7 @@ class WeightsTooLargeError(UsageError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server:
+class ServerConfig:
     """How an engine is told to run a model."""
 
     engine: str = "vllm"
@@ -58,10 +58,10 @@ class Estimate:
     model: Architecture
     widths: Widths
     hardware: Hardware
-    server: Server
+    server: ServerConfig
 
     @classmethod
-    def of(cls, config: dict[str, Any], model_path: str, hardware: Hardware, server: Server) -> "Estimate":
+    def of(cls, config: dict[str, Any], model_path: str, hardware: Hardware, server: ServerConfig) -> "Estimate":
         model = architecture_of(config, model_path)
         return cls(model, widths_of(model, config, server.types, model_path), hardware, server)
 

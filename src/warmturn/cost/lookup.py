@@ -9,7 +9,7 @@ from warmturn.cost.architecture.reader import architecture_of
 from warmturn.cost.cards import Card, bundled_cards, load_card
 from warmturn.cost.configs import find_config, offline_config
 from warmturn.cost.dtypes import DataTypes, Dtype, types_of_kv_size
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import achieved
 from warmturn.cost.profile import CostProfile, load_profile
 from warmturn.cost.quantization import quantization_of
@@ -72,7 +72,7 @@ def types_in_words(profile: CostProfile) -> str:
 
 
 def find_profile(
-    hardware: str | None, model_path: str, server: Server, link_gb_per_s: float | None = None
+    hardware: str | None, model_path: str, server: ServerConfig, link_gb_per_s: float | None = None
 ) -> CostProfile:
     if hardware and is_calibration(hardware):
         profile = load_calibration(hardware)
@@ -92,11 +92,11 @@ def find_timed_profile(
     measured = types_of(load_calibration(hardware)) if hardware and is_calibration(hardware) else DataTypes()
     require(measured.precision.kv > 1, f"{hardware} was measured with 8-bit KV, which timed workers lack: simulate it")
     types = DataTypes(dtype=measured.dtype if dtype == "auto" else dtype, quantization=measured.quantization)
-    profile = find_profile(hardware, model_path, Server(types=types), link_gb_per_s)
+    profile = find_profile(hardware, model_path, ServerConfig(types=types), link_gb_per_s)
     return profile, "bfloat16" if types.dtype == "auto" else types.dtype
 
 
-def _require_as_measured(hardware: str, profile: CostProfile, model_path: str, server: Server) -> None:
+def _require_as_measured(hardware: str, profile: CostProfile, model_path: str, server: ServerConfig) -> None:
     is_same = model_path.lower() == profile.model.lower()
     require(is_same, f"{hardware} was measured on {profile.model}, not on {model_path}")
     require(

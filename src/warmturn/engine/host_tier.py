@@ -15,9 +15,9 @@ from warmturn.engine.eviction import Retention
 from warmturn.engine.intakes import Intakes
 from warmturn.engine.pages import PageIds
 from warmturn.engine.prefix_cache import CacheListener, PrefixCache
-from warmturn.engine.runs import Run
+from warmturn.engine.radix_node import RadixNode
 from warmturn.engine.sessions import SessionTips
-from warmturn.engine.work import Move
+from warmturn.engine.work import TierMove
 from warmturn.wire.kv import SessionTurn, Tier
 
 
@@ -36,7 +36,7 @@ class DevicePrefix:
 @dataclass
 class _Save:
     prefix: DevicePrefix
-    base: Run
+    base: RadixNode
     checkpoint_blocks: list[int]
     unpin_device: Callable[[bool], None]
     is_dropped: bool = False
@@ -49,13 +49,13 @@ class HostTier:
         self.cache = PrefixCache(page_count, listener, has_state, tier)
         self.sessions = SessionTips(self.cache)
         self.intakes = Intakes(self.cache, self.sessions)
-        self._saves: dict[Move, _Save] = {}
+        self._saves: dict[TierMove, _Save] = {}
 
     @property
     def arriving_pages(self) -> int:
         return self.intakes.arriving_pages + sum(len(move.host_pages) for move in self._saves)
 
-    def save(self, prefix: DevicePrefix, unpin_device: Callable[[bool], None]) -> Move | None:
+    def save(self, prefix: DevicePrefix, unpin_device: Callable[[bool], None]) -> TierMove | None:
         """`unpin_device` is called once its pages are no longer read, with whether their session has been dropped."""
         cache = self.cache
         if cache.has_state:
@@ -67,14 +67,14 @@ class HostTier:
             blocks = sorted(prefix.checkpoints.keys() - {run.end_block for run in base.lineage() if run.checkpoint})
             missing = np.concatenate([missing, *(prefix.checkpoints[block] for block in blocks)])
         if len(missing) and (host_pages := cache.allocate(len(missing))) is not None:
-            move = Move(cache.tier, missing, host_pages, cache.tier)
+            move = TierMove(cache.tier, missing, host_pages, cache.tier)
             self._saves[move] = _Save(prefix, base, blocks, unpin_device)
             return move
         self._settle(base, prefix)
         unpin_device(False)
         return None
 
-    def finish_save(self, move: Move, has_succeeded: bool) -> None:
+    def finish_save(self, move: TierMove, has_succeeded: bool) -> None:
         save = self._saves.pop(move)
         if has_succeeded and not save.is_dropped:
             self._settle(self._store(save, move.host_pages), save.prefix)
@@ -100,7 +100,7 @@ class HostTier:
             if each.prefix.session and each.prefix.session.session_id == session_id
         ]
 
-    def _store(self, save: _Save, pages: PageIds) -> Run:
+    def _store(self, save: _Save, pages: PageIds) -> RadixNode:
         cache, keys, first = self.cache, save.prefix.keys, save.base.end_block
         tip = cache.store(save.base, keys, pages[: len(keys) - first], None)
         if blocks := save.checkpoint_blocks:
@@ -108,7 +108,7 @@ class HostTier:
                 cache.add_checkpoint(tip, block, state)
         return tip
 
-    def _settle(self, tip: Run, prefix: DevicePrefix) -> None:
+    def _settle(self, tip: RadixNode, prefix: DevicePrefix) -> None:
         if prefix.session:
             self.sessions.move_tip(prefix.session, tip)
         self.cache.unpin(tip, prefix.retention)

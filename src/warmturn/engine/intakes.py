@@ -6,7 +6,7 @@ from warmturn.common.chains import KeyChain
 from warmturn.engine.eviction import Retention
 from warmturn.engine.pages import NO_PAGES, PageIds
 from warmturn.engine.prefix_cache import PrefixCache
-from warmturn.engine.runs import Run
+from warmturn.engine.radix_node import RadixNode
 from warmturn.engine.sessions import SessionTips
 from warmturn.wire.kv import SessionTurn
 
@@ -17,7 +17,7 @@ class Intake:
 
     session: SessionTurn
     keys: KeyChain
-    base: Run
+    base: RadixNode
     # Empty if all of it is here already.
     pages: PageIds
     state: PageIds

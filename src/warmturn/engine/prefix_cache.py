@@ -15,7 +15,7 @@ from itertools import count
 from warmturn.common.chains import KeyChain, shared_length
 from warmturn.engine.eviction import EvictionQueue, Retention
 from warmturn.engine.pages import PageIds, PagePool
-from warmturn.engine.runs import Checkpoint, Run
+from warmturn.engine.radix_node import Checkpoint, RadixNode
 from warmturn.wire.kv import Tier
 
 _USELESS = Retention(priority=-(2**64))
@@ -44,14 +44,14 @@ class PrefixCache:
         self, page_count: int, listener: CacheListener | None = None, has_state: bool = False, tier: Tier = Tier.DEVICE
     ) -> None:
         self.pool = PagePool(page_count)
-        self.root = Run.root()
+        self.root = RadixNode.root()
         self.tier = tier
         self.has_state = has_state
         self.pinned_pages = 0
         self.evictable_pages = 0
         self._listener = listener
         # Runs, each for its checkpoint if it has one, and otherwise for its blocks.
-        self._victims: EvictionQueue[Run] = EvictionQueue()
+        self._victims: EvictionQueue[RadixNode] = EvictionQueue()
         self._moments = count()
 
     @property
@@ -75,14 +75,14 @@ class PrefixCache:
         run, matched = self._find(keys)
         return matched, self._last_checkpoint(run, matched).end_block if self.has_state else matched
 
-    def pin_match(self, keys: KeyChain) -> Run:
+    def pin_match(self, keys: KeyChain) -> RadixNode:
         """Pin the longest cached prefix of `keys`; the root stands for none."""
         run, matched = self._find(keys)
         run = run.ending_at(matched)
         self.pin(run)
         return run
 
-    def pin_usable(self, keys: KeyChain) -> Run:
+    def pin_usable(self, keys: KeyChain) -> RadixNode:
         """The same, as far as a request could go on from it."""
         if not self.has_state:
             return self.pin_match(keys)
@@ -93,9 +93,9 @@ class PrefixCache:
             self._thin_out_above(tip)
         return tip
 
-    def extend(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
+    def extend(self, pinned: RadixNode, keys: KeyChain, pages: PageIds, session_id: str | None) -> RadixNode:
         """Take over pages whose blocks follow `pinned` and are not cached yet. The pin moves to them."""
-        run = Run(keys.copy(), pages.copy(), pinned, pinned.end_block + len(pages), pins=1, tip_pins=1)
+        run = RadixNode(keys.copy(), pages.copy(), pinned, pinned.end_block + len(pages), pins=1, tip_pins=1)
         assert run.first_key not in pinned.children, "the caller matches first"
         pinned.children[run.first_key] = run
         self.pinned_pages += len(pages)
@@ -104,7 +104,7 @@ class PrefixCache:
             self._listener(Stored(run.keys, self.tier, pinned.keys.item(-1) if pinned.end_block else None, session_id))
         return run
 
-    def store(self, pinned: Run, keys: KeyChain, pages: PageIds, session_id: str | None) -> Run:
+    def store(self, pinned: RadixNode, keys: KeyChain, pages: PageIds, session_id: str | None) -> RadixNode:
         """Take over the pages of the blocks of `keys` that follow `pinned`. The pin moves to their end."""
         first = pinned.end_block
         tip = pinned
@@ -118,7 +118,7 @@ class PrefixCache:
             return tip
         return self.extend(tip, keys[tip.end_block :], pages[doubled_count:], session_id)
 
-    def add_checkpoint(self, pinned: Run, block: int, pages: PageIds, is_spare: bool = False) -> None:
+    def add_checkpoint(self, pinned: RadixNode, block: int, pages: PageIds, is_spare: bool = False) -> None:
         """Take over the pages of the state after so many blocks of a pinned prefix."""
         holder = next((run for run in pinned.lineage() if run.first_block < block <= run.end_block), None)
         if holder is None or (run := holder.ending_at(block)).checkpoint:
@@ -131,7 +131,7 @@ class PrefixCache:
             self.evictable_pages += len(pages)
         self._offer(run)
 
-    def pin(self, tip: Run) -> None:
+    def pin(self, tip: RadixNode) -> None:
         self._count_tip_pin(tip, 1)
         for run in tip.lineage():
             run.pins += 1
@@ -140,8 +140,8 @@ class PrefixCache:
                 if not run.checkpoint:
                     self._victims.discard(run)
 
-    def unpin(self, tip: Run, retention: Retention | None = None) -> None:
-        below: Run | None = None
+    def unpin(self, tip: RadixNode, retention: Retention | None = None) -> None:
+        below: RadixNode | None = None
         now = next(self._moments)
         self._count_tip_pin(tip, -1)
         for run in tip.lineage():
@@ -157,7 +157,7 @@ class PrefixCache:
             else:
                 below = run
 
-    def drop(self, tip: Run) -> int:
+    def drop(self, tip: RadixNode) -> int:
         """Free a prefix from its tail up to the nearest shared or pinned run. Returns the blocks freed."""
         freed = 0
         for run in tip.lineage():
@@ -169,12 +169,12 @@ class PrefixCache:
             self._trim(run, len(run.pages))
         return freed
 
-    def evict_first(self, run: Run) -> None:
+    def evict_first(self, run: RadixNode) -> None:
         """Within its priority, and until a request uses it again."""
         run.retention = Retention(run.retention.priority, goes_first=True)
         self._offer(run)
 
-    def _thin_out_above(self, tip: Run) -> None:
+    def _thin_out_above(self, tip: RadixNode) -> None:
         """Those that only this prefix has passed are spare. Few of the older ones stay, or turns would get slower."""
         kept_at = tip.end_block
         for age, run in enumerate([run for run in tip.lineage() if run.checkpoint][1:]):
@@ -192,7 +192,7 @@ class PrefixCache:
                 run.checkpoint.is_spare = True
                 self._offer(run)
 
-    def _find(self, keys: KeyChain) -> tuple[Run, int]:
+    def _find(self, keys: KeyChain) -> tuple[RadixNode, int]:
         """The run in which the match ends, and its length."""
         run, key_count = self.root, len(keys)
         while run.end_block < key_count and (child := run.children.get(keys.item(run.end_block))):
@@ -201,10 +201,10 @@ class PrefixCache:
             run = child
         return run, run.end_block
 
-    def _last_checkpoint(self, run: Run, matched: int) -> Run:
+    def _last_checkpoint(self, run: RadixNode, matched: int) -> RadixNode:
         return next((each for each in run.lineage() if each.checkpoint and each.end_block <= matched), self.root)
 
-    def _count_tip_pin(self, tip: Run, change: int) -> None:
+    def _count_tip_pin(self, tip: RadixNode, change: int) -> None:
         tip.tip_pins += change
         if tip.checkpoint and tip.tip_pins == max(change, 0):
             self._count_as_pinned(change * len(tip.checkpoint.pages))
@@ -214,7 +214,7 @@ class PrefixCache:
         self.pinned_pages += page_count
         self.evictable_pages -= page_count
 
-    def _offer(self, run: Run) -> None:
+    def _offer(self, run: RadixNode) -> None:
         if run.checkpoint and not run.tip_pins:
             retention = Retention(run.retention.priority, run.retention.goes_first or run.checkpoint.is_spare)
             self._victims.add(run, retention, run.checkpoint.used_at)
@@ -223,19 +223,19 @@ class PrefixCache:
         else:
             self._victims.discard(run)
 
-    def _evict_from(self, victim: Run, most_blocks: int) -> None:
+    def _evict_from(self, victim: RadixNode, most_blocks: int) -> None:
         if victim.checkpoint:
             self._remove_checkpoint(victim)
         else:
             self._trim(victim, min(most_blocks, len(victim.pages)))
 
-    def _remove_checkpoint(self, run: Run) -> None:
+    def _remove_checkpoint(self, run: RadixNode) -> None:
         self.pool.free(run.state_pages)
         self.evictable_pages -= len(run.state_pages)
         run.checkpoint = None
         self._offer(run)
 
-    def _trim(self, leaf: Run, page_count: int) -> None:
+    def _trim(self, leaf: RadixNode, page_count: int) -> None:
         assert leaf.parent is not None and not leaf.children
         kept = len(leaf.pages) - page_count
         self.pool.free(leaf.pages[kept:])

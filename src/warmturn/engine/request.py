@@ -6,7 +6,7 @@ from enum import Enum, auto
 from warmturn.common.chains import KeyChain
 from warmturn.engine.eviction import Retention
 from warmturn.engine.pages import NO_PAGES, PageIds
-from warmturn.engine.runs import Run
+from warmturn.engine.radix_node import RadixNode
 from warmturn.wire.kv import LegReport, SessionTurn
 
 
@@ -18,7 +18,7 @@ class Phase(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
+class RequestStats:
     """What a request has cost so far, and when it reached each stage."""
 
     arrived_s: float = 0.0
@@ -60,7 +60,7 @@ class Request:
     computed_tokens: int = field(default=0, init=False)
     # The block table. Pages up to `pinned.end_block` belong to the cache, the rest to this request.
     pages: PageIds = field(default_factory=lambda: NO_PAGES, init=False)
-    pinned: Run | None = field(default=None, init=False)
+    pinned: RadixNode | None = field(default=None, init=False)
     # How far the cache has the same blocks. Without a checkpoint there, that is more than the request can use.
     matched_blocks: int = field(default=0, init=False)
     # A hybrid model's running state, and whether that has yet been written since the request took `pinned`'s.
@@ -69,7 +69,7 @@ class Request:
     # By block, those that the cache has not been given yet, each with whether it is spare.
     checkpoints: dict[int, tuple[PageIds, bool]] = field(default_factory=dict, init=False)
     abandoned: bool = field(default=False, init=False)
-    tally: Tally = field(default_factory=Tally, init=False)
+    stats: RequestStats = field(default_factory=RequestStats, init=False)
 
     @property
     def known_tokens(self) -> int:
@@ -97,21 +97,21 @@ class Request:
         return self.priority, self.arrival_index
 
     def report(self, finished_s: float, pulled_bytes: int) -> LegReport:
-        tally = self.tally
-        assert tally.admitted_s is not None and tally.ready_s is not None
-        assert tally.started_s is not None and tally.first_token_s is not None
+        stats = self.stats
+        assert stats.admitted_s is not None and stats.ready_s is not None
+        assert stats.started_s is not None and stats.first_token_s is not None
         return LegReport(
-            cached_tokens=tally.cached_tokens,
-            pulled_tokens=tally.pulled_tokens,
+            cached_tokens=stats.cached_tokens,
+            pulled_tokens=stats.pulled_tokens,
             pulled_bytes=pulled_bytes,
-            computed_tokens=tally.prefilled_tokens,
-            preemptions=tally.preemptions,
-            admission_wait_s=tally.admitted_s - tally.arrived_s,
-            pull_s=tally.ready_s - tally.admitted_s,
-            compute_wait_s=tally.started_s - tally.ready_s,
-            prefill_s=tally.first_token_s - tally.started_s,
-            decode_s=finished_s - tally.first_token_s,
-            restored_tokens=tally.restored_tokens,
-            disk_tokens=tally.disk_tokens,
-            matched_tokens=tally.matched_tokens,
+            computed_tokens=stats.prefilled_tokens,
+            preemptions=stats.preemptions,
+            admission_wait_s=stats.admitted_s - stats.arrived_s,
+            pull_s=stats.ready_s - stats.admitted_s,
+            compute_wait_s=stats.started_s - stats.ready_s,
+            prefill_s=stats.first_token_s - stats.started_s,
+            decode_s=finished_s - stats.first_token_s,
+            restored_tokens=stats.restored_tokens,
+            disk_tokens=stats.disk_tokens,
+            matched_tokens=stats.matched_tokens,
         )

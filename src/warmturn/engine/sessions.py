@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from warmturn.engine.prefix_cache import PrefixCache
-from warmturn.engine.runs import Run
+from warmturn.engine.radix_node import RadixNode
 from warmturn.wire.kv import REWRITE_SHARE, SessionTurn
 
 # Past this the oldest session is forgotten. Its pages stay, and leave by eviction.
@@ -18,11 +18,11 @@ _STUB_SHARE = 0.25
 @dataclass(slots=True)
 class _Session:
     turn: int
-    tip: Run
+    tip: RadixNode
     # Where earlier turns ended that no later one went on from. They would make the session's history look shared.
-    side_tips: list[Run] = field(default_factory=list)
+    side_tips: list[RadixNode] = field(default_factory=list)
     # The same for short branches, such as answers that the client rewrote. Only the last few are kept.
-    stubs: list[Run] = field(default_factory=list)
+    stubs: list[RadixNode] = field(default_factory=list)
 
 
 class SessionTips:
@@ -34,7 +34,7 @@ class SessionTips:
     def __iter__(self) -> Iterator[str]:
         return iter(self._sessions)
 
-    def move_tip(self, turn: SessionTurn, tip: Run | None) -> None:
+    def move_tip(self, turn: SessionTurn, tip: RadixNode | None) -> None:
         """Note that a turn has arrived (no tip yet) or has ended at `tip`."""
         session = self._sessions.get(turn.session_id)
         if session is None:
@@ -53,19 +53,19 @@ class SessionTips:
         if len(self._sessions) > _MAX_SESSIONS:
             self._sessions.popitem(last=False)[1].tip.tips -= 1
 
-    def adopt(self, turn: SessionTurn, tip: Run) -> None:
+    def adopt(self, turn: SessionTurn, tip: RadixNode) -> None:
         """For a session that was taken from a peer, unless a newer turn of it has come here meanwhile."""
         session = self._sessions.get(turn.session_id)
         if session is None or session.turn <= turn.turn:
             self.move_tip(turn, None)
             self.move_tip(turn, tip)
 
-    def tip_of(self, session_id: str) -> Run:
+    def tip_of(self, session_id: str) -> RadixNode:
         """The root stands for none."""
         session = self._sessions.get(session_id)
         return session.tip if session else self._cache.root
 
-    def _leave(self, session: _Session, left: Run) -> None:
+    def _leave(self, session: _Session, left: RadixNode) -> None:
         path = set(session.tip.lineage())
         branch = list(takewhile(lambda run: run not in path, left.lineage()))
         if not branch:

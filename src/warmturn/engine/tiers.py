@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmturn.common.chains import KeyChain
+from warmturn.engine.block_manager import BlockManager
 from warmturn.engine.holds import HOLD_S, Holds
 from warmturn.engine.host_tier import DevicePrefix, HostTier
 from warmturn.engine.intakes import Intakes
 from warmturn.engine.limits import EngineLimits
-from warmturn.engine.memory import Memory
 from warmturn.engine.prefix_cache import CacheListener, PrefixCache
+from warmturn.engine.radix_node import RadixNode
 from warmturn.engine.request import Request
-from warmturn.engine.runs import Run
 from warmturn.engine.sessions import SessionTips
-from warmturn.engine.work import Fetch, Move
+from warmturn.engine.work import Fetch, TierMove
 from warmturn.wire.kv import PageCounts, SessionTurn, Tier
 
 # A next turn goes on after the answer, after the prompt, or from a little before the prompt's end.
@@ -25,20 +25,20 @@ _CHECKPOINTS_TO_MOVE = 3
 
 
 @dataclass(frozen=True)
-class Lent:
+class LentPrefix:
     """A pinned prefix, with its checkpoint if the model has a state."""
 
-    tip: Run
+    tip: RadixNode
     cache: PrefixCache
 
 
 class Tiers:
-    def __init__(self, memory: Memory, limits: EngineLimits, listener: CacheListener | None) -> None:
-        self.holds: Holds[Run] = Holds(HOLD_S, memory.cache.unpin)
+    def __init__(self, block_manager: BlockManager, limits: EngineLimits, listener: CacheListener | None) -> None:
+        self.holds: Holds[RadixNode] = Holds(HOLD_S, block_manager.cache.unpin)
         self.loan_count = 0
-        self._memory = memory
-        self._device = memory.cache
-        self._sessions = SessionTips(memory.cache, limits.evicts_left_branches_first)
+        self._block_manager = block_manager
+        self._device = block_manager.cache
+        self._sessions = SessionTips(block_manager.cache, limits.evicts_left_branches_first)
         self._host = (
             HostTier(limits.host_page_count, listener, bool(limits.state_pages)) if limits.host_page_count else None
         )
@@ -50,23 +50,23 @@ class Tiers:
         # The quicker first.
         self._lower = {tier.cache.tier: tier for tier in (self._host, self._disk) if tier}
         # A session that is taken between its turns goes to the host, where it pushes out nothing that is running.
-        self.intakes = self._host.intakes if self._host else Intakes(memory.cache, self._sessions)
-        self._new_moves: list[Move] = []
-        self._restores: dict[Move, tuple[Fetch, Run]] = {}
+        self.intakes = self._host.intakes if self._host else Intakes(block_manager.cache, self._sessions)
+        self._new_moves: list[TierMove] = []
+        self._restores: dict[TierMove, tuple[Fetch, RadixNode]] = {}
 
     def lendable_blocks(self, keys: KeyChain) -> int:
         return self._lending_cache(keys).measure(keys)[1]
 
-    def lend(self, keys: KeyChain, hold_id: str | None = None) -> Lent:
+    def lend(self, keys: KeyChain, hold_id: str | None = None) -> LentPrefix:
         """Pin the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
         cache = self._lending_cache(keys)
-        lent = Lent(cache.pin_usable(keys), cache)
+        lent = LentPrefix(cache.pin_usable(keys), cache)
         self.loan_count += 1
         if hold_id:
             self.holds.release(hold_id)
         return lent
 
-    def give_back(self, lent: Lent, drop: SessionTurn | None = None) -> None:
+    def give_back(self, lent: LentPrefix, drop: SessionTurn | None = None) -> None:
         lent.cache.unpin(lent.tip)
         self.loan_count -= 1
         if drop:
@@ -139,18 +139,18 @@ class Tiers:
                 richest, usable = tier.cache, own
         if richest is None:
             return None
-        tip, state = richest.pin_usable(keys), self._memory.promised_state()
+        tip, state = richest.pin_usable(keys), self._block_manager.promised_state()
         fetch = Fetch(request, keys[:usable], first, request.pages[first:usable], state, richest.tier)
         lower_pages = np.concatenate([tip.pages_from(first), tip.state_pages])
-        self._new_moves.append(Move(Tier.DEVICE, np.concatenate([fetch.pages, state]), lower_pages, richest.tier))
+        self._new_moves.append(TierMove(Tier.DEVICE, np.concatenate([fetch.pages, state]), lower_pages, richest.tier))
         self._restores[self._new_moves[-1]] = fetch, tip
         return fetch
 
-    def new_moves(self) -> list[Move]:
+    def new_moves(self) -> list[TierMove]:
         moves, self._new_moves = self._new_moves, []
         return moves
 
-    def finish_move(self, move: Move, has_succeeded: bool) -> Fetch | None:
+    def finish_move(self, move: TierMove, has_succeeded: bool) -> Fetch | None:
         """Returns the fetch that it was for, if it was one to the device."""
         lower = self._lower[move.lower_tier]
         if move.target is not Tier.DEVICE:
@@ -165,12 +165,12 @@ class Tiers:
             return self._host.cache
         return self._device
 
-    def _pin_for_reader(self, request: Request) -> Run:
+    def _pin_for_reader(self, request: Request) -> RadixNode:
         # A reader computes the prompt's last token, so it needs a state from before that.
         tokens = request.prompt_tokens - 1 if self._device.has_state else request.computed_tokens
-        return self._device.pin_usable(request.keys[: tokens // self._memory.block_tokens])
+        return self._device.pin_usable(request.keys[: tokens // self._block_manager.block_tokens])
 
-    def _save(self, lower: HostTier, request: Request, tip: Run, session: SessionTurn | None) -> None:
+    def _save(self, lower: HostTier, request: Request, tip: RadixNode, session: SessionTurn | None) -> None:
         cache, pins = self._device, [tip]
         if cache.has_state:
             pins = [run for run in tip.lineage() if run.checkpoint and not run.checkpoint.is_spare]

@@ -55,7 +55,7 @@ class Fetch:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Move:
+class TierMove:
     """Whole pages to copy, one for one, between the device and a lower tier."""
 
     target: Tier

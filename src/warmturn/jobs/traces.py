@@ -13,8 +13,8 @@ from warmturn.measure.comparison import achievement_of, compare_runs
 from warmturn.measure.records import Record, Summary, summary_path
 from warmturn.measure.stored import load_records, load_run, records_path_of
 from warmturn.report import narrative
-from warmturn.report.exhibit import Exhibit
-from warmturn.report.profiles import achievement_exhibit, comparison_exhibit, profile_exhibits
+from warmturn.report.profiles import achievement_section, comparison_section, profile_sections
+from warmturn.report.section import Section
 from warmturn.trace.formats.native import write_trace
 from warmturn.trace.load import load_trace, require_other_than_trace
 from warmturn.trace.model import Trace
@@ -38,31 +38,31 @@ def derive_trace(source: Path, output: Path, derive: Callable[[Trace], Trace]) -
     return save_trace(derive(load_trace(source)), output)
 
 
-def profile(settings: ProfileSettings) -> list[Exhibit]:
+def profile(settings: ProfileSettings) -> list[Section]:
     _check_files(settings)
     found: dict[str, object] = {"format": "warmturn-profile", "format_version": PROFILE_FORMAT_VERSION}
-    exhibits = []
+    sections = []
     trace = load_trace(settings.trace) if settings.trace else None
     if trace:
         figures = profile_of(trace, settings.direct_max_uncached_tokens)
         found |= to_builtins(figures)
-        exhibits += profile_exhibits(figures, str(settings.trace))
+        sections += profile_sections(figures, str(settings.trace))
     if settings.metrics:
         records, summaries = _records_and_summary(settings.metrics)
         stranger = _first_stranger(records, summaries, trace) if trace else None
         require(stranger is None, f"{settings.metrics} is not a run of {settings.trace}: see request {stranger!r}")
         achievement = achievement_of(records)
         found["run"] = to_builtins(achievement) | {"simulated": any(each.simulated for each in summaries)}
-        exhibits.append(_with_caveats(achievement_exhibit(achievement, str(settings.metrics)), summaries))
+        sections.append(_with_caveats(achievement_section(achievement, str(settings.metrics)), summaries))
     if settings.baseline_metrics and settings.candidate_metrics:
         paths = settings.baseline_metrics, settings.candidate_metrics
         (old, old_summaries), (new, new_summaries) = map(_records_and_summary, paths)
         comparison, summaries = compare_runs(old, new), old_summaries + new_summaries
         found["comparison"] = to_builtins(comparison) | {"simulated": any(each.simulated for each in summaries)}
-        exhibits.append(_with_caveats(comparison_exhibit(comparison, *map(str, paths)), summaries))
+        sections.append(_with_caveats(comparison_section(comparison, *map(str, paths)), summaries))
     if settings.output:
         write_json(settings.output, found)
-    return exhibits
+    return sections
 
 
 def _check_files(settings: ProfileSettings) -> None:
@@ -95,8 +95,8 @@ def _first_stranger(records: list[Record], summaries: list[Summary], trace: Trac
     return None
 
 
-def _with_caveats(exhibit: Exhibit, summaries: list[Summary]) -> Exhibit:
+def _with_caveats(section: Section, summaries: list[Summary]) -> Section:
     caveats = narrative.caveats(summaries) if summaries else []
     if len({str(each.settings.get("prompt_format")) for each in summaries}) > 1:
         caveats.append("The runs had different prompt formats.")
-    return replace(exhibit, caveats=exhibit.caveats + caveats)
+    return replace(section, caveats=section.caveats + caveats)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from warmturn.common.errors import UsageError, require
 from warmturn.measure.settings import LoadSettings
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.trace.reshape import keep_requests, scale_lengths
 
 
@@ -34,9 +34,9 @@ def leave_out_too_long(trace: Trace, load: LoadSettings, context_tokens: int | N
     return keep_requests(replace_fields(trace, requests=requests), kept)
 
 
-def _relinked(family: list[Request], left_out: set[str]) -> list[Request]:
+def _relinked(family: list[TraceRequest], left_out: set[str]) -> list[TraceRequest]:
     """A turn whose predecessor is left out follows the last one that stays, after all the pauses between them."""
-    kept: list[Request] = []
+    kept: list[TraceRequest] = []
     # For each request that is left out: the one before it that stays, and the pauses since that was answered.
     gaps: dict[str | None, tuple[str | None, float]] = {}
     for request in family:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from warmturn.measure.retries import Attempts
-from warmturn.trace.model import Request
+from warmturn.trace.model import TraceRequest
 from warmturn.trace.steady import name_in_round
 
 
@@ -14,7 +14,7 @@ class Course:
 
     root_session: str
     # The turns that wait for no other, each with its time from the family's start. The earliest comes first.
-    openings: list[tuple[Request, float]]
+    openings: list[tuple[TraceRequest, float]]
     # It began before the run.
     is_under_way: bool = False
 
@@ -47,7 +47,7 @@ class Family:
 
 @dataclass(eq=False, slots=True)
 class DueTurn:
-    request: Request
+    request: TraceRequest
     family: Family
     due_s: float
     attempts: Attempts

@@ -11,7 +11,7 @@ from warmturn.measure.client import Client
 from warmturn.measure.servers import Server, get_if_served, read_metrics
 from warmturn.wire.info import ServerInfo
 from warmturn.wire.kv import PageCounts, SessionList
-from warmturn.wire.sglang import LOADS_PATH, Loads
+from warmturn.wire.sglang import LOADS_PATH, RankLoads
 
 
 class PoolState(Struct, frozen=True, kw_only=True):
@@ -82,7 +82,7 @@ class PoolPoller:
         )
 
     async def _from_sglang(self, url: str) -> PoolState:
-        told = await get_if_served(self._client, url + LOADS_PATH, Loads)
+        told = await get_if_served(self._client, url + LOADS_PATH, RankLoads)
         ranks = told.loads if told else []
         capacity_tokens = sum(rank.max_total_num_tokens for rank in ranks)
         if not capacity_tokens:

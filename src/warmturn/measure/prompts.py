@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from warmturn.common.chains import counters, scramble
 from warmturn.measure.client import STREAMING
 from warmturn.measure.exchange import Exchange
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.wire.apis import COMPLETIONS, Api
 
 # Each id as its digits and a comma, padded with zeros to eight bytes.
@@ -77,7 +77,7 @@ class PromptTree:
     def note_answer(self, request_id: str, answer: Answer | None) -> None:
         self._answers[request_id] = answer
 
-    def pieces(self, request: Request) -> list[tuple[Part, int]]:
+    def pieces(self, request: TraceRequest) -> list[tuple[Part, int]]:
         """The parts that make up a prompt, from its start, each with the position where it gives way to the next."""
         pieces = []
         owner: str | None = request.request_id
@@ -90,7 +90,7 @@ class PromptTree:
             owner = part.base
         return pieces[::-1]
 
-    def carried_tokens(self, request: Request) -> int | None:
+    def carried_tokens(self, request: TraceRequest) -> int | None:
         """How much of the answer before it this prompt holds. None where the trace gives it none to carry."""
         if self._answered_before(request) is None:
             return None
@@ -108,7 +108,7 @@ class PromptTree:
             self._parts[request_id] = part
         return self._parts[request_id]
 
-    def _answered_before(self, request: Request) -> Request | None:
+    def _answered_before(self, request: TraceRequest) -> TraceRequest | None:
         before = self._requests[request.after] if request.continues and request.after else None
         return before if before and request.carries_answer_of(before) else None
 

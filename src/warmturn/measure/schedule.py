@@ -12,7 +12,7 @@ from warmturn.measure.records import Record, Unsent
 from warmturn.measure.retries import Attempts
 from warmturn.measure.settings import TargetSettings
 from warmturn.measure.workload import ClosedLoop, Workload
-from warmturn.trace.model import Request
+from warmturn.trace.model import TraceRequest
 from warmturn.trace.steady import SessionMix
 from warmturn.wire.info import StepTimes
 
@@ -30,7 +30,7 @@ class Schedule:
         self._pacing = workload.pacing
         self._ideal_times = ideal_times
         self._reusable_tokens = workload.trace.reusable_tokens()
-        self._successors: defaultdict[str | None, list[Request]] = defaultdict(list)
+        self._successors: defaultdict[str | None, list[TraceRequest]] = defaultdict(list)
         for request in workload.trace.requests:
             self._successors[request.after].append(request)
         self.courses = [self._course_of(family) for family in workload.trace.families()]
@@ -97,7 +97,7 @@ class Schedule:
             return turns
         return self._session_after(family, now_s)
 
-    def is_continued(self, request: Request) -> bool:
+    def is_continued(self, request: TraceRequest) -> bool:
         return any(each.continues for each in self._successors.get(request.request_id, ()))
 
     def is_recorded(self, turn: DueTurn) -> bool:
@@ -168,17 +168,17 @@ class Schedule:
                 pending.append((successor, self._pacing.due_s(successor, due_s + first_token_s + decoding_s)))
         return times_s
 
-    def _ideal_cached_tokens(self, request: Request) -> int:
+    def _ideal_cached_tokens(self, request: TraceRequest) -> int:
         # The last token is always computed, for its logits.
         return min(self._reusable_tokens[request.request_id], request.input_length - 1)
 
-    def _ideal_prefill_s(self, request: Request, cached_tokens: int) -> float:
+    def _ideal_prefill_s(self, request: TraceRequest, cached_tokens: int) -> float:
         return prefill_seconds(self._ideal_times, cached_tokens, request.input_length - cached_tokens)
 
     def _slip_s(self, turn: DueTurn) -> float | None:
         return None if turn.is_cut_off else self._pacing.slip_s(turn.request, turn.due_s - turn.family.start_s)
 
-    def _course_of(self, family: list[Request]) -> Course:
+    def _course_of(self, family: list[TraceRequest]) -> Course:
         under_way = self._workload.trace.under_way
         openings = [(each, self._pacing.due_s(each, 0.0)) for each in family if each.after is None]
         openings.sort(key=lambda opening: opening[1])
@@ -218,7 +218,7 @@ class Schedule:
         return self._due_turns(family, family.course.openings, max(0.0, family.start_s), are_openings=True)
 
     def _due_turns(
-        self, family: Family, times_s: list[tuple[Request, float]], earliest_s: float, are_openings: bool
+        self, family: Family, times_s: list[tuple[TraceRequest, float]], earliest_s: float, are_openings: bool
     ) -> list[DueTurn]:
         turns = []
         for request, time_s in times_s:

@@ -25,23 +25,23 @@ WARM_UP = "warm_up_s"
 
 
 @dataclass(frozen=True)
-class Spread:
+class SeedMean:
     mean: float
     # The standard deviation over seeds. None for one seed.
     deviation: float | None
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     place: Value
     # One for each seed.
     summaries: list[Summary]
 
-    def spread(self, figure_of: Callable[[Summary], float | None]) -> Spread | None:
+    def spread(self, figure_of: Callable[[Summary], float | None]) -> SeedMean | None:
         figures = [figure for each in self.summaries if (figure := figure_of(each)) is not None]
         if not figures:
             return None
-        return Spread(statistics.fmean(figures), statistics.stdev(figures) if len(figures) > 1 else None)
+        return SeedMean(statistics.fmean(figures), statistics.stdev(figures) if len(figures) > 1 else None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sweep:
     varied: list[str]
     # The setting along which points lie. None where only the seed varied.
     axis: str | None
-    curves: dict[str, list[Point]]
+    curves: dict[str, list[SweepPoint]]
 
 
 def varied_settings(summaries: Sequence[Summary]) -> list[dict[str, Value]]:
@@ -140,12 +140,12 @@ def _telling_apart(candidates: list[str], settings: list[dict[str, Value]]) -> l
 
 def _curves(
     summaries: list[Summary], settings: list[dict[str, Value]], axis: str | None, parting: list[str]
-) -> dict[str, list[Point]]:
+) -> dict[str, list[SweepPoint]]:
     places: defaultdict[str, defaultdict[Value, list[Summary]]] = defaultdict(lambda: defaultdict(list))
     for summary, own in zip(summaries, settings, strict=True):
         curve = describe({name: own[name] for name in parting}) or "all runs"
         places[curve][own[axis] if axis else None].append(summary)
-    curves = {curve: [Point(*each) for each in points.items()] for curve, points in places.items()}
+    curves = {curve: [SweepPoint(*each) for each in points.items()] for curve, points in places.items()}
     if axis and all(is_number(each[axis]) for each in settings):
         for points in curves.values():
             points.sort(key=lambda point: float(point.place or 0))

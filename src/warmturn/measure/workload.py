@@ -15,7 +15,7 @@ from warmturn.common.errors import given_or, require
 from warmturn.common.masking import with_keys_masked
 from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.settings import LIVE_MAX_THINK_S, USUAL_MAX_RETRIES, LoadSettings, TargetSettings
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.trace.reshape import first_requests, scale_lengths, start_families_at
 from warmturn.trace.steady import MAX_STEADY_TURNS, SessionMix
 
@@ -31,7 +31,7 @@ class Pacing:
     recorded_from_s: float = 0.0
     end_s: float = math.inf
 
-    def due_s(self, request: Request, answered_s: float) -> float:
+    def due_s(self, request: TraceRequest, answered_s: float) -> float:
         """From the start of the run. `answered_s` is when the request's predecessor ended."""
         if self.time_scale is None:
             return answered_s
@@ -39,7 +39,7 @@ class Pacing:
             return answered_s + min(request.think_s, self.max_think_s) / self.time_scale
         return max(answered_s, request.arrival_s / self.time_scale)
 
-    def slip_s(self, request: Request, due_s: float) -> float | None:
+    def slip_s(self, request: TraceRequest, due_s: float) -> float | None:
         is_on_record = self.time_scale and not self.uses_think_time
         return max(0.0, due_s - request.arrival_s / (self.time_scale or 1)) if is_on_record else None
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.configs import offline_config
 from warmturn.cost.dtypes import DataTypes, element_bytes_of
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import cpu
 from warmturn.cost.lookup import AGENT_MODEL, AGENT_MODEL_HARDWARE, find_profile, is_calibration, load_calibration
 from warmturn.cost.profile import CostProfile
@@ -53,7 +53,7 @@ def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
 def cpu_step_times(model: ModelSettings) -> StepTimes:
     """On one core."""
     is_wide = model.dtype == "float32"
-    core, server = cpu(1, is_recent=not is_wide), Server(types=DataTypes(dtype=model.dtype))
+    core, server = cpu(1, is_recent=not is_wide), ServerConfig(types=DataTypes(dtype=model.dtype))
     return Estimate.of(offline_config(model.model_path), model.model_path, core, server).step_times()
 
 
@@ -79,11 +79,11 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
         told = read_server_arguments(host.extra_arguments(role), model.engine)
         server = server_of(model.engine, told, structs.replace(types, quantization=told.quantization), tp_size)
         return _of_profile(find_profile(model.hardware, model.model_path, server))
-    return _of_profile(find_profile(model.hardware, model.model_path, Server(types=types, tp_size=tp_size)))
+    return _of_profile(find_profile(model.hardware, model.model_path, ServerConfig(types=types, tp_size=tp_size)))
 
 
 def _usual(hardware: str | None) -> IdealPrefill:
-    return _of_profile(find_profile(hardware or AGENT_MODEL_HARDWARE, AGENT_MODEL, Server()))
+    return _of_profile(find_profile(hardware or AGENT_MODEL_HARDWARE, AGENT_MODEL, ServerConfig()))
 
 
 def _of_profile(profile: CostProfile) -> IdealPrefill:

@@ -2,7 +2,7 @@
 
 from warmturn.common.errors import require
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Server
+from warmturn.cost.estimate import ServerConfig
 from warmturn.modelling.server_arguments import ServerArguments
 
 _MAX_DRAFT_TOKENS = 16
@@ -12,7 +12,7 @@ _USUAL_DRAFT_TOKENS = {"vllm": 1, "sglang": 3}
 _DRAFT_METHODS = ("mtp", "eagle", "eagle3", "nextn")
 
 
-def server_of(engine: str, told: ServerArguments, types: DataTypes, tp_size: int) -> Server:
+def server_of(engine: str, told: ServerArguments, types: DataTypes, tp_size: int) -> ServerConfig:
     """`tp_size` is the engine's own flag, which in SGLang counts the GPUs of all data-parallel ranks."""
     dp_size = told.dp_size * told.attention_dp_size
     require(dp_size <= _MAX_DP_SIZE, f"a simulated server has at most {_MAX_DP_SIZE} data-parallel ranks")
@@ -24,7 +24,7 @@ def server_of(engine: str, told: ServerArguments, types: DataTypes, tp_size: int
         for flag, size in (("--attn-dp-size or --dp-size", dp_size), ("--ep-size", told.ep_size)):
             require(tp_size % size == 0, f"SGLang's {flag} {size} does not divide a TP size of {tp_size}")
         tp_size //= dp_size
-    return Server(
+    return ServerConfig(
         engine=engine,
         types=types,
         tp_size=tp_size,

@@ -34,7 +34,7 @@ from warmturn.report.progress import note, progress
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.planner import Planner
-from warmturn.sim.ranking import DiskGain, Layout, Ranked, Ranking
+from warmturn.sim.ranking import DiskGain, FleetLayout, Ranked, Ranking
 from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
@@ -75,7 +75,7 @@ class Planning:
             write_fleet(winner, settings.write_fleet)
         return ranking, commands
 
-    def _fleets(self, trace: Trace) -> dict[Layout, FleetModel]:
+    def _fleets(self, trace: Trace) -> dict[FleetLayout, FleetModel]:
         """A layout that cannot run is left out."""
         length_scale = self.load.length_scale or 1.0
         layouts = layouts_of(self.fleet, length_scale)
@@ -85,7 +85,7 @@ class Planning:
         return fleets
 
     @contextmanager
-    def _planner(self, test: LoadTest, fleets: dict[Layout, FleetModel]) -> Iterator[Planner]:
+    def _planner(self, test: LoadTest, fleets: dict[FleetLayout, FleetModel]) -> Iterator[Planner]:
         settings = self.settings
         with process_pool(carry_out, test, settings.jobs) as map_jobs:
 
@@ -108,7 +108,7 @@ class Planning:
     def _ranking(
         self,
         test: LoadTest,
-        fleets: dict[Layout, FleetModel],
+        fleets: dict[FleetLayout, FleetModel],
         candidates: list[Ranked],
         gain: DiskGain | None,
         left_out: int,

@@ -21,7 +21,7 @@ from warmturn.planner.pinning import require_context_of_model
 from warmturn.planner.settings import PlanSettings
 from warmturn.routing.config import Mechanism
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 from warmturn.trace.model import Trace
 
 _OF_ONE_RUN = ("--session-rate", "--agents", "--steady-s", "--time-scale", "--pace", "--request-limit")
@@ -51,8 +51,8 @@ def prepare_outputs(settings: PlanSettings) -> None:
 
 
 def modelled_layouts(
-    base: Fleet, layouts: Iterable[Layout], block_tokens: int, length_scale: float
-) -> tuple[dict[Layout, FleetModel], list[str]]:
+    base: Fleet, layouts: Iterable[FleetLayout], block_tokens: int, length_scale: float
+) -> tuple[dict[FleetLayout, FleetModel], list[str]]:
     """Those that can run, of which there is at least one, and why others cannot."""
     # What is not modelled is refused, even where only some layouts would have it.
     require_simulable(base)
@@ -81,7 +81,9 @@ def modelled_layouts(
     raise last
 
 
-def able_to_meet_target(fleets: dict[Layout, FleetModel], trace: Trace, attainment: float) -> dict[Layout, FleetModel]:
+def able_to_meet_target(
+    fleets: dict[FleetLayout, FleetModel], trace: Trace, attainment: float
+) -> dict[FleetLayout, FleetModel]:
     """Without those that could not hold turns which another can."""
     contexts = {fleet.context_tokens for fleet in fleets.values()}
     shares = {context: skipped_share(trace, context) for context in contexts}

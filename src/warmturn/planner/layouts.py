@@ -15,7 +15,7 @@ from warmturn.planner.spreads import Spread, gpus_in, may_spread_experts, spread
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.policies.catalogue import POLICIES
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 
 # Enough for every share of prefill workers below.
 _NODES_OF_A_SHAPE = 8
@@ -28,7 +28,7 @@ _PREFILL_SHARES = {
 _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
 
 
-def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
+def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[FleetLayout]:
     require(len(fleet.hosts) == 1, "plan lays out one pool of GPUs: give --gpu-budget in place of several [[hosts]]")
     host, given_policy = fleet.hosts[0], fleet.routing.policy
     for flag in () if host.names_workers else changed_flags(host):
@@ -57,7 +57,7 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
             tries_threshold = has_choice_of_route and fleet.routing.kvcache_direct_max_uncached_tokens is None
             expert_choices = _expert_choices(fleet, counts, spreads) if chooses_experts else (False,)
             for has_expert_parallel, policy in product(expert_choices, [given_policy] if given_policy else policies):
-                layout = Layout(
+                layout = FleetLayout(
                     mechanism=mechanism.value, policy=policy, has_expert_parallel=has_expert_parallel, **named
                 )
                 if policy == "cost" or not tries_threshold:
@@ -67,7 +67,7 @@ def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
                     yield msgspec.structs.replace(layout, kvcache_direct_max_uncached_tokens=threshold)
 
 
-def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
+def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[FleetLayout]:
     """Layouts that stand for their proportions, with one policy."""
     budget = _NODES_OF_A_SHAPE * max(gpus_per_node(fleet), *map(fleet.hosts[0].gpu_count, ROLES))
     hosts = tuple(replace(host, gpu_budget=budget) for host in fleet.hosts)
@@ -77,7 +77,7 @@ def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[Layout]:
             yield layout
 
 
-def fleet_of(base: Fleet, layout: Layout) -> Fleet:
+def fleet_of(base: Fleet, layout: FleetLayout) -> Fleet:
     """As it would be launched."""
     mechanism = Mechanism(layout.mechanism)
     options: dict[str, Any] = {}

@@ -10,7 +10,7 @@ from warmturn.fleet.file import MAX_HOSTS
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
 from warmturn.planner.spreads import worker_gpus
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 
 # A calibration does not know its machine.
 _USUAL_NODE_GPUS = 8
@@ -32,11 +32,11 @@ def require_within_node(fleet: Fleet) -> None:
         )
 
 
-def gpus_of(fleet: Fleet, layout: Layout) -> int:
+def gpus_of(fleet: Fleet, layout: FleetLayout) -> int:
     return sum(layout.workers(role) * worker_gpus(fleet, layout, role) for role in ROLES)
 
 
-def packed(fleet: Fleet, layout: Layout) -> list[Counter[str]]:
+def packed(fleet: Fleet, layout: FleetLayout) -> list[Counter[str]]:
     """Each node's workers by role. The largest are placed first, each in the first node with room."""
     sizes = {role: worker_gpus(fleet, layout, role) for role in ROLES}
     node_gpus = gpus_per_node(fleet)
@@ -57,7 +57,7 @@ def packed(fleet: Fleet, layout: Layout) -> list[Counter[str]]:
     return nodes
 
 
-def spread(fleet: Fleet, layout: Layout) -> Fleet:
+def spread(fleet: Fleet, layout: FleetLayout) -> Fleet:
     """With the counts of `layout`, and otherwise as its one host has it."""
     host = fleet.hosts[0]
     nodes = packed(fleet, layout)

@@ -36,12 +36,12 @@ from warmturn.planner.upgrades import upgraded_fleets
 from warmturn.report.page import write_purchase_page
 from warmturn.report.progress import note, waiting
 from warmturn.routing.config import Mechanism
-from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import LoadTest, TrialLength
 from warmturn.sim.demand import Demand, demand_of
+from warmturn.sim.estimator import Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, Cost, HeldDay, Offer, Purchase, Upgrade
-from warmturn.sim.ranking import Layout
+from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, FleetCost, HeldDay, Offer, Purchase, Upgrade
+from warmturn.sim.ranking import FleetLayout
 from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
 from warmturn.sim.sizing import PRECISION, Day, Sized, Sizer
 from warmturn.trace.model import Trace
@@ -62,7 +62,7 @@ class _Card:
     def name(self) -> str:
         return self.base.model.hardware or USUAL_HARDWARE
 
-    def shapes(self) -> dict[Layout, FleetModel]:
+    def shapes(self) -> dict[FleetLayout, FleetModel]:
         layouts = shapes_of(self.base, self.length_scale)
         roomy = self._with_budget(MAX_LOCAL_WORKERS * gpus_per_node(self.base))
         try:
@@ -77,17 +77,17 @@ class _Card:
             )
             raise WeightsTooLargeError(error.cause, remedy) from error
 
-    def fleet_of(self, layout: Layout) -> Fleet:
+    def fleet_of(self, layout: FleetLayout) -> Fleet:
         return fleet_of(self._with_budget(gpus_of(self.base, layout)), layout)
 
-    def model_of(self, layout: Layout) -> FleetModel:
+    def model_of(self, layout: FleetLayout) -> FleetModel:
         return model_fleet(self.fleet_of(layout), Mechanism(layout.mechanism), self.block_tokens, self.length_scale)
 
-    def to_buy(self, layout: Layout) -> Layout:
+    def to_buy(self, layout: FleetLayout) -> FleetLayout:
         spared = {f"{role}_workers": count + 1 for role in ROLES if (count := layout.workers(role))}
         return msgspec.structs.replace(layout, **spared) if self.has_spare else layout
 
-    def gpus_to_buy(self, layout: Layout) -> int:
+    def gpus_to_buy(self, layout: FleetLayout) -> int:
         return gpus_of(self.base, self.to_buy(layout))
 
     def _with_budget(self, gpus: int) -> Fleet:
@@ -180,7 +180,7 @@ class Purchasing:
             "these --hardware are for different models: give --model-path",
         )
 
-    def _shapes(self, trace: Trace) -> tuple[list[tuple[_Card, dict[Layout, FleetModel]]], dict[str, str]]:
+    def _shapes(self, trace: Trace) -> tuple[list[tuple[_Card, dict[FleetLayout, FleetModel]]], dict[str, str]]:
         """With why the model runs on none of some cards."""
         length_scale = self.load.length_scale or 1.0
         block_tokens = block_tokens_for(scale_lengths(trace, length_scale))
@@ -225,7 +225,7 @@ class Purchasing:
             carry_out_all=carry_out_all,
         )
 
-    def _fewest(self, sizer: Sizer, shapes: dict[Layout, FleetModel], trace: Trace) -> Sized:
+    def _fewest(self, sizer: Sizer, shapes: dict[FleetLayout, FleetModel], trace: Trace) -> Sized:
         sized = sizer.fewest(able_to_meet_target(shapes, trace, self.settings.attainment))
         if sized is None:
             raise RunError(
@@ -254,7 +254,7 @@ class Purchasing:
             trials=sized.worst.trials,
             measured_s=test.load_at(model, sized.worst.passed_rate, length, self.load.seed).steady_s or 0,
             day=_held_day(sized.day, test),
-            cost=Cost.of(gpus, card.price, demand) if card.price else None,
+            cost=FleetCost.of(gpus, card.price, demand) if card.price else None,
             skipped_share=skipped_share(test.trace, model.context_tokens),
             is_calibrated=is_calibration(card.name),
             expected_error=None if is_file(card.name) else expected_error(card.name, card.base.model.engine),

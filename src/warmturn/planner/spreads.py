@@ -11,7 +11,7 @@ from warmturn.cost.profile import USUAL_STEP_TOKENS
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
 from warmturn.modelling.server_arguments import stated_arguments
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 
 _TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _OF_DATA_PARALLELISM = {"dp_size", "attention_dp_size", "has_dp_attention", "tp_size"}
@@ -44,7 +44,7 @@ def may_spread_experts(fleet: Fleet) -> bool:
     return not is_stated and _model_with_experts(fleet) is not None
 
 
-def spread_options(fleet: Fleet, layout: Layout, role: str) -> dict[str, Any]:
+def spread_options(fleet: Fleet, layout: FleetLayout, role: str) -> dict[str, Any]:
     """The fields of a host that start this role's workers so."""
     host = fleet.hosts[0]
     tp_size, dp_size = layout.tp_size(role), layout.dp_size(role)
@@ -65,7 +65,7 @@ def spread_options(fleet: Fleet, layout: Layout, role: str) -> dict[str, Any]:
     return options
 
 
-def worker_gpus(fleet: Fleet, layout: Layout, role: str) -> int:
+def worker_gpus(fleet: Fleet, layout: FleetLayout, role: str) -> int:
     return gpus_in(fleet, role, Spread(layout.tp_size(role), layout.dp_size(role)))
 
 

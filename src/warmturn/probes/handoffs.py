@@ -16,7 +16,7 @@ from warmturn.measure.servers import get_if_served
 from warmturn.probes.target import Target
 
 
-class _Rank(Struct):
+class _BootstrapRank(Struct):
     engine_id: str
 
 
@@ -108,6 +108,6 @@ async def _engine_id_of(target: Target, bootstrap: URL) -> str | None:
     with suppress(UsageError):
         # vLLM's bootstrap port takes no key, and its number may be only our default.
         async with Client() as keyless:
-            ranks = await get_if_served(keyless, f"{bootstrap}/query", dict[str, _Rank])
+            ranks = await get_if_served(keyless, f"{bootstrap}/query", dict[str, _BootstrapRank])
         return next((rank.engine_id for rank in (ranks or {}).values()), None)
     return None

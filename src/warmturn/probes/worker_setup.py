@@ -7,7 +7,7 @@ import msgspec
 
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.dtypes import DataTypes
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import achieved, cpu
 from warmturn.cost.lookup import find_card
 from warmturn.probes.facts import EVERY_ASPECT, first_difference
@@ -61,7 +61,7 @@ def setup_of(targets: list[Target], given_model_path: str | None) -> WorkerSetup
         settle_kv_type(target, served)
         model_path = served.path
         types = _types_of(target, is_checkpoint_quantised=served.weight_bits != 16)
-        server = Server(types=types, tp_size=facts.tp_size)
+        server = ServerConfig(types=types, tp_size=facts.tp_size)
         # A GPU's and a CPU's, since their times have other proportions.
         devices = (achieved(find_card(None)), cpu(1))
         guesses = [Estimate.of(_with_known_width(served), served.path, device, server) for device in devices]

@@ -5,7 +5,7 @@ import statistics
 from warmturn.common.units import format_bytes
 from warmturn.cost.lookup import types_in_words
 from warmturn.cost.profile import CostProfile, Point
-from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds
+from warmturn.report.section import Cell, Row, Section, cell, format_seconds
 
 _SECTIONS = {
     "prefill": "prefill",
@@ -15,12 +15,12 @@ _SECTIONS = {
 }
 
 
-def calibration_exhibit(profile: CostProfile) -> Exhibit:
+def calibration_section(profile: CostProfile) -> Section:
     errors = [abs(_error(point)) for point in profile.points]
     link = profile.link_in_words
     if not profile.is_link_measured:
         link += ": --transfer measures it"
-    return Exhibit(
+    return Section(
         title=f"Calibration: {profile.model} on {profile.hardware}, {profile.origin}",
         verdict=f"On points left out of the fit, it is off by {statistics.mean(errors):.1%} on average, "
         f"and {max(errors):.1%} at most.",
@@ -32,7 +32,7 @@ def calibration_exhibit(profile: CostProfile) -> Exhibit:
             "Host tier": f"{profile.host_bytes_per_s / 1e9:.3g} GB/s, assumed",
         },
         columns=["", "measured", "left out of the fit", "error"],
-        sections={
+        row_groups={
             title: rows
             for kind, title in _SECTIONS.items()
             if (rows := [_row(point) for point in profile.points if point.kind == kind])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Summary
 from warmturn.measure.summary import SIMULATED_ENGINE
-from warmturn.report.exhibit import format_seconds
+from warmturn.report.section import format_seconds
 
 TIMED_CAVEAT = "Timed workers compute nothing: every time and every byte here comes from an analytic model."
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from warmturn.measure.records import Run
 from warmturn.measure.sweeps import Sweep, sweep_of
-from warmturn.report.exhibit import Exhibit
-from warmturn.report.runs import group_runs, run_exhibit
-from warmturn.report.slow_turns import slow_turns_exhibit
-from warmturn.report.sweeps import sweep_exhibit
+from warmturn.report.runs import group_runs, run_section
+from warmturn.report.section import Section
+from warmturn.report.slow_turns import slow_turns_section
+from warmturn.report.sweeps import sweep_section
 
 # A run's own charts take about a second and half a megabyte, and more lines than this cannot be told apart.
 MOST_DETAILED_RUNS = 12
@@ -22,11 +22,11 @@ def arrange(runs: Sequence[Run]) -> tuple[Sweep | None, list[list[Run]]]:
     return sweep, group_runs(runs)
 
 
-def run_exhibits(runs: Sequence[Run]) -> list[Exhibit]:
+def run_sections(runs: Sequence[Run]) -> list[Section]:
     """For the terminal."""
     sweep, groups = arrange(runs)
-    exhibits = [sweep_exhibit(sweep)] if sweep else []
+    sections = [sweep_section(sweep)] if sweep else []
     for group in groups:
-        exhibits.append(run_exhibit(group))
-        exhibits += [slow_turns_exhibit(run) for run in group if run.records and len(runs) <= MOST_DETAILED_RUNS]
-    return exhibits
+        sections.append(run_section(group))
+        sections += [slow_turns_section(run) for run in group if run.records and len(runs) <= MOST_DETAILED_RUNS]
+    return sections

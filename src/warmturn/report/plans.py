@@ -11,12 +11,12 @@ from warmturn.common.masking import masked
 from warmturn.cost.lookup import USUAL_HARDWARE
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.settings import LIVE_MAX_THINK_S, LoadSettings, TargetSettings
-from warmturn.report.exhibit import Cell, Exhibit, Row
 from warmturn.report.narrative import VIRTUAL_CAVEAT
+from warmturn.report.section import Cell, Row, Section
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.causes import GATE
 from warmturn.sim.ranking import DiskGain, Ranked, Ranking
-from warmturn.sim.tally import MOST_WAITED_SHARE
+from warmturn.sim.trial_monitor import MOST_WAITED_SHARE
 
 _CHART_COLUMNS = 64
 _CHART_ROWS = 11
@@ -35,7 +35,7 @@ def charted(ranking: Ranking) -> list[Ranked]:
     return [each for index, each in enumerate(ranking.candidates) if index < 3 or best_of[each.mechanism] is each]
 
 
-def plan_exhibit(ranking: Ranking) -> Exhibit:
+def plan_section(ranking: Ranking) -> Section:
     settings = ranking.settings
     winner = ranking.candidates[0]
     caveats = [VIRTUAL_CAVEAT]
@@ -45,7 +45,7 @@ def plan_exhibit(ranking: Ranking) -> Exhibit:
         caveats.append(_how_to_check(ranking))
     if winner.sessions_per_hour and ranking.has_follow_ups and ranking.disk_gain is None:
         caveats.append("With --engine vllm --kv-plugin, `plan` also says what a disk tier would gain.")
-    return Exhibit(
+    return Section(
         title=f"Simulated plan: {settings['model']} "
         f"within {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
         verdict=" ".join([_verdict(ranking), *_on_disk_tier(ranking.disk_gain), *_changes_to_trace(ranking)]),
@@ -58,7 +58,7 @@ def plan_exhibit(ranking: Ranking) -> Exhibit:
         },
         caveats=caveats,
         columns=["", "sessions an hour", "in shorter runs", "of the winner", "mean latency", "bound by"],
-        sections={"": [_row(each, winner, settings) for each in ranking.candidates]},
+        row_groups={"": [_row(each, winner, settings) for each in ranking.candidates]},
     )
 
 

@@ -7,8 +7,8 @@ from warmturn.common.units import format_bytes
 from warmturn.measure.summary import MAX_LATENESS_S
 from warmturn.probes.facts import WorkerFacts
 from warmturn.probes.results import EvictionResult, InterferenceResult, LinkFit, Probed, ProbeResult, TransferResult
-from warmturn.report.exhibit import Cell, Exhibit, Row, cell, format_seconds, format_share
 from warmturn.report.narrative import TIMED_CAVEAT
+from warmturn.report.section import Cell, Row, Section, cell, format_seconds, format_share
 
 _RATE = "{:,.2f}".format
 _FEWEST_DECODES = 5
@@ -33,7 +33,7 @@ def _are_comparable(one: ProbeResult, other: ProbeResult) -> bool:
     return is_same_run and not any(map(one.difference_from, other.server_facts()))
 
 
-def probe_exhibit(group: Sequence[ProbeResult]) -> Exhibit:
+def probe_section(group: Sequence[ProbeResult]) -> Section:
     if isinstance(group[0], TransferResult):
         return _transfer(group[0])
     if isinstance(group[0], InterferenceResult):
@@ -45,7 +45,7 @@ def _rate_of(fit: LinkFit) -> str:
     return f"{fit.gb_per_s:.3g} GB/s" if fit.gb_per_s else f"{fit.tokens_per_s:,.0f} tokens a second"
 
 
-def _transfer(result: TransferResult) -> Exhibit:
+def _transfer(result: TransferResult) -> Section:
     rows = [
         Row(
             f"{size.input_tokens:,}",
@@ -76,7 +76,7 @@ def _transfer(result: TransferResult) -> Exhibit:
         ),
     }
     failure = next((row.error for row in result.raw if row.error), None)
-    return Exhibit(
+    return Section(
         title=_title("KV transfer", [result]),
         verdict=verdict,
         facts=_servers(result)
@@ -86,12 +86,12 @@ def _transfer(result: TransferResult) -> Exhibit:
         },
         caveats=_caveats(result, f"hand-offs failed: {failure}") + [text for text, does in applying.items() if does],
         columns=["Tokens", "OK", "Mean", "p50", "p90", "Min", "Max", "GB/s", "Cached"],
-        sections={"": rows},
+        row_groups={"": rows},
     )
 
 
-def _interference(result: InterferenceResult) -> Exhibit:
-    sections: defaultdict[str, list[Row]] = defaultdict(list)
+def _interference(result: InterferenceResult) -> Section:
+    row_groups: defaultdict[str, list[Row]] = defaultdict(list)
     doubts: dict[str, None] = {}
     for window in result.windows:
         times = (window.clean_tpot_s, window.overlapped_tpot_s, window.injection_latency_s)
@@ -105,11 +105,11 @@ def _interference(result: InterferenceResult) -> Exhibit:
             doubts[f"An index that rests on fewer than {_FEWEST_DECODES} decodes is mostly noise."] = None
         if window.lateness_s and window.lateness_s.p99 > MAX_LATENESS_S:
             doubts["The client fell behind its schedule, so its own delays are in these times."] = None
-        sections[window.variant].append(Row(f"{window.variant}, {window.prefill_size:,}", cells))
+        row_groups[window.variant].append(Row(f"{window.variant}, {window.prefill_size:,}", cells))
     load = result.windows[0].settings if result.windows else {}
     stated = "{decode_qps} a second, of {decode_prompt_tokens} + {decode_output_tokens} tokens, for {duration_s} s"
     failure = next((window.error for window in result.windows if window.error), None)
-    return Exhibit(
+    return Section(
         title=_title("Prefill against decodes", [result]),
         facts=_servers(result)
         | {
@@ -118,11 +118,11 @@ def _interference(result: InterferenceResult) -> Exhibit:
         },
         caveats=_caveats(result, f"cells failed: {failure}") + list(doubts),
         columns=["Variant, tokens", "Index", "TPOT alone", "Overlapped", "Prefill", "Longest gap", "Decodes"],
-        sections=sections,
+        row_groups=row_groups,
     )
 
 
-def _eviction(results: list[EvictionResult]) -> Exhibit:
+def _eviction(results: list[EvictionResult]) -> Section:
     def row(name: str, field: str, spell: Callable[[float], str] = format_seconds) -> Row:
         return Row(name, [cell(getattr(result.probe, field), spell) for result in results])
 
@@ -145,13 +145,13 @@ def _eviction(results: list[EvictionResult]) -> Exhibit:
         facts |= _servers(result, result.label if len(results) > 1 else "Server")
         requests = (*result.warm_requests, result.pressure, *result.probe_requests)
         caveats += _caveats(result, f"requests failed: {next((each.error for each in requests if each.error), None)}")
-    return Exhibit(
+    return Section(
         title=_title("Eviction", results),
         verdict=None if any(result.failed for result in results) else verdict,
         facts=facts,
         caveats=list(dict.fromkeys(caveats)),
         columns=["", *(result.label for result in results)],
-        sections={
+        row_groups={
             "Cache": [
                 Row("Capacity, in tokens", [cell(result.capacity_tokens) for result in results]),
                 row("Survival", "cache_survival_rate", format_share),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from warmturn.common.statistics import Distribution
 from warmturn.measure.comparison import Achievement, Reuse, RunComparison
-from warmturn.report.exhibit import Exhibit, Row, cell, format_seconds, format_share
+from warmturn.report.section import Row, Section, cell, format_seconds, format_share
 from warmturn.trace.profile import DirectShare, Profile
 
 _TOKENS = "{:,.0f}".format
@@ -12,16 +12,16 @@ _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 _CHANGE_NAMES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "latency_s": "Latency", "cached_tokens": "Cached tokens"}
 
 
-def profile_exhibits(profile: Profile, name: str) -> list[Exhibit]:
+def profile_sections(profile: Profile, name: str) -> list[Section]:
     def row(name: str, values: Distribution | None, spell: Callable[[float], str] = _TOKENS) -> list[Row]:
         return [Row(name, [cell(getattr(values, each), spell) for each in _STATISTICS])] if values else []
 
-    lengths = Exhibit(
+    lengths = Section(
         title=f"{name} ({profile.origin.format})",
         facts=_facts(profile),
         caveats=_caveats(profile),
         columns=["", *_STATISTICS],
-        sections={
+        row_groups={
             "All requests": row("Prompt tokens", profile.input_length) + row("Output tokens", profile.output_length),
             "Follow-ups": row("Appended tokens", profile.append_tokens)
             + row("Uncached tokens", profile.uncached_tokens)
@@ -36,23 +36,23 @@ def profile_exhibits(profile: Profile, name: str) -> list[Exhibit]:
         Row(f"{each.capacity_tokens:,}", [cell(each.reuse, format_share)]) for each in profile.reuse_by_cache_size
     ]
     title = f"Reuse with one LRU cache of prompts{order}"
-    return [lengths, Exhibit(title=title, columns=["Cache, in tokens", "Reuse"], sections={"": points})]
+    return [lengths, Section(title=title, columns=["Cache, in tokens", "Reuse"], row_groups={"": points})]
 
 
-def achievement_exhibit(achievement: Achievement, name: str) -> Exhibit:
+def achievement_section(achievement: Achievement, name: str) -> Section:
     def row(name: str, reuse: Reuse) -> Row:
         shares = [cell(each, format_share) for each in (reuse.achieved, reuse.ideal, reuse.ideal_with_generated)]
         return Row(name, [cell(reuse.requests), *shares, cell(reuse.missed_tokens)])
 
-    return Exhibit(
+    return Section(
         title=f"{name} against an unbounded cache",
         caveats=[f"{achievement.failed} failed requests are left out."] if achievement.failed else [],
         columns=["", "Requests", "Reused", "Ideal", "With answers", "Tokens missed"],
-        sections={"": [row("All", achievement.overall), *(row(*each) for each in achievement.by_route.items())]},
+        row_groups={"": [row("All", achievement.overall), *(row(*each) for each in achievement.by_route.items())]},
     )
 
 
-def comparison_exhibit(comparison: RunComparison, baseline: str, candidate: str) -> Exhibit:
+def comparison_section(comparison: RunComparison, baseline: str, candidate: str) -> Section:
     rows = []
     for field, change in comparison.changes.items():
         spell = format_seconds if field.endswith("_s") else _TOKENS
@@ -66,12 +66,12 @@ def comparison_exhibit(comparison: RunComparison, baseline: str, candidate: str)
     facts = {"Baseline": baseline, "Candidate": candidate}
     if comparison.route_changes:
         facts["Routes"] = ", ".join(f"{count} {change}" for change, count in comparison.route_changes.items())
-    return Exhibit(
+    return Section(
         title=f"{comparison.paired} requests, pair by pair",
         facts=facts,
         caveats=[f"Left out: {count} {why}." for why, count in left_out.items() if count],
         columns=["", "Baseline mean", "Candidate mean", "Median change", "Lower in"],
-        sections={"": rows},
+        row_groups={"": rows},
     )
 
 

@@ -4,9 +4,9 @@ import math
 import shlex
 
 from warmturn.fleet.settings import ROLES
-from warmturn.report.exhibit import Cell, Exhibit, Row, format_seconds
 from warmturn.report.narrative import VIRTUAL_CAVEAT
 from warmturn.report.plans import format_rate, targets_in_words
+from warmturn.report.section import Cell, Row, Section, format_seconds
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.demand import LONGEST_PAUSE_AT_WORK_S, Demand
 from warmturn.sim.purchase import (
@@ -29,7 +29,7 @@ _COST_ROWS = {
 _FEW_SESSIONS = 30
 
 
-def purchase_exhibit(purchase: Purchase) -> Exhibit:
+def purchase_section(purchase: Purchase) -> Section:
     settings, demand, best = purchase.settings, purchase.demand, purchase.offers[0]
     whom = f"{demand.users:,} users" if demand.users else "the busiest hour"
     facts = {
@@ -43,7 +43,7 @@ def purchase_exhibit(purchase: Purchase) -> Exhibit:
             f"GPUs are paid for {PAID_HOURS_A_MONTH} hours a month, and carry this load for {WORKED_HOURS_A_MONTH}. "
             "Tokens are those of prompts, cached or not, and of answers"
         )
-    return Exhibit(
+    return Section(
         title=f"Simulated plan: {settings['model']} for {whom}, on {settings['engine']}",
         verdict=_verdict(best),
         facts=facts,
@@ -57,7 +57,7 @@ def purchase_exhibit(purchase: Purchase) -> Exhibit:
             _how_to_check(purchase),
         ],
         columns=["", *(offer.gpu for offer in purchase.offers)],
-        sections=_sections(purchase),
+        row_groups=_sections(purchase),
     )
 
 

@@ -9,7 +9,7 @@ from warmturn.common.units import format_bytes
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Run, Summary, Waits
 from warmturn.report import narrative
-from warmturn.report.exhibit import NOT_MEASURED, Cell, Exhibit, Row, format_seconds
+from warmturn.report.section import NOT_MEASURED, Cell, Row, Section, format_seconds
 
 _SHARED_SETTINGS = ("workload_id", "prompt_format", "slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms")
 
@@ -49,18 +49,18 @@ def _have_same_allowances(one: Run, other: Run) -> bool:
     )
 
 
-def run_exhibit(runs: Sequence[Run]) -> Exhibit:
+def run_section(runs: Sequence[Run]) -> Section:
     summaries = [run.summary for run in runs]
     failure = next((record for run in runs for record in run.records if record.error), None)
     first_failure = [f"First failure, {failure.request_id}: {failure.error}"] if failure else []
     unlike_turns = _unlike_turns(summaries)
-    return Exhibit(
+    return Section(
         title=narrative.title(summaries),
         verdict=None if unlike_turns else narrative.verdict(summaries),
         facts=narrative.facts(summaries),
         caveats=narrative.caveats(summaries) + unlike_turns + first_failure,
         columns=["", *(summary.label for summary in summaries)],
-        sections=_comparison(summaries),
+        row_groups=_comparison(summaries),
     )
 
 
@@ -141,7 +141,7 @@ def _comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
     def route_row(route: str) -> Row:
         return row(f"Route: {route}", lambda each: _route_share(each, route), "{:.0%}".format)
 
-    sections = {
+    row_groups = {
         "Speed": [
             *times("TTFT of first turns", lambda each: each.ttft_first_turn_s, "p50", "p90"),
             *times("TTFT of later turns", lambda each: each.ttft_later_turns_s, "p50", "p90"),
@@ -189,7 +189,7 @@ def _comparison(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
     }
     return {
         heading: [each for each in rows if any(cell.text != NOT_MEASURED for cell in each.cells)]
-        for heading, rows in sections.items()
+        for heading, rows in row_groups.items()
     }
 
 

@@ -2,17 +2,17 @@
 
 from warmturn.measure.records import Run
 from warmturn.measure.slow_turns import SlowTurn, slowest_turns
-from warmturn.report.exhibit import Cell, Exhibit, Row, format_seconds
+from warmturn.report.section import Cell, Row, Section, format_seconds
 
 _LISTED_TURNS = 5
 _LEAST_SHOWN_SHARE = 0.01
 
 
-def slow_turns_exhibit(run: Run) -> Exhibit:
-    return Exhibit(
+def slow_turns_section(run: Run) -> Section:
+    return Section(
         title=f"Slowest turns of {run.summary.label}",
         columns=["Turn", "Wait", "Prompt", "Route", "Where the time went", "Cache"],
-        sections={"": list(map(_row, slowest_turns(run.records, _LISTED_TURNS)))},
+        row_groups={"": list(map(_row, slowest_turns(run.records, _LISTED_TURNS)))},
     )
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Summary
 from warmturn.measure.settings import LoadSettings, TargetSettings
-from warmturn.measure.sweeps import LOADS, SEED, WARM_UP, Point, Spread, Sweep, describe, varied_settings
+from warmturn.measure.sweeps import LOADS, SEED, WARM_UP, SeedMean, Sweep, SweepPoint, describe, varied_settings
 from warmturn.report import narrative
-from warmturn.report.exhibit import NOT_MEASURED, Cell, Exhibit, Row, format_seconds, format_share
+from warmturn.report.section import NOT_MEASURED, Cell, Row, Section, format_seconds, format_share
 
 
 @dataclass(frozen=True)
@@ -31,35 +31,35 @@ _TERMS = {field.name for group in (LoadSettings, TargetSettings) for field in fi
 _MOST_NAMED_RIVALS = 3
 
 
-def sweep_exhibit(sweep: Sweep) -> Exhibit:
+def sweep_section(sweep: Sweep) -> Section:
     summaries = sweep.summaries
     varied = ", ".join(name.replace("_", "-") for name in sweep.varied)
     facts = {"Runs": f"{len(summaries)}, over {varied}"}
     if len(traces := {each.settings["trace"] for each in summaries}) == 1:
         facts["Trace"] = traces.pop() or "generated agent trace"
-    return Exhibit(
+    return Section(
         title=narrative.title(summaries),
         verdict=_verdict(sweep),
         facts=facts | narrative.shared_facts(summaries),
         caveats=_caveats(sweep),
         columns=["", "Seeds", *(figure.name for figure in _FIGURES)],
-        sections={curve: [_row(sweep, curve, point) for point in points] for curve, points in sweep.curves.items()},
+        row_groups={curve: [_row(sweep, curve, point) for point in points] for curve, points in sweep.curves.items()},
     )
 
 
-def _name(sweep: Sweep, curve: str, point: Point) -> str:
+def _name(sweep: Sweep, curve: str, point: SweepPoint) -> str:
     if sweep.axis is None:
         return curve
     place = describe({sweep.axis: point.place})
     return f"{curve}, {place}" if len(sweep.curves) > 1 else place
 
 
-def _row(sweep: Sweep, curve: str, point: Point) -> Row:
+def _row(sweep: Sweep, curve: str, point: SweepPoint) -> Row:
     cells = [Cell(_spell(figure, point.spread(figure.of))) for figure in _FIGURES]
     return Row(_name(sweep, curve, point), [Cell(str(len(point.summaries))), *cells])
 
 
-def _spell(figure: Figure, spread: Spread | None) -> str:
+def _spell(figure: Figure, spread: SeedMean | None) -> str:
     if spread is None:
         return NOT_MEASURED
     return figure.spell(spread.mean) + ("" if spread.deviation is None else f" ± {figure.spell(spread.deviation)}")
@@ -72,7 +72,7 @@ def _verdict(sweep: Sweep) -> str | None:
     differing -= {WARM_UP}.difference(sweep.varied)
     if differing - {SEED, sweep.axis if sweep.axis in LOADS else None}:
         return None
-    contenders: dict[str, Spread] = {}
+    contenders: dict[str, SeedMean] = {}
     for curve, points in sweep.curves.items():
         spreads = {_name(sweep, curve, each): spread for each in points if (spread := each.spread(GOODPUT.of))}
         best_first = sorted(spreads.items(), key=lambda each: -each[1].mean)
@@ -90,7 +90,7 @@ def _verdict(sweep: Sweep) -> str | None:
     return f"{lead} These seeds do not tell it from: {named}."
 
 
-def _is_level(best: Spread, other: Spread) -> bool:
+def _is_level(best: SeedMean, other: SeedMean) -> bool:
     bars_overlap = best.mean - other.mean <= (best.deviation or 0) + (other.deviation or 0)
     return bars_overlap or best.mean <= other.mean * TIE_RATIO
 

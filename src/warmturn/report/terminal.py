@@ -7,32 +7,32 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from warmturn.report.exhibit import Exhibit
+from warmturn.report.section import Section
 
 _UNLIMITED_COLUMNS = 10_000
 
 
-def print_exhibits(exhibits: Iterable[Exhibit]) -> None:
+def print_sections(sections: Iterable[Section]) -> None:
     # A narrow terminal wraps a wide table, where Rich would cut its figures short.
     console = Console(highlight=False, width=_UNLIMITED_COLUMNS)
-    for exhibit in exhibits:
+    for section in sections:
         console.print()
-        console.print(_plain(exhibit.title, "bold"))
-        name_width = max(map(len, exhibit.facts), default=0) + 1
-        for name, fact in exhibit.facts.items():
+        console.print(_plain(section.title, "bold"))
+        name_width = max(map(len, section.facts), default=0) + 1
+        for name, fact in section.facts.items():
             console.print(_plain(name.ljust(name_width), "dim"), _plain(fact))
-        console.print(_table(exhibit))
-        if exhibit.verdict:
-            console.print(_plain(exhibit.verdict, "bold"))
-        for caveat in exhibit.caveats:
+        console.print(_table(section))
+        if section.verdict:
+            console.print(_plain(section.verdict, "bold"))
+        for caveat in section.caveats:
             console.print(_plain(f"Note: {caveat}", "yellow"))
 
 
-def _table(exhibit: Exhibit) -> Table:
+def _table(section: Section) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for index, column in enumerate(exhibit.columns):
+    for index, column in enumerate(section.columns):
         table.add_column(_plain(column), justify="right" if index else "left", no_wrap=True)
-    for rows in filter(None, exhibit.sections.values()):
+    for rows in filter(None, section.row_groups.values()):
         for row in rows:
             table.add_row(_plain(row.name), *(_plain(cell.text, "bold green" * cell.is_best) for cell in row.cells))
         table.add_section()

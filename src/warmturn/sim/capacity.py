@@ -12,7 +12,7 @@ from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, pacing_of, session_mix, steady_trace
 from warmturn.sim.causes import GATE, cause_of_miss
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.tally import MOST_WAITED_SHARE, Tally
+from warmturn.sim.trial_monitor import MOST_WAITED_SHARE, TrialMonitor
 from warmturn.sim.warm_up import settled_after_s
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
@@ -103,25 +103,25 @@ class LoadTest:
             steady_trace(self.mix, load), pacing_of(self.trace, load), 1.0, max_retries=load.max_retries
         )
         collapse_turns = max(_LEAST_COLLAPSE_TURNS, round(_COLLAPSE_S * self._turns_per_s(sessions_per_hour)))
-        tally = Tally(fleet, workload, self.targets, attainment, collapse_turns)
-        tally.run()
-        unsent = Unsent() if tally.is_lost else tally.simulation.unsent(self.targets)
-        skipped = tally.simulation.skipped
-        causes = Counter(cause_of_miss(tally.records, tally.missed, self.targets))
+        monitor = TrialMonitor(fleet, workload, self.targets, attainment, collapse_turns)
+        monitor.run()
+        unsent = Unsent() if monitor.is_lost else monitor.simulation.unsent(self.targets)
+        skipped = monitor.simulation.skipped
+        causes = Counter(cause_of_miss(monitor.records, monitor.missed, self.targets))
         causes += Counter({"context": skipped, GATE: unsent.abandoned})
         trial = Trial(
-            sessions_per_hour, 0.0, 0.0, dict(causes), waited_share=tally.waited_share, gate_bound=tally.gate_bound
+            sessions_per_hour, 0.0, 0.0, dict(causes), waited_share=monitor.waited_share, gate_bound=monitor.gate_bound
         )
-        if not tally.records:
+        if not monitor.records:
             return trial
-        owed = len(tally.records) + skipped + unsent.pushed_out + unsent.abandoned
+        owed = len(monitor.records) + skipped + unsent.pushed_out + unsent.abandoned
         trial = replace(
             trial,
             attainment=1 - (causes.total() + unsent.pushed_out) / owed,
-            mean_latency_s=fmean(record.latency_from_schedule_s or 0 for record in tally.records),
+            mean_latency_s=fmean(record.latency_from_schedule_s or 0 for record in monitor.records),
         )
-        if tally.has_collapsed:
-            return replace(trial, attainment=tally.recent_attainment, collapsed_at_s=tally.records[-1].sent_s)
+        if monitor.has_collapsed:
+            return replace(trial, attainment=monitor.recent_attainment, collapsed_at_s=monitor.records[-1].sent_s)
         return trial
 
     def _turns_per_s(self, sessions_per_hour: float) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmturn.common.chains import KeyChain
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 
 _PLACE_BITS = 26
 
@@ -43,7 +43,7 @@ class TraceKeys:
         self._heirs_taken = Counter[tuple[int, str]]()
         self._chains: dict[tuple[int, str], KeyChain] = {}
 
-    def take(self, request: Request, round_number: int = 0) -> KeyChain:
+    def take(self, request: TraceRequest, round_number: int = 0) -> KeyChain:
         """Of its prompt and its answer."""
         name = request.request_id
         keys = self._chain(name, round_number)
@@ -55,7 +55,7 @@ class TraceKeys:
                 self._chains.pop((round_number, base), None)
         return keys
 
-    def forget(self, request: Request, round_number: int) -> None:
+    def forget(self, request: TraceRequest, round_number: int) -> None:
         """Of a request whose session ends with it. Any other that starts from it works the chain out again."""
         self._chains.pop((round_number, request.request_id), None)
 

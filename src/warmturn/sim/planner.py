@@ -8,10 +8,10 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from warmturn.measure.comparison import TIE_RATIO
-from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import LoadTest, TrialLength
+from warmturn.sim.estimator import Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import Layout, Ranked
+from warmturn.sim.ranking import FleetLayout, Ranked
 from warmturn.sim.search import Finding, SearchJob, hold_for_a_day, sustained, working_day
 
 _SCREEN_PRECISION = 1.15
@@ -31,7 +31,7 @@ _SPLITS_WITHIN = 1.4
 @dataclass(frozen=True, kw_only=True)
 class Planner:
     test: LoadTest
-    fleets: Mapping[Layout, FleetModel]
+    fleets: Mapping[FleetLayout, FleetModel]
     attainment: float
     screen_turns: int
     confirm_turns: int
@@ -79,10 +79,10 @@ class Planner:
             hold_for_a_day(fleet, day, self.seeds, self.attainment, guess, partial(self.carry_out_all, stage))
         )
 
-    def _screen(self, estimates: dict[Layout, float]) -> dict[Layout, Finding]:
+    def _screen(self, estimates: dict[FleetLayout, float]) -> dict[FleetLayout, Finding]:
         """The likeliest two go first, since they show how far off the estimates are."""
 
-        def screen(stage: str, layouts: list[Layout], share: float, least: float) -> dict[Layout, Finding]:
+        def screen(stage: str, layouts: list[FleetLayout], share: float, least: float) -> dict[FleetLayout, Finding]:
             jobs = [
                 SearchJob(
                     fleet=self.fleets[layout],
@@ -109,7 +109,7 @@ class Planner:
         least = max(least, _LEAST_SHARE_OF_BEST * max(each.sessions_per_hour for each in found.values()))
         return found | screen("screening", layouts[2:], share * _USUAL_SHARE**0.5, least)
 
-    def _confirm(self, guesses: dict[Layout, float]) -> dict[Layout, list[Finding]]:
+    def _confirm(self, guesses: dict[FleetLayout, float]) -> dict[FleetLayout, list[Finding]]:
         jobs = [
             SearchJob(
                 fleet=self.fleets[layout],
@@ -128,9 +128,9 @@ class Planner:
         count = len(self.seeds)
         return {layout: findings[index * count : (index + 1) * count] for index, layout in enumerate(guesses)}
 
-    def _hold(self, confirmed_rates: dict[Layout, float]) -> dict[Layout, Finding]:
+    def _hold(self, confirmed_rates: dict[FleetLayout, float]) -> dict[FleetLayout, Finding]:
         """The best leader runs for a working day. So does each that might then beat it by more than a tie."""
-        held: dict[Layout, Finding] = {}
+        held: dict[FleetLayout, Finding] = {}
         best_rate = 0.0
         for layout in sorted(confirmed_rates, key=lambda each: -confirmed_rates[each]):
             guess = _USUAL_DAY_SHARE * confirmed_rates[layout]
@@ -141,22 +141,22 @@ class Planner:
         return held
 
 
-def _leaders(rates: dict[Layout, float]) -> dict[Layout, float]:
+def _leaders(rates: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
     first = sorted(rates, key=lambda layout: -rates[layout])[:_MOST_LEADERS]
     return {layout: rates[layout] for layout in first if 0 < rates[first[0]] <= _LEADERS_WITHIN * rates[layout]}
 
 
-def _corrected(rough: dict[Layout, float], better: dict[Layout, float]) -> dict[Layout, float]:
+def _corrected(rough: dict[FleetLayout, float], better: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
     """The better rate where there is one. All met the same sessions, so the others are about as far off as those."""
     scale = statistics.mean([rate / rough[layout] for layout, rate in better.items()] or [1.0])
     return {layout: better.get(layout, scale * rate) for layout, rate in rough.items()}
 
 
-def _pruned(estimates: dict[Layout, float]) -> dict[Layout, float]:
+def _pruned(estimates: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
     """Each mechanism keeps its best split with each policy. So do those that come close."""
-    groups: dict[tuple[str, str, bool, bool], list[Layout]] = {}
+    groups: dict[tuple[str, str, bool, bool], list[FleetLayout]] = {}
     # Of two that differ only in expert parallelism, the better stands for both.
-    distinct: dict[Layout, Layout] = {}
+    distinct: dict[FleetLayout, FleetLayout] = {}
     for layout in sorted(estimates, key=lambda each: (-estimates[each], each.has_expert_parallel)):
         distinct.setdefault(replace(layout, has_expert_parallel=False), layout)
     for layout in distinct.values():

@@ -7,7 +7,7 @@ from msgspec import Struct
 from warmturn.cost.trust import TrustRow
 from warmturn.sim.capacity import Trial
 from warmturn.sim.demand import Demand
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 
 FORMAT_VERSION = 1
 PAID_HOURS_A_MONTH = 730
@@ -16,7 +16,7 @@ WORKED_HOURS_A_MONTH = 168
 LONGEST_MEASURED_PROMPT_TOKENS = 15_000
 
 
-class Cost(Struct, frozen=True, kw_only=True):
+class FleetCost(Struct, frozen=True, kw_only=True):
     """In the currency of the price."""
 
     gpu_hour: float
@@ -27,7 +27,7 @@ class Cost(Struct, frozen=True, kw_only=True):
     million_output_tokens: float | None
 
     @classmethod
-    def of(cls, gpus: int, gpu_hour: float, demand: Demand) -> "Cost":
+    def of(cls, gpus: int, gpu_hour: float, demand: Demand) -> "FleetCost":
         month = gpus * gpu_hour * PAID_HOURS_A_MONTH
         prompt_millions = WORKED_HOURS_A_MONTH * demand.prompt_tokens_per_hour / 1e6
         output_millions = WORKED_HOURS_A_MONTH * demand.output_tokens_per_hour / 1e6
@@ -58,7 +58,7 @@ class HeldDay(Struct, frozen=True, kw_only=True):
     """The long run that the answer passed."""
 
     # Without spare workers. For a very large load it is a part of the fleet, under that part of the load.
-    layout: Layout
+    layout: FleetLayout
     measured_s: float
     trial: Trial
 
@@ -71,20 +71,20 @@ class Offer(Struct, frozen=True, kw_only=True):
     # These three count the spare workers.
     gpus: int
     hosts: int
-    layout: Layout
+    layout: FleetLayout
     spare_gpus: int
     # The most that it serves without them, and what gives way first.
     sessions_per_hour: float
     binds: str | None
     # Of the short runs. It has no spare workers, and where the answer was scaled it has another size.
-    simulated_layout: Layout
+    simulated_layout: FleetLayout
     is_scaled: bool
     # Of the worst seed, and how long the highest that passed was measured for.
     trials: list[Trial]
     measured_s: float
     # None for a trace of single requests.
     day: HeldDay | None
-    cost: Cost | None
+    cost: FleetCost | None
     # Of the trace's turns, those that are longer than its context. They count as missed.
     skipped_share: float
     is_calibrated: bool

@@ -12,7 +12,7 @@ from warmturn.sim.capacity import Trial
 FORMAT_VERSION = 1
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class FleetLayout(Struct, frozen=True, kw_only=True):
     mechanism: str
     policy: str
     prefill_workers: int
@@ -45,7 +45,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     def answerers(self) -> int:
         return self.decode_workers + self.direct_workers
 
-    def resized(self, answerers: int) -> "Layout":
+    def resized(self, answerers: int) -> "FleetLayout":
         """In the same proportions, rounded up."""
         return replace(
             self,
@@ -74,7 +74,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return " + ".join(f"{count}{kind}" for kind, count in counts.items() if count)
 
 
-class Ranked(Layout, frozen=True, kw_only=True):
+class Ranked(FleetLayout, frozen=True, kw_only=True):
     # What it held for a day. Without `day_trials`, its shorter runs' rate is scaled as the leaders' was.
     sessions_per_hour: float
     # In the runs that confirmed it, if it was a leader.
@@ -90,8 +90,8 @@ class Ranked(Layout, frozen=True, kw_only=True):
     day_trials: list[Trial] = []
 
     @property
-    def layout(self) -> Layout:
-        return Layout(**{name: getattr(self, name) for name in Layout.__struct_fields__})
+    def layout(self) -> FleetLayout:
+        return FleetLayout(**{name: getattr(self, name) for name in FleetLayout.__struct_fields__})
 
 
 class DiskGain(Struct, frozen=True, kw_only=True):

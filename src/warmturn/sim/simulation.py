@@ -14,9 +14,9 @@ from warmturn.measure.settings import TargetSettings
 from warmturn.measure.workload import Workload
 from warmturn.routing.gate import Patience
 from warmturn.routing.model import Prompt
-from warmturn.sim.agenda import Agenda
-from warmturn.sim.dispatch import Dispatcher, SimulatedTurn
+from warmturn.sim.event_queue import EventQueue
 from warmturn.sim.fleet import FleetModel
+from warmturn.sim.gateway import SimulatedTurn, VirtualGateway
 from warmturn.sim.keys import TraceKeys
 
 
@@ -25,8 +25,8 @@ class Simulation:
         trace = workload.trace
         # Turns that were longer than the context.
         self.skipped = 0
-        self.agenda = Agenda()
-        self.dispatcher = Dispatcher(fleet, self.agenda)
+        self.events = EventQueue()
+        self.gateway = VirtualGateway(fleet, self.events)
         self.schedule = Schedule(workload, fleet.workers[-1].profile.step_times)
         # Called when the gate holds or refuses a turn's first send.
         self.on_wait: Callable[[], None] | None = None
@@ -46,14 +46,14 @@ class Simulation:
     @collector_paused()
     def run(self) -> None:
         self._expect(self.schedule.start())
-        self.agenda.run()
+        self.events.run()
 
     def unsent(self, targets: TargetSettings) -> Unsent:
         return self.schedule.unsent(targets)
 
     def _expect(self, turns: Iterable[DueTurn]) -> None:
         for turn in turns:
-            self.agenda.at(turn.due_s, self._play, turn)
+            self.events.at(turn.due_s, self._play, turn)
 
     def _play(self, turn: DueTurn) -> None:
         request = turn.request
@@ -65,17 +65,17 @@ class Simulation:
             self._keys.take(request, turn.family.round_number)
             self.skipped += turn.due_s >= self._pacing.recorded_from_s
             self.schedule.note_skipped(turn)
-        self._expect(self.schedule.end(turn, self.agenda.now_s))
+        self._expect(self.schedule.end(turn, self.events.now_s))
 
     def _fill_slots(self) -> None:
         while self._held_back and self._in_flight != self._pacing.most_in_flight:
             turn = self._held_back.popleft()
             if not self.schedule.is_wanted(turn):
-                self.schedule.end(turn, self.agenda.now_s)
+                self.schedule.end(turn, self.events.now_s)
                 continue
             if self._pacing.time_scale is None:
                 # Unpaced, there is no schedule to fall behind: the limit is the load.
-                turn.due_s = self.agenda.now_s
+                turn.due_s = self.events.now_s
             self._in_flight += 1
             sent = self._simulated(turn)
             self._send(turn, sent)
@@ -100,30 +100,30 @@ class Simulation:
     def _send(self, turn: DueTurn, sent: SimulatedTurn) -> None:
         may_wait = turn.may_wait
         self.schedule.note_sent(turn)
-        turn.attempts.note_sent(self.agenda.now_s)
+        turn.attempts.note_sent(self.events.now_s)
         sent.on_refused = partial(self._note_refused, turn, sent)
         session = turn.session_id if self._names_sessions else None
         parent = turn.parent_session_id if self._names_sessions else None
-        self.dispatcher.send(sent, session, parent, Patience.WAITS if may_wait else Patience.LEAVES)
+        self.gateway.send(sent, session, parent, Patience.WAITS if may_wait else Patience.LEAVES)
         if not may_wait and not turn.attempts.has_given_up:
             turn.family.is_admitted = True
 
     def _note_refused(self, turn: DueTurn, sent: SimulatedTurn, retry_after_s: int) -> None:
-        now_s = self.agenda.now_s
+        now_s = self.events.now_s
         # The two refer to each other, and the collector is paused.
         del sent.on_refused
         if self.schedule.note_refused(turn, retry_after_s, now_s):
-            self.agenda.at(now_s + retry_after_s, self._retry, turn, sent)
+            self.events.at(now_s + retry_after_s, self._retry, turn, sent)
             return
         # Its family is over before anything else is sent, and the dispatcher is not called from within itself.
         self._end(turn, None)
-        self.agenda.at(now_s, self._fill_slots)
+        self.events.at(now_s, self._fill_slots)
 
     def _retry(self, turn: DueTurn, sent: SimulatedTurn) -> None:
         if self.schedule.is_wanted(turn):
             self._send(turn, sent)
             return
-        turn.attempts.give_up(self.agenda.now_s)
+        turn.attempts.give_up(self.events.now_s)
         self._end(turn, None)
         self._fill_slots()
 
@@ -137,12 +137,12 @@ class Simulation:
         self._in_flight -= 1
         if answered is None:
             self._keys.forget(turn.request, turn.family.round_number)
-        self._expect(self.schedule.end(turn, self.agenda.now_s))
+        self._expect(self.schedule.end(turn, self.events.now_s))
         if self.schedule.is_recorded(turn):
             self._on_record(self._record(turn, answered))
 
     def _record(self, turn: DueTurn, answered: SimulatedTurn | None) -> Record:
-        now_s = self.agenda.now_s
+        now_s = self.events.now_s
         sent_s = turn.attempts.first_sent_s
         record = replace(
             self.schedule.record_of(turn), latency_s=now_s - sent_s, latency_from_schedule_s=now_s - turn.due_s

@@ -5,11 +5,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from warmturn.sim.bounds import Estimator
 from warmturn.sim.capacity import WORKING_DAY_S, TrialLength, rounded_rate
 from warmturn.sim.demand import Demand
+from warmturn.sim.estimator import Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import Layout
+from warmturn.sim.ranking import FleetLayout
 from warmturn.sim.search import DAY_PRECISION, Finding, SearchJob
 
 PRECISION = 1.1
@@ -29,7 +29,7 @@ _MOST_DAYS = 8
 class Day:
     """A working day of the load. Where that would take too long, of a part of it on as large a part of the fleet."""
 
-    layout: Layout
+    layout: FleetLayout
     job: SearchJob
     finding: Finding
 
@@ -37,11 +37,11 @@ class Day:
 @dataclass(frozen=True, kw_only=True)
 class Sized:
     # Without spare workers.
-    needed: Layout
+    needed: FleetLayout
     # The most that it is known to serve.
     sessions_per_hour: float
     # Of the short runs: the same, or one that it was scaled from. With what each seed found.
-    simulated: Layout
+    simulated: FleetLayout
     findings: list[Finding]
     day: Day | None = None
     # Of the largest fleet that failed one.
@@ -63,13 +63,13 @@ class Sizer:
     # None for single requests, which have no sessions to fill a fleet over a day.
     day: TrialLength | None
     seeds: Sequence[int]
-    model_of: Callable[[Layout], FleetModel]
+    model_of: Callable[[FleetLayout], FleetModel]
     # With any spare workers.
-    gpus_to_buy: Callable[[Layout], int]
+    gpus_to_buy: Callable[[FleetLayout], int]
     # Given what is being tried and its jobs.
     carry_out_all: Callable[[str, list[SearchJob]], Iterable[Finding]]
 
-    def fewest(self, shapes: Mapping[Layout, FleetModel]) -> Sized | None:
+    def fewest(self, shapes: Mapping[FleetLayout, FleetModel]) -> Sized | None:
         """Of layouts that stand for their proportions. None if all miss the targets at any size."""
         answerers = self._estimated_answerers(shapes)
         if not answerers:
@@ -94,27 +94,27 @@ class Sizer:
         findings = self.carry_out_all("what a larger fleet, a tier or narrower types would serve", jobs)
         return [finding.sessions_per_hour / rate for finding in findings]
 
-    def _estimated_answerers(self, shapes: Mapping[Layout, FleetModel]) -> dict[Layout, float]:
+    def _estimated_answerers(self, shapes: Mapping[FleetLayout, FleetModel]) -> dict[FleetLayout, float]:
         """Likeliest first: replicas at each TP and DP size, and each mechanism's best split of prefill and decode."""
         rates = {shape: _USUAL_SHARE * self.estimator.sessions_per_hour(fleet) for shape, fleet in shapes.items()}
         counts = {
             shape: shape.answerers * self.demand.sessions_per_hour / rate for shape, rate in rates.items() if rate
         }
 
-        def promise(shape: Layout) -> tuple[int, bool, float, bool]:
+        def promise(shape: FleetLayout) -> tuple[int, bool, float, bool]:
             gpus = self.gpus_to_buy(shape.resized(math.ceil(counts[shape])))
             return gpus, shape.mechanism == "pd-colo", counts[shape], shape.has_expert_parallel
 
-        kinds: dict[object, Layout] = {}
+        kinds: dict[object, FleetLayout] = {}
         for shape in sorted(counts, key=promise):
             kind = shape.mechanism if shape.prefill_workers else (shape.direct_tp_size, shape.direct_dp_size)
             kinds.setdefault(kind, shape)
         return {shape: counts[shape] for shape in kinds.values()}
 
-    def _screened(self, answerers: dict[Layout, float], share: float) -> list[tuple[Layout, float]]:
+    def _screened(self, answerers: dict[FleetLayout, float], share: float) -> list[tuple[FleetLayout, float]]:
         """Best first, each with its rate. A rival starts at the load that would win, so one run may rule it out."""
         wanted = self.demand.sessions_per_hour
-        found: list[tuple[Layout, float]] = []
+        found: list[tuple[FleetLayout, float]] = []
         fewest_gpus = math.inf
         for shape, estimate in answerers.items():
             count = self._most_answerers(shape, fewest_gpus) if found else max(1.0, estimate)
@@ -137,13 +137,13 @@ class Sizer:
                     found.insert(0, (layout, finding.sessions_per_hour))
         return found
 
-    def _most_answerers(self, shape: Layout, fewest_gpus: float) -> int:
+    def _most_answerers(self, shape: FleetLayout, fewest_gpus: float) -> int:
         """With which it would take fewer GPUs."""
         return bisect_left(
             range(1, int(fewest_gpus)), fewest_gpus, key=lambda count: self.gpus_to_buy(shape.resized(count))
         )
 
-    def _confirmed(self, screened: Layout, screened_rate: float, share: float) -> Sized | None:
+    def _confirmed(self, screened: FleetLayout, screened_rate: float, share: float) -> Sized | None:
         """A fleet serves at least as much for each worker as a smaller one, so a figure is only ever scaled up."""
         wanted = self.demand.sessions_per_hour
         worker_rate = screened_rate / screened.answerers
@@ -195,7 +195,7 @@ class Sizer:
                 break
         return replace(best, lost_day=lost) if best else None
 
-    def _days(self, length: TrialLength, shape: Layout, counts: list[int]) -> Iterator[Day]:
+    def _days(self, length: TrialLength, shape: FleetLayout, counts: list[int]) -> Iterator[Day]:
         """With a step to spare: at a load that only just passed, another day might fail."""
         share = min(1.0, (length.most_turns or 0) / (self.demand.turns_per_hour * WORKING_DAY_S / 3600))
         # Fewer workers than the short runs had would even out their load worse, and fail for that alone.
@@ -215,7 +215,7 @@ class Sizer:
         findings = self.carry_out_all(f"a working day on {names}, which takes the longest", jobs)
         return map(Day, layouts, jobs, findings)
 
-    def _on_every_seed(self, layout: Layout, guess: float) -> list[Finding]:
+    def _on_every_seed(self, layout: FleetLayout, guess: float) -> list[Finding]:
         """The first finds a rate, and the others can only lower it."""
         fleet = self.model_of(layout)
         job = self._job(fleet, self.confirm_turns, guess)

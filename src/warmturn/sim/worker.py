@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from warmturn.cost.steps import decode_seconds, step_seconds
-from warmturn.engine.core import Engine
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
-from warmturn.engine.tiers import Lent
-from warmturn.engine.work import Chunk, Fetch, Move, Step
-from warmturn.sim.agenda import Agenda, Wire, carry
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.tiers import LentPrefix
+from warmturn.engine.work import Chunk, Fetch, Step, TierMove
+from warmturn.sim.event_queue import Bus, EventQueue, carry
 from warmturn.sim.fleet import WorkerModel
 from warmturn.wire.kv import LegReport, Tier
 
@@ -36,17 +36,17 @@ class Leg:
 
 
 class VirtualWorker:
-    def __init__(self, model: WorkerModel, agenda: Agenda, listener: CacheListener | None) -> None:
+    def __init__(self, model: WorkerModel, events: EventQueue, listener: CacheListener | None) -> None:
         self.model = model
-        self.engine = Engine(model.limits, listener)
-        self._agenda = agenda
+        self.scheduler = Scheduler(model.limits, listener)
+        self._events = events
         self._times = model.profile.step_times
         self._legs: dict[Request, Leg] = {}
-        self._inward, self._outward = (Wire(model.profile.link_bytes_per_s) for _ in range(2))
+        self._inward, self._outward = (Bus(model.profile.link_bytes_per_s) for _ in range(2))
         copies = model.profile.kv_copies
         # One for each direction, by its target. The disk's reads and writes share one.
-        self._buses = {tier: Wire(model.profile.host_bytes_per_s / copies) for tier in (Tier.DEVICE, Tier.HOST)}
-        self._disk = Wire(model.disk_bytes_per_s / copies)
+        self._buses = {tier: Bus(model.profile.host_bytes_per_s / copies) for tier in (Tier.DEVICE, Tier.HOST)}
+        self._disk = Bus(model.disk_bytes_per_s / copies)
         self._step: Step | None = None
         # Of the step that is running: its start, its context, and how many of its repeats it is going to run.
         self._started_s, self._context_tokens, self._repeats = 0.0, 0, 0
@@ -66,16 +66,16 @@ class VirtualWorker:
     def receive(self, leg: Leg) -> None:
         self._legs[leg.request] = leg
         read_s = self._through_front_end(leg.request, 1 - self._times.echo_share)
-        self._agenda.at(read_s + self._times.request_s, self._arrive, leg)
+        self._events.at(read_s + self._times.request_s, self._arrive, leg)
 
     def _through_front_end(self, request: Request, share: float) -> float:
         """When it has done this share of its work on a prompt. It does one thing at a time."""
         work_s = share * self._times.per_prompt_token_s * request.prompt_tokens
-        self._front_end_free_s = max(self._front_end_free_s, self._agenda.now_s) + work_s
+        self._front_end_free_s = max(self._front_end_free_s, self._events.now_s) + work_s
         return self._front_end_free_s
 
     def _arrive(self, leg: Leg) -> None:
-        now_s = self._agenda.now_s
+        now_s = self._events.now_s
         if self._step and self._times.has_async_scheduling and self._passes_begun(self._step, now_s) >= self._repeats:
             self._latecomers.append(leg)
             return
@@ -84,30 +84,30 @@ class VirtualWorker:
 
     def _submit(self, leg: Leg) -> None:
         if leg.source and self.model.limits.disk_page_count:
-            leg.request.offered_blocks = leg.source.engine.tiers.lendable_blocks(leg.request.keys)
-        self.engine.submit(leg.request, self._agenda.now_s)
+            leg.request.offered_blocks = leg.source.scheduler.tiers.lendable_blocks(leg.request.keys)
+        self.scheduler.submit(leg.request, self._events.now_s)
 
     def _poke(self, passes_ahead: int = 0) -> None:
         if self._is_lost:
             return
-        now_s, engine = self._agenda.now_s, self.engine
-        for pull in engine.admit(now_s):
+        now_s, scheduler = self._events.now_s, self.scheduler
+        for pull in scheduler.admit(now_s):
             self._start_pull(pull)
-        for move in engine.tiers.new_moves():
+        for move in scheduler.tiers.new_moves():
             wire = self._disk if move.lower_tier is Tier.DISK else self._buses[move.target]
             ended_s = carry(len(move.host_pages) * self.model.page_bytes, now_s, wire)
-            self._agenda.at(ended_s, self._finish_move, move)
+            self._events.at(ended_s, self._finish_move, move)
         if self._step is None:
             self._start_step(now_s)
-        elif self._repeats > 1 and engine.running_count > len(self._step.chunks):
+        elif self._repeats > 1 and scheduler.running_count > len(self._step.chunks):
             self._cut_jump_short(self._step, now_s, passes_ahead)
 
     def _start_step(self, now_s: float) -> None:
-        step = self._step = self.engine.schedule(now_s, _MAX_REPEATS)
+        step = self._step = self.scheduler.schedule(now_s, _MAX_REPEATS)
         if step is None:
-            if (deadline_s := self.engine.tiers.holds.next_deadline_s) not in (None, self._alarm_s):
+            if (deadline_s := self.scheduler.tiers.holds.next_deadline_s) not in (None, self._alarm_s):
                 self._alarm_s = deadline_s
-                self._agenda.at(deadline_s or now_s, self._poke)
+                self._events.at(deadline_s or now_s, self._poke)
             return
         self._started_s, self._repeats = now_s, step.repeats
         if step.repeats > 1:
@@ -119,7 +119,7 @@ class VirtualWorker:
             last_pass_s = self._last_pass_s if now_s == self._ended_s else 0.0
             chunks = [(chunk.first_token, chunk.token_count) for chunk in timed]
             seconds = step_seconds(self._times, chunks, admitted_tokens, last_pass_s)
-        self._agenda.at(now_s + seconds, self._finish_step, step, step.repeats)
+        self._events.at(now_s + seconds, self._finish_step, step, step.repeats)
 
     def _passes_begun(self, step: Step, now_s: float) -> int:
         passes = 1
@@ -134,14 +134,14 @@ class VirtualWorker:
         if repeats < self._repeats:
             self._repeats = repeats
             seconds = decode_seconds(self._times, len(step.chunks), self._context_tokens, repeats)
-            self._agenda.at(max(now_s, self._started_s + seconds), self._finish_step, step, repeats)
+            self._events.at(max(now_s, self._started_s + seconds), self._finish_step, step, repeats)
 
     def _finish_step(self, step: Step, repeats: int) -> None:
         if step is not self._step or repeats != self._repeats:
             return
-        now_s, self._step = self._agenda.now_s, None
+        now_s, self._step = self._events.now_s, None
         self._ended_s, self._last_pass_s = now_s, (now_s - self._started_s) / repeats
-        self.engine.complete(step, now_s, repeats)
+        self.scheduler.complete(step, now_s, repeats)
         for chunk in step.chunks:
             request = chunk.request
             if request.output_tokens == 1 and chunk.samples:
@@ -161,8 +161,8 @@ class VirtualWorker:
 
     def _tell(self, leg: Leg, news: Callable[[], None]) -> None:
         """Nothing of an answer leaves before its first chunk does."""
-        if leg.echoed_s > self._agenda.now_s:
-            self._agenda.at(leg.echoed_s, self._tell, leg, news)
+        if leg.echoed_s > self._events.now_s:
+            self._events.at(leg.echoed_s, self._tell, leg, news)
         elif not self._is_lost:
             news()
 
@@ -179,26 +179,26 @@ class VirtualWorker:
         leg = self._legs[pull.request]
         source = leg.source
         assert source is not None
-        lent = source.engine.tiers.lend(pull.keys, leg.hold_id)
+        lent = source.scheduler.tiers.lend(pull.keys, leg.hold_id)
         block_count = max(0, lent.tip.end_block - pull.first_block)
         sent_blocks = lent.tip.end_block if self.model.pulls_whole_prompts else block_count
         leg.pulled_bytes = sent_blocks and (sent_blocks + len(pull.state)) * self.model.page_bytes
-        ready_s = self._agenda.now_s + self.model.profile.link_latency_s
-        from_host = [Wire(source.model.profile.host_bytes_per_s)] * (lent.cache.tier is Tier.HOST)
+        ready_s = self._events.now_s + self.model.profile.link_latency_s
+        from_host = [Bus(source.model.profile.host_bytes_per_s)] * (lent.cache.tier is Tier.HOST)
         ended_s = carry(0 if leg.is_free else leg.pulled_bytes, ready_s, source._outward, self._inward, *from_host)
-        self._agenda.at(ended_s, self._finish_pull, pull, source, lent, block_count)
+        self._events.at(ended_s, self._finish_pull, pull, source, lent, block_count)
 
-    def _finish_pull(self, pull: Fetch, source: "VirtualWorker", lent: Lent, block_count: int) -> None:
+    def _finish_pull(self, pull: Fetch, source: "VirtualWorker", lent: LentPrefix, block_count: int) -> None:
         request = pull.request
-        source.engine.tiers.give_back(lent, request.session if self._legs[request].drops_source else None)
-        self.engine.finish_fetch(pull, 0 if source._is_lost else block_count, self._agenda.now_s)
+        source.scheduler.tiers.give_back(lent, request.session if self._legs[request].drops_source else None)
+        self.scheduler.finish_fetch(pull, 0 if source._is_lost else block_count, self._events.now_s)
         source._poke()
         self._poke()
 
-    def _finish_move(self, move: Move) -> None:
-        self.engine.finish_move(move, self._agenda.now_s)
+    def _finish_move(self, move: TierMove) -> None:
+        self.scheduler.finish_move(move, self._events.now_s)
         self._poke()
 
 
 def _is_first_pass(chunk: Chunk, now_s: float) -> bool:
-    return chunk.request.tally.started_s == now_s
+    return chunk.request.stats.started_s == now_s

@@ -8,7 +8,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from warmturn.trace.model import Origin, Request, Trace
+from warmturn.trace.model import Origin, Trace, TraceRequest
 from warmturn.trace.settings import AgentTraceSettings
 
 
@@ -47,12 +47,12 @@ def make_agent_trace(settings: AgentTraceSettings) -> Trace:
 class _Maker:
     def __init__(self, settings: AgentTraceSettings) -> None:
         self.generator = random.Random(settings.seed)
-        self.requests: list[Request] = []
+        self.requests: list[TraceRequest] = []
         self._settings = settings
         # The first request with each system prompt, by that prompt's length.
         self._system_prompt_owners: dict[int, str] = {}
 
-    def add_session(self, session_id: str, turn_count: int, started_by: Request | None) -> Request:
+    def add_session(self, session_id: str, turn_count: int, started_by: TraceRequest | None) -> TraceRequest:
         """Returns the session's last turn."""
         generator, settings = self.generator, self._settings
         system_tokens = round(settings.system_prompt_tokens * (_SUBAGENT_SYSTEM_SHARE if started_by else 1))
@@ -71,7 +71,7 @@ class _Maker:
                     system_tokens,
                 )
             think_s = round(busy_s + _THINK_S.draw(generator), 3)
-            before = Request(
+            before = TraceRequest(
                 request_id=request_id,
                 session_id=session_id,
                 turn=turn,
@@ -96,5 +96,5 @@ class _Maker:
         return before
 
 
-def _answered_s(request: Request) -> float:
+def _answered_s(request: TraceRequest) -> float:
     return request.arrival_s + _FIRST_TOKEN_S + request.output_length / _OUTPUT_TOKENS_PER_S

@@ -5,13 +5,13 @@ from dataclasses import replace as replace_fields
 from msgspec.structs import replace
 
 from warmturn.common.errors import require
-from warmturn.trace.model import MAX_REQUEST_TOKENS, Origin, Request, Trace
+from warmturn.trace.model import MAX_REQUEST_TOKENS, Origin, Trace, TraceRequest
 from warmturn.trace.settings import FixedLengthSettings, SmallAppendSettings
 
 
 def normalize_lengths(trace: Trace, lengths: FixedLengthSettings) -> Trace:
     """Times and sessions stay. Sessions share nothing with each other."""
-    fixed: dict[str, Request] = {}
+    fixed: dict[str, TraceRequest] = {}
     for request in trace.requests:
         after = fixed[request.after] if request.after else None
         before = after if after and after.session_id == request.session_id else None
@@ -37,7 +37,7 @@ def normalize_lengths(trace: Trace, lengths: FixedLengthSettings) -> Trace:
 
 def make_small_append_trace(settings: SmallAppendSettings, lengths: FixedLengthSettings) -> Trace:
     requests = [
-        Request(
+        TraceRequest(
             request_id=f"session-{index}#{turn}",
             session_id=f"session-{index}",
             turn=turn,

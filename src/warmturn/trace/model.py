@@ -29,7 +29,7 @@ Identifier = Annotated[str, Meta(min_length=1, max_length=1024)]
 Sharing = Literal["exact", "blocks", "inferred", "counted", "unknown"]
 
 
-class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+class TraceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     request_id: Identifier
     session_id: Identifier
     # From 1.
@@ -49,7 +49,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     # What the server behind the trace reported.
     cached_tokens: Tokens | None = None
 
-    def carries_answer_of(self, before: "Request") -> bool:
+    def carries_answer_of(self, before: "TraceRequest") -> bool:
         """A prompt that shares more than its predecessor's has that answer through the request that it shares with."""
         return self.continues and self.shared_tokens <= before.input_length < self.input_length
 
@@ -70,7 +70,7 @@ class Origin(Struct, frozen=True):
 @dataclass(frozen=True)
 class Trace:
     # A request comes after those that it names.
-    requests: list[Request]
+    requests: list[TraceRequest]
     # False where each session's times count from its own start.
     has_common_clock: bool
     # Whether a replay follows the recorded pauses, unless told to follow the recorded times.
@@ -79,10 +79,10 @@ class Trace:
     # Of a steady load: the requests at which sessions that began before it join, each with its family's top session.
     under_way: Mapping[str, str] = field(default_factory=dict)
 
-    def families(self) -> list[list[Request]]:
+    def families(self) -> list[list[TraceRequest]]:
         """Each session together with its sub-agents: what a sample takes whole or not at all."""
         root_of: dict[str, str] = {}
-        families: defaultdict[str, list[Request]] = defaultdict(list)
+        families: defaultdict[str, list[TraceRequest]] = defaultdict(list)
         for request in self.requests:
             name = request.request_id
             root_of[name] = root_of[request.after] if request.after else self.under_way.get(name, request.session_id)
@@ -100,7 +100,7 @@ class Trace:
         found = order[np.searchsorted(hashes, named, sorter=order).clip(max=len(order) - 1)]
         return array("q", np.where(hashes[found] == named, found, NO_INDEX).tobytes())
 
-    def follow_ups(self) -> list[tuple[Request, Request]]:
+    def follow_ups(self) -> list[tuple[TraceRequest, TraceRequest]]:
         """Each turn that has one before it in its own session, after that one."""
         by_id = {request.request_id: request for request in self.requests}
         steps = ((by_id[request.after], request) for request in self.requests if request.after)

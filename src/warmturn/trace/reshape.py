@@ -6,7 +6,7 @@ from dataclasses import replace as replace_fields
 from msgspec.structs import replace
 
 from warmturn.common.errors import require
-from warmturn.trace.model import MAX_REQUEST_TOKENS, Request, Trace
+from warmturn.trace.model import MAX_REQUEST_TOKENS, Trace, TraceRequest
 
 
 def keep_requests(trace: Trace, request_ids: Collection[str]) -> Trace:
@@ -61,7 +61,7 @@ def scale_lengths(trace: Trace, scale: float) -> Trace:
 
 def start_families_at(trace: Trace, starts_s: Sequence[float]) -> Trace:
     """Put the families on one clock, each starting at its own time."""
-    shifted: dict[str, Request] = {}
+    shifted: dict[str, TraceRequest] = {}
     for family, start_s in zip(trace.families(), starts_s, strict=True):
         first_s = min(request.arrival_s for request in family)
         shifted |= {each.request_id: replace(each, arrival_s=each.arrival_s - first_s + start_s) for each in family}

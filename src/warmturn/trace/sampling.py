@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warmturn.common.errors import flag_name, require
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.trace.reshape import keep_requests, start_families_at
 from warmturn.trace.settings import USUAL_WINDOW_S, SampleSettings
 
@@ -72,7 +72,7 @@ def _note_usual_window(trace: Trace, start_s: float) -> None:
         )
 
 
-def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:
+def _eligible(trace: Trace, settings: SampleSettings) -> list[list[TraceRequest]]:
     if settings.sample_profile == "small-append":
         unset = {name: value for name, value in _SMALL_APPEND_PRESETS.items() if getattr(settings, name) is None}
         settings = replace(settings, **unset)  # type: ignore[arg-type]
@@ -97,7 +97,7 @@ def _eligible(trace: Trace, settings: SampleSettings) -> list[list[Request]]:
     return [family for family, _ in remaining]
 
 
-def _features(family: list[Request], has_common_clock: bool) -> _Features:
+def _features(family: list[TraceRequest], has_common_clock: bool) -> _Features:
     first = family[0]
     turns = {request.request_id: request for request in family if request.session_id == first.session_id}
     steps = [(turns[request.after], request) for request in turns.values() if request.after in turns and request.after]
@@ -113,7 +113,7 @@ def _features(family: list[Request], has_common_clock: bool) -> _Features:
     )
 
 
-def _covered_tokens(old: Request, new: Request) -> int:
+def _covered_tokens(old: TraceRequest, new: TraceRequest) -> int:
     if new.continues:
         return min(old.input_length + old.output_length, new.input_length)
     return min(new.shared_tokens, old.input_length)

@@ -14,7 +14,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from warmturn.common.errors import require
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.trace.reshape import keep_requests
 from warmturn.trace.settings import MAX_GENERATED_REQUESTS
 
@@ -24,7 +24,7 @@ MAX_STEADY_TURNS = 5 * MAX_GENERATED_REQUESTS
 _USUAL_TOKEN_S = 0.012
 
 # From a request and the time at which its predecessor was answered, to its own. Both count from its family's start.
-DueTime = Callable[[Request, float], float]
+DueTime = Callable[[TraceRequest, float], float]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class UnderWay:
     reached_s: float
     length_s: float
     # The turns with which it goes on, earliest first. It has none during its last answer.
-    openings: list[tuple[Request, float]]
+    openings: list[tuple[TraceRequest, float]]
 
 
 class SessionMix:
@@ -63,7 +63,7 @@ class SessionMix:
             sessions_per_s * (end_s * self.turns_per_session + longest_s) <= MAX_STEADY_TURNS,
             f"this rate and duration make over {MAX_STEADY_TURNS} turns: lower one",
         )
-        rounds: defaultdict[int, list[Request]] = defaultdict(list)
+        rounds: defaultdict[int, list[TraceRequest]] = defaultdict(list)
         under_way: dict[str, str] = {}
         for number, index, start_s, _ in self._arrivals("+", sessions_per_s, end_s, seed):
             rounds[number] += self._part(index, start_s, 0.0, end_s)
@@ -113,7 +113,7 @@ class SessionMix:
         usual_s = self._usual_s[index]
         return max(usual_s[each.request_id] + _USUAL_TOKEN_S * each.output_length for each in self._families[index])
 
-    def _openings(self, index: int, reached_s: float) -> list[tuple[Request, float]]:
+    def _openings(self, index: int, reached_s: float) -> list[tuple[TraceRequest, float]]:
         usual_s = self._usual_s[index]
         openings = [
             (request, usual_s[request.request_id])
@@ -134,7 +134,7 @@ class SessionMix:
                     return
                 yield number, index, time_s, generator.random()
 
-    def _part(self, index: int, start_s: float, reached_s: float, end_s: float) -> Iterator[Request]:
+    def _part(self, index: int, start_s: float, reached_s: float, end_s: float) -> Iterator[TraceRequest]:
         """Of a family that starts then, the turns from `reached_s` into it that could be due before the end."""
         usual_s, earliest_s = self._usual_s[index], self._earliest_s[index]
         # For each turn that is taken, how much later than at the earliest it is due.
@@ -149,7 +149,7 @@ class SessionMix:
                 lags_s[name] = usual_s[name] - earliest_s[name]
                 yield replace(request, arrival_s=usual_s[name] + start_s, after=None, think_s=None, continues=False)
 
-    def _renamed(self, number: int, parts: list[Request]) -> Iterator[Request]:
+    def _renamed(self, number: int, parts: list[TraceRequest]) -> Iterator[TraceRequest]:
         """A round shares prefixes within itself as the trace does, and none with another."""
         placed = {request.request_id: request for request in parts}
         for sharing in keep_requests(self._trace, placed).requests:
@@ -174,12 +174,12 @@ def name_in_trace(request_id: str) -> str:
     return request_id.rpartition("@")[0]
 
 
-def _from_zero(family: list[Request]) -> list[Request]:
+def _from_zero(family: list[TraceRequest]) -> list[TraceRequest]:
     first_s = min(request.arrival_s for request in family)
     return [replace(request, arrival_s=request.arrival_s - first_s) for request in family]
 
 
-def _times_s(family: list[Request], due_s: DueTime, token_s: float) -> dict[str, float]:
+def _times_s(family: list[TraceRequest], due_s: DueTime, token_s: float) -> dict[str, float]:
     times_s: dict[str, float] = {}
     answered_s: dict[str | None, float] = {None: 0.0}
     for request in family:

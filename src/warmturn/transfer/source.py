@@ -13,7 +13,7 @@ from warmturn.transfer.protocol.lender import FindSession, Lend, Lender
 from warmturn.transfer.protocol.listener import Listener, Quota
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.transports.tcp import serve_reads
-from warmturn.wire.transfer import Address, Join, Message, Offer, RankCard, Read
+from warmturn.wire.transfer import Address, Join, Message, PageOffer, RankCard, Read
 
 # A large read takes several.
 _MAX_READS = 1024
@@ -77,11 +77,11 @@ class Source:
             raise TransferError("this is one rank of a source: ask its lender")
 
     @contextmanager
-    def _joined(self, lease_id: str) -> Iterator[Offer]:
+    def _joined(self, lease_id: str) -> Iterator[PageOffer]:
         if self._lender:
             with self._lender.joined(lease_id) as offer:
                 yield offer
         else:
             assert self._lender_address is not None
             with connect(self._lender_address, self._terms) as channel:
-                yield channel.ask(Join(lease_id), Offer)
+                yield channel.ask(Join(lease_id), PageOffer)

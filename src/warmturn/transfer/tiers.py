@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from warmturn.engine.work import Move
+from warmturn.engine.work import TierMove
 from warmturn.transfer.plan.planner import plan_copies, planned_bytes
 from warmturn.transfer.plan.tables import BlockTable, Tables
 from warmturn.transfer.transports.base import Memory
@@ -51,7 +51,7 @@ def packed_for_host(layout: Layout, page_count: int) -> Layout:
     return on_host(Layout((page_count * page_bytes,), tuple(shards)))
 
 
-class Mover:
+class PageCopier:
     """Copies whole pages between a rank's memory and its host tier. Calls may come from many threads."""
 
     def __init__(self, device: Memory, host_layout: Layout) -> None:
@@ -60,7 +60,7 @@ class Mover:
         self._device_layouts = _pages_by_group(device.layout)
         self._host_layouts = _pages_by_group(host_layout)
 
-    def carry_out(self, move: Move, group: str = ATTENTION) -> int:
+    def carry_out(self, move: TierMove, group: str = ATTENTION) -> int:
         """Returns the bytes."""
         if group not in self._device_layouts:
             # Its layers are on other pipeline stages.

@@ -11,7 +11,7 @@ _TRANSFER_QUEUES = ("decode_prealloc_queue_reqs", "decode_transfer_queue_reqs")
 _RankCount = Annotated[int, Meta(ge=1, le=4096)]
 
 
-class Ranks(Struct, kw_only=True):
+class RankCounts(Struct, kw_only=True):
     """The part of `/server_info` that counts them."""
 
     dp_size: _RankCount = 1
@@ -45,6 +45,6 @@ class RankLoad(Struct):
         return max(0, self.num_waiting_reqs - self.transfer_queue_requests)
 
 
-class Loads(Struct):
+class RankLoads(Struct):
     loads: list[RankLoad]
     accelerator: str | None = None

@@ -81,7 +81,7 @@ class PackedTable(Struct, frozen=True):
     position: _Index | None
 
 
-class Offer(Struct, frozen=True, tag=True):
+class PageOffer(Struct, frozen=True, tag="Offer"):
     lease_id: Name
     lease_s: Annotated[float, Meta(gt=0, le=86_400)]
     # New at every start, so a restarted source is never read through an old mapping.
@@ -153,7 +153,7 @@ Message: TypeAlias = (
     | Ask
     | Find
     | Found
-    | Offer
+    | PageOffer
     | Renew
     | Release
     | Check

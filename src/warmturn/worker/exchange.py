@@ -9,9 +9,9 @@ from functools import partial
 from typing import TypeVar
 
 from warmturn.common.network import ALL_ADDRESSES, listen, port_of, reachable_host
-from warmturn.engine.core import Engine
 from warmturn.engine.intakes import Intake
-from warmturn.engine.work import Fetch, Move
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.work import Fetch, TierMove
 from warmturn.transfer.plan.tables import BlockTable, unpack_array
 from warmturn.transfer.protocol.finding import find_session
 from warmturn.transfer.protocol.greeting import Terms
@@ -19,7 +19,7 @@ from warmturn.transfer.protocol.lender import Loan
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.reader import Pulled, Reader
 from warmturn.transfer.source import Source
-from warmturn.transfer.tiers import Mover, on_host, tables_in
+from warmturn.transfer.tiers import PageCopier, on_host, tables_in
 from warmturn.wire.kv import Backend, Tier
 from warmturn.wire.layouts import ATTENTION
 from warmturn.wire.transfer import Address, Found
@@ -31,13 +31,13 @@ from warmturn.worker.runner import LoadedModel
 Result = TypeVar("Result")
 
 
-class Exchange:
+class KvExchange:
     """`poke` is called on the event loop whenever a peer has changed what is pinned."""
 
     def __init__(
         self,
         model: LoadedModel,
-        engine: Engine,
+        scheduler: Scheduler,
         listening: socket.socket,
         secret: str,
         backend: Backend,
@@ -45,7 +45,7 @@ class Exchange:
     ) -> None:
         self.pulled_bytes: Counter[str] = Counter()
         self.failed_pulls = 0
-        self._engine = engine
+        self._scheduler = scheduler
         self._poke = poke
         self._loop = asyncio.get_running_loop()
         host = listening.getsockname()[0]
@@ -54,7 +54,7 @@ class Exchange:
         self._readers = {Tier.DEVICE: Reader(terms, rank)}
         self._host_sources = []
         if model.limits.host_page_count:
-            self.mover = Mover(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
+            self.mover = PageCopier(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
             host_rank, lender = rank.with_memory(self.mover.host), (reachable_host(host), port_of(listening))
             self._host_sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
@@ -76,12 +76,12 @@ class Exchange:
         for threads in (self._pull_threads, *self._move_threads.values()):
             threads.shutdown(wait=False)
 
-    async def move(self, move: Move) -> None:
+    async def move(self, move: TierMove) -> None:
         await self._loop.run_in_executor(self._move_threads[move.target], self.mover.carry_out, move)
 
     async def pull(self, order: PullOrder, fetch: Fetch) -> Pulled:
         tables = {ATTENTION: BlockTable(fetch.pages, fetch.first_block), STATE: BlockTable(fetch.state)}
-        first_token = fetch.first_block * self._engine.limits.block_tokens
+        first_token = fetch.first_block * self._scheduler.limits.block_tokens
         call = partial(
             self._readers[Tier.DEVICE].pull,
             order.source,
@@ -98,8 +98,8 @@ class Exchange:
 
     async def read_in(self, source: Address, intake: Intake) -> int:
         """Returns the block up to which it has arrived, or 0 if the source has none of what is wanted."""
-        tier = self._engine.tiers.intakes.tier
-        block_tokens = self._engine.limits.block_tokens
+        tier = self._scheduler.tiers.intakes.tier
+        block_tokens = self._scheduler.limits.block_tokens
         first_block = intake.base.end_block
         tables = tables_in(tier, {ATTENTION: BlockTable(intake.pages, first_block), STATE: BlockTable(intake.state)})
         call = partial(self._readers[tier].pull, source, intake.keys.tobytes(), tables, first_block * block_tokens)
@@ -117,20 +117,20 @@ class Exchange:
         return pulled
 
     def _find(self, session_id: str) -> Found:
-        keys, ends = self._call_on_loop(partial(self._engine.tiers.find, session_id))
+        keys, ends = self._call_on_loop(partial(self._scheduler.tiers.find, session_id))
         return Found(keys.tobytes(), ends)
 
     def _lend(self, keys: bytes, hold_id: str | None) -> Loan:
         def lend() -> Loan:
-            lent = self._engine.tiers.lend(unpack_array(keys, KEY_DTYPE), hold_id)
-            end_token = lent.tip.end_block * self._engine.limits.block_tokens
+            lent = self._scheduler.tiers.lend(unpack_array(keys, KEY_DTYPE), hold_id)
+            end_token = lent.tip.end_block * self._scheduler.limits.block_tokens
             tables = {ATTENTION: BlockTable(lent.tip.pages_from(0))}
             if lent.tip.checkpoint:
                 tables[STATE] = BlockTable(lent.tip.state_pages, position=end_token)
             return Loan(
                 end_token,
                 tables_in(lent.cache.tier, tables),
-                lambda drop: self._call_on_loop(partial(self._engine.tiers.give_back, lent, drop)),
+                lambda drop: self._call_on_loop(partial(self._scheduler.tiers.give_back, lent, drop)),
             )
 
         return self._call_on_loop(lend)

@@ -14,14 +14,14 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from warmturn.engine.core import Engine
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
-from warmturn.engine.work import Fetch, Move, Step
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.work import Fetch, Step, TierMove
 from warmturn.wire.errors import ApiError
 from warmturn.wire.kv import Backend
 from warmturn.worker.block_keys import BlockHasher
-from warmturn.worker.exchange import Exchange
+from warmturn.worker.exchange import KvExchange
 from warmturn.worker.generation import Generation, Job
 from warmturn.worker.runner import LoadedModel, Sampled, Work
 from warmturn.worker.taking import SessionTaker
@@ -59,12 +59,12 @@ class Worker:
         listener: CacheListener | None = None,
     ) -> None:
         self.model = model
-        self.engine = Engine(model.limits, listener)
+        self.scheduler = Scheduler(model.limits, listener)
         self._loop = asyncio.get_running_loop()
         self._hasher = BlockHasher(model.fingerprint, model.limits.block_tokens)
         self._generations: dict[Request, Generation] = {}
-        self.exchange = Exchange(model, self.engine, kv_listener, kv_secret, transfer_backend, self.poke)
-        self.taker = SessionTaker(self.engine, self.exchange, self.poke)
+        self.exchange = KvExchange(model, self.scheduler, kv_listener, kv_secret, transfer_backend, self.poke)
+        self.taker = SessionTaker(self.scheduler, self.exchange, self.poke)
         self._pulls: set[asyncio.Task[None]] = set()
         self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
@@ -76,7 +76,7 @@ class Worker:
             while True:
                 self.poke()
                 self._may_have_work.clear()
-                if step := self.engine.schedule(time.monotonic(), self._most_repeats()):
+                if step := self.scheduler.schedule(time.monotonic(), self._most_repeats()):
                     await self._run_steps(step)
                 else:
                     await self._sleep_until_poked()
@@ -92,7 +92,7 @@ class Worker:
         if len(self._generations) >= MAX_OPEN_REQUESTS:
             raise ApiError(f"This worker already has {MAX_OPEN_REQUESTS} requests open", status=429)
         generation = Generation(job, self._hasher, self.model.tokenizer)
-        self.engine.submit(generation.request, time.monotonic())
+        self.scheduler.submit(generation.request, time.monotonic())
         self._generations[generation.request] = generation
         self._announce_holder(job)
         self.poke()
@@ -100,15 +100,15 @@ class Worker:
             yield generation
         finally:
             del self._generations[generation.request]
-            self.engine.abort(generation.request, time.monotonic())
+            self.scheduler.abort(generation.request, time.monotonic())
             self._announce_holder(job)
             self.poke()
 
     def poke(self) -> None:
         """Act on a change in requests or in free pages."""
-        for pull in self.engine.admit(time.monotonic()):
+        for pull in self.scheduler.admit(time.monotonic()):
             self._start(self._pull(pull, self._generations[pull.request]), self._pulls)
-        for move in self.engine.tiers.new_moves():
+        for move in self.scheduler.tiers.new_moves():
             self._start(self._move(move), self._moves)
         self._may_have_work.set()
 
@@ -121,7 +121,7 @@ class Worker:
         """Return once the hold exists, or once its request has failed or is too late in coming."""
         seen, deadline_s = False, time.monotonic() + _HOLDER_ARRIVAL_S
         with suppress(TimeoutError):
-            while hold_id not in self.engine.tiers.holds:
+            while hold_id not in self.scheduler.tiers.holds:
                 in_progress = any(request.hold_id == hold_id for request in self._generations)
                 if seen and not in_progress:
                     return
@@ -145,7 +145,7 @@ class Worker:
             self._holders_changed = asyncio.Event()
 
     async def _sleep_until_poked(self) -> None:
-        deadline_s = self.engine.tiers.holds.next_deadline_s
+        deadline_s = self.scheduler.tiers.holds.next_deadline_s
         with suppress(TimeoutError):
             async with asyncio.timeout(None if deadline_s is None else deadline_s - time.monotonic()):
                 await self._may_have_work.wait()
@@ -164,13 +164,13 @@ class Worker:
         ]
         await running.accept_tokens()
         now_s = time.monotonic()
-        self.engine.complete(Step(chunks, running.step.repeats), now_s, running.step.repeats)
+        self.scheduler.complete(Step(chunks, running.step.repeats), now_s, running.step.repeats)
         for generation in running.sampling:
             request = generation.request
             if generation.matched_stop is not None:
-                self.engine.stop(request, now_s)
+                self.scheduler.stop(request, now_s)
             if request.phase is Phase.FINISHED:
-                leg = request.report(now_s, generation.pulled_bytes if request.tally.pulled_tokens else 0)
+                leg = request.report(now_s, generation.pulled_bytes if request.stats.pulled_tokens else 0)
                 generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
 
     def _begin(self, step: Step, generations: list[Generation], follows: bool) -> _Running:
@@ -183,17 +183,17 @@ class Worker:
         has_stop = any(generation.matched_stop is not None for generation in running.generations)
         if has_stop or not self.model.runner.can_be_followed(running.batch):
             return None
-        step = self.engine.run_ahead(running.step, time.monotonic())
+        step = self.scheduler.run_ahead(running.step, time.monotonic())
         return self._begin(step, running.generations, follows=True) if step else None
 
-    async def _move(self, move: Move) -> None:
+    async def _move(self, move: TierMove) -> None:
         has_succeeded = False
         try:
             await self.exchange.move(move)
             has_succeeded = True
         except Exception as error:
             log.warning("a copy between the tiers failed, so its tokens may be computed again: %s", error)
-        self.engine.finish_move(move, time.monotonic(), has_succeeded)
+        self.scheduler.finish_move(move, time.monotonic(), has_succeeded)
         self.poke()
 
     async def _pull(self, pull: Fetch, generation: Generation) -> None:
@@ -208,5 +208,5 @@ class Worker:
         else:
             block_count = pulled.end_token // self.model.limits.block_tokens - pull.first_block
             generation.transport, generation.pulled_bytes = pulled.transport, pulled.byte_count
-        self.engine.finish_fetch(pull, block_count, time.monotonic())
+        self.scheduler.finish_fetch(pull, block_count, time.monotonic())
         self.poke()

@@ -5,20 +5,20 @@ import logging
 from collections.abc import Callable
 
 from warmturn.common.chains import KeyChain
-from warmturn.engine.core import Engine
+from warmturn.engine.scheduler import Scheduler
 from warmturn.transfer.errors import TransferError
 from warmturn.transfer.plan.tables import unpack_array
 from warmturn.wire.kv import SessionTurn, Taken
 from warmturn.wire.transfer import Address
 from warmturn.worker.block_keys import KEY_DTYPE
-from warmturn.worker.exchange import Exchange
+from warmturn.worker.exchange import KvExchange
 
 log = logging.getLogger(__name__)
 
 
 class SessionTaker:
-    def __init__(self, engine: Engine, exchange: Exchange, poke: Callable[[], None]) -> None:
-        self._engine = engine
+    def __init__(self, scheduler: Scheduler, exchange: KvExchange, poke: Callable[[], None]) -> None:
+        self._scheduler = scheduler
         self._exchange = exchange
         self._poke = poke
         self._takes: set[asyncio.Task[Taken]] = set()
@@ -42,17 +42,17 @@ class SessionTaker:
         except TransferError as error:
             log.warning("a session could not be taken from a peer: %s", error)
             return Taken(0, error=str(error))
-        return Taken(block_count * self._engine.limits.block_tokens)
+        return Taken(block_count * self._scheduler.limits.block_tokens)
 
     async def _take_prefix(self, session: SessionTurn, source: Address, keys: KeyChain) -> int | None:
         """Returns how many of its blocks are now here, or None if there is no room."""
-        intake = self._engine.begin_intake(session, keys)
+        intake = self._scheduler.begin_intake(session, keys)
         if intake is None:
             return None
         end_block = 0
         try:
             end_block = await self._exchange.read_in(source, intake) if intake.page_count else len(keys)
         finally:
-            self._engine.tiers.intakes.finish(intake, end_block)
+            self._scheduler.tiers.intakes.finish(intake, end_block)
             self._poke()
         return end_block

@@ -34,7 +34,7 @@ from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
 from warmturn.wire.prometheus import MetricsPage, sglang_host_tokens
-from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
+from warmturn.wire.sglang import LOADS_PATH, RankCounts, RankLoads
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
 # Hexadecimal digits of the transfer id that make a room number, which must stay below 2 ** 63.
@@ -53,7 +53,7 @@ class _Events(msgspec.Struct):
         return event_source(url, self.endpoint_port_base + rank, replay_base and replay_base + rank, self.topic)
 
 
-class _ServerInfo(Ranks):
+class _ServerInfo(RankCounts):
     max_total_num_tokens: int = USUAL_CAPACITY_TOKENS
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int = 8998
@@ -107,7 +107,7 @@ class Sglang(Dialect):
         ]
 
     async def admission(self, worker: RemoteWorker, conversation: str, tokens: int, fetch: Fetch) -> Admission | None:
-        told = decoded(await fetch(worker.url + LOADS_PATH), Loads)
+        told = decoded(await fetch(worker.url + LOADS_PATH), RankLoads)
         for load in told.loads if told else ():
             if (load.dp_rank or 0) == (worker.rank or 0):
                 available_tokens = load.max_total_num_tokens - load.num_used_tokens

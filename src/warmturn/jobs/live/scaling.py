@@ -16,7 +16,7 @@ from warmturn.cost.steps import decode_share_seconds, prefill_seconds
 from warmturn.measure.settings import LoadSettings
 from warmturn.measure.workload import Pacing, pacing_of, prepare_workload
 from warmturn.modelling.ideal_prefill import cpu_step_times
-from warmturn.trace.model import Request, Trace
+from warmturn.trace.model import Trace, TraceRequest
 from warmturn.trace.reshape import scale_lengths, start_families_at
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import ModelSettings
@@ -104,7 +104,7 @@ def _overlapping_starts(lengths_s: list[float], seed: int) -> list[float]:
     ]
 
 
-def _ends_s(trace: Trace, pacing: Pacing, service_s: Callable[[Request], float]) -> list[float]:
+def _ends_s(trace: Trace, pacing: Pacing, service_s: Callable[[TraceRequest], float]) -> list[float]:
     """When each family would end."""
     answered_s: dict[str | None, float] = {None: 0.0}
     for request in trace.requests:
@@ -112,17 +112,17 @@ def _ends_s(trace: Trace, pacing: Pacing, service_s: Callable[[Request], float])
     return [max(answered_s[request.request_id] for request in family) for family in trace.families()]
 
 
-def _service_time(trace: Trace, times: StepTimes) -> Callable[[Request], float]:
+def _service_time(trace: Trace, times: StepTimes) -> Callable[[TraceRequest], float]:
     reusable = trace.reusable_tokens()
     return lambda request: _prefill_s(request, reusable, times) + _decode_s(request, times, batch=1)
 
 
-def _prefill_s(request: Request, reusable: dict[str, int], times: StepTimes) -> float:
+def _prefill_s(request: TraceRequest, reusable: dict[str, int], times: StepTimes) -> float:
     cached = reusable[request.request_id]
     return prefill_seconds(times, cached, request.input_length - cached)
 
 
-def _decode_s(request: Request, times: StepTimes, batch: int) -> float:
+def _decode_s(request: TraceRequest, times: StepTimes, batch: int) -> float:
     return decode_share_seconds(times, batch, request.input_length, request.output_length)
 
 

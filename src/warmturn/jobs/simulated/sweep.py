@@ -24,9 +24,9 @@ from warmturn.measure.records import Run
 from warmturn.measure.stored import save_run
 from warmturn.measure.sweeps import SEED, SWEEP_ID, VARIED, Value, describe
 from warmturn.modelling.fleet_model import model_fleet
-from warmturn.report.exhibit import NOT_MEASURED, format_share
 from warmturn.report.page import write_page
 from warmturn.report.progress import note, progress
+from warmturn.report.section import NOT_MEASURED, format_share
 from warmturn.report.spreadsheet import write_csv
 from warmturn.routing.policies.catalogue import ENLISTED, OwnPolicy
 from warmturn.trace.load import is_part_of_trace

@@ -5,7 +5,7 @@ from msgspec import Struct
 from warmturn.common.errors import UsageError
 from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
-from warmturn.wire.sglang import LOADS_PATH, Loads, Ranks
+from warmturn.wire.sglang import LOADS_PATH, RankCounts, RankLoads
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -19,7 +19,7 @@ class _SchedulerState(Struct):
     memory_usage: _MemoryUsage | None = None
 
 
-class _SglangInfo(Ranks):
+class _SglangInfo(RankCounts):
     tp_size: Count
     max_total_num_tokens: Count
     model_path: str | None = None
@@ -75,7 +75,7 @@ class SglangInspector(Inspector):
         )
 
     async def traffic(self) -> Traffic:
-        report = await self._document(LOADS_PATH, Loads)
+        report = await self._document(LOADS_PATH, RankLoads)
         load = report.loads[0] if report and report.loads else None
         if load and load.total_received_tokens is not None and load.total_received_reqs is not None:
             in_flight = load.num_running_reqs + load.num_waiting_reqs
@@ -97,7 +97,7 @@ class SglangInspector(Inspector):
         return Traffic(int(in_flight), int(tokens - requests))
 
     async def _accelerator(self) -> str | None:
-        report = await self._document(LOADS_PATH, Loads)
+        report = await self._document(LOADS_PATH, RankLoads)
         return report.accelerator if report else None
 
 

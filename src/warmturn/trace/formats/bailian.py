@@ -9,7 +9,7 @@ _BLOCK_TOKENS = 16
 _NO_PARENT = ("-1", "None")
 
 
-class _Row(BlockRow, kw_only=True):
+class _BailianRow(BlockRow, kw_only=True):
     # Of this request, despite its name.
     chat_id: int | Identifier
     timestamp: Seconds
@@ -19,7 +19,7 @@ class _Row(BlockRow, kw_only=True):
 def read(lines: Lines) -> Trace:
     collected = BlockCalls(_BLOCK_TOKENS)
     parent_ids: dict[str, str] = {}
-    for row in lines.rows(_Row):
+    for row in lines.rows(_BailianRow):
         request_id = str(row.chat_id)
         if request_id in parent_ids:
             raise ValueError(f"`chat_id` {row.chat_id!r} is used twice; each request has its own")

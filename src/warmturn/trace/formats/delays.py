@@ -13,7 +13,7 @@ Milliseconds = Annotated[float, Meta(ge=0, le=1000 * MAX_SECONDS)]
 _UNIX_SECONDS = (1e9, 4e9)
 
 
-class Schedule:
+class DelayedArrivals:
     """Takes calls in the file's order. A delay is the pause after the answer to the session's row before."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ import msgspec
 from warmturn.common.chains import chain_of_ids
 from warmturn.common.lines import USUAL_LIMIT, Lines
 from warmturn.trace.calls import Call, in_arrival_order, link
-from warmturn.trace.model import BlockTokens, Origin, Request, Seconds, Tokens, Trace
+from warmturn.trace.model import BlockTokens, Origin, Seconds, Tokens, Trace, TraceRequest
 
 # The main agent's times are whole seconds.
 _ROUNDING_S = 1.5
@@ -35,7 +35,7 @@ class _Entry(msgspec.Struct):
     requests: "list[_Entry] | None" = None
 
 
-class _Session(msgspec.Struct):
+class _WekaSession(msgspec.Struct):
     requests: list[_Entry]
     block_size: BlockTokens
     hash_id_scope: Literal["local", "global"] | None = None
@@ -45,20 +45,20 @@ class Sessions:
     """Collects the sessions of any number of files."""
 
     def __init__(self) -> None:
-        self._requests: list[Request] = []
+        self._requests: list[TraceRequest] = []
         self._names: set[str] = set()
         # Of the sessions whose ids hold across sessions, by block size.
         self._first_users: defaultdict[int, dict[int, Call]] = defaultdict(dict)
 
     def read(self, lines: Lines, name: str) -> None:
-        for number, session in enumerate(lines.rows(_Session), 1):
+        for number, session in enumerate(lines.rows(_WekaSession), 1):
             self._add(session, f"{name}-{number}" if number > 1 else name)
 
     def trace(self) -> Trace:
         origin = Origin("Claude Code", "blocks")
         return Trace(self._requests, has_common_clock=False, prefers_think_time=True, origin=origin)
 
-    def _add(self, session: _Session, name: str) -> None:
+    def _add(self, session: _WekaSession, name: str) -> None:
         if name in self._names:
             raise ValueError(f"another file is the session {name} too: remove one")
         self._names.add(name)
@@ -73,7 +73,7 @@ class Sessions:
             call.keys = None
 
 
-def _link_alone(calls: list[Call]) -> list[Request]:
+def _link_alone(calls: list[Call]) -> list[TraceRequest]:
     requests = link(calls)
     if _match_along_whole_paths(calls, requests):
         return requests
@@ -87,7 +87,7 @@ def _chain_ids(calls: list[Call]) -> None:
         call.keys = chain_of_ids(_ids_of(call))
 
 
-def _match_along_whole_paths(calls: Sequence[Call], requests: Sequence[Request]) -> bool:
+def _match_along_whole_paths(calls: Sequence[Call], requests: Sequence[TraceRequest]) -> bool:
     by_id = {call.request_id: call for call in calls}
     for call, request in zip(calls, requests, strict=True):
         shared_blocks = int(request.shared_tokens // call.block_tokens)

@@ -12,7 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 from warmturn.common.lines import Lines
 from warmturn.trace.formats.spellings import unix_seconds
 from warmturn.trace.model import Tokens
-from warmturn.trace.transcripts.turns import Thread, Turn, Turns, key_of
+from warmturn.trace.transcripts.turns import Thread, TranscriptTurn, Turns, key_of
 
 _CLIENT = "Claude Code"
 # Rows name recent ones, so a file of any length needs only so many in memory.
@@ -21,7 +21,7 @@ _RECENT_COUNT = 50_000
 _Value = TypeVar("_Value")
 
 
-class _Usage(Struct):
+class _ClaudeUsage(Struct):
     input_tokens: Tokens | None = None
     cache_creation_input_tokens: Tokens | None = None
     cache_read_input_tokens: Tokens | None = None
@@ -32,18 +32,18 @@ class _Usage(Struct):
         return (self.input_tokens or 0) + (self.cache_creation_input_tokens or 0) + (self.cache_read_input_tokens or 0)
 
 
-class _Message(Struct):
+class _ClaudeMessage(Struct):
     id: str | None = None
-    usage: _Usage | None = None
+    usage: _ClaudeUsage | None = None
 
 
 class _Attachment(Struct):
     type: Any = None
     # The answer to a `model_call`: one that the client makes beside the conversation, as for a summary.
-    came: _Message | None = None
+    came: _ClaudeMessage | None = None
 
 
-class _Row(Struct, rename="camel"):
+class _ClaudeRow(Struct, rename="camel"):
     type: str | None = None
     subtype: Any = None
     session_id: str | None = None
@@ -53,7 +53,7 @@ class _Row(Struct, rename="camel"):
     parent_uuid: str | UnsetType | None = UNSET
     logical_parent_uuid: str | None = None
     timestamp: datetime | None = None
-    message: _Message | str | None = None
+    message: _ClaudeMessage | str | None = None
     attachment: _Attachment | None = None
     is_compact_summary: bool | None = None
     request_id: str | None = None
@@ -75,7 +75,7 @@ class _Place(NamedTuple):
 @dataclass(slots=True)
 class _Answer:
     message_id: str | None
-    turn: Turn
+    turn: TranscriptTurn
     before: "_Answer | None"
 
 
@@ -97,7 +97,7 @@ class _Recent(Generic[_Value]):
 
 def read(lines: Lines, turns: Turns) -> None:
     transcript = _Transcript(turns)
-    for row in lines.rows(_Row, may_be_torn=True, may_differ=True):
+    for row in lines.rows(_ClaudeRow, may_be_torn=True, may_differ=True):
         transcript.add(row)
     transcript.store(keep_count=0)
     turns.skipped_rows += lines.skipped_count
@@ -114,7 +114,7 @@ class _Transcript:
         # Those that may yet get more rows, oldest first.
         self._open: list[_Answer] = []
 
-    def add(self, row: _Row) -> None:
+    def add(self, row: _ClaudeRow) -> None:
         if row.timestamp is None:
             self._turns.skipped_rows += row.type == "assistant"
             return
@@ -124,7 +124,9 @@ class _Transcript:
             return
         place = self._place_above(row, time_s)
         if row.type == "assistant":
-            place = self._answered(row, row.message if isinstance(row.message, _Message) else _Message(), place, time_s)
+            place = self._answered(
+                row, row.message if isinstance(row.message, _ClaudeMessage) else _ClaudeMessage(), place, time_s
+            )
         elif row.attachment and row.attachment.type == "model_call" and row.attachment.came:
             self._side_call(row, row.attachment.came, place, time_s)
         elif row.uuid or row.type in ("user", "system"):
@@ -151,7 +153,7 @@ class _Transcript:
                 self._turns.skipped_rows += 1
         del self._open[:stored_count]
 
-    def _place_above(self, row: _Row, time_s: float) -> _Place:
+    def _place_above(self, row: _ClaudeRow, time_s: float) -> _Place:
         parent_uuid = row.parent_uuid or row.logical_parent_uuid
         above = self._places.get(parent_uuid) if parent_uuid else None
         if row.is_sidechain and not row.agent_id and above and above.thread.parent:
@@ -173,8 +175,8 @@ class _Transcript:
             self._threads.put((session_id, agent), thread)
         return thread
 
-    def _answered(self, row: _Row, message: _Message, place: _Place, time_s: float) -> _Place:
-        usage = message.usage or _Usage()
+    def _answered(self, row: _ClaudeRow, message: _ClaudeMessage, place: _Place, time_s: float) -> _Place:
+        usage = message.usage or _ClaudeUsage()
         message_id = message.id or row.request_id
         answer = self._answers.get((place.thread, message_id)) if message_id else None
         known_tokens = answer.turn.input_length if answer else 0
@@ -189,22 +191,24 @@ class _Transcript:
         is_compacted = place.is_compacted and not answer.turn.input_length
         return _Place(place.thread, max(place.time_s, time_s), answer, is_compacted)
 
-    def _side_call(self, row: _Row, message: _Message, place: _Place, time_s: float) -> None:
+    def _side_call(self, row: _ClaudeRow, message: _ClaudeMessage, place: _Place, time_s: float) -> None:
         thread = self._turns.thread(_CLIENT, row.session_id, row.uuid)
         thread.parent = self._turns.thread(_CLIENT, row.session_id, None)
         thread.is_fork = True
         answer = self._begin(row.uuid, thread, min(place.time_s or time_s, time_s), None)
-        _note_usage(answer.turn, message.usage or _Usage(), time_s)
+        _note_usage(answer.turn, message.usage or _ClaudeUsage(), time_s)
 
     def _begin(self, message_id: str | None, thread: Thread, sent_s: float, before: _Answer | None) -> _Answer:
         if len(self._open) >= _RECENT_COUNT:
             self.store(keep_count=_RECENT_COUNT // 2)
-        turn = Turn(thread=thread, sent_s=sent_s, answered_s=sent_s, input_length=0, output_length=0, cached_tokens=0)
+        turn = TranscriptTurn(
+            thread=thread, sent_s=sent_s, answered_s=sent_s, input_length=0, output_length=0, cached_tokens=0
+        )
         self._open.append(_Answer(message_id, turn, before))
         return self._open[-1]
 
 
-def _note_usage(turn: Turn, usage: _Usage, time_s: float) -> None:
+def _note_usage(turn: TranscriptTurn, usage: _ClaudeUsage, time_s: float) -> None:
     """A block that ends before the answer does has the counts of the answer's start."""
     turn.answered_s = max(turn.answered_s, time_s)
     turn.input_length = max(turn.input_length, usage.prompt_tokens)

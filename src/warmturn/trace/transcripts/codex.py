@@ -12,14 +12,14 @@ from msgspec import Raw, Struct
 from warmturn.common.lines import Lines
 from warmturn.trace.formats.spellings import unix_seconds
 from warmturn.trace.model import Tokens
-from warmturn.trace.transcripts.turns import Thread, Turn, Turns, key_of
+from warmturn.trace.transcripts.turns import Thread, TranscriptTurn, Turns, key_of
 
 _CLIENT = "Codex"
 # No model answers so soon, and rows are copied far sooner.
 _LONGEST_COPY_S = 0.003
 
 
-class _Usage(Struct, frozen=True):
+class _CodexUsage(Struct, frozen=True):
     # With the cached tokens, as the output is with the reasoning.
     input_tokens: Tokens | None = None
     cached_input_tokens: Tokens | None = None
@@ -32,11 +32,11 @@ class _Totals(Struct, frozen=True):
 
 
 class _Counts(Struct):
-    last_token_usage: _Usage | None = None
+    last_token_usage: _CodexUsage | None = None
     total_token_usage: _Totals | None = None
 
 
-class _Event(Struct):
+class _CodexEvent(Struct):
     """The payload of an `event_msg` or a `response_item`."""
 
     type: str = ""
@@ -45,7 +45,7 @@ class _Event(Struct):
 
 
 class _UsageRecord(Struct):
-    usage: _Usage | None = None
+    usage: _CodexUsage | None = None
     thread_token_usage: _Totals | None = None
 
 
@@ -63,20 +63,20 @@ class _Meta(Struct):
         return self.parent_thread_id or named
 
 
-class _Row(Struct):
+class _CodexRow(Struct):
     type: str | None = None
     timestamp: datetime | None = None
     payload: Raw = Raw(b"{}")
 
 
-_decode_event = msgspec.json.Decoder(_Event, strict=False).decode
+_decode_event = msgspec.json.Decoder(_CodexEvent, strict=False).decode
 _decode_record = msgspec.json.Decoder(_UsageRecord, strict=False).decode
 _decode_meta = msgspec.json.Decoder(_Meta).decode
 
 
 def read(lines: Lines, turns: Turns) -> None:
     rollout = _Rollout(turns, turns.thread(_CLIENT, lines.path), None)
-    for row in lines.rows(_Row, may_be_torn=True, may_differ=True):
+    for row in lines.rows(_CodexRow, may_be_torn=True, may_differ=True):
         if row.timestamp is None:
             continue
         time_s = unix_seconds(row.timestamp)
@@ -126,7 +126,7 @@ class _Rollout:
             thread.is_fork = True
         return is_copied
 
-    def add(self, row: _Row, time_s: float) -> None:
+    def add(self, row: _CodexRow, time_s: float) -> None:
         self._has_rows = True
         if row.type == "token_usage_record":
             record = _decode_record(row.payload)
@@ -144,14 +144,14 @@ class _Rollout:
             self._is_compacted = True
             self._expect_request(time_s)
 
-    def _add_item(self, item: _Event, time_s: float) -> None:
+    def _add_item(self, item: _CodexEvent, time_s: float) -> None:
         if item.type.endswith("_output") or item.role not in (None, "assistant"):
             self._input_s = time_s
         else:
             self._sent_s = self._sent_s or self._input_s
             self._output_s = time_s
 
-    def _add_event(self, event: _Event, time_s: float) -> None:
+    def _add_event(self, event: _CodexEvent, time_s: float) -> None:
         if event.type == "token_count" and event.info and not self._has_records:
             self._count(event.info.last_token_usage, event.info.total_token_usage, time_s)
         elif event.type in ("task_started", "user_message", "turn_aborted"):
@@ -162,13 +162,13 @@ class _Rollout:
         self._input_s = time_s
         self._sent_s = self._output_s = None
 
-    def _count(self, usage: _Usage | None, totals: _Totals | None, time_s: float) -> None:
+    def _count(self, usage: _CodexUsage | None, totals: _Totals | None, time_s: float) -> None:
         """The last counts are written again whenever the rate limits are."""
         key = key_of(usage, totals)
         if usage is None or not usage.input_tokens or key == self._last_key:
             return
         self._last_key = key
-        turn = Turn(
+        turn = TranscriptTurn(
             key=key,
             before_key=self._before_key,
             thread=self._thread,

@@ -8,14 +8,14 @@ from warmturn.common.lines import Lines
 from warmturn.trace.formats.delays import Milliseconds
 from warmturn.trace.formats.spellings import unix_seconds
 from warmturn.trace.model import Identifier, Tokens
-from warmturn.trace.transcripts.turns import Turn, Turns, key_of
+from warmturn.trace.transcripts.turns import TranscriptTurn, Turns, key_of
 
 _CLIENT = "GitHub Copilot"
 # The publisher's label for the model that applies edits, whose prompts are no part of the conversation.
 _TOOL_MODEL = "tool-model"
 
 
-class _Tokens(Struct):
+class _CopilotTokens(Struct):
     prompt: Tokens | None = None
     completion: Tokens | None = None
     cached: Tokens | None = None
@@ -25,23 +25,23 @@ class _Call(Struct):
     timestamp: datetime | None = None
     duration_ms: Milliseconds | None = None
     model: str | None = None
-    tokens: _Tokens | None = None
+    tokens: _CopilotTokens | None = None
 
 
-class _Turn(Struct):
+class _CopilotTurn(Struct):
     llm_calls: list[_Call] | None = None
 
 
-class _Session(Struct):
+class _CopilotSession(Struct):
     session_id: Identifier
-    turns: list[_Turn] | None = None
+    turns: list[_CopilotTurn] | None = None
 
 
 def read(lines: Lines, turns: Turns) -> None:
-    for session in lines.rows(_Session):
+    for session in lines.rows(_CopilotSession):
         main = turns.thread(_CLIENT, session.session_id)
         for call in (call for turn in session.turns or () for call in turn.llm_calls or ()):
-            tokens = call.tokens or _Tokens()
+            tokens = call.tokens or _CopilotTokens()
             if not tokens.prompt or call.timestamp is None:
                 turns.skipped_rows += 1
                 continue
@@ -51,7 +51,7 @@ def read(lines: Lines, turns: Turns) -> None:
                 thread = turns.thread(_CLIENT, key)
                 thread.parent = main
             sent_s = unix_seconds(call.timestamp)
-            turn = Turn(
+            turn = TranscriptTurn(
                 key=key,
                 thread=thread,
                 sent_s=sent_s,

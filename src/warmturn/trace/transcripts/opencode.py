@@ -19,7 +19,7 @@ from warmturn.common.errors import UsageError
 from warmturn.common.lines import USUAL_LIMIT, Lines, decode
 from warmturn.trace.formats.delays import Milliseconds
 from warmturn.trace.model import MAX_SECONDS, Tokens
-from warmturn.trace.transcripts.turns import Thread, Turn, Turns, key_of
+from warmturn.trace.transcripts.turns import Thread, TranscriptTurn, Turns, key_of
 
 _CLIENT = "OpenCode"
 _DATABASE_MAGIC = b"SQLite format 3\x00"
@@ -46,7 +46,7 @@ class _Cache(Struct):
     write: Tokens | None = None
 
 
-class _Tokens(Struct):
+class _OpenCodeTokens(Struct):
     # Without the cache's.
     input: Tokens | None = None
     output: Tokens | None = None
@@ -67,7 +67,7 @@ class _Record(Struct, rename={"session_id": "sessionID", "message_id": "messageI
     parent_id: str | None = None
     role: str | None = None
     time: _Times = msgspec.field(default_factory=_Times)
-    tokens: _Tokens | None = None
+    tokens: _OpenCodeTokens | None = None
     # True for the answer that replaces the history.
     summary: Any = None
     state: _ToolState | None = None
@@ -193,14 +193,14 @@ def _add_answers(thread: Thread, answers: Iterable[_Answer], turns: Turns) -> No
         before_key, is_compacted = turn.key, is_summary
 
 
-def _turn(thread: Thread, message: _Record, tool_started_ms: float) -> Turn:
+def _turn(thread: Thread, message: _Record, tool_started_ms: float) -> TranscriptTurn:
     """A message is completed only when its tools are, and a tool starts once the model has written its call."""
     if message.time.created is None:
         raise ValueError("a message has no `time.created`")
-    tokens = message.tokens or _Tokens()
+    tokens = message.tokens or _OpenCodeTokens()
     cached_tokens = tokens.cache.read or 0
     input_length = (tokens.input or 0) + cached_tokens + (tokens.cache.write or 0)
-    return Turn(
+    return TranscriptTurn(
         key=key_of(message.time.created, input_length, tokens.output),
         thread=thread,
         sent_s=message.time.created / 1000,

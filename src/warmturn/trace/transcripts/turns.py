@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmturn.common.chains import scramble
 from warmturn.trace.calls import Call, request_of
-from warmturn.trace.model import MAX_REQUEST_TOKENS, MAX_SECONDS, NO_INDEX, Origin, Request, Trace
+from warmturn.trace.model import MAX_REQUEST_TOKENS, MAX_SECONDS, NO_INDEX, Origin, Trace, TraceRequest
 
 _ROW = np.dtype(
     [
@@ -50,7 +50,7 @@ class Thread:
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class Turn:
+class TranscriptTurn:
     # The same in every copy of the turn.
     key: int = 0
     # Of the turn that the prompt goes on from.
@@ -80,7 +80,7 @@ class Turns:
             self._threads[key] = Thread(client, key, len(self._threads))
         return self._threads[key]
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: TranscriptTurn) -> None:
         if max(turn.input_length, turn.output_length) > MAX_REQUEST_TOKENS:
             raise ValueError(f"a request is over the limit of {MAX_REQUEST_TOKENS} tokens")
         if not 0 <= turn.sent_s <= MAX_SECONDS:
@@ -137,7 +137,7 @@ class _Linker:
     def __init__(self, rows: NDArray[np.void], threads: list[Thread]) -> None:
         self._rows = rows
         self._threads = threads
-        self._requests: list[Request] = []
+        self._requests: list[TraceRequest] = []
         self._session_ids: dict[Thread, str] = {}
         self._top_session_count = 0
         self._child_counts: defaultdict[str, int] = defaultdict(int)
@@ -145,7 +145,7 @@ class _Linker:
         # The latest first turn of each client's main agents, and of its sub-agents.
         self._openings: dict[tuple[str, bool], int] = {}
 
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[TraceRequest]:
         first_s = float(self._rows["sent_s"][0])
         # Equal counts become one object, which saves a third of a request's room.
         counts: dict[int, int] = {}
@@ -172,7 +172,7 @@ class _Linker:
         found = order[np.minimum(places, len(order) - 1)]
         return np.where(self._rows["key"][found] == self._rows["before_key"], found, NO_INDEX)
 
-    def _request(self, call: Call, index: int, thread: Thread, before: int) -> Request:
+    def _request(self, call: Call, index: int, thread: Thread, before: int) -> TraceRequest:
         has_history = before != NO_INDEX or thread.is_fork
         after = before if before != NO_INDEX else self._starter_of(thread)
         call.after = self._call(after) if after != NO_INDEX else None

@@ -9,7 +9,7 @@ from msgspec import Struct
 from warmturn.transfer.errors import TransferError
 from warmturn.transfer.protocol.greeting import Terms, connect
 from warmturn.wire.kv import SessionTurn
-from warmturn.wire.transfer import Address, Ask, Message, Offer, Receipt, Release, Renew
+from warmturn.wire.transfer import Address, Ask, Message, PageOffer, Receipt, Release, Renew
 
 _RENEWALS_PER_LEASE = 3
 
@@ -18,7 +18,7 @@ class Ticket(Struct, frozen=True):
     """All that a rank needs to read under a lease. It can be sent to another process."""
 
     source: Address
-    offer: Offer
+    offer: PageOffer
 
     @property
     def end_token(self) -> int:
@@ -31,7 +31,7 @@ class Lease:
     def __init__(self, terms: Terms, source: Address, keys: bytes, hold_id: str | None = None) -> None:
         self._channel = connect(source, terms)
         try:
-            self.ticket = Ticket(source, self._channel.ask(Ask(keys, hold_id), Offer))
+            self.ticket = Ticket(source, self._channel.ask(Ask(keys, hold_id), PageOffer))
         except BaseException:
             self._channel.close()
             raise

@@ -23,7 +23,7 @@ from warmturn.wire.transfer import (
     Found,
     Join,
     Message,
-    Offer,
+    PageOffer,
     RankCard,
     Ranks,
     Receipt,
@@ -54,7 +54,7 @@ FindSession: TypeAlias = Callable[[str], Found]
 @dataclass
 class _Lease:
     loan: Loan
-    offer: Offer
+    offer: PageOffer
     # The reader, and each rank that is sending its pages.
     users: int = 1
     drop: SessionTurn | None = None
@@ -90,7 +90,7 @@ class Lender:
                 raise TransferError(f"a connection cannot open with {type(opening).__name__} here")
 
     @contextmanager
-    def joined(self, lease_id: str) -> Iterator[Offer]:
+    def joined(self, lease_id: str) -> Iterator[PageOffer]:
         """Keeps a lease's pages pinned even if it ends meanwhile, so that a slow read never sees another's KV."""
         with self._lock:
             if (lease := self._leases.get(lease_id)) is None:
@@ -113,7 +113,7 @@ class Lender:
     def _serve_lease(self, channel: Channel, ask: Ask) -> None:
         loan, lease_id = self._lend(ask.keys, ask.hold_id), secrets.token_hex(16)
         tables = {group: table.packed() for group, table in loan.tables.items()}
-        offer = Offer(lease_id, self._lease_s, self._ranks.epoch, loan.end_token, tables)
+        offer = PageOffer(lease_id, self._lease_s, self._ranks.epoch, loan.end_token, tables)
         lease = self._leases[lease_id] = _Lease(loan, offer)
         try:
             channel.send(offer)

@@ -47,7 +47,7 @@ class LibrarySession(Protocol):
 
 
 @dataclass(eq=False)
-class _Shared:
+class _SharedSession:
     session: LibrarySession
     users: int = 0
     is_closed: bool = False
@@ -60,7 +60,7 @@ class LibraryTransport:
         self._memory = memory
         self._open_session = open_session
         self._serving: LibrarySession | None = None
-        self._reading: _Shared | None = None
+        self._reading: _SharedSession | None = None
         self._changed = threading.Condition()
 
     def handle(self) -> bytes:
@@ -81,7 +81,7 @@ class LibraryTransport:
     @contextmanager
     def _session(self) -> Iterator[LibrarySession]:
         with self._changed:
-            shared = self._reading = self._reading or _Shared(self._open_session(False))
+            shared = self._reading = self._reading or _SharedSession(self._open_session(False))
             shared.users += 1
         has_failed = True
         try:
@@ -94,7 +94,7 @@ class LibraryTransport:
                 if has_failed:
                     self._destroy(shared)
 
-    def _destroy(self, shared: _Shared) -> None:
+    def _destroy(self, shared: _SharedSession) -> None:
         if self._reading is shared:
             self._reading = None
         # Reads from other peers end their batch first, and go on in the next instance.

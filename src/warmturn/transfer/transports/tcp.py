@@ -13,7 +13,7 @@ from warmturn.transfer.protocol.channel import Channel
 from warmturn.transfer.protocol.greeting import Terms, connect
 from warmturn.transfer.transports.base import Link, Memory
 from warmturn.transfer.transports.shares import in_shares
-from warmturn.wire.transfer import Offer, RankCard, Read, Receipt
+from warmturn.wire.transfer import PageOffer, RankCard, Read, Receipt
 
 # One end's part in moving the bytes of its ranges.
 Carry: TypeAlias = Callable[[Channel, Ranges], None]
@@ -58,7 +58,7 @@ def ask_for(
             channel.expect(Receipt)
 
 
-def serve_reads(channel: Channel, read: Read, offer: Offer, memory: Memory, senders: Mapping[str, Carry]) -> None:
+def serve_reads(channel: Channel, read: Read, offer: PageOffer, memory: Memory, senders: Mapping[str, Carry]) -> None:
     memory.select_device()
     tables = {group: BlockTable.unpacked(table) for group, table in offer.tables.items()}
     while True:

@@ -11,7 +11,7 @@ from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.protocol.lease import Lease, Ticket
 from warmturn.transfer.protocol.peers import Peers
 from warmturn.transfer.vllm.groups import CacheGroups
-from warmturn.transfer.vllm.steps import Load
+from warmturn.transfer.vllm.steps import RequestLoad
 from warmturn.wire.kv import SessionTurn
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import Address
@@ -80,7 +80,7 @@ class Borrower:
         self._groups = groups
         self._unasked: dict[str, Wish] = {}
         self._borrowings: dict[str, _Borrowing] = {}
-        self._loads: list[Load] = []
+        self._loads: list[RequestLoad] = []
         self._failed_requests: set[str] = set()
 
     def close(self) -> None:
@@ -122,9 +122,9 @@ class Borrower:
         assert borrowing.ticket is not None
         borrowing.is_loading = True
         tables = self._groups.tables(block_ids, range(borrowing.first_token, borrowing.ticket.end_token))
-        self._loads.append(Load(request_id, borrowing.ticket, tables, borrowing.first_token))
+        self._loads.append(RequestLoad(request_id, borrowing.ticket, tables, borrowing.first_token))
 
-    def new_loads(self) -> list[Load]:
+    def new_loads(self) -> list[RequestLoad]:
         loads, self._loads = self._loads, []
         return loads
 

@@ -27,7 +27,7 @@ from warmturn.transfer.vllm.groups import CacheGroups
 from warmturn.transfer.vllm.layouts import LayerCache, memory_of
 from warmturn.transfer.vllm.metrics import Figures, PrometheusFigures
 from warmturn.transfer.vllm.rank_side import RankSide
-from warmturn.transfer.vllm.scheduler_side import Scheduler, SchedulerSide
+from warmturn.transfer.vllm.scheduler_side import SchedulerParts, SchedulerSide
 from warmturn.transfer.vllm.settings import PluginSettings
 from warmturn.transfer.vllm.steps import Orders, Progress
 from warmturn.transfer.vllm.waking import waker
@@ -85,7 +85,7 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], list[RankCard]]) -> None:
         listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
-        scheduler = Scheduler(
+        scheduler = SchedulerParts(
             self._groups,
             self._pool,
             self._wake,

@@ -16,7 +16,7 @@ from warmturn.engine.eviction import Retention
 from warmturn.engine.host_tier import DevicePrefix, HostTier
 from warmturn.engine.pages import PageIds
 from warmturn.engine.prefix_cache import Removed, Stored
-from warmturn.engine.work import Move
+from warmturn.engine.work import TierMove
 from warmturn.transfer.plan.tables import BlockTable, Tables, needed_slots
 from warmturn.transfer.vllm.device_blocks import Prefix
 from warmturn.transfer.vllm.groups import CacheGroups
@@ -43,7 +43,7 @@ class HostBlocks:
         self._rank_count = rank_count
         self._orders = Orders()
         self._restores: dict[str, tuple[Callable[[], None], int]] = {}
-        self._saves: dict[int, Move] = {}
+        self._saves: dict[int, TierMove] = {}
         self._save_numbers = count()
         self._progress = Progress()
 
@@ -145,15 +145,15 @@ class HostBlocks:
         return tables
 
 
-def _move_to(device: BlockTable, host: BlockTable) -> Move:
+def _move_to(device: BlockTable, host: BlockTable) -> TierMove:
     host_pages = host.pages[device.first_entry - host.first_entry :]
-    return Move(Tier.DEVICE, device.pages.astype(np.int32), host_pages.astype(np.int32))
+    return TierMove(Tier.DEVICE, device.pages.astype(np.int32), host_pages.astype(np.int32))
 
 
-def _split(move: Move, device_tables: Tables) -> Moves:
+def _split(move: TierMove, device_tables: Tables) -> Moves:
     owned = {group: np.isin(move.device_pages, table.pages) for group, table in device_tables.items()}
     return {
-        group: Move(move.target, move.device_pages[is_own], move.host_pages[is_own])
+        group: TierMove(move.target, move.device_pages[is_own], move.host_pages[is_own])
         for group, is_own in owned.items()
         if is_own.any()
     }

@@ -14,9 +14,9 @@ from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.rank import Rank
 from warmturn.transfer.reader import Reader
 from warmturn.transfer.source import Source
-from warmturn.transfer.tiers import Mover, block_bytes, packed_for_host, tables_in
+from warmturn.transfer.tiers import PageCopier, block_bytes, packed_for_host, tables_in
 from warmturn.transfer.vllm.borrower import MAX_BORROWINGS
-from warmturn.transfer.vllm.steps import Load, Moves, Orders, Progress, SessionLoad
+from warmturn.transfer.vllm.steps import Moves, Orders, Progress, RequestLoad, SessionLoad
 from warmturn.wire.kv import Tier
 from warmturn.wire.transfer import Address, RankCard
 
@@ -32,7 +32,7 @@ class RankSide:
         if host_bytes:
             layout = rank.memory.layout
             require(host_bytes >= block_bytes(layout), "host_cache_bytes cannot hold one block")
-            self._mover = Mover(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
+            self._mover = PageCopier(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
             host_rank, host = rank.with_memory(self._mover.host), listening.getsockname()[0]
             self.sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
@@ -116,7 +116,7 @@ class RankSide:
             earlier_work.synchronize()
         return sum(self._mover.carry_out(move, group) for group, move in moves.items())
 
-    def _load(self, load: Load | SessionLoad, tier: Tier, earlier_work: Any) -> int:
+    def _load(self, load: RequestLoad | SessionLoad, tier: Tier, earlier_work: Any) -> int:
         # A step that is still running may write to the blocks for their last owner.
         if earlier_work:
             earlier_work.synchronize()

@@ -32,7 +32,7 @@ _EXPIRY_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class SchedulerParts:
     """What we take from vLLM's."""
 
     groups: CacheGroups
@@ -46,7 +46,11 @@ class Scheduler:
 
 class SchedulerSide:
     def __init__(
-        self, terms: Terms, listening: socket.socket, rank_cards: Sequence[Sequence[RankCard]], scheduler: Scheduler
+        self,
+        terms: Terms,
+        listening: socket.socket,
+        rank_cards: Sequence[Sequence[RankCard]],
+        scheduler: SchedulerParts,
     ) -> None:
         """Each rank has a card for its device, and then one for its host tier if there is one."""
         cards, host_cards = [each[0] for each in rank_cards], [card for each in rank_cards for card in each[1:]]

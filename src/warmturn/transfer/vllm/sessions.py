@@ -2,7 +2,7 @@
 
 from warmturn.common.chains import KeyChain
 from warmturn.engine.prefix_cache import PrefixCache, Removed, Stored
-from warmturn.engine.runs import Run
+from warmturn.engine.radix_node import RadixNode
 from warmturn.engine.sessions import SessionTips
 from warmturn.wire.kv import SessionTurn
 
@@ -39,13 +39,13 @@ class SessionPrefixes:
         removed, self._removed = self._removed, []
         return [key for keys in removed for key in keys[::-1].tolist()]
 
-    def _pin(self, keys: KeyChain) -> Run:
+    def _pin(self, keys: KeyChain) -> RadixNode:
         tip = self._tree.pin_match(keys)
         if len(keys) > tip.end_block and (pages := self._tree.allocate(len(keys) - tip.end_block)) is not None:
             return self._tree.extend(tip, keys[tip.end_block :], pages, None)
         return tip
 
-    def _unpin(self, tip: Run) -> None:
+    def _unpin(self, tip: RadixNode) -> None:
         self._tree.unpin(tip)
         self._removed.clear()
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
-from warmturn.engine.work import Move
+from warmturn.engine.work import TierMove
 from warmturn.transfer.plan.tables import Tables
 from warmturn.transfer.protocol.lease import Ticket
 from warmturn.wire.kv import Tier
 
 # By the name of their group.
-Moves: TypeAlias = dict[str, Move]
+Moves: TypeAlias = dict[str, TierMove]
 
 
 @dataclass(frozen=True)
-class Load:
+class RequestLoad:
     request_id: str
     ticket: Ticket
     tables: Tables
@@ -45,7 +45,7 @@ class SessionLoad:
 
 @dataclass
 class Orders:
-    loads: list[Load] = field(default_factory=list)
+    loads: list[RequestLoad] = field(default_factory=list)
     # Each rank reports this number once it has computed all that was scheduled up to this step.
     barrier: int | None = None
     # Between the tiers: by request those to the device, and by number those to the host.

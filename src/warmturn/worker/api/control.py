@@ -29,7 +29,7 @@ class ControlApi:
     ) -> None:
         self._http = http
         self._worker = worker
-        self._engine = worker.engine
+        self._scheduler = worker.scheduler
         self._profile = profile
         self._kv_events = kv_events
         self._started_unix = int(time.time())
@@ -79,13 +79,13 @@ class ControlApi:
             ServerInfo(
                 profile=self._profile,
                 engine_id=self._worker.model.engine_id,
-                pages=self._engine.page_counts(),
-                load=self._engine.load(),
+                pages=self._scheduler.page_counts(),
+                load=self._scheduler.load(),
                 pulled_bytes=dict(self._worker.exchange.pulled_bytes),
                 failed_pulls=self._worker.exchange.failed_pulls,
                 kv_events=self._kv_events,
-                prompt_tokens=self._engine.prompt_tokens,
-                host_pages=self._engine.tiers.host_page_counts(),
+                prompt_tokens=self._scheduler.prompt_tokens,
+                host_pages=self._scheduler.tiers.host_page_counts(),
             )
         )
 
@@ -103,7 +103,7 @@ class ControlApi:
         return httpd.json_response({"success": True})
 
     def _clear_cache(self) -> bool:
-        if not self._engine.clear_cache():
+        if not self._scheduler.clear_cache():
             return False
         self._flush_count += 1
         self._flushed_s = time.monotonic()
@@ -114,10 +114,10 @@ class ControlApi:
             _parse_query(request, AdmissionQuery),
             partial(prefill_seconds, self._profile.estimated_step_times, 0),
         )
-        return httpd.json_response(self._engine.admission(query.session_id, query.tokens, backlog_s))
+        return httpd.json_response(self._scheduler.admission(query.session_id, query.tokens, backlog_s))
 
     async def _sessions(self, request: web.Request) -> web.Response:
-        tiers, block_tokens = self._engine.tiers, self._engine.limits.block_tokens
+        tiers, block_tokens = self._scheduler.tiers, self._scheduler.limits.block_tokens
         resident = {
             name: blocks * block_tokens for name in tiers.session_ids() if (blocks := tiers.resident_blocks(name))
         }
@@ -126,8 +126,8 @@ class ControlApi:
     async def _drop(self, request: web.Request) -> web.Response:
         turn = decode_body(await request.read(), SessionTurn)
         await self._worker.wait_for_moves()
-        freed_pages = self._engine.tiers.drop(turn)
-        return httpd.json_response({"freed_tokens": freed_pages * self._engine.limits.block_tokens})
+        freed_pages = self._scheduler.tiers.drop(turn)
+        return httpd.json_response({"freed_tokens": freed_pages * self._scheduler.limits.block_tokens})
 
     async def _take(self, request: web.Request) -> web.Response:
         params = decode_body(await request.read(), KvTransferParams)
@@ -140,7 +140,7 @@ class ControlApi:
         return httpd.json_response(await self._worker.taker.take(params.take, order.source))
 
     async def _release(self, request: web.Request) -> web.Response:
-        released = self._engine.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)
+        released = self._scheduler.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)
         self._worker.poke()
         return httpd.json_response({"released": released})
 

@@ -40,13 +40,13 @@ class GenerateApi:
         )
         job = await self._jobs.make(http_request, request, prompt_ids, output)
         with self._worker.generate(job) as generation:
-            answer = _Answer(self._worker, generation, request, own_host(http_request))
+            answer = _GenerateAnswer(self._worker, generation, request, own_host(http_request))
             if request.stream:
                 return await stream_events(http_request, generation, lambda delta: [answer.body(delta)])
             return await send_whole(http_request, generation, answer.body)
 
 
-class _Answer:
+class _GenerateAnswer:
     """Each event repeats everything so far, as SGLang's do."""
 
     def __init__(self, worker: Worker, generation: Generation, request: GenerateRequest, host: str) -> None:

@@ -77,13 +77,15 @@ class OpenAiApi:
         )
         job = await self._jobs.make(http_request, request, prompt_ids, output)
         with self._worker.generate(job) as generation:
-            answer = _Answer(self._worker, generation, request, writer, self._jobs.model_name, own_host(http_request))
+            answer = _OpenAiAnswer(
+                self._worker, generation, request, writer, self._jobs.model_name, own_host(http_request)
+            )
             if request.stream:
                 return await stream_events(http_request, generation, answer.events)
             return await send_whole(http_request, generation, answer.body)
 
 
-class _Answer:
+class _OpenAiAnswer:
     def __init__(
         self,
         worker: Worker,

@@ -28,7 +28,7 @@ def _pages(work: Work, layout: PageLayout) -> Tensor:
     return torch.from_numpy(work.pages[: -(-work.end_position // layout.block_tokens)]).long()
 
 
-class Chunk:
+class AttentionChunk:
     """Several new tokens of one sequence."""
 
     def __init__(self, work: Work, first_row: int, layout: PageLayout, dtype: torch.dtype) -> None:
@@ -95,13 +95,15 @@ class Decodes:
         return functional.scaled_dot_product_attention(grouped, keys, values, self._mask).flatten(1, 2)
 
 
-def attention_calls(batch: Sequence[Work], layout: PageLayout, dtype: torch.dtype) -> Iterator[Chunk | Decodes]:
+def attention_calls(
+    batch: Sequence[Work], layout: PageLayout, dtype: torch.dtype
+) -> Iterator[AttentionChunk | Decodes]:
     first_rows = np.cumsum([0] + [len(work.token_ids) for work in batch[:-1]]).tolist()
     token_bytes = 2 * layout.kv_heads * layout.head_dim * layout.element_bytes
     alike: dict[int, Work] = {}
     for row, work in sorted(zip(first_rows, batch, strict=True), key=lambda each: each[1].end_position):
         if len(work.token_ids) > 1:
-            yield Chunk(work, row, layout, dtype)
+            yield AttentionChunk(work, row, layout, dtype)
             continue
         if alike and (
             work.end_position - next(iter(alike.values())).end_position > _MOST_PADDING_TOKENS

@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from warmturn.worker.model.checkpoint import Weights
-from warmturn.worker.model.layers import Attention, Experts, GatedDelta, Layer, Linear, Mlp, Operations
+from warmturn.worker.model.layers import Attention, Experts, GatedDelta, GatedMlp, Layer, Linear, Operations
 from warmturn.worker.model.shape import ModelShape
 
 
@@ -81,11 +81,11 @@ class LayerReader:
             output=self._fused(prefix, shape.delta_value_width, False, out_proj=shape.hidden_size),
         )
 
-    def _mlp(self, prefix: str) -> Mlp:
+    def _mlp(self, prefix: str) -> GatedMlp:
         hidden, inner = self._shape.hidden_size, self._shape.intermediate_size
         has_bias = getattr(self._config, "mlp_bias", False)
         gate_and_up = self._fused(prefix, hidden, has_bias, gate_proj=inner, up_proj=inner)
-        return Mlp(gate_and_up, self._fused(prefix, inner, has_bias, down_proj=hidden))
+        return GatedMlp(gate_and_up, self._fused(prefix, inner, has_bias, down_proj=hidden))
 
     def _experts(self, prefix: str) -> Experts:
         shape, hidden, inner = self._shape, self._shape.hidden_size, self._shape.moe_intermediate_size

@@ -69,7 +69,7 @@ class GatedDelta:
 
 
 @dataclass(frozen=True)
-class Mlp:
+class GatedMlp:
     gate_and_up: Linear
     down: Linear
 
@@ -98,4 +98,4 @@ class Layer:
     mixer_norm: Tensor
     mixer: Attention | GatedDelta
     mlp_norm: Tensor
-    mlp: Mlp | Experts
+    mlp: GatedMlp | Experts

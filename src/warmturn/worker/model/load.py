@@ -11,7 +11,7 @@ import xxhash
 from warmturn.common.errors import UsageError, require
 from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import types_of_kv_size
-from warmturn.cost.estimate import Estimate, Server
+from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.engine.limits import EngineLimits
 from warmturn.transfer.transports.base import Memory
 from warmturn.transfer.transports.host import HostMemory
@@ -64,7 +64,7 @@ def load_torch(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         raise UsageError(f"{placement.name} ran out of memory: lower --kv-cache-bytes, or run fewer workers") from error
     # The first pass and the first draw pay for lazy initialisation.
     step_thread.submit(runner.run, [blank_work(limits, 1, SamplingRule(temperature=1.0))]).result()
-    server = Server(types=types_of_kv_size(layout.element_bytes))
+    server = ServerConfig(types=types_of_kv_size(layout.element_bytes))
     estimate = Estimate.of(source.config.to_dict(), model.model_path, placement.hardware, server)
     return LoadedModel(
         engine_id=engine_id,

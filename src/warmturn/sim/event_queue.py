@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 
-class Agenda:
+class EventQueue:
     def __init__(self) -> None:
         self.now_s = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -22,7 +22,7 @@ class Agenda:
             action(*arguments)
 
 
-class Wire:
+class Bus:
     """One direction of a link or a bus. It carries one copy at a time, in the order of their coming."""
 
     def __init__(self, bytes_per_s: float) -> None:
@@ -30,7 +30,7 @@ class Wire:
         self.free_at_s = 0.0
 
 
-def carry(byte_count: int, ready_s: float, *wires: Wire) -> float:
+def carry(byte_count: int, ready_s: float, *wires: Bus) -> float:
     """Takes the wires for a copy that passes through them all, and returns when it ends."""
     if not byte_count:
         return ready_s

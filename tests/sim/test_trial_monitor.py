@@ -3,7 +3,7 @@
 import pytest
 
 from warmturn.measure.records import Record
-from warmturn.sim.tally import is_held_back
+from warmturn.sim.trial_monitor import is_held_back
 
 LENGTHS = {"input_length": 1000, "output_length": 10, "ideal_cached_tokens": 0, "ideal_cached_prompt_tokens": 0}
 

@@ -19,7 +19,7 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exhibit:
+class Section:
     title: str
     verdict: str | None = None
     facts: dict[str, str] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Exhibit:
     # The first is above the rows' names.
     columns: list[str]
     # By heading, which may be empty.
-    sections: dict[str, list[Row]]
+    row_groups: dict[str, list[Row]]
 
 
 def cell(value: float | None, spell: Callable[[float], str] = "{:,.0f}".format) -> Cell:

@@ -16,25 +16,25 @@ from itertools import count
 from operator import attrgetter
 
 from warmturn.common.chains import KeyChain
+from warmturn.engine.block_manager import BlockManager
 from warmturn.engine.checkpoints import decode_state, prefill_state
 from warmturn.engine.intakes import Intake
 from warmturn.engine.limits import EngineLimits
-from warmturn.engine.memory import Memory
 from warmturn.engine.prefix_cache import CacheListener
 from warmturn.engine.request import Phase, Request
 from warmturn.engine.tiers import Tiers, page_counts
-from warmturn.engine.work import Chunk, Fetch, Move, Step
+from warmturn.engine.work import Chunk, Fetch, Step, TierMove
 from warmturn.wire.kv import Admission, Load, PageCounts, PromptTokens, SessionTurn, Tier
 
 _LEAST_PAUSE_S = 0.05
 _by_rank = attrgetter("rank")
 
 
-class Engine:
+class Scheduler:
     def __init__(self, limits: EngineLimits, listener: CacheListener | None = None) -> None:
         self.limits = limits
-        self._memory = Memory(limits, listener)
-        self.tiers = Tiers(self._memory, limits, listener)
+        self._block_manager = BlockManager(limits, listener)
+        self.tiers = Tiers(self._block_manager, limits, listener)
         self.prompt_tokens = PromptTokens()
         self._waiting: list[Request] = []
         self._admitted: list[Request] = []
@@ -46,7 +46,7 @@ class Engine:
         if request.prompt_tokens + request.max_output_tokens > self.limits.capacity_tokens:
             raise ValueError("the request is larger than the whole pool")
         request.arrival_index = next(self._arrivals)
-        request.tally.arrived_s = now_s
+        request.stats.arrived_s = now_s
         if request.session:
             self.tiers.note_arrival(request.session)
         insort(self._waiting, request, key=_by_rank)
@@ -57,37 +57,37 @@ class Engine:
         pulls = []
         while self._waiting and len(self._admitted) < self.limits.max_admitted_requests:
             request = self._waiting[0]
-            if not self._memory.reserve(request, len(self._admitted)):
+            if not self._block_manager.reserve(request, len(self._admitted)):
                 break
             insort(self._admitted, self._waiting.pop(0), key=_by_rank)
             request.phase = Phase.RUNNING
             if fetches := self._fetches_for(request):
                 request.phase, self._fetches[request] = Phase.FETCHING, fetches
                 pulls += [fetch for fetch in fetches if fetch.tier is None]
-            if request.tally.admitted_s is None:
-                request.tally.admitted_s = request.tally.ready_s = now_s
-                request.tally.matched_tokens = request.matched_blocks * self.limits.block_tokens
+            if request.stats.admitted_s is None:
+                request.stats.admitted_s = request.stats.ready_s = now_s
+                request.stats.matched_tokens = request.matched_blocks * self.limits.block_tokens
         return pulls
 
     def finish_fetch(self, fetch: Fetch, block_count: int, now_s: float) -> None:
         """Accept the leading blocks that arrived whole. Whatever is still missing gets computed."""
-        request, tally, fetch.arrived_blocks = fetch.request, fetch.request.tally, block_count
+        request, stats, fetch.arrived_blocks = fetch.request, fetch.request.stats, block_count
         if any(each.arrived_blocks is None for each in self._fetches[request]):
             return
         for each in self._fetches.pop(request):
-            tokens = self._memory.accept(each)
+            tokens = self._block_manager.accept(each)
             if each.tier is None:
-                tally.pulled_tokens = tokens
-            elif tally.started_s is None:
-                tally.restored_tokens = tokens
-                tally.disk_tokens = tokens if each.tier is Tier.DISK else 0
+                stats.pulled_tokens = tokens
+            elif stats.started_s is None:
+                stats.restored_tokens = tokens
+                stats.disk_tokens = tokens if each.tier is Tier.DISK else 0
         request.phase, request.wants_pull = Phase.RUNNING, False
-        if tally.started_s is None:
-            tally.ready_s = now_s
+        if stats.started_s is None:
+            stats.ready_s = now_s
         if request.abandoned:
             self._retire(request, now_s)
 
-    def finish_move(self, move: Move, now_s: float, has_succeeded: bool = True) -> None:
+    def finish_move(self, move: TierMove, now_s: float, has_succeeded: bool = True) -> None:
         if fetch := self.tiers.finish_move(move, has_succeeded):
             self.finish_fetch(fetch, len(fetch.pages) if has_succeeded else 0, now_s)
 
@@ -141,7 +141,10 @@ class Engine:
             return None
         if any(r.abandoned or not r.is_decoding or r.output_tokens + 1 == r.max_output_tokens for r in running):
             return None
-        if sum(self._memory.missing_pages(r, r.known_tokens + 1) for r in running) > self._memory.cache.available_pages:
+        if (
+            sum(self._block_manager.missing_pages(r, r.known_tokens + 1) for r in running)
+            > self._block_manager.cache.available_pages
+        ):
             return None
         self.complete(step, now_s)
         return self.schedule(now_s)
@@ -164,7 +167,9 @@ class Engine:
         if intakes.tier is Tier.DEVICE:
             if self._waiting:
                 return None
-            spare_pages = self._memory.cache.available_pages - self._memory.room_in_blocks(len(self._admitted))
+            spare_pages = self._block_manager.cache.available_pages - self._block_manager.room_in_blocks(
+                len(self._admitted)
+            )
         return intakes.begin(session, keys, self.limits.state_pages, spare_pages=spare_pages)
 
     def clear_cache(self) -> bool:
@@ -175,7 +180,7 @@ class Engine:
         fetched_states = sum(len(fetch.state) for fetches in self._fetches.values() for fetch in fetches)
         taken_pages = self.tiers.intakes.arriving_pages if self.tiers.intakes.tier is Tier.DEVICE else 0
         own_pages = sum(each.own_page_count for each in self._admitted)
-        return page_counts(self._memory.cache, fetched_states + taken_pages + own_pages)
+        return page_counts(self._block_manager.cache, fetched_states + taken_pages + own_pages)
 
     @property
     def running_count(self) -> int:
@@ -185,7 +190,7 @@ class Engine:
     def admission(self, session_id: str, tokens: int, backlog_s: Callable[[int], float]) -> Admission:
         """`backlog_s` is how long so many tokens take to prefill."""
         load, block_tokens = self.load(), self.limits.block_tokens
-        available_tokens = max(0, self._memory.room_in_blocks(len(self._admitted))) * block_tokens
+        available_tokens = max(0, self._block_manager.room_in_blocks(len(self._admitted))) * block_tokens
         has_slot = load.waiting_requests == 0 and load.running_requests < self.limits.max_admitted_requests
         has_room = has_slot and tokens <= available_tokens
         return Admission(
@@ -210,69 +215,71 @@ class Engine:
 
     def _fetches_for(self, request: Request) -> list[Fetch]:
         """From a lower tier, and then from a peer. Both run at once."""
-        keys = request.keys[: self._memory.reusable_blocks(request)]
+        keys = request.keys[: self._block_manager.reusable_blocks(request)]
         restore = self.tiers.restore(request, keys)
         fetches, first = ([restore], len(restore.keys)) if restore else ([], request.shared_blocks)
         if request.wants_pull:
-            fetches.append(Fetch(request, keys, first, request.pages[first : len(keys)], self._memory.promised_state()))
+            fetches.append(
+                Fetch(request, keys, first, request.pages[first : len(keys)], self._block_manager.promised_state())
+            )
         return fetches
 
     def _find_pages_for_decodes(self) -> None:
         for request in list(self._admitted):
-            while request.is_decoding and not self._memory.grow(request, request.known_tokens):
+            while request.is_decoding and not self._block_manager.grow(request, request.known_tokens):
                 self._preempt(next(r for r in reversed(self._admitted) if r.phase is Phase.RUNNING))
 
     def _preempt(self, request: Request) -> None:
-        self._memory.publish(request)
-        self._memory.release(request)
+        self._block_manager.publish(request)
+        self._block_manager.release(request)
         self._admitted.remove(request)
         request.phase = Phase.WAITING
-        request.tally.preemptions += 1
+        request.stats.preemptions += 1
         insort(self._waiting, request, key=_by_rank)
 
     def _in_prefill_order(self, running: list[Request], now_s: float) -> list[Request]:
         def by_wait_for_its_size(request: Request) -> tuple[int, float, int]:
             remaining = request.known_tokens - request.computed_tokens
-            return request.priority, (request.tally.arrived_s - now_s) / remaining, remaining
+            return request.priority, (request.stats.arrived_s - now_s) / remaining, remaining
 
         prefills = [request for request in running if not request.is_decoding]
         return sorted(prefills, key=by_wait_for_its_size) if self.limits.prefill_order == "shortest" else prefills
 
     def _decode_chunk(self, request: Request, repeats: int) -> Chunk:
         first_token = request.computed_tokens
-        state = decode_state(self._memory, request, first_token + repeats) if self.limits.state_pages else None
+        state = decode_state(self._block_manager, request, first_token + repeats) if self.limits.state_pages else None
         return Chunk(request, first_token, 1, True, state)
 
     def _prefill_chunk(self, request: Request, budget: int, now_s: float) -> Chunk:
-        self._memory.catch_up(request)
-        if request.tally.started_s is None:
-            request.tally.started_s = now_s
+        self._block_manager.catch_up(request)
+        if request.stats.started_s is None:
+            request.stats.started_s = now_s
         first_token, end_token = request.computed_tokens, min(request.known_tokens, request.computed_tokens + budget)
-        state = prefill_state(self._memory, request, end_token) if self.limits.state_pages else None
+        state = prefill_state(self._block_manager, request, end_token) if self.limits.state_pages else None
         return Chunk(request, first_token, end_token - first_token, end_token == request.known_tokens, state)
 
     def _reserve_repeats(self, decodes: list[Request], max_repeats: int) -> int:
         repeats = min(max_repeats, *(request.max_output_tokens - request.output_tokens for request in decodes))
         while repeats > 1:
-            demand = sum(self._memory.missing_pages(r, r.computed_tokens + repeats) for r in decodes)
-            if demand <= self._memory.cache.available_pages:
+            demand = sum(self._block_manager.missing_pages(r, r.computed_tokens + repeats) for r in decodes)
+            if demand <= self._block_manager.cache.available_pages:
                 for request in decodes:
-                    self._memory.grow(request, request.computed_tokens + repeats)
+                    self._block_manager.grow(request, request.computed_tokens + repeats)
                 break
             repeats //= 2
         return repeats
 
     def _account_for_prefill(self, chunk: Chunk, now_s: float) -> None:
-        request, tally = chunk.request, chunk.request.tally
-        tally.prefilled_tokens += chunk.token_count
-        if chunk.samples and tally.first_token_s is None:
-            tally.first_token_s = now_s
-            tally.cached_tokens = max(0, request.prompt_tokens - tally.pulled_tokens - tally.prefilled_tokens)
-            tally.matched_tokens = max(tally.cached_tokens, tally.matched_tokens)
+        request, stats = chunk.request, chunk.request.stats
+        stats.prefilled_tokens += chunk.token_count
+        if chunk.samples and stats.first_token_s is None:
+            stats.first_token_s = now_s
+            stats.cached_tokens = max(0, request.prompt_tokens - stats.pulled_tokens - stats.prefilled_tokens)
+            stats.matched_tokens = max(stats.cached_tokens, stats.matched_tokens)
             self.prompt_tokens.add(
-                request.prompt_tokens, tally.matched_tokens, tally.cached_tokens, tally.restored_tokens
+                request.prompt_tokens, stats.matched_tokens, stats.cached_tokens, stats.restored_tokens
             )
-        self._memory.publish(request)
+        self._block_manager.publish(request)
 
     def _retire(self, request: Request, now_s: float) -> None:
         was_waiting, request.phase = request.phase is Phase.WAITING, Phase.FINISHED
@@ -280,6 +287,6 @@ class Engine:
             self._waiting.remove(request)
         else:
             self._admitted.remove(request)
-            self._memory.publish(request)
+            self._block_manager.publish(request)
             self.tiers.note_end(request, now_s)
-            self._memory.release(request)
+            self._block_manager.release(request)

@@ -27,7 +27,7 @@ class _TrialLostError(Exception):
     """Nothing that follows could make the trial pass."""
 
 
-class Tally:
+class TrialMonitor:
     def __init__(
         self, fleet: FleetModel, workload: Workload, targets: TargetSettings, attainment: float, collapse_turns: int
     ) -> None:
@@ -77,9 +77,9 @@ class Tally:
         return self._bounds.most_common(1)[0][0] if self._bounds else None
 
     def _note_bound(self) -> None:
-        gate = self.simulation.dispatcher.gate
+        gate = self.simulation.gateway.gate
         assert gate is not None
-        self._bounds[gate.report(self.simulation.agenda.now_s).binds.value] += 1
+        self._bounds[gate.report(self.simulation.events.now_s).binds.value] += 1
 
     def _add(self, record: Record) -> None:
         self.records.append(record)

@@ -9,7 +9,7 @@ from warmturn.engine.request import Phase, Request
 from warmturn.engine.work import Fetch
 
 
-class Memory:
+class BlockManager:
     def __init__(self, limits: EngineLimits, listener: CacheListener | None) -> None:
         self.block_tokens = limits.block_tokens
         self.state_pages = limits.state_pages

@@ -23,14 +23,14 @@ class Checkpoint:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class RadixNode:
     """Consecutive blocks with no branch and no checkpoint between them."""
 
     keys: KeyChain
     pages: PageIds
-    parent: "Run | None"
+    parent: "RadixNode | None"
     end_block: int
-    children: dict[Hashable, "Run"] = field(default_factory=dict)
+    children: dict[Hashable, "RadixNode"] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
     # Pins that cover it, and those of them that end here.
     pins: int = 0
@@ -41,7 +41,7 @@ class Run:
     used_at: int = 0
 
     @classmethod
-    def root(cls) -> "Run":
+    def root(cls) -> "RadixNode":
         return cls(_NO_KEYS, NO_PAGES, parent=None, end_block=0)
 
     @property
@@ -57,7 +57,7 @@ class Run:
     def state_pages(self) -> PageIds:
         return self.checkpoint.pages if self.checkpoint else NO_PAGES
 
-    def lineage(self) -> list["Run"]:
+    def lineage(self) -> list["RadixNode"]:
         """This run and those above it, without the root and without runs that have left the cache."""
         run, runs = self, []
         while run.parent is not None:
@@ -75,13 +75,13 @@ class Run:
         parts = [run.keys for run in self.lineage()]
         return np.concatenate(parts[::-1]) if parts else _NO_KEYS
 
-    def ending_at(self, block: int) -> "Run":
+    def ending_at(self, block: int) -> "RadixNode":
         """The part of this run up to that block, which is split off if there is more."""
         if block == self.end_block:
             return self
         assert self.parent is not None
         cut = block - self.first_block
-        upper = Run(self.keys[:cut].copy(), self.pages[:cut].copy(), self.parent, block)
+        upper = RadixNode(self.keys[:cut].copy(), self.pages[:cut].copy(), self.parent, block)
         upper.pins, upper.retention, upper.used_at = self.pins, self.retention, self.used_at
         self.parent.children[upper.first_key] = upper
         self.keys, self.pages, self.parent = self.keys[cut:].copy(), self.pages[cut:].copy(), upper

@@ -14,7 +14,7 @@ from warmturn.routing.model import Outcome, Prompt, Route, State
 from warmturn.routing.router import Router
 from warmturn.routing.seeding import backpressure_s
 from warmturn.routing.turn import Turn
-from warmturn.sim.agenda import Agenda
+from warmturn.sim.event_queue import EventQueue
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.worker import Leg, VirtualWorker
 from warmturn.wire.apis import Usage
@@ -64,15 +64,15 @@ class SimulatedTurn:
         self.waited_s = 0.0
 
 
-class Dispatcher:
-    def __init__(self, fleet: FleetModel, agenda: Agenda) -> None:
+class VirtualGateway:
+    def __init__(self, fleet: FleetModel, events: EventQueue) -> None:
         self.router = Router([each.spec for each in fleet.workers], fleet.routing.config())
         self.gate = fleet.new_gate(self.router) if self.router.config.has_gate else None
         self.workers = {}
         for model in fleet.workers:
             listener = partial(self._note_change, model.spec.name, KvEventIndex()) if fleet.has_events else None
-            self.workers[model.spec.name] = VirtualWorker(model, agenda, listener)
-        self._agenda = agenda
+            self.workers[model.spec.name] = VirtualWorker(model, events, listener)
+        self._events = events
         self._block_tokens = fleet.block_tokens
         self._open: dict[Turn, SimulatedTurn] = {}
         self._alarm_s: float | None = None
@@ -84,7 +84,7 @@ class Dispatcher:
         parent_session: str | None = None,
         patience: Patience = Patience.WAITS,
     ) -> None:
-        now_s = self._agenda.now_s
+        now_s = self._events.now_s
         sent.turn = self.router.identify(sent.prompt, session, now_s)
         self._open[sent.turn] = sent
         verdict = self.gate.arrive(sent.turn, now_s, parent_session, patience) if self.gate else Verdict(sent.turn)
@@ -100,21 +100,21 @@ class Dispatcher:
         self.router.note_emptied(worker)
         for turn, sent in list(self._open.items()):
             if turn.reservation and turn.route.worker == worker:
-                self.router.release(turn, Outcome.FAILED, self._agenda.now_s, failed_worker=worker)
+                self.router.release(turn, Outcome.FAILED, self._events.now_s, failed_worker=worker)
                 self._finish(sent)
-                self._agenda.at(self._agenda.now_s, self.send, sent, turn.conversation.session.name)
+                self._events.at(self._events.now_s, self.send, sent, turn.conversation.session.name)
 
     def _set_alarm(self) -> None:
         due_s = self.gate.next_decision_s if self.gate else None
         if due_s is not None and due_s != self._alarm_s:
             self._alarm_s = due_s
-            self._agenda.at(max(due_s, self._agenda.now_s), self._decide, due_s)
+            self._events.at(max(due_s, self._events.now_s), self._decide, due_s)
 
     def _decide(self, due_s: float) -> None:
         if self.gate is None or due_s != self._alarm_s:
             return
         self._alarm_s = None
-        for verdict in self.gate.decide(self._agenda.now_s):
+        for verdict in self.gate.decide(self._events.now_s):
             self._follow(verdict)
         self._set_alarm()
 
@@ -125,19 +125,19 @@ class Dispatcher:
             self._finish(sent)
             sent.on_refused(verdict.retry_after_s)
             return
-        sent.route = self.router.reserve(sent.turn, self._agenda.now_s)
+        sent.route = self.router.reserve(sent.turn, self._events.now_s)
         if self.router.config.asks_worker_first:
             self._ask_worker(sent, 0.0)
         else:
             self._depart(sent)
 
     def _ask_worker(self, sent: SimulatedTurn, waited_s: float) -> None:
-        now_s = self._agenda.now_s
+        now_s = self._events.now_s
         worker = self.workers[sent.route.worker]
         backlog_s = partial(prefill_seconds, worker.model.profile.step_times, 0)
-        answer = worker.engine.admission(sent.route.conversation.session_id, sent.prompt.tokens, backlog_s)
+        answer = worker.scheduler.admission(sent.route.conversation.session_id, sent.prompt.tokens, backlog_s)
         if pause_s := backpressure_s(self.router.config, answer, waited_s):
-            self._agenda.at(now_s + pause_s, self._ask_worker, sent, waited_s + pause_s)
+            self._events.at(now_s + pause_s, self._ask_worker, sent, waited_s + pause_s)
             return
         if self.router.config.asks_for_admission:
             sent.route = self.router.admit(sent.turn, answer, now_s)
@@ -158,7 +158,7 @@ class Dispatcher:
 
     def _hand_off(self, sent: SimulatedTurn, hold_id: str, report: LegReport) -> None:
         sent.legs.append(report)
-        self.router.note_prefilled(sent.turn, self._agenda.now_s, is_timed=not sent.is_free)
+        self.router.note_prefilled(sent.turn, self._events.now_s, is_timed=not sent.is_free)
         self._answer(sent, self.workers[sent.route.first_worker], hold_id, drops_source=False)
 
     def _answer(
@@ -190,7 +190,7 @@ class Dispatcher:
         )
 
     def _note_first_token(self, sent: SimulatedTurn) -> None:
-        sent.first_token_s = self._agenda.now_s
+        sent.first_token_s = self._events.now_s
         self.router.note_first_token(sent.turn, sent.first_token_s, is_timed=not sent.is_free)
 
     def _end(self, sent: SimulatedTurn, report: LegReport) -> None:
@@ -199,16 +199,16 @@ class Dispatcher:
         reused_tokens = min(sent.legs[0].reused_tokens, report.reused_tokens)
         sent.cached_tokens = sent.prompt.tokens if sent.is_free else reused_tokens
         usage = Usage(sent.prompt.tokens, sent.output_tokens, sent.cached_tokens)
-        self.router.release(sent.turn, Outcome.OK, self._agenda.now_s, usage)
+        self.router.release(sent.turn, Outcome.OK, self._events.now_s, usage)
         self._finish(sent)
         sent.on_end(sent)
 
     def _finish(self, sent: SimulatedTurn) -> None:
         del self._open[sent.turn]
         if self.gate:
-            self.gate.leave(sent.turn, self._agenda.now_s)
+            self.gate.leave(sent.turn, self._events.now_s)
             self._set_alarm()
-        self.router.finish(sent.turn, self._agenda.now_s)
+        self.router.finish(sent.turn, self._events.now_s)
 
     def _note_change(self, worker: str, index: KvEventIndex, change: Stored | Removed) -> None:
         keys = change.keys.tolist()
