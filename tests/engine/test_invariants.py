@@ -162,7 +162,7 @@ class EngineMachine(RuleBasedStateMachine):
             assert [content[page] for page in state_pages] == [state_at(keys, len(pages) * BLOCK)] * state_size
 
     def teardown(self):
-        if not hasattr(self, "engine"):
+        if not hasattr(self, "scheduler"):
             return
         for name in list(self.offers):
             self.release(name, is_offer=True)

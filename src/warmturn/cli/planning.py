@@ -54,7 +54,8 @@ def plan(
     from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
     from warmturn.planner.budget import Planning
     from warmturn.planner.purchase import Purchasing
-    from warmturn.report.plans import masked_commands, plan_section, text_chart
+    from warmturn.report.plan_charts import text_chart
+    from warmturn.report.plans import masked_commands, plan_section
     from warmturn.report.purchases import purchase_section
     from warmturn.report.terminal import print_sections
 

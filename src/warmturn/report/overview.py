@@ -9,7 +9,7 @@ from warmturn.report.section import Section
 from warmturn.report.slow_turns import slow_turns_section
 from warmturn.report.sweeps import sweep_section
 
-# A run's own charts take about a second and half a megabyte, and more lines than this cannot be told apart.
+# A run's own charts take up to half a megabyte, and more lines than this cannot be told apart.
 MOST_DETAILED_RUNS = 12
 
 

@@ -1,6 +1,6 @@
 """Runs, probes or a plan as one HTML page that needs no network and no script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,15 +9,16 @@ import jinja2
 from warmturn import __version__
 from warmturn.common.files import write_whole
 from warmturn.measure.comparison import TIE_RATIO
-from warmturn.measure.records import Record, Run
+from warmturn.measure.records import Run
 from warmturn.probes.results import ProbeResult
-from warmturn.report import charts
-from warmturn.report.charts import Chart
+from warmturn.report.charts import Chart, legend_of
 from warmturn.report.overview import MOST_DETAILED_RUNS, arrange
-from warmturn.report.plans import charted, plan_section
+from warmturn.report.plan_charts import attainment_chart
+from warmturn.report.plans import plan_section
 from warmturn.report.probe_charts import probe_chart
 from warmturn.report.probes import group_probes, probe_section
 from warmturn.report.purchases import purchase_section
+from warmturn.report.run_charts import PHASE_COLOURS, distribution_charts, timeline_charts
 from warmturn.report.runs import run_section, were_sent_same_requests
 from warmturn.report.section import Section
 from warmturn.report.slow_turns import slow_turns_section
@@ -26,17 +27,11 @@ from warmturn.report.sweeps import sweep_section
 from warmturn.sim.purchase import Purchase
 from warmturn.sim.ranking import Ranking
 
-_DISTRIBUTIONS: dict[str, Callable[[Record], float | None]] = {
-    "Time to first token, first turns": lambda record: record.ttft_s if record.turn == 1 else None,
-    "Time to first token, later turns": lambda record: record.ttft_s if record.turn > 1 else None,
-    "Newcomers' wait to be let in": lambda record: record.waited_s if record.is_newcomer else None,
-    "Time per output token": lambda record: record.tpot_s,
-    "Latency of the whole turn": lambda record: record.latency_s,
-}
-
 
 @dataclass(frozen=True)
-class _RunSection:
+class _RunsPart:
+    """Runs that stand side by side on the page."""
+
     section: Section
     colours: dict[str, str]
     distributions: list[Chart]
@@ -46,70 +41,69 @@ class _RunSection:
 
 
 @dataclass(frozen=True)
-class _SweepSection:
+class _ChartedPart:
     section: Section
     charts: list[Chart]
 
 
 def write_page(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
-    probe_sections = [(probe_section(group), probe_chart(group)) for group in group_probes(probes)]
     sweep, groups = arrange(runs)
-    run_sections = [_run_section(group, has_charts=len(runs) <= MOST_DETAILED_RUNS) for group in groups]
-    sweep_sections = [_SweepSection(sweep_section(sweep), sweep_charts(sweep))] if sweep else []
-    slow_turns = [slow_turns_section(run) for run in runs if run.records]
-    _write(run_sections, probe_sections, path, sweep_sections, slow_turns)
+    _write(
+        path,
+        sweeps=[_ChartedPart(sweep_section(sweep), sweep_charts(sweep))] if sweep else [],
+        run_groups=[_runs_part(group, has_charts=len(runs) <= MOST_DETAILED_RUNS) for group in groups],
+        slow_turns=[slow_turns_section(run) for run in runs if run.records],
+        experiments=[_ChartedPart(probe_section(group), [probe_chart(group)]) for group in group_probes(probes)],
+    )
 
 
 def write_plan_page(ranking: Ranking, path: Path) -> None:
-    curves = {
-        each.in_words: [(one.sessions_per_hour, one.attainment) for one in each.trials] for each in charted(ranking)
-    }
-    _write([], [(plan_section(ranking), charts.attainment_chart(curves, ranking.settings["attainment"]))], path)
+    _write(path, experiments=[_ChartedPart(plan_section(ranking), [attainment_chart(ranking)])])
 
 
 def write_purchase_page(purchase: Purchase, path: Path) -> None:
-    _write([], [], path, purchase=purchase_section(purchase))
+    _write(path, purchase=purchase_section(purchase))
 
 
 def _write(
-    run_sections: list[_RunSection],
-    probe_sections: list[tuple[Section, Chart]],
     path: Path,
-    sweep_sections: Sequence[_SweepSection] = (),
+    *,
+    sweeps: Sequence[_ChartedPart] = (),
+    run_groups: Sequence[_RunsPart] = (),
     slow_turns: Sequence[Section] = (),
+    experiments: Sequence[_ChartedPart] = (),
     purchase: Section | None = None,
 ) -> None:
+    """The parts are in the page's order. An experiment is a probe, or a plan's search."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("warmturn.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    titles = [section.section.title for section in sweep_sections]
-    titles += [f"{section.section.title} ({', '.join(section.colours)})" for section in run_sections]
-    titles += [section.title for section, _ in probe_sections]
-    titles += [purchase.title] if purchase else []
+    titles = [part.section.title for part in sweeps]
+    titles += [f"{part.section.title} ({', '.join(part.colours)})" for part in run_groups]
+    titles += [part.section.title for part in experiments]
+    if purchase:
+        titles.append(purchase.title)
     page = environment.get_template("page.html").render(
         titles=titles,
-        sweep_sections=sweep_sections,
-        run_sections=run_sections,
+        sweeps=sweeps,
+        run_groups=run_groups,
         slow_turns=slow_turns,
-        most_detailed_runs=MOST_DETAILED_RUNS,
-        probe_sections=probe_sections,
+        experiments=experiments,
         purchase=purchase,
+        most_detailed_runs=MOST_DETAILED_RUNS,
         tie_percent=round(100 * (TIE_RATIO - 1)),
-        phase_colours=charts.PHASE_COLOURS,
+        phase_colours=PHASE_COLOURS,
         version=__version__,
     )
     write_whole(path, page.encode(errors="replace"))
 
 
-def _run_section(runs: list[Run], has_charts: bool) -> _RunSection:
-    duration_s = max(run.summary.duration_s for run in runs)
-    timelines = [Chart(run.summary.label, charts.timeline_chart(run, duration_s)) for run in runs if has_charts]
-    distributions = _DISTRIBUTIONS if has_charts else {}
-    return _RunSection(
+def _runs_part(runs: list[Run], has_charts: bool) -> _RunsPart:
+    return _RunsPart(
         section=run_section(runs),
-        colours={run.summary.label: charts.colour_of(index) for index, run in enumerate(runs)},
-        distributions=[Chart(name, charts.distribution_chart(runs, of)) for name, of in distributions.items()],
-        timelines=timelines if any(timeline.svg for timeline in timelines) else [],
+        colours=legend_of(run.summary.label for run in runs),
+        distributions=distribution_charts(runs) if has_charts else [],
+        timelines=timeline_charts(runs) if has_charts else [],
         versions={name: version for run in runs for name, version in run.summary.versions.items()},
         has_same_requests=were_sent_same_requests(runs),
     )

@@ -1,4 +1,4 @@
-"""A ranking of layouts, in words, figures and a chart of attainment against load."""
+"""A ranking of layouts, in words and figures."""
 
 import math
 import shlex
@@ -18,21 +18,11 @@ from warmturn.sim.causes import GATE
 from warmturn.sim.ranking import DiskGain, Ranked, Ranking
 from warmturn.sim.trial_monitor import MOST_WAITED_SHARE
 
-_CHART_COLUMNS = 64
-_CHART_ROWS = 11
-_MARKS = "ABCDEF"
-
 
 def masked_commands(commands: str) -> str:
     """A plan's output tends to be kept and passed on, so it holds no secret."""
     shown = "\n".join(map(masked, commands.split("\n")))
     return f"# Secrets are masked. `print-launch --fleet` prints the file of --write-fleet with them.\n\n{shown}"
-
-
-def charted(ranking: Ranking) -> list[Ranked]:
-    """The first three, and the best of each mechanism."""
-    best_of = {each.mechanism: each for each in reversed(ranking.candidates)}
-    return [each for index, each in enumerate(ranking.candidates) if index < 3 or best_of[each.mechanism] is each]
 
 
 def plan_section(ranking: Ranking) -> Section:
@@ -69,25 +59,6 @@ def targets_in_words(settings: dict[str, Any]) -> str:
         f"and TPOT within {settings['slo_tpot_ms']:g} ms, "
         f"at a mean latency under {settings['max_mean_latency_s']:g} s, with no collapse{_on_waiting(settings)}"
     )
-
-
-def text_chart(ranking: Ranking) -> str:
-    candidates, target = charted(ranking), ranking.settings["attainment"]
-    rates = [trial.sessions_per_hour for each in candidates for trial in each.trials]
-    lowest, span = 1 - min(1.0, 2.5 * (1 - target)), max(rates) * 1.001
-    target_row = round((1 - target) / (1 - lowest) * (_CHART_ROWS - 1))
-    rows = [["-" if row == target_row else " "] * _CHART_COLUMNS for row in range(_CHART_ROWS)]
-    for mark, each in reversed(list(zip(_MARKS, candidates, strict=False))):
-        for trial in each.trials:
-            row = min(round((1 - trial.attainment) / (1 - lowest) * (_CHART_ROWS - 1)), _CHART_ROWS - 1)
-            rows[row][int(trial.sessions_per_hour / span * _CHART_COLUMNS)] = mark
-    labels = {0: "100%", _CHART_ROWS - 1: f"<={lowest:.1%}", target_row: f"{target:.1%}"}
-    lines = [
-        "Attainment against load, in short simulated runs",
-        *(f"{labels.get(index, ''):>8} |{''.join(row).rstrip()}" for index, row in enumerate(rows)),
-    ]
-    lines += [f"{'':9}+{'-' * _CHART_COLUMNS}", f"{'':9}0{f'{format_rate(span)} sessions an hour':>{_CHART_COLUMNS}}"]
-    return "\n".join(lines + [f"{mark:>10} {each.in_words}" for mark, each in zip(_MARKS, candidates, strict=False)])
 
 
 def _pauses(ranking: Ranking) -> str:

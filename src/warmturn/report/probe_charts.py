@@ -1,65 +1,78 @@
 """One chart for each probe."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-
-from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from dataclasses import replace
 
 from warmturn.probes.results import EvictionResult, InterferenceResult, ProbeResult, TransferResult
-from warmturn.report.charts import RUN_COLOURS, Chart, colour_of, drawing, svg_of, time_tick
+from warmturn.report.axes import axis_from_zero, linear_axis, log_axis, number_label, time_label
+from warmturn.report.charts import FULL_WIDTH, Chart, colour_of, legend_of
+from warmturn.report.svg import Plot, Position, svg_of
+
+_HEIGHT = 250
 
 
 def probe_chart(group: Sequence[ProbeResult]) -> Chart:
-    with drawing(10.8, 2.9) as figure:
-        axes = figure.subplots()
-        if isinstance(group[0], TransferResult):
-            title, legend = "Hand-off time against prompt tokens", _draw_transfer(axes, group[0])
-        elif isinstance(group[0], InterferenceResult):
-            title, legend = "Interference index against injected tokens", _draw_interference(axes, group[0])
-        else:
-            results = [result for result in group if isinstance(result, EvictionResult)]
-            title, legend = "Cached tokens of each probe, in the order sent", _draw_eviction(axes, results)
-        axes.set_ylim(bottom=0)
-        axes.grid()
-        return Chart(title, svg_of(figure) if legend else None, legend)
+    if isinstance(group[0], TransferResult):
+        return _transfer_chart(group[0])
+    if isinstance(group[0], InterferenceResult):
+        return _interference_chart(group[0])
+    return _eviction_chart([result for result in group if isinstance(result, EvictionResult)])
 
 
-def _draw_transfer(axes: Axes, result: TransferResult) -> dict[str, str]:
-    rows = [row for row in result.raw if row.ok and row.t_transfer_s]
-    if not rows:
-        return {}
-    sizes = [row.input_tokens for row in rows]
-    axes.plot(sizes, [row.t_transfer_s or 0 for row in rows], "o", color=RUN_COLOURS[1], alpha=0.6, markersize=5)
-    legend = {"each hand-off": RUN_COLOURS[1]}
+def _transfer_chart(result: TransferResult) -> Chart:
+    title = "Hand-off time against prompt tokens"
+    handoffs = [(row.input_tokens, row.t_transfer_s) for row in result.raw if row.ok and row.t_transfer_s]
+    if not handoffs:
+        return Chart(title, None)
+    most_tokens = max(tokens for tokens, _ in handoffs)
+    fitted = []
     if fit := result.fit:
-        axes.plot([0, max(sizes)], [fit.latency_s, fit.latency_s + max(sizes) / fit.tokens_per_s], color=RUN_COLOURS[2])
-        legend["fitted"] = RUN_COLOURS[2]
-    axes.set_xlim(left=0)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: f"{tokens:,.0f}"))
-    axes.yaxis.set_major_formatter(FuncFormatter(time_tick))
-    return legend
+        fitted = [(tokens, fit.latency_s + tokens / fit.tokens_per_s) for tokens in (0, most_tokens)]
+    longest_s = max(seconds for _, seconds in handoffs + fitted)
+
+    token_axis = axis_from_zero(most_tokens, number_label, least_step=1)
+    plot = Plot(FULL_WIDTH, _HEIGHT, token_axis, axis_from_zero(longest_s, time_label))
+    legend = {"each hand-off": colour_of(1)}
+    plot.marks(handoffs, legend["each hand-off"])
+    if fitted:
+        legend["fitted"] = colour_of(2)
+        plot.line(fitted, legend["fitted"])
+    return Chart(title, svg_of([plot]), legend)
 
 
-def _draw_interference(axes: Axes, result: InterferenceResult) -> dict[str, str]:
-    measured = [window for window in result.windows if window.interference_index and window.prefill_size > 0]
-    legend = {name: colour_of(index) for index, name in enumerate(dict.fromkeys(each.variant for each in measured))}
-    for variant, colour in legend.items():
-        points = {each.prefill_size: each.interference_index or 0 for each in measured if each.variant == variant}
-        axes.plot(list(points), list(points.values()), "o-", color=colour)
-    if measured:
-        sizes = sorted({window.prefill_size for window in measured})
-        axes.axhline(1, color="#5b6370", linewidth=0.8, linestyle="--")
-        axes.set_xscale("log")
-        axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
-        axes.xaxis.set_minor_locator(NullLocator())
-    return legend
+def _interference_chart(result: InterferenceResult) -> Chart:
+    title = "Interference index against injected tokens"
+    curves: defaultdict[str, list[Position]] = defaultdict(list)
+    for window in result.windows:
+        if window.interference_index and window.prefill_size > 0:
+            curves[window.variant].append((window.prefill_size, window.interference_index))
+    if not curves:
+        return Chart(title, None)
+    sizes, indices = zip(*(position for curve in curves.values() for position in curve), strict=True)
+
+    size_axis = log_axis(min(sizes), max(sizes), number_label)
+    size_axis = replace(size_axis, ticks={size: number_label(size) for size in sizes})
+    plot = Plot(FULL_WIDTH, _HEIGHT, size_axis, axis_from_zero(max(1, *indices), number_label))
+    # An index of 1 is no interference.
+    plot.reference_line(1)
+    legend = legend_of(curves)
+    for variant, curve in curves.items():
+        plot.line(sorted(curve), legend[variant])
+        plot.marks(curve, legend[variant])
+    return Chart(title, svg_of([plot]), legend)
 
 
-def _draw_eviction(axes: Axes, results: list[EvictionResult]) -> dict[str, str]:
+def _eviction_chart(results: list[EvictionResult]) -> Chart:
+    cached_tokens = [[request.cached_tokens or 0 for request in result.probe_requests] for result in results]
+    probe_axis = linear_axis(0.5, max(map(len, cached_tokens)) + 0.5, number_label, least_step=1)
+    most_tokens = max(max(counts, default=0) for counts in cached_tokens)
+    plot = Plot(FULL_WIDTH, _HEIGHT, probe_axis, axis_from_zero(most_tokens, number_label, least_step=1))
+    # The results' columns stand side by side, around each probe's number.
     width = 0.8 / len(results)
-    for index, result in enumerate(results):
-        cached = [request.cached_tokens or 0 for request in result.probe_requests]
-        places = [number + 0.6 + (index + 0.5) * width for number in range(len(cached))]
-        axes.bar(places, cached, width, color=colour_of(index))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return {result.label: colour_of(index) for index, result in enumerate(results)}
+    for index, counts in enumerate(cached_tokens):
+        offset = (index + 0.5) * width - 0.4
+        tops = [(number + offset, count) for number, count in enumerate(counts, start=1)]
+        plot.columns(tops, width, colour_of(index))
+    legend = legend_of(result.label for result in results)
+    return Chart("Cached tokens of each probe, in the order sent", svg_of([plot]), legend)

@@ -1,56 +1,65 @@
-"""Goodput and attainment against load, with error bars."""
+"""A sweep's goodput and attainment against its load, with error bars."""
 
-from matplotlib.ticker import PercentFormatter
-
-from warmturn.measure.sweeps import Sweep, is_number, spell
-from warmturn.report.charts import Chart, colour_of, drawing, svg_of
+from warmturn.measure.sweeps import SeedMean, Sweep, Value, is_number, spell
+from warmturn.report.axes import Axis, axis_from_zero, linear_axis, number_label, share_label
+from warmturn.report.charts import HALF_WIDTH, Chart, colour_of, legend_of, shortened
+from warmturn.report.svg import MARK_SHAPES, Plot, svg_of
 from warmturn.report.sweeps import ATTAINMENT, GOODPUT, Figure
 
 _LOAD_NAMES = {"session_rate": "sessions an hour", "concurrency_limit": "requests in flight"}
-# Curves often coincide, and hollow marks of several shapes leave each in sight.
-_MARKERS = "os^Dv<>ph"
 _LONGEST_TICK = 24
 
 
 def sweep_charts(sweep: Sweep) -> list[Chart]:
-    legend = {curve: colour_of(index) for index, curve in enumerate(sweep.curves)}
-    titles = {"Goodput: good turns a second": GOODPUT, "Attainment: the share of turns on target": ATTAINMENT}
-    return [Chart(title, _draw(sweep, figure), legend) for title, figure in titles.items()]
+    legend = legend_of(sweep.curves)
+    return [
+        Chart("Goodput: good turns a second", _draw(sweep, GOODPUT), legend),
+        Chart("Attainment: the share of turns on target", _draw(sweep, ATTAINMENT), legend),
+    ]
 
 
-def _draw(sweep: Sweep, shown: Figure) -> str | None:
+def _draw(sweep: Sweep, figure: Figure) -> str | None:
     places = list(dict.fromkeys(point.place for points in sweep.curves.values() for point in points))
-    is_scale = all(map(is_number, places))
-    with drawing(5.2, 3.6) as figure:
-        axes = figure.subplots()
-        for index, points in enumerate(sweep.curves.values()):
-            measured = [(point.place, spread) for point in points if (spread := point.spread(shown.of))]
-            if not measured:
-                continue
-            # Names have no order, so their marks stand side by side and are not joined.
-            aside = 0.6 * ((index + 0.5) / len(sweep.curves) - 0.5)
-            axes.errorbar(
-                [float(place or 0) if is_scale else places.index(place) + aside for place, _ in measured],
-                [spread.mean for _, spread in measured],
-                [spread.deviation or 0.0 for _, spread in measured],
-                color=colour_of(index),
-                marker=_MARKERS[index % len(_MARKERS)],
-                markerfacecolor="none",
-                linestyle="-" if is_scale else "none",
-                linewidth=1.4,
-                elinewidth=0.8,
-                capsize=3,
-            )
-        if not axes.lines:
-            return None
-        if not is_scale:
-            ticks = [spell(place)[-_LONGEST_TICK:] if sweep.axis else "" for place in places]
-            axes.set_xticks(range(len(places)), ticks, rotation=20 * (len(places) > 3))
-            axes.set_xlim(-0.5, len(places) - 0.5)
-        axis = sweep.axis or ""
-        axes.set_xlabel(_LOAD_NAMES.get(axis, axis.replace("_", "-")))
-        axes.set_ylim(0, 1.04 if shown is ATTAINMENT else None)
-        if shown is ATTAINMENT:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid()
-        return svg_of(figure)
+    are_numbers = all(map(is_number, places))
+    curves: list[list[tuple[float, SeedMean]]] = []
+    for index, points in enumerate(sweep.curves.values()):
+        # Names have no order, so their marks stand side by side and are not joined.
+        offset = 0.6 * ((index + 0.5) / len(sweep.curves) - 0.5)
+        curves.append([])
+        for point in points:
+            if seeds := point.spread(figure.of):
+                x = float(point.place or 0) if are_numbers else places.index(point.place) + offset
+                curves[-1].append((x, seeds))
+    if not any(curves):
+        return None
+
+    if figure is ATTAINMENT:
+        y_axis = linear_axis(0, 1.04, share_label)
+    else:
+        highest = max(seeds.mean + (seeds.deviation or 0) for curve in curves for _, seeds in curve)
+        y_axis = axis_from_zero(highest, number_label)
+    plot = Plot(HALF_WIDTH, 300, _x_axis(sweep.axis or "", places), y_axis)
+    for index, curve in enumerate(curves):
+        colour = colour_of(index)
+        means = [(x, seeds.mean) for x, seeds in curve]
+        # Curves often coincide, and marks of several shapes leave each in sight.
+        plot.marks(means, colour, MARK_SHAPES[index % len(MARK_SHAPES)])
+        if are_numbers and means:
+            plot.line(means, colour)
+        for x, seeds in curve:
+            if seeds.deviation:
+                low = max(y_axis.low, seeds.mean - seeds.deviation)
+                high = min(y_axis.high, seeds.mean + seeds.deviation)
+                plot.error_bar(x, low, high, colour)
+    return svg_of([plot])
+
+
+def _x_axis(setting: str, places: list[Value]) -> Axis:
+    title = _LOAD_NAMES.get(setting, setting.replace("_", "-"))
+    if all(map(is_number, places)):
+        numbers = [float(place or 0) for place in places]
+        padding = (max(numbers) - min(numbers)) / 20
+        least_step = 1 if all(number.is_integer() for number in numbers) else 0
+        return linear_axis(min(numbers) - padding, max(numbers) + padding, number_label, title, least_step)
+    labels = [shortened(spell(place), _LONGEST_TICK) if setting else "" for place in places]
+    return Axis(-0.5, len(places) - 0.5, dict(enumerate(labels)), title)
