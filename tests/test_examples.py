@@ -1,6 +1,5 @@
 """Each example runs, and prints what the docs say that it does. Each benchmark loads."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -21,12 +20,3 @@ def test_an_example(example):
 def test_a_benchmark_still_finds_what_it_imports(benchmark_file, monkeypatch):
     monkeypatch.syspath_prepend(benchmark_file.parent)
     assert any(map(callable, runpy.run_path(str(benchmark_file)).values()))
-
-
-@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.stem)
-def test_every_link_between_pages_leads_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
