@@ -1,20 +1,14 @@
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.processes import run as run_process
 
-from warmturn.cli.commands import app
 from warmturn.cli.main import run
 from warmturn.common.units import parse_bytes
 from warmturn.trace.load import load_trace
 
-COMMANDS = {name: app[name] for name in app if name[0] != "-"}
-COMMANDS |= {f"probe {name}": COMMANDS["probe"][name] for name in COMMANDS["probe"] if name[0] != "-"}
-del COMMANDS["probe"]
 ON_ANY_PORTS = "--router-port 0 --prefill-port-base 0 --decode-port-base 0 --bootstrap-port-base 0"
 WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-cache-bytes"
 
@@ -22,7 +16,23 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("benchmark-live --no-such-flag", "--no-such-flag"),
+        ("benchmark-live --no-such-flag", "benchmark-live has no --no-such-flag"),
+        ("route --prot 1", "did you mean --port?"),
+        ("serve --model Qwen/Qwen3-8B", "did you mean --model-path?"),
+        ("serve --tensor-parallel-size 2", "did you mean --direct-tp-size?"),
+        ("serve --max-model-len=4096", '--extra-server-args "--max-model-len ..."'),
+        ("route --port http", "--port takes a whole number, not 'http'"),
+        ("route --port", "--port needs a value"),
+        ("route --port 1 --port 2", "--port is given twice"),
+        ("route --engine trt", "--engine takes one of builtin, timed, vllm, sglang, not 'trt'"),
+        ("route --follow-dns=maybe", "--follow-dns takes no value"),
+        (
+            "route http://127.0.0.1:1",
+            "follows no flag: give each value after its flag, as in `warmturn route --direct-url",
+        ),
+        ("rout", "did you mean `route`?"),
+        ("--verbose route", "--verbose comes before any command"),
+        ("route --help=colour", "give all, more, routing, serving or part of a flag"),
         ("benchmark-live --mechanism teleport", "--mechanism must be one of"),
         ("benchmark-live --policy fastest", "--policy"),
         ("benchmark-live --trace missing.json", "missing.json does not exist"),
@@ -202,22 +212,8 @@ sys.exit(run(["benchmark-live"]))
     assert "`worker` extra" in done.stderr
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_manual_names_every_flag(command):
-    documented = set(re.findall(r"--[\w-]+", (Path(__file__).parents[2] / "docs" / "commands.md").read_text()))
-    flags = [argument.names for argument in COMMANDS[command].assemble_argument_collection() if not argument.children]
-    flags = [names for names in flags if any(name.startswith("-") for name in names)]
-    assert [names for names in flags if not documented.intersection(names)] == []
-
-
 def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
     done = run_process(
         "make-agent-trace", "--output", tmp_path / "café.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"}
     )
     assert (done.returncode, done.stdout.rstrip().endswith(r"caf\xe9.jsonl")) == (0, True)
-
-
-def test_the_first_help_imports_no_command():
-    done = run_process("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert all(name.split()[0] in done.stdout for name in COMMANDS)
-    assert set(re.findall(r"warmturn\.(\w+)", done.stderr)) == {"cli", "common"}

@@ -1,25 +1,32 @@
 """Commands that launch and serve."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter
 
 from warmturn.cli import groups
+from warmturn.cli.groups import Flags, key_flag
 from warmturn.fleet.settings import EngineSettings, FleetSettings, PrintSettings
-from warmturn.gateway.settings import KEY_VARIABLES, GatewaySettings, Keys, ServingSettings
+from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings
 from warmturn.jobs.settings import ServeSettings
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import ModelSettings, WorkerSettings
 
-DemandedKey: TypeAlias = Annotated[
-    str | None, Parameter(env_var=KEY_VARIABLES["worker_api_key"], help="What the router and peers must present.")
+_ClientKey: TypeAlias = Annotated[str | None, key_flag("api_key", "The key that clients must present.", "Serving")]
+_AdminKey: TypeAlias = Annotated[
+    str | None, key_flag("admin_key", "The key for /workers, which needs one from another machine.", "Serving")
+]
+_WorkerKey: TypeAlias = Annotated[str | None, key_flag("worker_api_key", "The key to send to the workers.", "Serving")]
+_DemandedKey: TypeAlias = Annotated[
+    str | None, key_flag("worker_api_key", "The key that the router and peers must present.")
 ]
 
 
 def print_launch(
     *,
-    settings: groups.Print = PrintSettings(),
+    settings: Flags[PrintSettings] = PrintSettings(),
     fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
     engine: groups.Engine = EngineSettings(),
@@ -33,18 +40,40 @@ def print_launch(
     print(launch_script(describe_fleet(fleet_file, model, engine, workers, routing), settings))
 
 
+def print_values(
+    *,
+    fleet_file: groups.FleetFile = None,
+    model: groups.Model = ModelSettings(),
+    engine: groups.Engine = EngineSettings(),
+    workers: groups.Fleet = FleetSettings(),
+    routing: groups.Routing = RoutingSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    from warmturn.fleet.file import describe_fleet
+    from warmturn.fleet.helm_values import helm_values
+    from warmturn.report.progress import note
+
+    fleet = describe_fleet(fleet_file, model, engine, workers, routing)
+    print(helm_values(fleet))
+    for path in filter(None, (fleet.model.model_path, fleet.model.hardware)):
+        if path.startswith("/") or Path(path).exists():
+            note(f"The workers need {path}: mount it with `workerPod.volumes` and `workerPod.volumeMounts`.")
+    if caveat := fleet.caveat(fleet.routing.only_mechanism()):
+        note(caveat)
+
+
 def serve(
     *,
-    settings: groups.Serve = ServeSettings(),
+    settings: Flags[ServeSettings] = ServeSettings(),
     fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
     engine: groups.Engine = EngineSettings(),
     workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     serving: groups.Serving = ServingSettings(),
-    api_key: groups.ClientKey = None,
-    admin_key: groups.AdminKey = None,
-    worker_api_key: groups.WorkerKey = None,
+    api_key: _ClientKey = None,
+    admin_key: _AdminKey = None,
+    worker_api_key: _WorkerKey = None,
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.fleet.file import describe_fleet
@@ -59,12 +88,12 @@ def serve(
 
 def route(
     *,
-    settings: groups.Gateway = GatewaySettings(),
-    fleet_file: groups.FleetFile = None,
+    settings: Flags[GatewaySettings] = GatewaySettings(),
+    fleet_file: Annotated[Path | None, Parameter(name="--fleet", help="A fleet file, in place of the URLs.")] = None,
     serving: groups.Serving = ServingSettings(),
-    api_key: groups.ClientKey = None,
-    admin_key: groups.AdminKey = None,
-    worker_api_key: groups.WorkerKey = None,
+    api_key: _ClientKey = None,
+    admin_key: _AdminKey = None,
+    worker_api_key: _WorkerKey = None,
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
@@ -79,9 +108,9 @@ def route(
 
 def worker(
     *,
-    settings: groups.Worker = WorkerSettings(),
+    settings: Flags[WorkerSettings] = WorkerSettings(),
     model: groups.Model = ModelSettings(),
-    worker_api_key: DemandedKey = None,
+    worker_api_key: _DemandedKey = None,
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.worker.server import run_worker

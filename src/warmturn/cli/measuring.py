@@ -3,24 +3,25 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter
 
 from warmturn.cli import groups
+from warmturn.cli.groups import Flags, key_flag
 from warmturn.common.errors import EXIT_FAILED
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.gateway.settings import KEY_VARIABLES, Keys
-from warmturn.jobs.live.settings import LiveSettings
+from warmturn.jobs.live.settings import LiveSettings, ReplaySettings
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.trace.settings import SampleSettings
 from warmturn.worker.settings import ModelSettings
 
-_AdminKey = Annotated[
-    str | None, Parameter(env_var=KEY_VARIABLES["admin_key"], help="For reading a keyed router's /workers.")
-]
+_ClientKey: TypeAlias = Annotated[str | None, key_flag("api_key", "The key to send to the server.")]
+_AdminKey: TypeAlias = Annotated[str | None, key_flag("admin_key", "The key for reading our router's /workers.")]
+_WorkerKey: TypeAlias = Annotated[str | None, key_flag("worker_api_key", "The key to send to the workers.")]
 
 
 def _as_launched(model: ModelSettings) -> ModelSettings:
@@ -30,7 +31,7 @@ def _as_launched(model: ModelSettings) -> ModelSettings:
 
 def benchmark_live(
     *,
-    settings: groups.Live = LiveSettings(),
+    settings: Flags[LiveSettings] = LiveSettings(),
     fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
     engine: groups.Engine = EngineSettings(),
@@ -38,7 +39,7 @@ def benchmark_live(
     routing: groups.Routing = RoutingSettings(),
     sampling: groups.Sampling = SampleSettings(),
     load: groups.Load = LoadSettings(),
-    sending: groups.Sending = ClientSettings(),
+    sending: groups.Client = ClientSettings(),
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
@@ -69,17 +70,17 @@ def benchmark_live(
 
 def replay(
     *,
-    settings: groups.Replay,
-    api_key: groups.ApiKey = None,
+    settings: Flags[ReplaySettings],
+    api_key: _ClientKey = None,
     admin_key: _AdminKey = None,
-    worker_api_key: groups.WorkerKey = None,
+    worker_api_key: _WorkerKey = None,
     fleet_file: groups.FleetFile = None,
     model: groups.Model = ModelSettings(),
     engine: groups.Engine = EngineSettings(),
     workers: groups.Fleet = FleetSettings(),
     routing: groups.Routing = RoutingSettings(),
     load: groups.Load = LoadSettings(),
-    sending: groups.Sending = ClientSettings(),
+    sending: groups.Client = ClientSettings(),
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
@@ -108,7 +109,9 @@ def replay(
 
 def report(
     *paths: Annotated[Path, Parameter(help="Records, probes' results, or folders to search for both.")],
-    output: Annotated[Path | None, Parameter(help="The page. Defaults to report.html, or the next free name.")] = None,
+    output: Annotated[
+        Path | None, Parameter(help="The HTML page. Defaults to report.html, or the next free name.")
+    ] = None,
     csv: Annotated[Path | None, Parameter(help="The figures as CSV. Defaults to the page's path with .csv.")] = None,
     verbose: groups.Verbose = False,
 ) -> None:

@@ -1,19 +1,28 @@
-"""Commands that need no GPU to choose a layout."""
+"""Commands that simulate, and so need no GPU."""
+
+from typing import Annotated, TypeAlias
+
+from cyclopts import Parameter
 
 from warmturn.cli import groups
+from warmturn.cli.groups import Flags
 from warmturn.common.errors import EXIT_FAILED, require
 from warmturn.fleet.settings import EngineSettings, FleetSettings
-from warmturn.jobs.simulated.settings import SimulateSettings
+from warmturn.jobs.simulated.settings import SimulateSettings, SweepSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import SimulatedModelSettings
 
+_SimulateFlag: TypeAlias = Annotated[
+    str, Parameter(allow_leading_hyphen=True, help="Any flags of `simulate` but --output and --label, for all runs.")
+]
+
 
 def simulate(
     *,
-    settings: groups.Simulate = SimulateSettings(),
+    settings: Flags[SimulateSettings] = SimulateSettings(),
     fleet_file: groups.FleetFile = None,
     model: groups.SimulatedModel = SimulatedModelSettings(),
     engine: groups.Engine = EngineSettings(),
@@ -40,8 +49,8 @@ def simulate(
 
 def plan(
     *,
-    settings: groups.Plan = PlanSettings(),
-    purchase: groups.Purchase = PurchaseSettings(),
+    settings: Flags[PlanSettings] = PlanSettings(),
+    purchase: Flags[PurchaseSettings] = PurchaseSettings(),
     fleet_file: groups.FleetFile = None,
     model: groups.PlanModel = PlanModelSettings(),
     engine: groups.Engine = EngineSettings(),
@@ -85,3 +94,19 @@ def plan(
     if settings.output:
         print(f"\nRanking: {settings.output}\nReport: {settings.page}")
     return 0 if commands else EXIT_FAILED
+
+
+def sweep(
+    *flags: _SimulateFlag,
+    settings: Flags[SweepSettings] = SweepSettings(),
+    verbose: groups.Verbose = False,
+) -> None:
+    from warmturn.jobs.simulated.scenario import options_in
+    from warmturn.jobs.simulated.sweep import PAGE_NAME, TABLE_NAME, SweepRuns, sweep_to_files
+    from warmturn.report.overview import run_sections
+    from warmturn.report.terminal import print_sections
+
+    planned = SweepRuns(options_in(flags), settings.values(), settings.seeds)
+    runs, folder = sweep_to_files(planned, settings.jobs, settings.output_root)
+    print_sections(run_sections(runs)[:1])
+    print(f"\nReport: {folder / PAGE_NAME}\nFigures: {folder / TABLE_NAME}")

@@ -1,21 +1,34 @@
 """Commands that read and write traces."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter
 
 from warmturn.cli import groups
+from warmturn.cli.groups import Flags
 from warmturn.common.errors import require
 from warmturn.jobs.settings import ProfileSettings
-from warmturn.trace.settings import DEFAULT_SAMPLE_RATE, AgentTraceSettings, FixedLengthSettings, SmallAppendSettings
+from warmturn.trace.settings import (
+    DEFAULT_SAMPLE_RATE,
+    AgentTraceSettings,
+    FixedLengthSettings,
+    SampleProfile,
+    SampleSettings,
+    SmallAppendSettings,
+)
 
 _Source: TypeAlias = Annotated[Path, Parameter(help="A trace in any format that `profile` reads.")]
 _Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our format. Gzipped if it ends in .gz.")]
 
 
-def profile(*, settings: groups.Profile = ProfileSettings(), verbose: groups.Verbose = False) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _SampleSettings(SampleSettings):
+    sample_profile: Annotated[SampleProfile, Parameter(name="--profile")] = "default"
+
+
+def profile(*, settings: Flags[ProfileSettings] = ProfileSettings(), verbose: groups.Verbose = False) -> None:
     from warmturn.jobs.traces import profile
     from warmturn.report.terminal import print_sections
 
@@ -33,7 +46,7 @@ def sample_sessions(
     trace: _Source,
     output: _Output,
     seed: Annotated[int, Parameter(help="The same seed gives the same sample.")] = 0,
-    settings: groups.SessionSampling = groups.SessionSampleSettings(),
+    settings: Annotated[Flags[_SampleSettings], Parameter(group="Sampling")] = _SampleSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.jobs.traces import derive_trace
@@ -48,7 +61,7 @@ def normalize_trace_lengths(
     trace: _Source,
     output: _Output,
     max_requests: Annotated[int | None, Parameter(help="Keep only the earliest requests.")] = None,
-    lengths: groups.Lengths = FixedLengthSettings(),
+    lengths: Flags[FixedLengthSettings] = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.jobs.traces import derive_trace
@@ -66,8 +79,8 @@ def normalize_trace_lengths(
 def make_small_append_trace(
     *,
     output: _Output,
-    settings: groups.SmallAppendTrace = SmallAppendSettings(),
-    lengths: groups.Lengths = FixedLengthSettings(),
+    settings: Flags[SmallAppendSettings] = SmallAppendSettings(),
+    lengths: Flags[FixedLengthSettings] = FixedLengthSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.jobs.traces import save_trace
@@ -77,7 +90,7 @@ def make_small_append_trace(
 
 
 def make_agent_trace(
-    *, output: _Output, settings: groups.AgentTrace = AgentTraceSettings(), verbose: groups.Verbose = False
+    *, output: _Output, settings: Flags[AgentTraceSettings] = AgentTraceSettings(), verbose: groups.Verbose = False
 ) -> None:
     from warmturn.jobs.traces import save_trace
     from warmturn.trace.agents import make_agent_trace

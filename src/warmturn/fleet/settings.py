@@ -33,29 +33,31 @@ class EngineSettings:
     """What every worker is told, beyond the model's options. All but the first two are for vLLM and SGLang."""
 
     engine_command: str | None = None
-    """How to start the engine, when it lives in another environment: its `vllm`, or the Python that has SGLang."""
+    """How to start an engine that lives in another environment: its `vllm`, or the Python that has SGLang. Defaults to
+    the one installed here."""
     kv_events: bool = False
     """Have workers publish what they evict, for the router to follow. vLLM's and SGLang's events hold token ids."""
     kv_plugin: bool = False
-    """Move vLLM's KV with our plug-in, which can also pull and drop. A backend of auto, tcp or cuda-ipc implies it."""
+    """Move vLLM's KV with our plug-in, so that sessions can change workers. A --transfer-backend of auto, tcp or
+    cuda-ipc implies it."""
     disk_cache_bytes: str | None = None
-    """A last tier of KV cache per vLLM worker, on a local disk, such as 4TB. It implies --kv-plugin."""
+    """A last tier of KV cache on a local disk, for each vLLM worker, such as 4TB. It implies --kv-plugin."""
     disk_cache_path: str = "outputs/disk-cache"
-    """A folder on that disk."""
+    """The folder of the disk tier."""
     disk_gb_per_s: float | None = None
-    """For simulations: each worker's bandwidth to that disk. Defaults to 6."""
+    """In simulations, each worker's bandwidth to the disk tier. Defaults to 6."""
     kv_cache_dtype: str = "auto"
-    """Such as fp8."""
+    """The KV cache's type on vLLM and SGLang, such as fp8."""
     tool_call_parser: str | None = None
-    """In either engine's spelling, or `none`. Known model families have a default."""
+    """The parser of tool calls, in either engine's spelling, or `none`. Defaults to the model family's."""
     reasoning_parser: str | None = None
-    """Likewise."""
+    """The parser of reasoning, in either engine's spelling, or `none`. Defaults to the model family's."""
     trust_remote_code: bool = False
     """Let the engine run code from the model's repository."""
     force_rdma: bool = False
-    """Use Mooncake over RDMA, whatever the environment says. Needs --ib-device."""
+    """Use RDMA even where the environment sets MC_FORCE_TCP. It needs --ib-device."""
     ib_device: str | None = None
-    """The RDMA devices, such as mlx5_0,mlx5_1. Selects Mooncake over RDMA."""
+    """Move KV with Mooncake over these RDMA devices, such as mlx5_0,mlx5_1."""
 
     def __post_init__(self) -> None:
         require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device")
@@ -85,31 +87,32 @@ class FleetSettings:
     """The workers of one host."""
 
     prefill_workers: int | None = None
-    """Defaults to 1, or to 0 when only --direct-workers is given."""
+    """How many workers compute prompts and hand them off. Defaults to 1, or to 0 when only --direct-workers is
+    given."""
     decode_workers: int | None = None
-    """Defaults to 1, or to 0 when only --direct-workers is given."""
+    """How many workers take hand-offs and generate. Defaults to 1, or to 0 when only --direct-workers is given."""
     direct_workers: int = 0
-    """Workers that do both phases. pd-colo runs every worker as one of these."""
+    """How many workers do both phases, as a plain vLLM server does. Under pd-colo every worker does."""
     prefill_tp_size: int | None = None
-    """Tensor-parallel size, on vLLM and SGLang. Defaults to 1."""
+    """The tensor-parallel size of each prefill worker, on vLLM and SGLang. Defaults to 1."""
     decode_tp_size: int | None = None
-    """Likewise."""
+    """The tensor-parallel size of each decode worker, on vLLM and SGLang. Defaults to 1."""
     direct_tp_size: int | None = None
-    """Likewise."""
+    """The tensor-parallel size of each direct worker, on vLLM and SGLang. Defaults to 1."""
     gpu_budget: int = 8
     """The most GPUs that the workers may take."""
     prefill_gpu_ids: str | None = None
-    """With commas between, one for each rank of each worker. Defaults to the first that are free."""
+    """The prefill workers' GPUs, one for each rank, such as 0,1. Defaults to the first that are free."""
     decode_gpu_ids: str | None = None
-    """Likewise."""
+    """The decode workers' GPUs, one for each rank, such as 0,1. Defaults to the first that are free."""
     direct_gpu_ids: str | None = None
-    """Likewise."""
+    """The direct workers' GPUs, one for each rank, such as 0,1. Defaults to the first that are free."""
     host: str = LOOPBACK
     """The address that the workers listen on."""
     router_host: str | None = None
-    """The router's. Defaults to --host."""
+    """The address that the router listens on. Set this alone to serve other machines. Defaults to --host."""
     router_port: int | None = None
-    """Defaults to 8000. `benchmark-live` and `replay` pick a free port unless told."""
+    """The router's port. Defaults to 8000, or to a free one in `benchmark-live` and `replay`."""
     prefill_port_base: int | None = None
     """The first prefill worker's port. Defaults to 30000, or to free ports in `benchmark-live`."""
     decode_port_base: int | None = None
@@ -119,13 +122,13 @@ class FleetSettings:
     bootstrap_port_base: int | None = None
     """The first port on which workers find each other. Defaults to 8998, or to free ports in `benchmark-live`."""
     extra_server_args: str = ""
-    """Split as a shell would, and appended to every worker's command."""
+    """The engine's own flags for every worker, such as "--max-model-len 65536". They are split as a shell would."""
     prefill_extra_server_args: str = ""
-    """Appended after those, for prefill workers."""
+    """More of the engine's own flags, for prefill workers only."""
     decode_extra_server_args: str = ""
-    """For decode workers."""
+    """More of the engine's own flags, for decode workers only."""
     direct_extra_server_args: str = ""
-    """For direct workers, which under pd-colo is all of them."""
+    """More of the engine's own flags, for direct workers only. Under pd-colo that is every worker."""
 
     def __post_init__(self) -> None:
         require_not_negative(self, *(f"{role}_workers" for role in ROLES))
@@ -213,9 +216,9 @@ class PrintSettings:
     router: Literal["warmturn", "sglang"] = "warmturn"
     """Whose router to print."""
     prefill_policy: SglangPolicy | Literal["bucket"] | None = None
-    """Of SGLang's router. Defaults to round_robin."""
+    """The policy of SGLang's router for prefill workers. Defaults to round_robin."""
     decode_policy: SglangPolicy | None = None
-    """Of SGLang's router, and its only policy in front of direct workers. Defaults to manual."""
+    """The policy of SGLang's router for decode or direct workers. Defaults to manual."""
 
     def __post_init__(self) -> None:
         for flag in set(changed_flags(self)) - {"--router"}:

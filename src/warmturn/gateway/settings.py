@@ -23,29 +23,29 @@ class ServingSettings:
     """What does not depend on the fleet."""
 
     model_alias: tuple[str, ...] = ()
-    """`PATTERN=MODEL`: requests for a name that no worker lists, such as `claude-*`, go to this model. May repeat."""
+    """Send requests for a name that no worker lists to this model, as in `claude-*=Qwen/Qwen3-8B`."""
     teams: Path | None = None
     """A TOML file that gives each team its keys, its share and a cache of its own. Read again when it changes."""
     tls_cert: Path | None = None
     """Serve HTTPS with this certificate chain."""
     tls_key: Path | None = None
-    """Its private key, unless that is in the same file."""
+    """The certificate's private key, unless that is in the same file."""
     worker_ca: Path | None = None
     """Trust these certificates for workers at https URLs, in place of the system's."""
     record: Path | None = None
     """Append served traffic to this trace: lengths, times and salted hashes, and no text."""
     health_interval_s: float = 5.0
-    """Between health checks of each worker, and before a failing one is probed."""
+    """The time between health checks of each worker, and before a failing one is probed."""
     health_timeout_s: float = 60.0
-    """A worker that has passed none for this long is given up, with its requests."""
+    """A worker that has passed no health check for this long is given up, with its requests."""
     max_attempts: int = 3
-    """Routes to try for one turn, before its first token."""
+    """How many routes to try for one turn, before its first token."""
     max_concurrent_requests: int = 4096
-    """Requests served at once."""
+    """How many requests are served at once."""
     max_queued_requests: int = 1024
-    """Requests that may wait for a place. The rest get a 429."""
+    """How many more may wait for a place. The rest get a 429."""
     queue_timeout_s: float = 60.0
-    """How long they may wait."""
+    """How long a request may wait for a place."""
     drain_timeout_s: float = 180.0
     """How long requests may go on after SIGTERM."""
 
@@ -64,13 +64,14 @@ class ServingSettings:
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
     prefill_url: tuple[str, ...] = ()
-    """A prefill worker. May repeat."""
+    """A running worker that only prefills."""
     decode_url: tuple[str, ...] = ()
-    """A decode worker. May repeat."""
+    """A running worker that takes hand-offs from those."""
     direct_url: tuple[str, ...] = ()
-    """A worker that does both phases. May repeat."""
+    """A running worker that does both phases, such as a plain vLLM server."""
     bootstrap_port: tuple[int, ...] = ()
-    """One for all prefill workers, or one for each. On vLLM it selects the Mooncake connector's hand-off."""
+    """The prefill workers' bootstrap port: one for all, or one for each. On vLLM it selects Mooncake's hand-off. SGLang
+    reports its own."""
     host_tier_port: tuple[int, ...] = ()
     """Where vLLM's direct workers serve their host tiers to each other: one for all, or one for each. Untested."""
     follow_dns: bool = False
@@ -78,13 +79,13 @@ class GatewaySettings:
     selector: str | None = None
     """In Kubernetes: the pods with these labels are the workers, such as `app=vllm`. Needs the `kubernetes` extra."""
     namespace: str | None = None
-    """Where those pods are. Defaults to the router's own, or to that of the kubeconfig's context."""
+    """The Kubernetes namespace of the pods. Defaults to the router's own, or to that of the kubeconfig's context."""
     peer_url: tuple[str, ...] = ()
-    """A router of the same workers. Repeat it for every one, this one included. They share `--admin-key`."""
+    """Each of several routers of the same workers, this one included. They need the same --admin-key."""
     peer_selector: str | None = None
-    """In Kubernetes, in place of those: the pods with these labels are the routers."""
+    """In Kubernetes, in place of --peer-url: the pods with these labels are the routers."""
     engine: EngineName | None = None
-    """What the workers are. Defaults to what each says that it is."""
+    """What the workers are. One that says otherwise is refused. Defaults to what each says that it is."""
     host: str | None = None
     """The address to listen on. Defaults to the fleet file's, or to 127.0.0.1."""
     port: int | None = None

@@ -21,18 +21,17 @@ class ServeSettings:
 @dataclass(frozen=True, kw_only=True)
 class ProfileSettings:
     trace: Path | None = None
-    """Bailian, Mooncake, Claude Code (file or folder), Dynamo, TraceLab, Azure, BurstGPT, a request log, or ours.
-    Plain or gzipped."""
+    """The trace to describe: sessions of Claude Code, Codex or OpenCode, a request log, a public trace, or ours."""
     output: Path | None = None
     """Also write every figure to this JSON file."""
     direct_max_uncached_tokens: int = DEFAULT_DIRECT_MAX_UNCACHED_TOKENS
-    """A follow-up could skip the prefill worker when no more than this is uncached."""
+    """Count a follow-up as able to skip the prefill worker when no more tokens than this are uncached."""
     metrics: Path | None = None
     """A run's records, to set against the ideal."""
     baseline_metrics: Path | None = None
-    """One of two runs to compare request by request."""
+    """A run's records, to compare request by request with --candidate-metrics."""
     candidate_metrics: Path | None = None
-    """The other."""
+    """The records of the other run."""
 
     def __post_init__(self) -> None:
         require_not_negative(self, "direct_max_uncached_tokens")

@@ -22,11 +22,13 @@ class LoadSettings:
     length_scale: float | None = None
     """Multiply every length by this, with the sharing intact. Defaults to 1, or in `benchmark-live` to what fits."""
     time_scale: float | None = None
-    """10 is ten times faster. Defaults to 1, or in `benchmark-live` to what lasts about a minute."""
+    """Run the trace's clock so many times faster. Defaults to 1, or in `benchmark-live` to what fits the run."""
     timing: Literal["recorded", "think"] | None = None
-    """Send at the recorded time, or after the recorded pause. The default follows the trace's format."""
+    """Send each turn at its recorded time, or after its recorded pause. It always waits for the turn before it.
+    Defaults to what the trace's format suggests."""
     max_think_s: float | None = None
-    """Cut longer pauses to this, before --time-scale. Defaults to 300 in live runs. Simulations keep them whole."""
+    """Cut longer pauses to this, before --time-scale. Defaults to 300 in `replay` and `benchmark-live`, and to no limit
+    in simulations."""
     leave_out_too_long: bool = False
     """Take turns that exceed the context out of the trace beforehand. Otherwise they count as missed."""
     session_rate: float | None = None
@@ -36,15 +38,17 @@ class LoadSettings:
     steady_s: float | None = None
     """Keep --session-rate or --agents up for this long, drawing sessions again and again, with some under way."""
     warm_up_s: float | None = None
-    """Turns that are due in this time are sent first, and not recorded. Defaults to 900 with --steady-s, else to 0."""
+    """Turns that are due in this time are sent first, and not recorded. In simulations, a steady load's warm-up covers
+    the pauses that the caches outlast. Defaults to 900 with --steady-s, and to 0 without it."""
     seed: int = 0
-    """For the generated trace, sampling and session arrivals."""
+    """The seed of the generated trace, the sample and the sessions' arrivals."""
     pace: bool = True
-    """With --no-pace, each turn goes as soon as the one before it is answered."""
+    """Send each turn as soon as the one before it is answered."""
     request_limit: int | None = None
-    """Send only the earliest requests."""
+    """Send only so many of the earliest requests."""
     concurrency_limit: int | None = None
-    """Requests in flight at once. Defaults to 32 with --no-pace, and otherwise to no limit."""
+    """How many requests may be in flight. One that waits to be sent again keeps its place. Defaults to 32 with
+    --no-pace, and to no limit without it."""
     max_retries: int = USUAL_MAX_RETRIES
     """A refused request is sent again after its Retry-After, so many times. Then its session is given up."""
 
@@ -89,19 +93,19 @@ class LoadSettings:
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings:
     prompt_format: Literal["ids", "chat", "messages", "responses"] = "ids"
-    """Token ids of exactly the recorded length, or text for /v1/chat/completions, /v1/messages or /v1/responses."""
+    """Send token ids of exactly the recorded length, or text to /v1/chat/completions, /v1/messages or /v1/responses."""
     header_mode: Literal["auto", "none", "routing-key", "target-worker", AgentClient] = "auto"
-    """Name the session in x-smg-routing-key, or as an agent's client does, or run --policy here and name a worker."""
+    """Name each session in x-smg-routing-key, or as an agent's client does, or run --policy here and name a worker."""
     habit: tuple[Habit, ...] = ()
-    """What agents' clients do beside appending turns. May repeat."""
+    """Also do what agents' clients do beside appending turns."""
     stream: bool = True
-    """With --no-stream, answers come whole, so TTFT and TPOT are not measured."""
+    """Take answers whole. TTFT and TPOT are then not measured."""
     stream_idle_timeout_s: float = 900.0
     """Fail a request after this long without a byte."""
     pool_poll_interval_s: float = 0.0
     """Write the answering workers' load and KV use to d-pool-timeseries.jsonl this often. 0 is off."""
     pool_poll_no_sessions: bool = False
-    """Leave each session's resident tokens out of that file."""
+    """Leave each session's resident tokens out of d-pool-timeseries.jsonl."""
     progress_interval_s: float = 30.0
     """Write a heartbeat to replay-progress.jsonl this often. 0 is off."""
 
@@ -129,11 +133,12 @@ class ClientSettings:
 @dataclass(frozen=True, kw_only=True)
 class TargetSettings:
     slo_ttft_s: float = 2.0
-    """A good turn's TTFT is within this, plus the factor below times its ideal prefill time."""
+    """The fixed part of the TTFT target."""
     slo_ttft_prefill_factor: float = 1.5
-    """The ideal prefill time is the cost model's for --model-path on --hardware, for what no cache could have had."""
+    """The TTFT target also allows so many times a turn's ideal prefill time, which follows from --model-path and
+    --hardware."""
     slo_tpot_ms: float = 50.0
-    """A good turn's mean time per output token is within this."""
+    """The target for a turn's mean time per output token."""
     max_mean_latency_s: float = 30.0
     """A load counts as sustained only when mean latency is below this."""
 

@@ -14,11 +14,11 @@ _MAX_USERS = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:
     trace: Path | None = None
-    """A trace in any format that `profile` reads. Defaults to a generated agent trace."""
+    """A file or folder in any format that `profile` reads. Defaults to generated agent sessions."""
     output: Path | None = None
-    """Write the ranking to this JSON file, and a page beside it."""
+    """Write the figures to this JSON file, and a page beside it."""
     write_fleet: Path | None = None
-    """Save the winner as a file for --fleet."""
+    """Save the winner as a file for --fleet. With a secret in it, its mode is 600."""
     attainment: float = 0.9
     """The share of turns that must meet the targets."""
     screen_turns: int = 4000
@@ -26,9 +26,9 @@ class PlanSettings:
     confirm_turns: int = 12_000
     """Turns in each run by which the leaders are confirmed. The winner's working day has up to 30 times as many."""
     seeds: int = 3
-    """On how many seeds the leaders are confirmed, and the winner's rate must hold."""
+    """The leaders are confirmed on so many seeds, and the winner's rate must hold on each."""
     jobs: int | None = None
-    """Processes to simulate in. Defaults to all cores."""
+    """How many processes simulate. Defaults to one for each core."""
 
     def __post_init__(self) -> None:
         require(
@@ -51,7 +51,8 @@ class PurchaseSettings:
     users: int | None = None
     """Find the fewest GPUs for so many people at work at once, each running one session after another."""
     busiest_hour: bool = False
-    """Find them for the trace's own busiest hour. The two flags below imply it, unless --users is given."""
+    """Find the fewest GPUs for the trace's busiest hour. A price or a spare worker implies it, unless --users is
+    given."""
     gpu_hour_price: tuple[float, ...] = ()
     """What one GPU costs for an hour. Give one for each --hardware, in their order."""
     spare_worker: bool = False
@@ -71,7 +72,8 @@ class PurchaseSettings:
 @dataclass(frozen=True, kw_only=True)
 class PlanModelSettings(SimulatedModelSettings):
     hardware: tuple[str, ...] = ()  # type: ignore[assignment]
-    """A card such as h100 or b200, a data sheet, or a calibration. With --users, repeat it to compare several."""
+    """A card such as h100 or b200, a data sheet, or a file from `calibrate`. For a given load, several are compared.
+    Defaults to h100, or to h200 for the default model."""
 
     def for_each_card(self) -> list[SimulatedModelSettings]:
         cards = self.hardware or (None,)
@@ -83,7 +85,7 @@ class PlanModelSettings(SimulatedModelSettings):
 @dataclass(frozen=True, kw_only=True)
 class PlanFleetSettings(SearchedFleetSettings):
     gpu_budget: int | None = None  # type: ignore[assignment]
-    """Rank the layouts of so many GPUs. Defaults to 8, unless a load is given to find the GPUs for."""
+    """Rank the layouts of so many GPUs. It excludes --users and --busiest-hour. Defaults to 8."""
 
     def searched(self, purchase: PurchaseSettings) -> SearchedFleetSettings:
         for flag in changed_flags(purchase):

@@ -16,14 +16,14 @@ _MOST_REQUESTS = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class TransferSettings:
     src_host: str | None = None
-    """The worker that prefills, as the other one reaches it. Defaults to 127.0.0.1.
-    With no host and no port at all, two built-in workers are started."""
+    """The worker that prefills, as the other one reaches it. With no host and no port at all, two built-in workers are
+    started. Defaults to 127.0.0.1."""
     dst_host: str | None = None
     """The worker that pulls. Defaults to 127.0.0.1."""
     src_port: int | None = None
-    """Defaults to 8000."""
+    """The source's port. Defaults to 8000."""
     dst_port: int | None = None
-    """Defaults to 8001."""
+    """The destination's port. Defaults to 8001."""
     src_bp: int | None = None
     """The source's bootstrap port. Defaults to 8998."""
     dst_bp: int | None = None
@@ -33,7 +33,7 @@ class TransferSettings:
     sizes: str | None = None
     """Prompt lengths, with commas between. Defaults to those from 512 to 65536, doubling, that fit."""
     repeats: int = 5
-    """Hand-offs of each size."""
+    """How many hand-offs of each size."""
     skip_verify: bool = False
     """Send no plain request afterwards, for a destination that only decodes."""
     kv_bytes_per_token: int | None = None
@@ -64,13 +64,13 @@ class TransferSettings:
 @dataclass(frozen=True, kw_only=True)
 class InterferenceSettings:
     decode_endpoint: str | None = None
-    """The server that takes the steady decodes. Left out, built-in workers are started."""
+    """The server that takes the steady decodes. Defaults to built-in workers that are started for it."""
     prefill_endpoint: str | None = None
     """Another server, for the variant `different`."""
     model: str | None = None
     """The model name to ask for. Defaults to the first that the server lists."""
     out_dir: Path | None = None
-    """Defaults to a new folder in outputs/probes."""
+    """The folder for the results. Defaults to a new folder in outputs/probes."""
     prefill_sizes: str | None = None
     """Injected prompt lengths, with commas between. Defaults to those of 2048,8192,16384,32768,65536 that fit."""
     variants: str | None = None
@@ -81,17 +81,17 @@ class InterferenceSettings:
     decode_qps: float | None = None
     """Decode requests a second. Defaults to 4, or to what a built-in worker on a CPU sustains."""
     duration_s: float = 60.0
-    """Of each cell."""
+    """How long each variant runs at each size."""
     injections: int = 4
-    """In each cell."""
+    """How many large prefills are injected in that time."""
     injection_interval_s: float = 12.0
-    """From one injection to the next."""
+    """The time from one injection to the next."""
     start_delay_s: float = 10.0
-    """Before the first injection."""
+    """The time before the first injection."""
     decode_prompt_tokens: int | None = None
-    """Defaults to 256, or to fewer on a CPU."""
+    """The prompt of each steady decode. Defaults to 256, or to fewer on a CPU."""
     decode_output_tokens: int | None = None
-    """Defaults to 100, or to fewer on a CPU."""
+    """The answer of each steady decode. Defaults to 100, or to fewer on a CPU."""
     label: str = "default"
     """What reports call this result."""
 
@@ -137,7 +137,8 @@ class InterferenceSettings:
 @dataclass(frozen=True, kw_only=True)
 class EvictionSettings:
     base_url: str | None = None
-    """The server. Its cache is flushed. Left out, a built-in worker is started with a cache that is a little short."""
+    """The server. Its cache is flushed. Defaults to a built-in worker whose cache holds the long request and two thirds
+    of the prefixes."""
     label: str = "default"
     """What reports call this result."""
     output: Path | None = None
@@ -145,21 +146,21 @@ class EvictionSettings:
     baseline: Path | None = None
     """An earlier result, with another label, to compare with."""
     warm_prefixes: int = 28
-    """Prompts to cache before the pressure."""
+    """How many prompts to cache before the long request."""
     prefix_len: int = 400
-    """Their length. A probe repeats all but the last 16 tokens."""
+    """The length of each cached prompt. A probe repeats all but its last 16 tokens."""
     pressure_len: int | None = None
-    """The one long request. Defaults to 7000, or to what fits."""
+    """The length of the long request. Defaults to 7000, or to what fits."""
     output_len: int = 1
-    """Of the warm and pressure requests."""
+    """The answer's length, for the cached prompts and the long request."""
     probe_output_len: int | None = None
-    """Defaults to --output-len."""
+    """The answer's length, for a probe. Defaults to --output-len."""
     probe_concurrency: int = 1
-    """Probes in flight."""
+    """How many probes are in flight."""
     burst_target_index: int | None = None
     """Probe only this prefix, counted from 0 for the oldest, in place of each from the newest back."""
     burst_requests: int | None = None
-    """How often. Defaults to 30."""
+    """How often that one prefix is probed. Defaults to 30."""
 
     def __post_init__(self) -> None:
         require_positive(self, "warm_prefixes", "prefix_len", "pressure_len", "output_len", "probe_output_len")

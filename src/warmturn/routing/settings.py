@@ -51,20 +51,23 @@ class RoutingSettings:
     """None stands for a flag that was not given, so that a fleet file or the engine can decide it."""
 
     mechanism: tuple[str, ...] = ()
-    """pd-disaggregation, pd-colo or kvcache-centric (the default).
-    `benchmark-live` takes several, and runs all three unless told."""
+    """Where prefills run. `pd-disaggregation`: always on a prefill worker. `pd-colo`: on the worker that answers.
+    `kvcache-centric`: wherever the cache makes it cheapest. Defaults to kvcache-centric, or to all three in
+    `benchmark-live`."""
     policy: str | None = None
-    """cost (unless told), default (round robin), sticky, kv-aware, cache-aware, lmetric, dynamo-kv, least-ttft,
-    or module:Class for one of your own."""
+    """How a worker is chosen: cost, sticky, kv-aware, cache-aware, lmetric, dynamo-kv, least-ttft, default (which is
+    round robin), or module:Class for your own. Defaults to cost."""
     policy_weights: str | None = None
     """Other values for the policy's constants, such as `load-gap=8,least-match=0.5`."""
     gate: bool | None = None
-    """New sessions wait while the fleet is full. With --no-gate every turn goes at once, and an overload collapses."""
+    """Turn off the gate, at which new sessions wait while the fleet is full. Past its capacity, the fleet then serves
+    nobody in time. Defaults to on."""
     kvcache_direct_max_uncached_tokens: int | None = None
-    """Skip the prefill worker when no more than this is uncached. Defaults to 2048 times --length-scale,
-    and `cost` prices instead."""
+    """Skip the prefill worker when no more tokens than this are uncached. Unless it is given, `cost` compares prices
+    instead. Defaults to 2048 times --length-scale."""
     kvcache_admission_mode: Literal["router", "worker"] | None = None
-    """Judge room on a decode worker from the router's own picture (the default), or ask it before each turn."""
+    """Judge the room on a decode worker from the router's own counts, or ask the worker before each turn. Defaults to
+    router."""
     kvcache_seed_max_resident_tokens: int | None = None
     """Do not seed when the prompt and the output asked for exceed this."""
     kvcache_seed_max_output_tokens: int | None = None
@@ -80,13 +83,14 @@ class RoutingSettings:
     kvcache_direct_max_decode_transfer_queue_reqs: int | None = None
     """With worker admission: no direct append on a worker whose transfer queue is longer. Negative is off."""
     kvcache_prefill_backup_policy: Literal["release-after-transfer", "capacity-backup"] | None = None
-    """After a seed, the prefill worker evicts its copy first (the default where it can), or keeps it like any other."""
+    """After a seed, the prefill worker evicts its copy first, or keeps it like any other, which is all that vLLM and
+    SGLang can do. Defaults to release-after-transfer on built-in workers."""
     kvcache_prefill_priority_eviction: bool | None = None
-    """Give seeded prefixes a lower eviction priority on the prefill worker."""
+    """Give seeded prefixes a lower eviction priority on the prefill worker. Not on vLLM."""
     kvcache_prefill_direct_priority: int | None = None
-    """That priority. Defaults to -100."""
+    """The eviction priority of seeded prefixes. Defaults to -100."""
     kvcache_prefill_normal_priority: int | None = None
-    """The priority of the other prefixes. Defaults to 100."""
+    """The eviction priority of the other prefixes. Defaults to 100."""
     enable_backpressure: bool | None = None
     """Hold a turn back for as long as its saturated worker recommends."""
     backpressure_max_pause_s: float | None = None

@@ -21,23 +21,23 @@ class SampleSettings:
     target_duration_s: float | None = None
     """Take sessions that start within this long. Defaults to 600, and for agents' own sessions to any time."""
     start_time_s: float = 0.0
-    """Take sessions that start from this time on."""
+    """Take sessions that start from this time on. In a trace without a common clock, all start at 0."""
     min_turns: int = 1
     """Take sessions with at least this many turns."""
     max_requests: int | None = None
     """Take no more sessions than fit in this many requests."""
     sample_profile: SampleProfile = "default"
-    """`small-append` presets the filters below to a long first prompt, short appends and high overlap."""
+    """`small-append` presets a first prompt of at least 2048 tokens, appends of at most 2048 and an overlap of 0.75."""
     min_initial_input_tokens: int | None = None
-    """The shortest first prompt."""
+    """Take sessions whose first prompt has at least so many tokens."""
     max_initial_input_tokens: int | None = None
-    """The longest first prompt."""
+    """Take sessions whose first prompt has at most so many tokens."""
     max_append_input_tokens: int | None = None
-    """The most that any turn adds beyond the prompt and the answer before it."""
+    """Take sessions in which no turn adds more than this to the prompt and the answer before it."""
     max_output_tokens: int | None = None
-    """The longest answer."""
+    """Take sessions with no longer answer than this."""
     min_overlap_ratio: float | None = None
-    """The least share of a later turn's prompt that the turn before it covers."""
+    """Take sessions in which each turn covers at least this share of the next one's prompt."""
 
     def __post_init__(self) -> None:
         require_positive(self, "session_sample_rate", "target_duration_s", "min_turns", "max_requests")
@@ -50,11 +50,11 @@ class SampleSettings:
 @dataclass(frozen=True, kw_only=True)
 class AgentTraceSettings:
     session_count: int = 16
-    """Main sessions. Sub-agents come on top."""
+    """How many main sessions. Sub-agents come on top."""
     turns_per_session: int = 12
     """The typical number of turns. Single sessions have from about half to twice as many."""
     system_prompt_tokens: int = 15_000
-    """Tools and instructions, which every main session starts with."""
+    """The length of the tools and instructions that every main session starts with."""
     compaction_tokens: int = 160_000
     """A session whose prompt would pass this starts again from the system prompt and a summary."""
     subagent_probability: float = 0.02
@@ -75,11 +75,11 @@ class AgentTraceSettings:
 @dataclass(frozen=True, kw_only=True)
 class FixedLengthSettings:
     initial_input_length: int = 10_000
-    """Every first prompt."""
+    """The tokens of every first prompt."""
     append_input_length: int = 1000
-    """What each later prompt adds to the one before and its answer."""
+    """The tokens that each later prompt adds to the one before and its answer."""
     output_length: int = 1000
-    """Every answer."""
+    """The tokens of every answer."""
 
     def __post_init__(self) -> None:
         require_positive(self, "initial_input_length", "output_length")
@@ -89,13 +89,13 @@ class FixedLengthSettings:
 @dataclass(frozen=True, kw_only=True)
 class SmallAppendSettings:
     session_count: int = 8
-    """Sessions, which share nothing."""
+    """How many sessions. They share nothing."""
     turns_per_session: int = 3
-    """Turns in each."""
+    """How many turns each session has."""
     inter_turn_gap_s: float = 1.0
     """The pause between a session's turns."""
     session_stagger_s: float = 0.1
-    """Between the starts of sessions."""
+    """The time between the starts of sessions."""
 
     def __post_init__(self) -> None:
         require_positive(self, "session_count", "turns_per_session")

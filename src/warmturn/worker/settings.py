@@ -21,29 +21,36 @@ class ModelSettings:
     """What a fleet tells each of its workers alike."""
 
     engine: EngineName = "builtin"
-    """What the workers are. `timed` is the built-in worker with a cost model in place of weights."""
+    """What the workers run. `builtin` is our PyTorch worker. `timed` needs no PyTorch: it computes nothing, and takes
+    as long as the cost model says."""
     model_path: str = DEFAULT_MODEL
-    """A Hugging Face name or a folder. With random weights, a bundled shape such as Qwen/Qwen3-8B needs no download."""
+    """A Hugging Face name or a folder."""
     served_model_name: str | None = None
     """The name that requests use. Defaults to the model path."""
     random_weights: bool = False
-    """Build the model from its configuration alone, with a byte tokenizer."""
+    """Build the model from its configuration alone, with a byte tokenizer. A bundled shape such as Qwen/Qwen3-8B then
+    needs no download."""
     device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """Where the model runs: auto, cpu, cuda or cuda:N."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """Of weights and KV. `auto` is bfloat16, or float32 on a device without instructions for it."""
+    """The type of weights and KV. `auto` is bfloat16, or float32 on a device without instructions for it."""
     kv_cache_bytes: str | None = None
-    """KV cache per worker, such as 8GiB. Defaults to 2GiB on a CPU and to the spare memory on a GPU."""
+    """Each worker's KV cache, such as 8GiB or 500MB. Defaults to 2GiB on a CPU, and to the spare memory on a GPU."""
     host_cache_bytes: str | None = None
-    """A second tier of KV cache per worker, in host memory. It holds a copy of the first, so make it larger."""
+    """A second tier of KV cache in host memory, for each worker. It holds a copy of the first, so make it several times
+    larger. 0 is none."""
     transfer_backend: Backend | None = None
-    """`auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. vLLM and SGLang default to nixl."""
+    """How KV moves. `auto` is shared memory or CUDA IPC within a machine, and TCP beyond it. Defaults to auto, or to
+    nixl for vLLM's and SGLang's own connectors."""
     hardware: str | None = None
-    """For timed workers and simulations: a card such as h100 (the default) or b200, a data sheet, or a calibration."""
+    """What timed workers and simulations model: a card such as h200 or b200, a data sheet, or a file from `calibrate`.
+    In a live run it sets the TTFT target, on any engine. Defaults to h100."""
     link_gb_per_s: float | None = None
-    """For the same: each worker's bandwidth to its peers. Defaults to 25, or to the calibration's."""
+    """For timed workers and simulations, each worker's bandwidth to its peers. Defaults to the calibration's, or to 25,
+    or to 3 over TCP."""
     speed_up: float | None = None
-    """Timed workers run so many times faster. Replay at that --time-scale, with the targets divided by it."""
+    """Timed workers run so many times faster. Replay at that --time-scale, with the targets divided by it. Defaults to
+    1."""
 
     def __post_init__(self) -> None:
         require(bool(self.model_path.strip()), "--model-path is empty")
@@ -102,13 +109,14 @@ class ModelSettings:
 @dataclass(frozen=True, kw_only=True)
 class SimulatedModelSettings(ModelSettings):
     model_path: str = "auto"
-    """A folder, a config.json or a bundled shape. `auto` is a calibration's model, or else Qwen3-Coder-30B-A3B."""
+    """A folder, a config.json or a bundled shape. `auto` is a calibration's model, or else Qwen3-Coder-30B-A3B on an
+    h200."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
     host: str = "127.0.0.1"
-    """The address of every listener."""
+    """The address to listen on."""
     port: int = 30000
     """The HTTP port."""
     bootstrap_port: int | None = None
@@ -118,11 +126,12 @@ class WorkerSettings:
     kv_events_port: int | None = None
     """Publish cache changes over ZeroMQ on this port. 0 takes a free one, which /server_info names."""
     max_step_tokens: int | None = None
-    """Tokens in one forward pass; longer prompts are computed in chunks. Defaults to 256 on a CPU and 8192 on a GPU."""
+    """The tokens in one forward pass. Longer prompts are computed in chunks. Defaults to 256 on a CPU, and to 8192 on a
+    GPU."""
     prefill_order: PrefillOrder = "arrival"
     """Which prompt gets a step's tokens first. `shortest` is the one that has waited longest for its size."""
     max_running_requests: int = 128
-    """Requests that run at once. The rest wait."""
+    """How many requests run at once. The rest wait."""
     max_cache_tokens: int | None = None
     """Keep the KV cache to this many tokens, even where its bytes would hold more."""
     machine_share: str = "1/1"

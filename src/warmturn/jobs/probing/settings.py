@@ -19,17 +19,18 @@ class ProbeSettings:
 @dataclass(frozen=True, kw_only=True)
 class CalibrateSettings:
     url: tuple[str, ...] = ()
-    """An idle built-in worker, vLLM or SGLang. May repeat, for workers that are alike. Left out, one is started."""
+    """An idle vLLM, SGLang or built-in worker. Several must be alike. Defaults to a built-in worker that is started for
+    it."""
     output: Path | None = None
-    """The profile to write, for --hardware. Defaults to calibration.json, or calibration-2.json if that is taken."""
+    """The profile to write, for --hardware. Defaults to calibration.json, or the next free name."""
     transfer: Path | None = None
     """A result of `probe transfer` on such workers, for the link's latency and bandwidth."""
     tp_size: int | None = None
-    """Of a vLLM that does not report it."""
+    """The tensor-parallel size, of a vLLM that does not report it."""
     max_step_tokens: int | None = None
-    """The chunk size of a vLLM that does not report it, or of the worker that is started."""
+    """The tokens in one forward pass, of a vLLM that does not report them, or of the worker that is started."""
     quantization: str | None = None
-    """What such a vLLM was given as --quantization, if anything. Otherwise --dtype stands for its weights too."""
+    """The --quantization of a vLLM that does not report it. Without one, --dtype stands for the weights too."""
     longest_s: float = 3.0
     """Prompts grow until a prefill would take about this long."""
 

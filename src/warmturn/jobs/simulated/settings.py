@@ -10,9 +10,9 @@ from warmturn.common.errors import require, require_positive
 @dataclass(frozen=True, kw_only=True)
 class SimulateSettings:
     trace: Path | None = None
-    """A trace in any format that `profile` reads. Defaults to a generated agent trace."""
+    """A file or folder in any format that `profile` reads. Defaults to generated agent sessions."""
     output: Path | None = None
-    """One JSON line for each request. The summary goes to this path plus .summary.json."""
+    """The file for the records, one JSON line for each request. The summary goes to this path plus .summary.json."""
     label: str | None = None
     """What reports call this run. Defaults to the mechanism and the policy."""
     cold_start: bool = False
@@ -22,13 +22,13 @@ class SimulateSettings:
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
     vary: tuple[str, ...] = ()
-    """A flag of `simulate` and its values, such as session-rate=60,120,240. May repeat: every combination is run."""
+    """A flag of `simulate` and its values, such as session-rate=60,120,240. Every combination is run."""
     seeds: int | None = None
     """Run each combination on so many seeds, from --seed on. Defaults to 3."""
     jobs: int | None = None
-    """Processes to simulate in. Defaults to all cores."""
+    """How many processes simulate. Defaults to one for each core."""
     output_root: Path = Path("outputs/sweep")
-    """Each sweep gets a folder of its own in here."""
+    """Each sweep gets a folder in here."""
 
     def __post_init__(self) -> None:
         require_positive(self, "seeds", "jobs")
