@@ -7,7 +7,7 @@ image: ""
 imagePullSecrets: []
 
 keys:
-  # A Secret with api-key, admin-key, worker-api-key and kv-secret. Without one, the chart makes them up, once.
+  # A Secret with api-key, admin-key, metrics-key, worker-api-key and kv-secret. Without one, the chart makes them up, once.
   secretName: ""
   # A Secret whose `teams.toml` is the file of --teams.
   teamsSecretName: ""

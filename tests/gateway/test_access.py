@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
-from support.gateways import engine, mock_worker, states
-from support.http import call, eventually
+from support.gateways import ADMIN, engine, mock_worker, states
+from support.http import call, complete, eventually
+from support.teams import key_of, teams_file
 
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
@@ -180,3 +181,29 @@ def test_no_client_can_name_an_attachments_place_in_a_cache_that_all_share(host)
     body = {"messages": [{"role": "user", "content": [image | {"uuid": "theirs"}, used]}]}
     call(f"{host.router(direct=[worker]).url}/v1/chat/completions", body)
     assert worker.bodies == [{"messages": [{"role": "user", "content": [image, used]}]}]
+
+
+def test_only_the_admin_key_shows_teams_among_the_metrics(host, tmp_path):
+    router = host.router(direct=[host.timed_worker()], teams=teams_file(tmp_path, "legal"), admin_key="admin")
+    complete(router.url, "x", headers=key_of("legal"))
+    pages = [call(f"{router.url}/metrics", None, headers).content for headers in (None, key_of("legal"), ADMIN)]
+    assert [b"warmturn_gate_demand" in page for page in pages] == [True, True, True]
+    assert [b"legal" in page for page in pages] == [False, False, True]
+
+
+def test_with_a_metrics_key_clients_get_no_metrics_and_that_key_opens_nothing_else(host, tmp_path):
+    teams = teams_file(tmp_path, "legal")
+    router = host.router(direct=[host.timed_worker()], teams=teams, admin_key="admin", metrics_key="scraper")
+    scraper = {"Authorization": "Bearer scraper"}
+    complete(router.url, "x", headers=key_of("legal"))
+    replies = [call(f"{router.url}/metrics", None, headers) for headers in (None, key_of("legal"), ADMIN, scraper)]
+    assert [(each.status, b"legal" in each.content) for each in replies] == [(401, False)] * 2 + [(200, True)] * 2
+    paths = ("/v1/models", "/workers", "/status", "/readyz")
+    assert [call(router.url + path, None, scraper).status for path in paths] == [401, 403, 401, 200]
+
+
+def test_the_metrics_key_may_be_no_clients_key(host, tmp_path):
+    with pytest.raises(UsageError, match="--metrics-key must differ from --api-key"):
+        host.router(admin_key="admin", api_key="same", metrics_key="same")
+    with pytest.raises(UsageError, match="the metrics key"):
+        host.router(admin_key="admin", teams=teams_file(tmp_path, "a"), metrics_key="key-a")

@@ -180,7 +180,7 @@ def test_impossible_combinations_are_refused(host):
     refusals = {
         "pd-colo needs workers that do both phases": {"prefill": [prefill], "decode": [decode], "mechanism": "pd-colo"},
         "was started as a decode worker": {"direct": [decode]},
-        "engines, weights or data types differ": {"prefill": [engine(host, "vllm")], "decode": [decode]},
+        "since they differ in engine": {"prefill": [engine(host, "vllm")], "decode": [decode]},
         "--engine says vllm": {"decode": [decode], "engine": "vllm"},
         "name its dialect with --engine": {"direct": [engine(host, "other")]},
         "check --bootstrap-port": {

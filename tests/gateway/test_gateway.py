@@ -4,7 +4,6 @@ from support.gateways import assert_idle, mock_worker
 from support.http import assert_at_rest, call, complete, eventually, info, send
 from support.threads import metric
 
-from warmturn.common.errors import UsageError
 from warmturn.wire.headers import SESSION_HEADERS
 
 PROMPT = list(range(1000, 1300))
@@ -110,13 +109,6 @@ def test_a_whole_answer_stops_counting_as_prefill_at_its_first_token(host):
     eventually(lambda: (load := router.core.loads["direct-0"]).requests and not load.queued_prefill_tokens)
     connection.close()
     assert_idle(router)
-
-
-def test_workers_that_cannot_exchange_kv_are_refused_unless_none_moves(host):
-    workers = [host.timed_worker(dtype=dtype) for dtype in ("bfloat16", "float32")]
-    with pytest.raises(UsageError, match="weights or data types differ"):
-        host.router(direct=workers)
-    assert complete(host.router(direct=workers, mechanism="pd-colo").url, "x").route == "direct"
 
 
 def test_a_worker_knows_a_session_by_its_clients_name(host):

@@ -148,10 +148,10 @@ def test_being_listed_again_undoes_nothing_that_an_operator_did(host, listing, m
 
 
 def test_a_member_that_does_not_belong_is_listed_as_down_and_stops_nothing(host, listing):
-    listing.tell([host.timed_worker(dtype=dtype) for dtype in ("bfloat16", "float32")])
+    listing.tell([host.timed_worker(), host.timed_worker(worker_api_key="other")])
     router = host.router(admin_key="admin")
     sound, stray = call(f"{router.url}/workers", None, ADMIN).json["workers"]
-    assert (sound["state"], stray["state"], "data types differ" in stray["trouble"]) == ("up", "down", True)
+    assert (sound["state"], stray["state"], "answers 401" in stray["trouble"]) == ("up", "down", True)
 
 
 def test_a_silent_source_does_not_keep_the_router_from_starting(host, listing, monkeypatch):

@@ -139,7 +139,7 @@ def test_a_model_whose_workers_have_gone_is_awaited_and_no_other_answers_for_it(
     call(f"{router.url}/workers/direct-1", headers=ADMIN, method="DELETE")
     eventually(lambda: [pool.name for pool in router.registry.pools] == ["a"])
     assert [ask(router, model).status for model in ("b", "b-sql")] == [503, 503]
-    monkeypatch.setattr("warmturn.gateway.model_pools._AWAITED_S", 0)
+    monkeypatch.setattr("warmturn.gateway.expected_models._AWAITED_S", 0)
     assert (ask(router, "b").status, a.turns) == (404, [])
     call(f"{router.url}/workers", {"url": ScriptedWorker(host, model="b").url}, ADMIN)
     assert worker_of(ask(router, "b")) == "direct-2"

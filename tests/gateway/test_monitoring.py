@@ -83,6 +83,7 @@ def prometheus_of(tmp_path):
 
     def started(routers):
         scrape = {"job_name": "routers", "static_configs": [{"targets": [each.url[7:] for each in routers]}]}
+        scrape["authorization"] = {"credentials": "scraper"}
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(MONITORING / "alerts.yaml")],
@@ -122,7 +123,8 @@ def dashboard_queries():
 
 def test_on_a_real_prometheus_every_query_has_data_and_alerts_rise(host, tmp_path, prometheus_of):
     workers = [ScriptedWorker(host), ScriptedWorker(host)]
-    routers = hosted_routers(host, 2, workers, teams=teams_file(tmp_path, "a"), health_interval_s=0.2)
+    teams = teams_file(tmp_path, "a")
+    routers = hosted_routers(host, 2, workers, teams=teams, metrics_key="scraper", health_interval_s=0.2)
     prometheus = prometheus_of(routers)
     # As rates need two scrapes with turns between them.
     unanswered = dashboard_queries()

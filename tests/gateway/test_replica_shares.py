@@ -71,6 +71,32 @@ def test_each_router_moves_its_own_sessions_off_a_worker_and_tells_the_other(hos
     assert [complete(second.url, [*prompt, 7], 1, name).cached_tokens for name, prompt in prompts.items()] == [640] * 6
 
 
+@pytest.mark.parametrize("late_role", ["direct", "prefill"])
+def test_a_turn_on_a_worker_that_this_router_has_yet_to_meet_is_learnt_when_it_joins(host, late_role):
+    """These engines cannot be asked for their sessions, so only the peer's report can tell."""
+    first, second = hosted_routers(host, 2, [ScriptedWorker(host, "sglang")])
+
+    def add(worker, *routers):
+        for router in routers:
+            assert call(f"{router.url}/workers", {"url": worker.url, "role": worker.role}, ADMIN).status == 200
+
+    late = ScriptedWorker(host, "sglang", late_role)
+    add(late, first)
+    if late_role == "prefill":
+        add(ScriptedWorker(host, "sglang", "decode"), first, second)
+    early_name, later_name = islice(sessions_of(first.url, first.url), 2)
+    for name, target in ((early_name, "1"), (later_name, "0")):
+        AgentThread(name, headers={"x-session-id": name, "x-smg-target-worker": target}).ask(first.url)
+    conversations = second.core.conversations
+    eventually(lambda: conversations.get(later_name))
+    add(late, second)
+    learnt = eventually(lambda: conversations.get(early_name), 2)
+    assert (learnt.home, learnt.prefill_worker) == {
+        "direct": ("direct-1", None),
+        "prefill": ("decode-0", "prefill-0"),
+    }[late_role]
+
+
 @pytest.mark.parametrize("model", ["b", "b-sql", "claude-x"])
 def test_a_turn_is_not_sent_to_a_router_that_cannot_serve_its_model(host, model):
     """This engine answers any name, so the other router would have the wrong model answer."""

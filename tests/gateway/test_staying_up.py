@@ -179,7 +179,7 @@ def test_a_worker_that_does_not_belong_is_not_added(host):
     worker = host.timed_worker()
     router = host.router(direct=[worker], admin_key="admin")
     strangers = {
-        host.timed_worker(dtype="float32").url: "weights or data types differ",
+        host.timed_worker(worker_api_key="other").url: "answers 401",
         worker.url: "a worker already",
         f"http://127.0.0.1:{free_port()}": "no worker answers",
         "nonsense": "not a URL",

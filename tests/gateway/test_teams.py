@@ -178,7 +178,7 @@ def test_an_engine_that_may_ignore_the_salt_is_refused_unless_all_share_one_cach
 
 def test_usage_is_counted_by_team(host, tmp_path):
     marked = '<b>"b"</b>'
-    router = host.router(direct=[host.timed_worker()], teams=teams_file(tmp_path, "a", marked))
+    router = host.router(direct=[host.timed_worker()], teams=teams_file(tmp_path, "a", marked), admin_key="admin")
     for team in ("a", "a", marked):
         ask(router, team)
     assert_idle(router)
@@ -190,7 +190,9 @@ def test_usage_is_counted_by_team(host, tmp_path):
 
 def test_a_flood_takes_neither_all_places_nor_all_the_queue(host, tmp_path):
     limits = {"max_concurrent_requests": 8, "max_queued_requests": 4}
-    router = host.router(direct=[host.timed_worker()], teams=teams_file(tmp_path, "a", "b"), **limits)
+    router = host.router(
+        direct=[host.timed_worker()], teams=teams_file(tmp_path, "a", "b"), admin_key="admin", **limits
+    )
     with ExitStack() as uploads:
 
         def stall(team, count):
@@ -215,7 +217,7 @@ def test_a_flood_takes_neither_all_places_nor_all_the_queue(host, tmp_path):
 def test_a_fleet_that_one_team_has_filled_admits_another_up_to_its_share(host, tmp_path, monkeypatch):
     def admitted(share):
         teams = teams_file(tmp_path, "a", b={"share": share})
-        router = host.router(direct=[host.timed_worker(max_cache_tokens=4096)], teams=teams)
+        router = host.router(direct=[host.timed_worker(max_cache_tokens=4096)], teams=teams, admin_key="admin")
         resident, *_ = fill(router.url, lambda name: turn(name, 512), key_of("a"))
         assert metric(router.url, "warmturn_team_requests_total", team="a", outcome="gate-refused") == 1
         # Another team's session is no way past the gate.

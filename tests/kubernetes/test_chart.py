@@ -182,7 +182,13 @@ def test_several_models_install_with_monitoring_and_scaling(values_of, namespace
     namespace.install(release, *flags, "--set=router.drainTimeoutSeconds=5")
     assert namespace.call("GET", target, group="apps/v1")["spec"]["replicas"] == 7
     assert secret_data(namespace, "r" * 53 + "-keys") == keys
-    assert len(set(keys.values())) == 4
+    assert len(set(keys.values())) == 5
+    (endpoint,) = monitor["spec"]["endpoints"]
+    assert endpoint["authorization"] == {"credentials": {"name": f"{release}-keys", "key": "metrics-key"}}
+    (router,) = (each for each in deployments if container_of(each)["name"] == "router")
+    assert {f"--expect-model={name}" for name in names} <= set(container_of(router)["args"])
+    annotations = [each["spec"]["template"]["metadata"]["annotations"] for each in deployments if each is not router]
+    assert {each["warmturn/served-model-name"] for each in annotations} == set(names)
 
 
 def define_resource(cluster, group, version, kind):

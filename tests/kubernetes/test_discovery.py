@@ -68,6 +68,24 @@ def test_readiness_labels_and_ends_are_obeyed_while_health_checks_pass(host, nam
     until_listed(router, {})
 
 
+def test_no_model_answers_for_that_of_a_pod_that_is_still_pending(host, namespace, router_in):
+    def add_pending(name, annotations):
+        spec = {"containers": [{"name": "main", "image": "none"}]}
+        namespace.create_pod(name, {"metadata": {"labels": OURS, "annotations": annotations}, "spec": spec})
+
+    def status(model):
+        return call(f"{router.url}/v1/completions", {"model": model, "prompt": "x"}).status
+
+    add(namespace, "a", host.timed_worker(served_model_name="a"))
+    add_pending("named", {"warmturn/served-model-name": "org/b"})
+    add_pending("nameless", {})
+    router = router_in(namespace.kubeconfig(), model_alias=("*=a",))
+    assert [status(model) for model in ("a", "org/b", "other")] == [200, 503, 503]
+    namespace.delete_pod("nameless", at_once=True)
+    eventually(lambda: status("other") == 200)
+    assert status("org/b") == 503
+
+
 def test_a_terminating_pod_finishes_its_answers_and_gets_no_more(host, namespace, router_in):
     add(namespace, "old", host.timed_worker(model_path="Qwen/Qwen3-8B", kv_cache_bytes="8GiB"))
     router = router_in(namespace.kubeconfig())

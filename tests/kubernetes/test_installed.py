@@ -8,7 +8,6 @@ from support.gateways import states
 from support.http import call, complete, eventually, send
 from support.kubelet import BRIDGE_HOST, CLUSTER_DNS, RunningPod, secret_data
 from support.namespaces import on_private_network
-from support.threads import metric
 
 pytest.importorskip("kubernetes_asyncio", reason="needs the `kubernetes` extra")
 
@@ -29,6 +28,7 @@ def test_two_models_serve_through_a_lost_api_server_and_a_deletion(tmp_path, val
             namespace.install("r", "-f", large, "-f", small, alias, "--set=keys.teamsSecretName=teams")
             secrets = secret_data(namespace, "r-keys")
             client, admin = ({"x-api-key": secrets[name]} for name in ("api-key", "admin-key"))
+            scraper = {"Authorization": f"Bearer {secrets['metrics-key']}"}
             router = stack.enter_context(RunningPod(namespace, "r-router", "router", BRIDGE_HOST))
             router.until_started()
             assert (router.passes("livenessProbe"), router.passes("readinessProbe")) == (True, False)
@@ -39,10 +39,12 @@ def test_two_models_serve_through_a_lost_api_server_and_a_deletion(tmp_path, val
                 pod.until_ready()
             eventually(lambda: states(router.url, admin) == dict.fromkeys(("prefill-0", "decode-0", "direct-0"), "up"))
             assert router.passes("readinessProbe")
-            eventually(lambda: metric(router.url, "warmturn_routers_up") == 1)
+            eventually(lambda: b"warmturn_routers_up 1.0" in call(f"{router.url}/metrics", None, scraper).content)
             assert [call(f"{each.url}/v1/models").status for each in (router, pods["small-direct"])] == [401, 401]
             assert complete(router.url, "x", headers={"x-api-key": TEAM_KEY}, model="claude-x").json["model"] == "small"
-            assert 'warmturn_gate_demand{model="large"}' in call(f"{router.url}/metrics").content.decode()
+            page = call(f"{router.url}/metrics", None, scraper).content.decode()
+            assert ('warmturn_gate_demand{model="large"}' in page, 'team="search"' in page) == (True, True)
+            assert [call(f"{router.url}/metrics", None, headers).status for headers in (None, client)] == [401, 401]
 
             with cluster.out_of_reach():
                 namespace.delete_pod("small-direct", at_once=True)

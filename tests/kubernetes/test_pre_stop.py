@@ -12,6 +12,7 @@ def run_hook(router, limit_s):
     environment = {
         "WARMTURN_ROUTERS": urlsplit(router.url).netloc,
         "POD_NAME": "a",
+        "WARMTURN_METRICS_KEY": "scraper",
         "WARMTURN_PRE_STOP_S": str(limit_s),
     }
     subprocess.run([sys.executable, "-I", CHART / "files" / "pre_stop.py"], env=environment, check=True, timeout=60)
@@ -32,8 +33,9 @@ def test_it_ends_before_the_grace_period_does(host):
     asked = []
 
     async def metrics(request):
-        asked.append(request)
+        asked.append(request.headers["Authorization"])
         return web.Response(text='worker_pod="a"')
 
     run_hook(host.mock({"/metrics": metrics}), 1)
     assert 1 <= len(asked) <= 3
+    assert set(asked) == {"Bearer scraper"}

@@ -132,8 +132,9 @@ def at_once(work, items, most=None):
 
 
 def metric(url, name, **labels):
-    """The sum of the samples that have these labels."""
-    families = text_string_to_metric_families(call(f"{url}/metrics").content.decode())
+    """The sum of the samples that have these labels. Those of teams need the admin key `admin`."""
+    page = call(f"{url}/metrics", None, {"Authorization": "Bearer admin"}).content.decode()
+    families = text_string_to_metric_families(page)
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

@@ -7,6 +7,7 @@ import time
 
 HOST, PORT = os.environ["WARMTURN_ROUTERS"].rsplit(":", 1)
 LABEL = f'worker_pod="{os.environ["POD_NAME"]}"'.encode()
+AUTHORIZATION = {"Authorization": "Bearer " + os.environ["WARMTURN_METRICS_KEY"].strip()}
 # A router that is gone for this long has no turn here.
 SILENCE_S = 10
 
@@ -14,7 +15,7 @@ SILENCE_S = 10
 def is_listed_by(address):
     connection = http.client.HTTPConnection(address, int(PORT), timeout=2)
     try:
-        connection.request("GET", "/metrics")
+        connection.request("GET", "/metrics", headers=AUTHORIZATION)
         reply = connection.getresponse()
         if reply.status != 200:
             raise OSError(reply.status)

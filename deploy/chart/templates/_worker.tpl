@@ -31,7 +31,7 @@ spec:
   template:
     metadata:
       labels: {{ merge (dict "warmturn/role" $group.role) .labels ($pod.labels | default dict) | toJson }}
-      annotations: {{ $pod.annotations | default dict | toJson }}
+      annotations: {{ merge (dict "warmturn/served-model-name" .model.servedName) ($pod.annotations | default dict) | toJson }}
     spec:
       automountServiceAccountToken: false
       {{- with $pod.serviceAccountName }}
@@ -69,6 +69,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             {{- include "warmturn.keyVariable" (list $root "WARMTURN_WORKER_API_KEY" "worker-api-key") | nindent 12 }}
             {{- include "warmturn.keyVariable" (list $root "WARMTURN_KV_SECRET" "kv-secret") | nindent 12 }}
+            # For the preStop hook.
+            {{- include "warmturn.keyVariable" (list $root "WARMTURN_METRICS_KEY" "metrics-key") | nindent 12 }}
             - name: WARMTURN_ROUTERS
               value: {{ printf "%s.%s.svc:8000" (include "warmturn.routers" $root) $root.Release.Namespace | toJson }}
             - name: WARMTURN_PRE_STOP_S

@@ -7,7 +7,7 @@ metadata:
   name: {{ toJson $name }}
   labels: {{- include "warmturn.labels" . | nindent 4 }}
 data:
-  {{- range list "api-key" "admin-key" "worker-api-key" "kv-secret" }}
+  {{- range list "api-key" "admin-key" "metrics-key" "worker-api-key" "kv-secret" }}
   {{ . }}: {{ get $earlier . | default (randAlphaNum 48 | b64enc) | toJson }}
   {{- end }}
 {{- end }}

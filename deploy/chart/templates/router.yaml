@@ -3,7 +3,7 @@
 {{- $pod := $router.pod }}
 {{- $teams := .Values.keys.teamsSecretName }}
 {{- range $router.args }}
-{{- with regexFind "^--(host|port|selector|peer-url|peer-selector|drain-timeout-s|tls-cert|(admin|api|worker-api)-key)\\b" . }}
+{{- with regexFind "^--(host|port|selector|peer-url|peer-selector|drain-timeout-s|tls-cert|(admin|api|metrics|worker-api)-key)\\b" . }}
 {{- fail (printf "router.args may not have %s: the chart sets the router's address, selectors, drain and keys, and TLS is for an ingress" .) }}
 {{- end }}
 {{- end -}}
@@ -41,6 +41,9 @@ spec:
             {{- if $teams }}
             - --teams=/etc/warmturn/teams.toml
             {{- end }}
+            {{- range .Values.models }}
+            - {{ print "--expect-model=" .servedName | replace "$" "$$" | toJson }}
+            {{- end }}
             {{- range $router.modelAliases }}
             - {{ printf "--model-alias=%s=%s" .pattern .model | replace "$" "$$" | toJson }}
             {{- end }}
@@ -48,6 +51,7 @@ spec:
           env:
             {{- include "warmturn.keyVariable" (list . "WARMTURN_API_KEY" "api-key") | nindent 12 }}
             {{- include "warmturn.keyVariable" (list . "WARMTURN_ADMIN_KEY" "admin-key") | nindent 12 }}
+            {{- include "warmturn.keyVariable" (list . "WARMTURN_METRICS_KEY" "metrics-key") | nindent 12 }}
             {{- include "warmturn.keyVariable" (list . "WARMTURN_WORKER_API_KEY" "worker-api-key") | nindent 12 }}
             {{- include "warmturn.variables" $pod.env | indent 12 }}
           envFrom: {{ $pod.envFrom | default list | toJson }}
@@ -124,5 +128,9 @@ spec:
       {{- include "warmturn.routerLabels" . | nindent 6 }}
       warmturn/metrics: "true"
   endpoints:
-    - {port: http, path: /metrics, interval: {{ toJson .Values.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ toJson .Values.serviceMonitor.interval }}
+      authorization:
+        credentials: {name: {{ include "warmturn.keys" . | toJson }}, key: metrics-key}
 {{- end }}

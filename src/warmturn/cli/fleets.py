@@ -18,6 +18,9 @@ _ClientKey: TypeAlias = Annotated[str | None, key_flag("api_key", "The key that 
 _AdminKey: TypeAlias = Annotated[
     str | None, key_flag("admin_key", "The key for /workers, which needs one from another machine.", "Serving")
 ]
+_MetricsKey: TypeAlias = Annotated[
+    str | None, key_flag("metrics_key", "The key that Prometheus must present at /metrics.", "Serving")
+]
 _WorkerKey: TypeAlias = Annotated[str | None, key_flag("worker_api_key", "The key to send to the workers.", "Serving")]
 _DemandedKey: TypeAlias = Annotated[
     str | None, key_flag("worker_api_key", "The key that the router and peers must present.")
@@ -73,6 +76,7 @@ def serve(
     serving: groups.Serving = ServingSettings(),
     api_key: _ClientKey = None,
     admin_key: _AdminKey = None,
+    metrics_key: _MetricsKey = None,
     worker_api_key: _WorkerKey = None,
     verbose: groups.Verbose = False,
 ) -> None:
@@ -80,7 +84,7 @@ def serve(
     from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.jobs.serve import serve
 
-    keys = Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key)
+    keys = Keys(api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, worker_api_key=worker_api_key)
     fleet = describe_fleet(fleet_file, model, engine, workers, routing)
     with suppress(KeyboardInterrupt):
         run_interruptibly(serve(settings, fleet, serving, keys))
@@ -93,6 +97,7 @@ def route(
     serving: groups.Serving = ServingSettings(),
     api_key: _ClientKey = None,
     admin_key: _AdminKey = None,
+    metrics_key: _MetricsKey = None,
     worker_api_key: _WorkerKey = None,
     routing: groups.Routing = RoutingSettings(),
     verbose: groups.Verbose = False,
@@ -103,7 +108,8 @@ def route(
         from warmturn.jobs.serve import router_for_fleet_file
 
         settings, routing = router_for_fleet_file(fleet_file, settings, routing)
-    run_gateway(settings, serving, routing, Keys(api_key=api_key, admin_key=admin_key, worker_api_key=worker_api_key))
+    keys = Keys(api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, worker_api_key=worker_api_key)
+    run_gateway(settings, serving, routing, keys)
 
 
 def worker(

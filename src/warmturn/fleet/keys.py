@@ -26,7 +26,7 @@ _KEY_FLAGS = ("--api-key", "--api-ke", "--api-k", "--worker-api-key")
 def completed_keys(fleet: Fleet, given: Keys) -> Keys:
     """With a worker key, if the fleet has any key at all."""
     keys = own_keys(fleet, given.worker_api_key or _key_in_engines_variable(fleet))
-    if keys.worker_api_key or not (given.api_key or given.admin_key):
+    if keys.worker_api_key or not (given.api_key or given.admin_key or given.metrics_key):
         return replace(given, worker_api_key=keys.worker_api_key)
     require(
         _is_all_here(fleet),

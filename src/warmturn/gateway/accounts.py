@@ -36,7 +36,7 @@ class Accounts:
         outcome = "gate-abandoned" if retry_after_s is None else "gate-refused"
         self._metrics.count_wait(request.pool.name, waited_s)
         if request.caller:
-            self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, Usage())
+            self._metrics.teams.count(request.caller.team.name, request.pool.name, outcome, Usage())
         if self._tracing:
             self._tracing.note_wait(waited_s, outcome)
         if self._recorder:
@@ -77,7 +77,7 @@ class Accounts:
             self._recorder.note_unserved(request, turn)
         self._metrics.count(request.pool.name, route, outcome, ttft_s, usage)
         if request.caller:
-            self._metrics.count_for_team(request.caller.team.name, request.pool.name, outcome, usage)
+            self._metrics.teams.count(request.caller.team.name, request.pool.name, outcome, usage)
         line = LogLine(
             path=request.api.path,
             model=request.pool.name,

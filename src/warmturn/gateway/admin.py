@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from warmturn import __version__, httpd
 from warmturn.common.errors import UsageError
 from warmturn.common.network import require_url
-from warmturn.gateway.auth import FLUSH_PATHS
+from warmturn.gateway.auth import FLUSH_PATHS, METRICS_PATH, may_see_teams
 from warmturn.gateway.dialects.base import ServerAddress, decoded
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.metrics import Metrics
-from warmturn.gateway.settings import server_url
+from warmturn.gateway.settings import Keys, server_url
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import GRACE_S, WorkerServer
 from warmturn.routing.model import Role, State
@@ -42,10 +42,11 @@ class _FlushReply(msgspec.Struct):
 
 
 class AdminApi:
-    def __init__(self, registry: WorkerRegistry, limits: Limits, metrics: Metrics) -> None:
+    def __init__(self, registry: WorkerRegistry, limits: Limits, metrics: Metrics, keys: Keys) -> None:
         self._registry = registry
         self._limits = limits
         self._metrics = metrics
+        self._keys = keys
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -54,7 +55,7 @@ class AdminApi:
             web.get("/health", self._readiness),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{id:.+}", self._model),
-            web.get("/metrics", self._prometheus),
+            web.get(METRICS_PATH, self._prometheus),
             web.get("/workers", self._list),
             web.post("/workers", self._add),
             web.post("/workers/{name}/drain", self._drain),
@@ -94,8 +95,10 @@ class AdminApi:
         return {card.id: card for pool in pools for card in pool.cards() if pools.named(card.id) is pool}
 
     async def _prometheus(self, request: web.Request) -> web.Response:
-        content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
-        return web.Response(body=prometheus_client.generate_latest(self._metrics.registry), headers=content_type)
+        page = prometheus_client.generate_latest(self._metrics.registry)
+        if may_see_teams(request, self._keys):
+            page += prometheus_client.generate_latest(self._metrics.teams)
+        return web.Response(body=page, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
 
     async def _list(self, request: web.Request) -> web.Response:
         return self._entries(*self._registry.servers.values())

@@ -281,16 +281,17 @@ class Attempt:
 
     def _release_hold(self, prefill_worker: RemoteWorker) -> None:
         unused_reply = self._prefill_reply if self._has_missed_worker else None
-        other_reader = self._other_reader() if unused_reply else None
+        other_reader = self._other_reader(prefill_worker) if unused_reply else None
         if call := prefill_worker.dialect.release(self.legs, unused_reply, other_reader):
             self._registry.in_background(self._release(call))
 
-    def _other_reader(self) -> RemoteWorker | None:
+    def _other_reader(self, prefill_worker: RemoteWorker) -> RemoteWorker | None:
         try:
             eligible = self._router.workers.eligible(self._turn.needs, frozenset([self.legs.route.worker]))
         except NoRoute:
             return None
-        return next((self._registry.workers[spec.name] for spec in eligible.answering if spec.takes_handoff), None)
+        readers = eligible.partners_of(prefill_worker.spec).answering
+        return next((self._registry.workers[spec.name] for spec in readers if spec.takes_handoff), None)
 
     async def _release(self, call: WorkerCall) -> None:
         # If this fails too, the hold still ends with its lease.

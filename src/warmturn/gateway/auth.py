@@ -14,6 +14,7 @@ from warmturn.gateway.team_directory import TeamDirectory
 from warmturn.wire.errors import ApiError
 
 FLUSH_PATHS = ("/reset_prefix_cache", "/flush_cache")
+METRICS_PATH = "/metrics"
 STATUS_PATH = "/status"
 
 _FORWARDING_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via", "Origin")
@@ -26,12 +27,20 @@ def check_access(request: web.Request, keys: Keys, teams: TeamDirectory | None) 
         return
     if request.path == STATUS_PATH:
         _require_admin_password(request, keys)
+    elif request.path == METRICS_PATH:
+        if keys.metrics_key and not may_see_teams(request, keys):
+            raise ApiError("The metrics key is missing or wrong", status=401)
     elif request.path.startswith("/workers") or request.path in FLUSH_PATHS:
         _require_admin_key(request, keys, has_client_keys=bool(keys.api_key or teams))
     elif teams:
         _require_team(request, teams)
     elif keys.api_key:
         httpd.require_key(request, keys.api_key)
+
+
+def may_see_teams(request: web.Request, keys: Keys) -> bool:
+    """Their names and usage, among the metrics. The teams themselves can reach that route."""
+    return any(httpd.presents_key(request, key) for key in (keys.metrics_key, keys.admin_key) if key)
 
 
 def _require_team(request: web.Request, teams: TeamDirectory) -> None:

@@ -1,8 +1,7 @@
-"""What each server is, and whether it belongs with the others of its model."""
+"""What each server is, and whether it can do what the router's flags ask."""
 
 import asyncio
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
@@ -82,32 +81,20 @@ async def require_salting(worker: RemoteWorker, fetch: Fetch) -> None:
     )
 
 
-def require_compatible(workers: Sequence[RemoteWorker], routing: RoutingSettings) -> None:
-    mechanism = routing.only_mechanism()
-    for worker in workers:
-        routing.require_honoured_by(worker.card.engine)
+def require_able(worker: RemoteWorker, routing: RoutingSettings) -> None:
+    """To do what the routing flags ask of it."""
+    spec = worker.spec
+    routing.require_honoured_by(worker.card.engine)
+    if routing.kvcache_prefill_priority_eviction and spec.role is Role.PREFILL:
         require(
-            worker.spec.capabilities.evicts_by_priority
-            or worker.spec.role is not Role.PREFILL
-            or not routing.kvcache_prefill_priority_eviction,
+            spec.capabilities.evicts_by_priority,
             f"--kvcache-prefill-priority-eviction: start {worker.url} with --radix-eviction-policy priority",
         )
-    if mechanism is Mechanism.PD_COLO:
-        for worker in workers:
-            require(
-                worker.spec.serves_alone,
-                f"pd-colo needs workers that do both phases, and {worker.url} was started for {worker.spec.role} only",
-            )
-        return
-    exchanging = [worker for worker in workers if worker.spec.role is not Role.DIRECT or worker.spec.capabilities.pulls]
-    kinds = {(each.card.engine, each.card.warmturn and each.card.warmturn.fingerprint) for each in exchanging}
-    require(
-        len(kinds) <= 1, f"{mechanism} moves KV between the workers, and their engines, weights or data types differ"
-    )
-    require(
-        len({isinstance(each.dialect, VllmPlugin) for each in exchanging}) <= 1,
-        f"{mechanism} moves KV between the workers, and only some of them have our plug-in",
-    )
+    if routing.only_mechanism() is Mechanism.PD_COLO:
+        require(
+            spec.serves_alone,
+            f"pd-colo needs workers that do both phases, and {worker.url} was started for {spec.role} only",
+        )
 
 
 async def _follows_salt(worker: RemoteWorker, fetch: Fetch) -> bool:

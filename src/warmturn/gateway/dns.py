@@ -9,6 +9,7 @@ from dataclasses import replace
 from yarl import URL
 
 from warmturn.gateway.dialects.base import ServerAddress
+from warmturn.gateway.expected_models import ExpectedModels
 from warmturn.gateway.membership import Members
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,8 @@ log = logging.getLogger(__name__)
 class DnsSource:
     name = "DNS"
 
-    def __init__(self, named: Sequence[ServerAddress], interval_s: float) -> None:
+    def __init__(self, named: Sequence[ServerAddress], interval_s: float, expected: ExpectedModels) -> None:
+        self._expected = expected
         self._interval_s = interval_s
         self._resolved: dict[ServerAddress, list[ServerAddress]] = {each: [] for each in named}
         self._unresolved: set[ServerAddress] = set()
@@ -25,6 +27,7 @@ class DnsSource:
     async def watch(self) -> AsyncIterator[Members]:
         while True:
             await asyncio.gather(*map(self._resolve, self._resolved))
+            self._expected.has_unaddressed_server = not all(self._resolved.values())
             yield {address: True for addresses in self._resolved.values() for address in addresses}
             await asyncio.sleep(self._interval_s)
 

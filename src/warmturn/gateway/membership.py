@@ -70,7 +70,6 @@ class Membership:
                 server.set_ready(is_ready)
         if self._is_first_set:
             self._is_first_set = False
-            self._registry.pools.silent_servers.update(server.name for server in to_greet)
             self._registry.in_background(self._greet(to_greet)).add_done_callback(lambda _: self._has_begun.set())
         else:
             for server in to_greet:

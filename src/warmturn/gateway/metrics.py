@@ -33,16 +33,43 @@ class _HitTokens:
     missed: int = 0
 
 
+class TeamMetrics(Collector):
+    """Apart from the others, since not everyone who may scrape the router may see these."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._attempts: Counter[tuple[str, str, str]] = Counter()
+        self._tokens: Counter[tuple[str, str, str]] = Counter()
+
+    def count(self, team: str, model: str, outcome: str, usage: Usage) -> None:
+        self._attempts[team, model, outcome] += 1
+        for kind, tokens in _by_kind(usage):
+            self._tokens[team, model, kind] += tokens or 0
+
+    def collect(self) -> Iterator[Metric]:
+        open_counts = {team: count for team, count in self._limits.requests.taken_by.items() if team}
+        turned_away = {(team,): count for team, count in self._limits.turned_away_by.items() if team}
+        if not (open_counts or turned_away):
+            return
+        by_outcome = ["team", "model", "outcome"]
+        yield _counters("warmturn_team_requests", "Attempts, and ends at the gate.", by_outcome, self._attempts)
+        yield _counters("warmturn_team_tokens", "As reported.", ["team", "model", "kind"], self._tokens)
+        yield _counters("warmturn_team_turned_away", "Requests that got a 429.", ["team"], turned_away)
+        open_requests = GaugeMetricFamily("warmturn_team_open_requests", "Requests being served.", labels=["team"])
+        for team, count in open_counts.items():
+            open_requests.add_metric([team], count)
+        yield open_requests
+
+
 class Metrics(Collector):
     def __init__(self, workers: WorkerRegistry, limits: Limits, has_gate: bool) -> None:
         self.registry = CollectorRegistry()
+        self.teams = TeamMetrics(limits)
         self._workers = workers
         self._limits = limits
         self._attempts: Counter[tuple[str, str, str, str]] = Counter()
         self._tokens: Counter[tuple[str, str, str]] = Counter()
         self._hits: defaultdict[str, _HitTokens] = defaultdict(_HitTokens)
-        self._team_attempts: Counter[tuple[str, str, str]] = Counter()
-        self._team_tokens: Counter[tuple[str, str, str]] = Counter()
         self._gone_since_s: dict[str, float] = {}
         first_bytes = Histogram(
             "warmturn_first_byte_seconds",
@@ -104,11 +131,6 @@ class Metrics(Collector):
         cached_tokens = sum(self._tokens[model, route, "cached"] for route in RouteKind)
         return cached_tokens / prompt_tokens if prompt_tokens else None
 
-    def count_for_team(self, team: str, model: str, outcome: str, usage: Usage) -> None:
-        self._team_attempts[team, model, outcome] += 1
-        for kind, tokens in _by_kind(usage):
-            self._team_tokens[team, model, kind] += tokens or 0
-
     def collect(self) -> Iterator[Metric]:
         now_s = time.monotonic()
         self._forget_gone_workers(now_s)
@@ -117,7 +139,6 @@ class Metrics(Collector):
         yield _counters("warmturn_tokens", "As the workers reported them.", ["model", "route", "kind"], self._tokens)
         hits = {(model, kind): tokens for model, each in self._hits.items() for kind, tokens in asdict(each).items()}
         yield _counters("warmturn_hit_tokens", "As the router believed, and as reported.", ["model", "kind"], hits)
-        yield from self._team_metrics()
         yield from self._cache_metrics(now_s)
         yield from self._worker_metrics(now_s)
         yield GaugeMetricFamily("warmturn_open_requests", "Requests being served.", self._limits.requests.taken)
@@ -125,20 +146,6 @@ class Metrics(Collector):
         yield CounterMetricFamily("warmturn_turned_away", "Requests that got a 429.", self._limits.turned_away_count)
         if reports := {pool.name: pool.gate.report(now_s) for pool in self._workers.pools if pool.gate}:
             yield from _gate_metrics(reports)
-
-    def _team_metrics(self) -> Iterator[Metric]:
-        open_counts = {team: count for team, count in self._limits.requests.taken_by.items() if team}
-        turned_away = {(team,): count for team, count in self._limits.turned_away_by.items() if team}
-        if not (open_counts or turned_away):
-            return
-        by_outcome = ["team", "model", "outcome"]
-        yield _counters("warmturn_team_requests", "Attempts, and ends at the gate.", by_outcome, self._team_attempts)
-        yield _counters("warmturn_team_tokens", "As reported.", ["team", "model", "kind"], self._team_tokens)
-        yield _counters("warmturn_team_turned_away", "Requests that got a 429.", ["team"], turned_away)
-        open_requests = GaugeMetricFamily("warmturn_team_open_requests", "Requests being served.", labels=["team"])
-        for team, count in open_counts.items():
-            open_requests.add_metric([team], count)
-        yield open_requests
 
     def _worker_metrics(self, now_s: float) -> Iterator[Metric]:
         in_flight = GaugeMetricFamily("warmturn_worker_requests", "Legs in flight.", labels=["model", "worker"])

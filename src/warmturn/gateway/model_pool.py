@@ -2,16 +2,18 @@
 
 import logging
 from collections import deque
+from itertools import combinations, product
 
 from msgspec.structs import replace
 
+from warmturn.common.errors import UsageError
 from warmturn.gateway.dialects.base import RemoteWorker
 from warmturn.gateway.prompts import TokenEstimator
 from warmturn.routing.config import Mechanism, RouterConfig
 from warmturn.routing.conversation import Conversation
 from warmturn.routing.gate import Gate
 from warmturn.routing.idle_moves import IdleMove, IdleMoves
-from warmturn.routing.model import Role, State, without_decode_prefill
+from warmturn.routing.model import KvFormat, Role, State, WorkerSpec, without_decode_prefill
 from warmturn.routing.router import Router
 from warmturn.routing.workers import Needs, NoRoute
 from warmturn.wire.info import ModelCard
@@ -81,11 +83,20 @@ class ModelPool:
 
     def explain_limits(self) -> None:
         """Once, unless they change."""
-        limits = self._limits()
-        if limits != self._explained:
-            self._explained = limits
-            for limit in limits:
+        limits = self._decode_limits() + self._kv_format_limits()
+        for limit in limits:
+            if limit not in self._explained:
                 log.warning("%s: %s", self.name, limit)
+        self._explained = limits
+
+    def require_some_handoff(self) -> None:
+        """For a fleet as it is first named. With no pair that fits, that is a mistake and not a rollout."""
+        workers = self.router.workers
+        prefill_workers = [spec for spec in workers.specs.values() if workers.only_prefills(spec)]
+        answering = [spec for spec in workers.specs.values() if not workers.only_prefills(spec)]
+        pairs = list(product(prefill_workers, answering))
+        if pairs and not any(first.shares_kv_format(second) for first, second in pairs):
+            raise UsageError(f"no prefill worker of {self.name} can hand off: {_mismatch(*pairs[0])}")
 
     def explain_cold_leaving(self) -> None:
         """Once, when a worker that has sessions first leaves without them."""
@@ -98,7 +109,17 @@ class ModelPool:
             cause = "only built-in workers and vLLM with our plug-in can hand sessions over"
         log.warning("%s: a worker that leaves takes its sessions' caches with it, since %s", self.name, cause)
 
-    def _limits(self) -> list[str]:
+    def _kv_format_limits(self) -> list[str]:
+        if self.router.config.mechanism is Mechanism.PD_COLO:
+            return []
+        examples: dict[KvFormat, WorkerSpec] = {}
+        for spec in self.router.workers.specs.values():
+            if spec.role is not Role.DIRECT or spec.capabilities.pulls:
+                examples.setdefault(spec.kv_format, spec)
+        pairs = combinations(examples.values(), 2)
+        return [_mismatch(first, second) for first, second in pairs if not first.shares_kv_format(second)]
+
+    def _decode_limits(self) -> list[str]:
         specs = [worker.spec for worker in self.workers.values()]
         unable = [spec for spec in specs if spec.role is Role.DECODE and not spec.serves_alone]
         if self.router.config.mechanism is not Mechanism.KVCACHE_CENTRIC or not unable:
@@ -107,3 +128,8 @@ class ModelPool:
         if any(spec.capacity_tokens == 0 for spec in unable):
             limits.append("without --disaggregation-decode-enable-radix-cache they are sent each whole prompt again")
         return limits
+
+
+def _mismatch(first: WorkerSpec, second: WorkerSpec) -> str:
+    differences = " and ".join(first.kv_format.differences(second.kv_format))
+    return f"{first.name} and {second.name} cannot exchange KV, since they differ in {differences}"

@@ -1,12 +1,12 @@
 """The models behind one address, and which of them a request means."""
 
 import logging
-import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from math import inf
 
 from warmturn.gateway.bodies import RequestBody
+from warmturn.gateway.expected_models import LONGEST_NAME, ExpectedModels
 from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.prompts import text_in
 from warmturn.gateway.settings import ServingSettings
@@ -15,24 +15,16 @@ from warmturn.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-# About as long as a large model takes to be scheduled and loaded.
-_AWAITED_S = 900.0
-_MAX_GONE_NAMES = 10_000
-_LONGEST_NAME = 1024
-
 
 class ModelPools:
     def __init__(self, config: RouterConfig, settings: ServingSettings) -> None:
-        # Servers from the router's start that have never answered. They may have any model.
-        self.silent_servers: set[str] = set()
+        self.expected = ExpectedModels(settings)
         self._config = config
         self._probe_interval_s = settings.health_interval_s
         self._aliases = settings.aliases
+        # By base model, and by every name that a worker lists.
         self._pools: dict[str, ModelPool] = {}
         self._by_name: dict[str, ModelPool] = {}
-        # When each name lost its last worker. It is kept, lest another model's workers answer for it.
-        self._gone_s: OrderedDict[str, float] = OrderedDict()
-        self._started_s = time.monotonic()
 
     def __iter__(self) -> Iterator[ModelPool]:
         return iter(self._pools.values())
@@ -54,69 +46,108 @@ class ModelPools:
 
     def note_change(self, pool: ModelPool) -> None:
         """Of its workers, or of their names. A pool goes with its last worker."""
-        had_names = pool.names
+        old_names = pool.names
         pool.sum_up_workers()
         if not pool.workers:
             del self._pools[pool.name]
             log.warning("the model %s has no worker left", pool.name)
-            self._gone_s.update(dict.fromkeys(had_names, time.monotonic()))
-            while len(self._gone_s) > _MAX_GONE_NAMES:
-                self._gone_s.popitem(last=False)
-        # Where models share a name, every router must give it to the same one.
-        last_first = sorted(self._pools.items(), reverse=True)
-        self._by_name = {name: each for _, each in last_first for name in each.names} | self._pools
-        for name in pool.names & self._by_name.keys():
-            self._gone_s.pop(name, None)
+            self.expected.note_seen(old_names)
+        elif pool.takes_any_name:
+            self.expected.note_seen(old_names - pool.names)
+        else:
+            # Its engine is still asked for an adapter that has gone, since it may load that on demand.
+            self.expected.note_seen(old_names - pool.names, age_s=inf)
+        self._index_names()
 
     def choose(self, body: RequestBody, implied: ModelPool | None = None) -> ModelPool:
         """An alias in the body is replaced. `implied` is for a request that names no model."""
         asked = text_in(body.fields, "model") or ""
-        if pool := self._by_name.get(asked):
+        if pool := self._by_name.get(asked) or self._pool_of_adapter(asked, body):
             return pool
-        if pool := self._pool_of_adapter(asked, body) or (None if asked else implied):
-            return pool
+        if implied and not asked:
+            return implied
         if target := self.alias_target(asked):
             body.set("model", target)
-            if pool := self._by_name.get(target):
-                return pool
-            raise _no_worker(target)
+            if target not in self._by_name:
+                raise _no_worker(target)
+            return self._by_name[target]
+        if not asked:
+            return self._only_pool()
         return self._pool_for_unlisted(asked)
 
     def alias_target(self, name: str) -> str | None:
-        """A model that has gone keeps its name, even from an alias for every name."""
-        if len(name) > _LONGEST_NAME or name in self._gone_s:
+        if len(name) > LONGEST_NAME:
             return None
-        return next((target for pattern, target in self._aliases if fnmatchcase(name, pattern)), None)
+        for pattern, target in self._aliases:
+            if fnmatchcase(name, pattern) and self._may_replace(name, pattern):
+                return target
+        return None
 
     def not_served(self, name: str) -> ApiError:
         """Agents retry a 503 and give up at a 404, so it is the former while the model may come."""
-        since_s = self._gone_s.get(name, self._started_s if self.silent_servers else None)
-        if not self._pools or (since_s is not None and time.monotonic() - since_s < _AWAITED_S):
+        if not self._pools or self.expected.is_awaited(name):
             return _no_worker(name)
+        if self.expected.may_be_loading(name):
+            return ApiError(
+                f"No worker lists `{_shown(name)}`, but one has yet to say which model it has. "
+                "A router that is given every model with --expect-model does not wait for that",
+                status=503,
+            )
         message = f"The model `{_shown(name)}` does not exist; this router serves {self._listing()}"
         return ApiError(message, status=404, param="model", code="model_not_found")
+
+    def _index_names(self) -> None:
+        # Every router must give a shared name to the same model: its own, or else the alphabetically first.
+        self._by_name = dict(self._pools)
+        for _, pool in sorted(self._pools.items()):
+            for name in pool.names:
+                self._by_name.setdefault(name, pool)
+
+    def _may_replace(self, name: str, pattern: str) -> bool:
+        """Only an alias that spells a model's name out takes the requests of that model."""
+        if pattern == name or not name:
+            return True
+        if not pattern.strip("*"):
+            return self.expected.catch(name)
+        return name not in self.expected
 
     def _pool_of_adapter(self, asked: str, body: RequestBody) -> ModelPool | None:
         """SGLang also takes `base:adapter`, and a field of its own."""
         base, _, adapter = asked.partition(":")
-        if adapter and base in self._pools:
+        # A model's own name may have a colon too, as `qwen3:8b` has.
+        if base in self._pools and not self.expected.has_exactly(asked):
             return self._pools[base]
-        named = adapter or text_in(body.fields, "lora_path")
-        return next((pool for pool in self if named in pool.adapters), None)
+        adapter = adapter or text_in(body.fields, "lora_path") or ""
+        pool = next((each for each in self if adapter in each.adapters), None)
+        if pool and asked and not self.expected.catch(asked):
+            return None
+        return pool
 
-    def _pool_for_unlisted(self, asked: str) -> ModelPool:
-        if not asked and len(self._pools) > 1:
+    def _only_pool(self) -> ModelPool:
+        """For a request that names no model."""
+        if len(self._models()) > 1:
             raise ApiError(f"Name a model: this router serves {self._listing()}", param="model")
-        if len(self._pools) != 1 or asked in self._gone_s:
-            raise self.not_served(asked)
+        if not self._pools:
+            raise _no_worker("")
         (only,) = self
-        if asked and not only.takes_any_name and (refusal := self.not_served(asked)).status == 503:
-            raise refusal
-        # Its engine decides. SGLang takes any name, and vLLM may load an adapter when it is first asked for.
         return only
 
+    def _pool_for_unlisted(self, asked: str) -> ModelPool:
+        """A lone model's engine decides. SGLang takes any name, and vLLM may load an adapter on demand."""
+        if len(self._pools) == 1:
+            (only,) = self
+            if self.expected.catch(asked):
+                return only
+            if not only.takes_any_name and self.not_served(asked).status == 404:
+                return only
+        raise self.not_served(asked)
+
+    def _models(self) -> list[str]:
+        absent = self.expected.declared - self._by_name.keys()
+        return sorted([*self._pools, *absent])
+
     def _listing(self) -> str:
-        return ", ".join(f"`{name}`" for name in sorted(self._pools))
+        return ", ".join(f"`{name}`" for name in self._models())
 
 
 def _no_worker(name: str) -> ApiError:
@@ -125,4 +156,4 @@ def _no_worker(name: str) -> ApiError:
 
 
 def _shown(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
+    return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}..."

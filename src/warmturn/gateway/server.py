@@ -23,6 +23,7 @@ from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.auth import check_access
 from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.dns import DnsSource
+from warmturn.gateway.expected_models import ExpectedModels
 from warmturn.gateway.gating import Gating
 from warmturn.gateway.http_client import HttpClient
 from warmturn.gateway.kubernetes.watcher import PodWatcher
@@ -116,7 +117,7 @@ async def serving_gateway(
         stack.push_async_callback(registry.close)
         if teams:
             registry.in_background(teams.follow_file())
-        if source := await _membership_source(settings, serving, addresses, stack):
+        if source := await _membership_source(settings, serving, addresses, registry.pools.expected, stack):
             await Membership(source, registry).start()
         else:
             await registry.start(addresses)
@@ -158,7 +159,7 @@ async def serving_gateway(
         handle_turn = tracing.traced(proxy.handle) if tracing else proxy.handle
         app.add_routes(web.post(path, handle_turn) for path in APIS)
         app.add_routes(passthrough.routes())
-        app.add_routes(AdminApi(registry, limits, metrics).routes())
+        app.add_routes(AdminApi(registry, limits, metrics, keys).routes())
         app.add_routes(StatusPage(registry, limits, metrics, routers).routes())
         if routers:
             app.on_response_prepare.append(routers.name_router)
@@ -192,11 +193,18 @@ def _require_workable(
 
 
 async def _membership_source(
-    settings: GatewaySettings, serving: ServingSettings, addresses: list[ServerAddress], stack: AsyncExitStack
+    settings: GatewaySettings,
+    serving: ServingSettings,
+    addresses: list[ServerAddress],
+    expected: ExpectedModels,
+    stack: AsyncExitStack,
 ) -> MembershipSource | None:
     if settings.selector:
-        return PodSource(await stack.enter_async_context(PodWatcher(settings.selector, settings.namespace)))
-    return DnsSource(addresses, serving.health_interval_s) if settings.follow_dns else None
+        watcher = await stack.enter_async_context(PodWatcher(settings.selector, settings.namespace))
+        return PodSource(watcher, expected)
+    if settings.follow_dns:
+        return DnsSource(addresses, serving.health_interval_s, expected)
+    return None
 
 
 def _addresses(settings: GatewaySettings) -> list[ServerAddress]:

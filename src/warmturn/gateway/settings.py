@@ -10,7 +10,7 @@ from warmturn.wire.kv import EngineName
 
 USUAL_PORT = 8000
 MAX_ROUTERS = 64
-KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "worker_api_key")}
+KEY_VARIABLES = {name: f"WARMTURN_{name.upper()}" for name in ("api_key", "admin_key", "metrics_key", "worker_api_key")}
 
 
 def server_url(given: str) -> str:
@@ -24,6 +24,8 @@ class ServingSettings:
 
     model_alias: tuple[str, ...] = ()
     """Send requests for a name that no worker lists to this model, as in `claude-*=Qwen/Qwen3-8B`."""
+    expect_model: tuple[str, ...] = ()
+    """A model that gets a 503, and no other model's answer, while it has no worker. Repeat it for every model."""
     teams: Path | None = None
     """A TOML file that gives each team its keys, its share and a cache of its own. Read again when it changes."""
     tls_cert: Path | None = None
@@ -53,6 +55,7 @@ class ServingSettings:
         require_positive(self, "health_interval_s", "health_timeout_s", "max_attempts", "max_concurrent_requests")
         require_not_negative(self, "max_queued_requests", "queue_timeout_s", "drain_timeout_s")
         require(self.tls_cert is not None or self.tls_key is None, "--tls-key needs --tls-cert")
+        require(all(self.expect_model), "--expect-model takes a model's served name, such as Qwen/Qwen3-8B")
         for given, alias in zip(self.model_alias, self.aliases, strict=True):
             require(all(alias), f"--model-alias takes PATTERN=MODEL, such as 'claude-*=Qwen/Qwen3-8B', not {given!r}")
 
@@ -143,9 +146,11 @@ class Keys:
 
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    metrics_key: str | None = field(default=None, repr=False)
     worker_api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in KEY_VARIABLES:
             object.__setattr__(self, name, checked_key(getattr(self, name), name))
         require(not self.api_key or self.api_key != self.admin_key, "--admin-key must differ from --api-key")
+        require(not self.api_key or self.api_key != self.metrics_key, "--metrics-key must differ from --api-key")

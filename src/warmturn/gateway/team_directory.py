@@ -76,7 +76,7 @@ class TeamDirectory:
 
 def teams_of(path: Path, keys: Keys) -> list[ListedTeam]:
     """With `--api-key`, unless the file gives that to a team."""
-    listed = load_teams(path, {"the admin key": keys.admin_key})
+    listed = load_teams(path, {"the admin key": keys.admin_key, "the metrics key": keys.metrics_key})
     if not keys.api_key or any(keys.api_key in team.keys for team in listed):
         return listed
     teams = {team.name: team for team in listed}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -13,7 +13,7 @@ import aiohttp
 
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import Asleep, RemoteWorker, ServerAddress, Unavailable, Unreachable
-from warmturn.gateway.discovery import discover, fetcher, require_compatible, require_salting
+from warmturn.gateway.discovery import discover, fetcher, require_able, require_salting
 from warmturn.gateway.health import HealthChecker
 from warmturn.gateway.kv_events import EventFollower
 from warmturn.gateway.model_pool import ModelPool
@@ -56,6 +56,8 @@ class WorkerRegistry:
         # By the routing cores' name for each worker, which no other has, whatever its model.
         self.workers: dict[str, RemoteWorker] = {}
         self.server_of: dict[str, WorkerServer] = {}
+        # Told of each worker that has joined its pool.
+        self.join_listeners: list[Callable[[RemoteWorker], None]] = []
         self._routing = routing
         self._settings = settings
         self._serving = serving
@@ -73,9 +75,11 @@ class WorkerRegistry:
     async def start(self, addresses: Sequence[ServerAddress]) -> None:
         """Servers that are down join later. One that can never belong is the user's mistake, and is raised."""
         servers = [self.enrol(address) for address in addresses]
-        self.pools.silent_servers.update(server.name for server in servers)
         for refusal in (await self.greet(servers)).values():
             raise refusal
+        if not any(server.trouble for server in servers):
+            for pool in self.pools:
+                pool.require_some_handoff()
 
     async def until_recalled(self) -> None:
         """Until the workers' conversations are known, or for a few seconds."""
@@ -171,6 +175,8 @@ class WorkerRegistry:
         name = address.role.worker_name(next(self._numbers[address.role]))
         least_stall_s = max(2 * self._serving.health_interval_s, _LEAST_STALL_S)
         server = self.servers[name] = WorkerServer(name, address, least_stall_s)
+        if address.model is None:
+            self.pools.expected.silent_servers.add(name)
 
         def has_live_peer() -> bool:
             peers = (each for each in self.live_servers() if each is not server and each.pool is server.pool)
@@ -191,7 +197,7 @@ class WorkerRegistry:
             return
         watch.cancel()
         del self.servers[server.name]
-        self.pools.silent_servers.discard(server.name)
+        self.pools.expected.silent_servers.discard(server.name)
         self._leave_pool(server)
 
     def _leave_pool(self, server: WorkerServer) -> None:
@@ -225,6 +231,9 @@ class WorkerRegistry:
     async def _discover(self, server: WorkerServer, timeout_s: float) -> list[RemoteWorker]:
         fetch = fetcher(server.address.url, self.http, timeout_s)
         found = await discover(server.name, server.address, self._settings.engine, fetch)
+        # Even if it is refused, no other model may answer for its own.
+        self.pools.expected.note_seen([found[0].card.id])
+        self.pools.expected.silent_servers.discard(server.name)
         if self._teams and self._teams.keeps_caches_apart:
             await require_salting(found[0], fetch)
         return found
@@ -232,16 +241,14 @@ class WorkerRegistry:
     def _accept(self, server: WorkerServer, found: list[RemoteWorker]) -> None:
         if server not in self._watches:
             return
-        self.pools.silent_servers.discard(server.name)
         model = found[0].card.id
         if server.pool and server.pool.name != model:
             self._leave_old_model(server, model)
         if not server.trouble and _is_partial(found[0], server.workers[0]):
             return
         if server.trouble or _has_restarted(found[0], server.workers[0]):
-            # One that is down may come back as something else, as when a whole fleet changes its engine.
-            others = [worker for each in self.live_servers() if each is not server for worker in each.workers]
-            require_compatible([each for each in others if each.card.id == model] + found, self._routing)
+            # It may have come back with other flags, or as another engine.
+            require_able(found[0], self._routing)
         server.pool = self.pools.pool_of(model)
         for worker in found:
             self._accept_worker(server, server.pool, worker)
@@ -278,6 +285,9 @@ class WorkerRegistry:
         if known is None or known.spec != worker.spec or known.names != worker.names:
             pool.router.describe_anew(worker.spec)
             self.pools.note_change(pool)
+        if known is None:
+            for listener in self.join_listeners:
+                listener(worker)
 
     async def _follow_cache(self, worker: RemoteWorker, router: Router) -> None:
         """Learn which conversations it has, and from then on what it evicts, as far as its engine can tell."""

@@ -13,7 +13,7 @@ from warmturn.routing.config import Mechanism, RouterConfig
 from warmturn.routing.health import Health
 from warmturn.routing.latency_model import LatencyModel
 from warmturn.routing.load import Loads
-from warmturn.routing.model import Reason, Route, RouteKind, State, WorkerSpec
+from warmturn.routing.model import KvFormat, Reason, Route, RouteKind, State, WorkerSpec
 from warmturn.routing.policies.base import Candidate, PrefixHit, Situation, TurnEnd
 from warmturn.routing.seeding import DIRECT_REASONS, SEED_REASONS, UNSEEDED_REASONS, Room, reason_for
 from warmturn.routing.turn import Turn
@@ -39,6 +39,9 @@ class Options:
         # A pull is served whole from the tier that has more.
         self.is_richest_on_host = bool(self.richest and lookup.on_host.get(self.richest.name))
 
+    def among_partners_of(self, worker: WorkerSpec) -> "Options":
+        return Options(self.turn, self.eligible.partners_of(worker), self.lookup, self.now_s)
+
 
 class RouteChooser:
     def __init__(
@@ -54,12 +57,14 @@ class RouteChooser:
         self._moves = config.mechanism is Mechanism.KVCACHE_CENTRIC
 
     def choose(self, options: Options) -> Route:
+        if options.eligible.has_mixed_kv:
+            return self._choose_among_kv_formats(options)
         situation = self._situation(options)
         candidates = self._candidates(self._preferred_to_answer(options), options)
         return self._route_to(self._policy.pick(candidates, situation), situation, options, None)
 
-    def choose_again(self, worker: WorkerSpec, options: Options, answer: Admission) -> Route:
-        """For the same answering worker, now that it has said how it stands."""
+    def choose_again(self, worker: WorkerSpec, options: Options, answer: Admission | None) -> Route:
+        """For an answering worker that is settled. `answer` is what it has said of how it stands."""
         (candidate,) = self._candidates([worker], options)
         return self._route_to(candidate, self._situation(options), options, answer)
 
@@ -67,6 +72,17 @@ class RouteChooser:
         self._policy.on_turn_end(ended)
         if ended.prefill_worker:
             self._prefill_policy.on_turn_end(ended)
+
+    def _choose_among_kv_formats(self, options: Options) -> Route:
+        """Each worker is priced by what its own partners have. The rest of the route is then made from those."""
+        by_format: dict[KvFormat, list[WorkerSpec]] = {}
+        for spec in self._preferred_to_answer(options):
+            by_format.setdefault(spec.kv_format, []).append(spec)
+        candidates = []
+        for alike in by_format.values():
+            candidates += self._candidates(alike, options.among_partners_of(alike[0]))
+        worker = self._policy.pick(candidates, self._situation(options)).spec
+        return self.choose_again(worker, options.among_partners_of(worker), None)
 
     def _situation(self, options: Options) -> Situation:
         """With the prefill worker, where the policy picks that first."""
@@ -133,7 +149,7 @@ class RouteChooser:
         lookup = options.lookup
         source = worker
         home = self._workers.specs.get(options.turn.home or "")
-        if home and home.capabilities.pulls and self.can_be_read(home.name):
+        if home and home.capabilities.pulls and home.shares_kv_format(worker) and self.can_be_read(home.name):
             # Whatever the home is believed to have, since asking is how it learns to drop. Unless it is lost.
             conversation = options.turn.conversation
             must_drop = home.capabilities.drops and conversation.home and not conversation.is_lost

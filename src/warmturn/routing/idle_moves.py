@@ -124,7 +124,7 @@ class IdleMoves:
         departure = self.departures.get(worker)
         if departure is None or departure.is_over(now_s) or not self._router.can_be_read(worker):
             return
-        room_for = cache(partial(self._most_room, now_s))
+        room_for = cache(partial(self._most_room, worker, now_s))
         for conversation in filter(_is_worth_moving, self._router.conversations.at_home_on(worker)):
             room = room_for(conversation.needs.adapter)
             # A live one waits for room, which a worker that is still starting may bring.
@@ -167,7 +167,7 @@ class IdleMoves:
         if departure.is_over(now_s) or not self._router.can_be_read(worker):
             return []
         if not departure.line or now_s - departure.ordered_s > _ORDER_S:
-            room_for = cache(partial(self._most_room, now_s))
+            room_for = cache(partial(self._most_room, worker, now_s))
             left = (each for each in self.left_to_move(worker, now_s) if room_for(each.needs.adapter).fits(each))
             departure.line = deque(sorted(left, key=lambda each: (departure.tries[each.name], -each.heard_s)))
             departure.ordered_s = now_s
@@ -175,7 +175,7 @@ class IdleMoves:
         while departure.line and self._can_give(worker):
             conversation = departure.line[0]
             is_free = conversation.home == worker and self._is_idle(conversation)
-            if is_free and (target := self._target_for(conversation, departure, now_s)):
+            if is_free and (target := self._target_for(conversation, worker, now_s)):
                 # Any other that is free would be a worse place for it.
                 if not self._can_take(target, now_s):
                     break
@@ -190,7 +190,7 @@ class IdleMoves:
             return None
         if self._router.workers.states[worker] is not State.UP or not self._can_take(worker, now_s):
             return None
-        takers = self._takers(None, now_s)
+        takers = self._takers(worker, None, now_s)
         sources = sorted(takers, key=self._fullness, reverse=True) if specs[worker] in takers else []
         for source in sources:
             if conversation := self._to_share(source, specs[worker]):
@@ -223,10 +223,10 @@ class IdleMoves:
         self._moves[conversation] = move
         return move
 
-    def _target_for(self, conversation: Conversation, departure: Departure, now_s: float) -> str | None:
-        takers = [
-            spec for spec in self._takers(conversation.needs.adapter, now_s) if self._room(spec).fits(conversation)
-        ]
+    def _target_for(self, conversation: Conversation, source: str, now_s: float) -> str | None:
+        departure = self.departures[source]
+        takers = self._takers(source, conversation.needs.adapter, now_s)
+        takers = [spec for spec in takers if self._room(spec).fits(conversation)]
         names = [spec.name for spec in sorted(takers, key=lambda spec: self._fullness(spec, _size_of(conversation)))]
         if not names:
             return None
@@ -240,8 +240,8 @@ class IdleMoves:
         homes = (self._moves[each].target if each in self._moves else each.home for each in branches)
         return next((home for home in homes if home in names), names[0])
 
-    def _most_room(self, now_s: float, adapter: str | None) -> _Room:
-        rooms = map(self._room, self._takers(adapter, now_s))
+    def _most_room(self, source: str, now_s: float, adapter: str | None) -> _Room:
+        rooms = map(self._room, self._takers(source, adapter, now_s))
         return _Room(*map(max, zip(_NO_ROOM, *rooms, strict=True)))
 
     def _room(self, spec: WorkerSpec) -> _Room:
@@ -249,12 +249,15 @@ class IdleMoves:
         fullness = self._fullness(spec)
         return _Room(capacity, (1 - fullness) * capacity, (_QUIET_FULLNESS - fullness) * capacity)
 
-    def _takers(self, adapter: str | None, now_s: float) -> list[WorkerSpec]:
+    def _takers(self, partner: str, adapter: str | None, now_s: float) -> list[WorkerSpec]:
+        """The workers that could take a conversation, among those that can exchange KV with `partner`."""
+        workers = self._router.workers
         suspended = self._router.health.suspended(now_s)
         try:
-            answering = self._router.workers.eligible(Needs(adapter=adapter), suspended).answering
+            eligible = workers.eligible(Needs(adapter=adapter), suspended)
         except NoRoute:
             return []
+        answering = eligible.partners_of(workers.specs[partner]).answering
         return [spec for spec in answering if spec.capabilities.takes and spec.total_capacity_tokens]
 
     def _fullness(self, spec: WorkerSpec, more_tokens: int = 0) -> float:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, astuple, replace
 from numpy.typing import NDArray
 
 from warmturn.common.chains import KeyChain
@@ -32,6 +32,28 @@ class State(StrEnum):
     DOWN = "down"
 
 
+class KvFormat(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """What two workers must agree on for one to use the other's KV. None is unknown, and agrees with anything."""
+
+    engine: str | None = None
+    connector: str | None = None
+    engine_release: str | None = None
+    weights: str | None = None
+    data_type: str | None = None
+    block_size: int | None = None
+
+    def differences(self, other: "KvFormat") -> list[str]:
+        """In words."""
+        return [
+            name.replace("_", " ")
+            for name, ours, theirs in zip(self.__struct_fields__, astuple(self), astuple(other), strict=True)
+            if ours and theirs and ours != theirs
+        ]
+
+    def completed_from(self, earlier: "KvFormat") -> "KvFormat":
+        return replace(earlier, **{name: value for name, value in asdict(self).items() if value})
+
+
 @dataclass(frozen=True, slots=True)
 class WorkerSpec:
     name: str
@@ -43,6 +65,7 @@ class WorkerSpec:
     adapters: frozenset[str] = frozenset()
     # So does its disk tier, which no peer can pull from and in which nothing is dropped.
     disk_capacity_tokens: int = 0
+    kv_format: KvFormat = field(default_factory=KvFormat)
     # Of its largest tier in memory, and of its largest. Fields, since a policy reads them for each worker and turn.
     total_capacity_tokens: int = field(init=False)
     any_tier_capacity_tokens: int = field(init=False)
@@ -51,13 +74,18 @@ class WorkerSpec:
         object.__setattr__(self, "total_capacity_tokens", max(self.capacity_tokens, self.host_capacity_tokens))
         object.__setattr__(self, "any_tier_capacity_tokens", max(self.total_capacity_tokens, self.disk_capacity_tokens))
 
-    def with_tiers_of(self, earlier: "WorkerSpec") -> "WorkerSpec":
-        """Where it states none itself."""
+    def completed_from(self, earlier: "WorkerSpec") -> "WorkerSpec":
+        """With what the worker said before, where it has left that out now."""
         return dataclasses.replace(
             self,
             host_capacity_tokens=self.host_capacity_tokens or earlier.host_capacity_tokens,
             disk_capacity_tokens=self.disk_capacity_tokens or earlier.disk_capacity_tokens,
+            kv_format=self.kv_format.completed_from(earlier.kv_format),
         )
+
+    def shares_kv_format(self, other: "WorkerSpec") -> bool:
+        """Only then may a pull, a hand-off or a move pass between the two."""
+        return self.kv_format == other.kv_format or not self.kv_format.differences(other.kv_format)
 
     @property
     def serves_alone(self) -> bool:

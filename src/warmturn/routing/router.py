@@ -100,7 +100,7 @@ class Router:
         route = turn.route
         worker = self.workers.specs[route.worker]
         try:
-            eligible = self._eligible(turn, now_s)
+            eligible = self._eligible(turn, now_s).partners_of(worker)
         except NoRoute:
             return route
         if not worker.serves_alone and not eligible.prefill_workers:
@@ -229,7 +229,7 @@ class Router:
 
     def describe_anew(self, spec: WorkerSpec) -> None:
         """It keeps its cache. An engine states a lower tier only from its first step, and not on a page that failed."""
-        spec = spec.with_tiers_of(self.workers.specs[spec.name])
+        spec = spec.completed_from(self.workers.specs[spec.name])
         self.workers.add(spec)
         self.caches.resize(spec)
 

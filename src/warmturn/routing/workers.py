@@ -6,7 +6,7 @@ from enum import Enum
 from msgspec import Struct
 
 from warmturn.routing.config import Mechanism
-from warmturn.routing.model import Role, State, WorkerSpec
+from warmturn.routing.model import KvFormat, Role, State, WorkerSpec
 
 _MAX_CACHED_FILTERINGS = 256
 
@@ -20,7 +20,7 @@ class Exclusion(Enum):
     STORED_RESPONSE = "the worker that has the previous response is not up"
     TARGET = "the target worker is not up"
     ONE_WORKER = "stored and background responses need a worker that does both phases, and none is up"
-    NO_PREFILL_WORKER = "no prefill worker is up, and this engine's decode workers cannot prefill"
+    NO_PREFILL_WORKER = "no prefill worker is up that could hand off, and this engine's decode workers cannot prefill"
 
 
 class NoRoute(Exception):
@@ -58,6 +58,19 @@ class Eligible:
         self.all_serve_alone = all(spec.serves_alone for spec in answering)
         # Those that it may pull from, although they may not be allowed to answer it.
         self.sources = sources
+        # As in a rollout to other weights. A route must then be made from the partners of its answering worker.
+        self.has_mixed_kv = len({spec.kv_format for spec in (*prefill_workers, *answering, *sources)}) > 1
+        self._partners: dict[KvFormat, Eligible] = {}
+
+    def partners_of(self, worker: WorkerSpec) -> "Eligible":
+        """Those that can exchange KV with it."""
+        if worker.kv_format not in self._partners:
+            self._partners[worker.kv_format] = Eligible(
+                prefill_workers=list(filter(worker.shares_kv_format, self.prefill_workers)),
+                answering=list(filter(worker.shares_kv_format, self.answering)),
+                sources=list(filter(worker.shares_kv_format, self.sources)),
+            )
+        return self._partners[worker.kv_format]
 
 
 class Workers:
@@ -131,7 +144,7 @@ class Workers:
             Exclusion.TARGET: lambda spec: needs.target in (None, spec.name),
             Exclusion.TRIED: is_untried,
             Exclusion.ONE_WORKER: lambda spec: spec.serves_alone or not needs.needs_one_worker,
-            Exclusion.NO_PREFILL_WORKER: lambda spec: spec.serves_alone or bool(prefill_workers),
+            Exclusion.NO_PREFILL_WORKER: lambda spec: _can_serve(spec, prefill_workers),
         }
         answering = [spec for spec in self.specs.values() if not self.only_prefills(spec)]
         sources = [spec for spec in answering if spec.capabilities.pulls and is_up(spec) and spec.name not in suspect]
@@ -142,10 +155,14 @@ class Workers:
 
         answering = [spec for spec in answering if spec.name not in suspect] or answering
         sound_prefill_workers = [spec for spec in prefill_workers if spec.name not in suspect]
-        if sound_prefill_workers or all(spec.serves_alone for spec in answering):
+        if all(_can_serve(spec, sound_prefill_workers) for spec in answering):
             prefill_workers = sound_prefill_workers
         return Eligible(prefill_workers, answering, sources)
 
     def _note_change(self) -> None:
         self.has_prefill_workers = any(map(self.only_prefills, self.specs.values()))
         self._filterings.clear()
+
+
+def _can_serve(worker: WorkerSpec, prefill_workers: list[WorkerSpec]) -> bool:
+    return worker.serves_alone or any(map(worker.shares_kv_format, prefill_workers))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from yarl import URL
@@ -52,6 +52,8 @@ class ServerAddress:
     bootstrap_port: int | None = None
     # Where vLLM serves its host tier to peers.
     host_tier_port: int | None = None
+    # Its model, where that is known before it answers.
+    model: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from warmturn.gateway.dialects.base import (
     ticket_in,
 )
 from warmturn.routing import capabilities
-from warmturn.routing.model import WorkerSpec
+from warmturn.routing.model import KvFormat, WorkerSpec
 from warmturn.wire.bodies import Buffers, encode_fields, split_fields
 from warmturn.wire.info import ModelCard, ServerInfo
 from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList, SessionTurn
@@ -35,6 +35,12 @@ class Builtin(Dialect):
             profile.capacity_tokens,
             capabilities.BUILTIN,
             host_capacity_tokens=profile.host_capacity_tokens,
+            kv_format=KvFormat(
+                engine=profile.engine,
+                weights=profile.fingerprint,
+                data_type=profile.dtype,
+                block_size=profile.block_tokens,
+            ),
         )
         info = decoded(await fetch(f"{address.url}/server_info"), ServerInfo)
         told = info.kv_events if info else None

@@ -26,7 +26,7 @@ from warmturn.gateway.dialects.base import (
     without,
 )
 from warmturn.routing import capabilities
-from warmturn.routing.model import Role, WorkerSpec
+from warmturn.routing.model import KvFormat, Role, WorkerSpec
 from warmturn.wire.apis import CHAT, COMPLETIONS
 from warmturn.wire.apis.base import count_in
 from warmturn.wire.bodies import Buffers, decode_body, encode_fields
@@ -63,6 +63,23 @@ class _ServerInfo(RankCounts):
     random_seed: int | None = None
     radix_eviction_policy: str = "lru"
     kv_events: _Events | None = None
+    version: str | None = None
+    model_path: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    page_size: int | None = None
+
+    @property
+    def kv_format(self) -> KvFormat:
+        """SGLang would decode from the KV of other weights without a word. Their path stands in for them."""
+        return KvFormat(
+            engine="sglang",
+            engine_release=self.version,
+            weights=self.model_path and f"{self.model_path}@{self.revision or 'main'}",
+            data_type=self.dtype and f"{self.dtype}, KV {self.kv_cache_dtype}",
+            block_size=self.page_size,
+        )
 
 
 class Sglang(Dialect):
@@ -93,7 +110,12 @@ class Sglang(Dialect):
         return [
             RemoteWorker(
                 spec=WorkerSpec(
-                    rank_name(name, rank, rank_count), role, capacity_tokens, able, sglang_host_tokens(page, rank)
+                    rank_name(name, rank, rank_count),
+                    role,
+                    capacity_tokens,
+                    able,
+                    host_capacity_tokens=sglang_host_tokens(page, rank),
+                    kv_format=info.kv_format,
                 ),
                 url=address.url,
                 card=card,

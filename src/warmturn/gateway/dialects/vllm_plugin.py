@@ -18,6 +18,7 @@ from warmturn.gateway.dialects.base import (
 )
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing import capabilities
+from warmturn.routing.model import KvFormat
 from warmturn.wire.bodies import Buffers, split_fields
 from warmturn.wire.info import ModelCard
 from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferParams, SessionTurn, Taken
@@ -69,6 +70,11 @@ class VllmPlugin(VllmRelayed):
 
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded({PARAMS_FIELD: msgspec.structs.replace(_pull(legs), retire=legs.route.retired)})
+
+    def _kv_format(self, card: ModelCard, release: str | None, cache: dict[str, str]) -> KvFormat:
+        """A folder's path may differ between hosts. The plug-in compares the weights themselves before any pull."""
+        weights = None if (card.root or "").startswith(("/", ".")) else card.root
+        return msgspec.structs.replace(super()._kv_format(card, release, cache), connector="ours", weights=weights)
 
     def _hold(self, legs: Legs) -> object:
         return msgspec.structs.replace(_pull(legs), do_remote_decode=True, transfer_id=legs.transfer_id)

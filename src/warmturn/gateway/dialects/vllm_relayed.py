@@ -27,11 +27,11 @@ from warmturn.gateway.dialects.base import (
     without,
 )
 from warmturn.routing import capabilities
-from warmturn.routing.model import WorkerSpec
+from warmturn.routing.model import KvFormat, WorkerSpec
 from warmturn.wire.bodies import Buffers, encode_fields
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
-from warmturn.wire.prometheus import MetricsPage, vllm_capacity_tokens, vllm_disk_tokens, vllm_host_tokens
+from warmturn.wire.prometheus import MetricsPage, count_in, vllm_capacity_tokens, vllm_disk_tokens, vllm_host_tokens
 
 HOLD: dict[str, object] = {"do_remote_decode": True, "do_remote_prefill": False}
 
@@ -47,6 +47,10 @@ class _Publisher(msgspec.Struct):
     def source(self, url: str) -> KvEventSource | None:
         port = port_in(self.endpoint)
         return event_source(url, port, port_in(self.replay_endpoint), self.topic) if port else None
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class VllmRelayed(Dialect):
@@ -67,6 +71,8 @@ class VllmRelayed(Dialect):
         stated = [vllm_capacity_tokens(labels, len(ranks)) for labels in ranks.values()] or [0]
         capacities = [tokens or USUAL_CAPACITY_TOKENS for tokens in stated]
         publishers = decoded(await fetch(f"{address.url}/kv_event_sources"), dict[int, _Publisher]) or {}
+        told = decoded(await fetch(f"{address.url}/version"), _Version)
+        kv_format = self._kv_format(card, told.version if told else None, next(iter(ranks.values()), {}))
         return [
             RemoteWorker(
                 spec=WorkerSpec(
@@ -76,6 +82,7 @@ class VllmRelayed(Dialect):
                     capabilities.VLLM,
                     host_capacity_tokens=vllm_host_tokens(page, rank, len(capacities)),
                     disk_capacity_tokens=vllm_disk_tokens(page, rank, len(capacities)),
+                    kv_format=kv_format,
                 ),
                 url=address.url,
                 card=card,
@@ -118,6 +125,17 @@ class VllmRelayed(Dialect):
         # vLLM refuses a budget for thinking that is above the one token, except on a prefill leg.
         body = without(one_token(legs), ("thinking",)) | {PARAMS_FIELD: self._ticket(legs, unused_reply)}
         return WorkerCall(other_reader, legs.api.path, encode_fields(body))
+
+    def _kv_format(self, card: ModelCard, release: str | None, cache: dict[str, str]) -> KvFormat:
+        """`cache` has the labels of `vllm:cache_config_info`. The model's path stands in for its weights."""
+        return KvFormat(
+            engine="vllm",
+            connector="vLLM's own",
+            engine_release=release,
+            weights=card.root,
+            data_type=cache.get("cache_dtype"),
+            block_size=count_in(cache, "block_size"),
+        )
 
     def _hold(self, legs: Legs) -> object:
         return HOLD

@@ -7,6 +7,8 @@ import msgspec
 from warmturn.common.network import url_of
 
 ROLE_LABEL = "warmturn/role"
+# An annotation, since a label's value cannot hold the slash in `Qwen/Qwen3-8B`.
+MODEL_ANNOTATION = "warmturn/served-model-name"
 # Names of container ports.
 HTTP_PORT = "http"
 BOOTSTRAP_PORT = "bootstrap"
@@ -19,6 +21,7 @@ class _Metadata(msgspec.Struct, frozen=True, rename="camel"):
     creation_timestamp: str
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
 
 
 class _Port(msgspec.Struct, frozen=True, rename="camel"):
@@ -59,9 +62,17 @@ class Pod(msgspec.Struct, frozen=True):
         return self.metadata.deletion_timestamp is not None
 
     @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
     def has_address(self) -> bool:
         """One that has ended still shows its address, which may be another's by now."""
-        return bool(self.status.address) and self.status.phase not in ("Succeeded", "Failed")
+        return bool(self.status.address) and not self.has_ended
+
+    @property
+    def model(self) -> str | None:
+        return self.metadata.annotations.get(MODEL_ANNOTATION) or None
 
     def port(self, name: str) -> int | None:
         return next((port.container_port for port in self._ports() if port.name == name), None)

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 from warmturn.common.errors import UsageError, require
-from warmturn.gateway.kubernetes.pods import Pod, holders
+from warmturn.gateway.kubernetes.pods import Pod
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,11 @@ class PodWatcher:
         await asyncio.gather(self._task, return_exceptions=True)
 
     async def changes(self) -> AsyncIterator[list[Pod]]:
-        """For one reader. Every pod that has an address, ready or not, after each list and whenever one has changed."""
+        """For one reader. Every pod, ready or not, after each list and whenever one has changed."""
         while True:
             await self._has_news.wait()
             self._has_news.clear()
-            yield holders(self._pods.values())
+            yield list(self._pods.values())
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()

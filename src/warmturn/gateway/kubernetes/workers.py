@@ -9,7 +9,8 @@ from prometheus_client.registry import Collector
 
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import ServerAddress
-from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT, HOST_TIER_PORT, HTTP_PORT, ROLE_LABEL, Pod
+from warmturn.gateway.expected_models import ExpectedModels
+from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT, HOST_TIER_PORT, HTTP_PORT, ROLE_LABEL, Pod, holders
 from warmturn.gateway.kubernetes.watcher import PodWatcher
 from warmturn.gateway.membership import Members
 from warmturn.gateway.worker_registry import WorkerRegistry
@@ -28,13 +29,19 @@ class PodAddress(ServerAddress):
 class PodSource:
     name = "Kubernetes"
 
-    def __init__(self, watcher: PodWatcher) -> None:
+    def __init__(self, watcher: PodWatcher, expected: ExpectedModels) -> None:
+        self._expected = expected
         self._watcher = watcher
         self._faults: set[str] = set()
 
     async def watch(self) -> AsyncIterator[Members]:
         async for pods in self._watcher.changes():
-            yield self._members_among(pods)
+            self._note_models([pod for pod in pods if not (pod.has_ended or pod.is_terminating)])
+            yield self._members_among(holders(pods))
+
+    def _note_models(self, pods: list[Pod]) -> None:
+        self._expected.note_seen(pod.model for pod in pods if pod.model)
+        self._expected.has_unaddressed_server = any(not (pod.has_address or pod.model) for pod in pods)
 
     def _members_among(self, pods: list[Pod]) -> Members:
         """A terminating pod is left out at once, so that it is drained while its engine is still up."""
@@ -77,6 +84,7 @@ def _address_of(pod: Pod) -> PodAddress:
         url,
         bootstrap_port=pod.port(BOOTSTRAP_PORT) if role is Role.PREFILL else None,
         host_tier_port=pod.port(HOST_TIER_PORT) if role is Role.DIRECT else None,
+        model=pod.model,
         pod=pod.metadata.name,
         uid=pod.metadata.uid,
     )

@@ -164,7 +164,7 @@ class RouterGroup:
         while link.router_id != self.own_id:
             try:
                 report = await link.read_report()
-                self.sharing.adopt_entries(report)
+                self.sharing.take_news(report)
                 if report.has_more:
                     continue
             except NoReport as error:

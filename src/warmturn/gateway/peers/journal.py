@@ -17,6 +17,8 @@ class _Noted(NamedTuple):
     answered_s: float
     entry: JournalEntry
     is_own: bool
+    # The places of its workers that this router has yet to meet.
+    unmet: frozenset[str]
 
 
 class Page(NamedTuple):
@@ -32,19 +34,26 @@ class Journal:
         self._number = 0
         self._bytes = 0
 
-    def note(self, model: str, entry: JournalEntry, answered_s: float, is_own: bool) -> bool:
+    def note(self, entry: JournalEntry, answered_s: float, is_own: bool, unmet: frozenset[str] = frozenset()) -> bool:
         """False for one that is no news."""
-        key = model, entry.standing.conversation
+        key = entry.model, entry.standing.conversation
         if known := self._noted.get(key):
             if not is_own and (known.answered_s >= answered_s or known.entry == entry):
                 return False
             self._bytes -= _size_of(self._noted.pop(key).entry)
         self._number += 1
-        self._noted[key] = _Noted(self._number, answered_s, entry, is_own)
+        self._noted[key] = _Noted(self._number, answered_s, entry, is_own, unmet)
         self._bytes += _size_of(entry)
         while self._bytes > MAX_BYTES:
             self._bytes -= _size_of(self._noted.popitem(last=False)[1].entry)
         return True
+
+    def note_met(self, place: str) -> list[tuple[float, JournalEntry]]:
+        """Returns the entries that came before their worker did, each with the time of its answer."""
+        waiting = {key: noted for key, noted in self._noted.items() if place in noted.unmet}
+        for key, noted in waiting.items():
+            self._noted[key] = noted._replace(unmet=noted.unmet - {place})
+        return [(noted.answered_s, noted.entry) for noted in waiting.values()]
 
     def own_entry(self, model: str, conversation: str) -> JournalEntry | None:
         noted = self._noted.get((model, conversation))

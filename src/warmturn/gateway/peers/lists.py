@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack
 
+from warmturn.gateway.kubernetes.pods import holders
 from warmturn.gateway.kubernetes.watcher import PodWatcher
 from warmturn.gateway.settings import GatewaySettings, server_url
 
@@ -12,7 +13,7 @@ async def router_lists(settings: GatewaySettings, scheme: str, stack: AsyncExitS
         return _once({server_url(url) for url in settings.peer_url})
     watcher = await stack.enter_async_context(PodWatcher(settings.peer_selector, settings.namespace, "--peer-selector"))
     # Also those that are terminating, or not ready. Their turns still load the workers, and each says if it takes more.
-    return ({url for pod in pods if (url := pod.url(scheme))} async for pods in watcher.changes())
+    return ({url for pod in holders(pods) if (url := pod.url(scheme))} async for pods in watcher.changes())
 
 
 async def _once(urls: Collection[str]) -> AsyncIterator[Collection[str]]:

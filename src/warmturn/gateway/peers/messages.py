@@ -30,6 +30,7 @@ class Question(Struct, frozen=True, kw_only=True):
 class JournalEntry(Struct, frozen=True, kw_only=True, gc=False):
     """A conversation's latest turn. It has digests of the prompt, and no text."""
 
+    model: str
     standing: Standing
     keys: bytes
     # By their places.
@@ -42,6 +43,8 @@ class Report(Struct, frozen=True, kw_only=True):
     takes_turns: bool = False
     # Those of which it has a worker up.
     models: frozenset[str] = frozenset()
+    # Every model that it has heard of, and how many seconds ago. No other may answer for one of these.
+    seen_models: dict[str, float] = {}
     # What this router alone has put on each worker, by its place, and on each model's gate.
     loads: dict[str, SharedLoad] = {}
     shares: dict[str, GateShare] = {}

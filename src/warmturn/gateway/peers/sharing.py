@@ -18,11 +18,15 @@ from warmturn.routing.turn import Turn
 
 _KEY_TYPE = np.dtype("<u8")
 
+# This router's name for each worker, by its model and its place.
+_NamesByPlace = dict[tuple[str, str], str]
+
 
 class Sharing:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
         self._journal = Journal()
+        registry.join_listeners.append(self._adopt_waiting)
 
     def note_served(self, pool: ModelPool, turn: Turn, now_s: float) -> None:
         """Once the routing core has finished with it."""
@@ -32,12 +36,13 @@ class Sharing:
             return
         prefill_worker = pool.workers.get(conversation.prefill_worker or "")
         entry = JournalEntry(
+            model=pool.name,
             standing=Standing.after(turn),
             keys=turn.prompt.keys.astype(_KEY_TYPE).tobytes(),
             worker=_place_of(home),
             prefill_worker=_place_of(prefill_worker) if prefill_worker else None,
         )
-        self._journal.note(pool.name, entry, now_s, is_own=True)
+        self._journal.note(entry, now_s, is_own=True)
 
     def report(self, question: Question, router_id: str, takes_turns: bool) -> Report:
         now_s = time.monotonic()
@@ -54,6 +59,7 @@ class Sharing:
             router_id=router_id,
             takes_turns=takes_turns,
             models=pools.servable(),
+            seen_models=pools.expected.ages_s(),
             loads=loads,
             shares={pool.name: pool.gate.own_share(now_s) for pool in pools if pool.gate},
             entries=page.entries,
@@ -61,17 +67,19 @@ class Sharing:
             has_more=page.has_more,
         )
 
-    def adopt_entries(self, report: Report) -> None:
+    def take_news(self, report: Report) -> None:
+        for model, age_s in report.seen_models.items():
+            self._registry.pools.expected.note_seen([model], age_s)
         if not report.entries:
             return
         now_s = time.monotonic()
-        by_place = {_place_of(worker): name for name, worker in self._registry.workers.items()}
+        names = self._names_by_place()
         for age_s, entry in report.entries:
-            home = by_place.get(entry.worker)
-            pool = self._registry.server_of[home].pool if home else None
-            if home and pool and self._journal.note(pool.name, entry, now_s - age_s, is_own=False):
-                prefill_worker = by_place.get(entry.prefill_worker or "")
-                _adopt(pool, entry, home, prefill_worker if prefill_worker in pool.workers else None, now_s - age_s)
+            # Routers hear of a new worker at different moments, and a report is never sent twice.
+            places = filter(None, (entry.worker, entry.prefill_worker))
+            unmet = frozenset(place for place in places if (entry.model, place) not in names)
+            if self._journal.note(entry, now_s - age_s, is_own=False, unmet=unmet):
+                self._adopt(entry, now_s - age_s, names)
 
     def take_loads(self, reports: Sequence[Report]) -> None:
         """In place of all that was taken before."""
@@ -92,14 +100,27 @@ class Sharing:
             conversation = pool.idle_moves.untold.popleft()
             entry = self._journal.own_entry(pool.name, conversation.name)
             if entry and (home := pool.workers.get(conversation.home or "")):
-                self._journal.note(pool.name, replace(entry, worker=_place_of(home)), now_s, is_own=True)
+                self._journal.note(replace(entry, worker=_place_of(home)), now_s, is_own=True)
 
+    def _adopt_waiting(self, worker: RemoteWorker) -> None:
+        if waiting := self._journal.note_met(_place_of(worker)):
+            names = self._names_by_place()
+            for answered_s, entry in waiting:
+                self._adopt(entry, answered_s, names)
 
-def _adopt(pool: ModelPool, entry: JournalEntry, home: str, prefill_worker: str | None, answered_s: float) -> None:
-    prompt = Prompt(np.frombuffer(entry.keys, _KEY_TYPE), entry.standing.prompt_tokens)
-    conversation = adopt(pool.router, entry.standing, prompt, home, prefill_worker, answered_s)
-    if conversation and pool.gate:
-        pool.gate.note_adopted(conversation)
+    def _adopt(self, entry: JournalEntry, answered_s: float, names: _NamesByPlace) -> None:
+        pool = self._registry.pools.named(entry.model)
+        home = names.get((entry.model, entry.worker))
+        if pool is None or home is None:
+            return
+        prefill_worker = names.get((entry.model, entry.prefill_worker or ""))
+        prompt = Prompt(np.frombuffer(entry.keys, _KEY_TYPE), entry.standing.prompt_tokens)
+        conversation = adopt(pool.router, entry.standing, prompt, home, prefill_worker, answered_s)
+        if conversation and pool.gate:
+            pool.gate.note_adopted(conversation)
+
+    def _names_by_place(self) -> _NamesByPlace:
+        return {(worker.card.id, _place_of(worker)): name for name, worker in self._registry.workers.items()}
 
 
 def _place_of(worker: RemoteWorker) -> str:
