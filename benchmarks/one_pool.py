@@ -31,7 +31,7 @@ DENSE, LONG_TOKENS = "Qwen/Qwen3-8B", 32_768
 SETTINGS = WorkerSettings(port=0, max_running_requests=8)
 
 
-class QuotaMemory(BlockManager):
+class QuotaBlockManager(BlockManager):
     """A shortfall of KV becomes a quota of KV to evict. The states that go with it are not counted.
 
     It is taken for each chunk, as in SGLang, so what one chunk has freed in excess serves the next.
@@ -49,13 +49,13 @@ class QuotaMemory(BlockManager):
         cache = self.cache
         quota = self.missing_pages(request, tokens) - cache.pool.free_count
         while quota > 0 and cache.evictable_pages:
-            victim = cache._victims.first()
+            victim = cache._eviction_queue.first()
             quota -= 0 if victim.checkpoint else len(victim.pages)
             cache._evict_from(victim, len(victim.pages))
         return super().grow(request, tokens)
 
 
-class SplitMemory(BlockManager):
+class SplitBlockManager(BlockManager):
     """So many slots for states, running ones included, and the rest for KV. Neither borrows from the other."""
 
     def __init__(self, state_slots, limits, listener):
@@ -74,7 +74,7 @@ class SplitMemory(BlockManager):
         while (excess := self.pages_in_use(is_state) + page_count - self.room[is_state]) > 0:
             if not cache.evictable_pages:
                 return False
-            cache._evict_from(cache._victims.first(), int(excess))
+            cache._evict_from(cache._eviction_queue.first(), int(excess))
         return True
 
     def grow(self, request, tokens):
@@ -121,7 +121,7 @@ async def eviction(engine="builtin"):
     # What survives does not depend on the device, so the splits are tried on a timed worker.
     most_slots = (pages - pressure) // state
     kept = {
-        slots: (await probe(timed, timed_options, partial(SplitMemory, slots))).probe.cached_prefixes
+        slots: (await probe(timed, timed_options, partial(SplitBlockManager, slots))).probe.cached_prefixes
         for slots in (most_slots // 2, *range(most_slots - 10, most_slots + 1, 2), most_slots)
     }
     best_slots = max(kept, key=kept.get)
@@ -130,8 +130,8 @@ async def eviction(engine="builtin"):
     cases = {
         "with a host tier": (BlockManager, HOST_BYTES // model.layout.page_bytes),
         "one pool": (BlockManager, 0),
-        "eviction by token quota": (QuotaMemory, 0),
-        f"best static split, {best_slots} slots": (partial(SplitMemory, best_slots), 0),
+        "eviction by token quota": (QuotaBlockManager, 0),
+        f"best static split, {best_slots} slots": (partial(SplitBlockManager, best_slots), 0),
     }
     expected_ids = None
     for chunk_tokens in (8192, 2048, 512):

@@ -76,7 +76,7 @@ def test_a_long_session_neither_evicts_idle_ones_nor_gets_deep(keeps_answers):
         prompt += "!!x" if keeps_answers else "yyx"
         served(scheduler, prompt, output=2 * BLOCK, session=SessionTurn("s", turn))
     assert [scheduler.tiers.lend(chain(letter * 20)).cache.tier for letter in "abcd"] == [Tier.DEVICE] * 4
-    assert len(list(scheduler.tiers.lend(chain(prompt)).tip.lineage())) < 15
+    assert len(list(scheduler.tiers.lend(chain(prompt)).tip.path_to_root())) < 15
 
 
 def test_one_pin_covers_blocks_and_state_and_a_hopeless_request_evicts_nothing():

@@ -109,7 +109,7 @@ def test_a_long_session_stays_one_run_deep():
     request = new_request("ab" * 100)
     scheduler.submit(request, 0.0)
     scheduler.admit(0.0)
-    assert [len(run.pages) for run in request.pinned.lineage()] == [198]
+    assert [len(run.pages) for run in request.last_node.path_to_root()] == [198]
 
 
 def test_many_decode_steps_in_one_call_end_as_single_steps_do():

@@ -27,10 +27,13 @@ class Holds(Generic[Pinned]):
 
     @property
     def next_deadline_s(self) -> float | None:
-        return next(iter(self._holds.values()))[1] if self._holds else None
+        if not self._holds:
+            return None
+        _, deadline_s = next(iter(self._holds.values()))
+        return deadline_s
 
     def grant(self, hold_id: str, pinned: Pinned, now_s: float) -> None:
-        """Takes over a pin."""
+        """Takes over a pin, until its reader calls for it or the hold expires."""
         if hold_id in self._called_early:
             del self._called_early[hold_id]
             self._unpin(pinned)
@@ -42,17 +45,24 @@ class Holds(Generic[Pinned]):
     def take(self, hold_id: str) -> Pinned | None:
         """Ends a hold, and hands its pin to the caller."""
         if hold_id in self._holds:
-            return self._holds.pop(hold_id)[0]
+            pinned, _ = self._holds.pop(hold_id)
+            return pinned
         self._called_early[hold_id] = None
         if len(self._called_early) > _MAX_EARLY_CALLS:
             del self._called_early[next(iter(self._called_early))]
         return None
 
     def release(self, hold_id: str) -> bool:
-        if (pinned := self.take(hold_id)) is not None:
-            self._unpin(pinned)
-        return pinned is not None
+        """Ends a hold with its pin. Returns whether there was one."""
+        pinned = self.take(hold_id)
+        if pinned is None:
+            return False
+        self._unpin(pinned)
+        return True
 
     def expire(self, now_s: float) -> None:
-        while self._holds and next(iter(self._holds.values()))[1] <= now_s:
-            self.release(next(iter(self._holds)))
+        while self._holds:
+            hold_id, (_, deadline_s) = next(iter(self._holds.items()))
+            if deadline_s > now_s:
+                break
+            self.release(hold_id)

@@ -35,7 +35,10 @@ class DevicePrefix:
 
 @dataclass
 class _Save:
+    """A copy to this tier that is under way."""
+
     prefix: DevicePrefix
+    # The part that was here already, which stays pinned meanwhile.
     base: RadixNode
     checkpoint_blocks: list[int]
     unpin_device: Callable[[bool], None]
@@ -56,28 +59,37 @@ class HostTier:
         return self.intakes.arriving_pages + sum(len(move.host_pages) for move in self._saves)
 
     def save(self, prefix: DevicePrefix, unpin_device: Callable[[bool], None]) -> TierMove | None:
-        """`unpin_device` is called once its pages are no longer read, with whether their session has been dropped."""
+        """Returns the copy to make, or None if nothing is missing here or there is no room.
+
+        `unpin_device` is called once the device's pages are no longer read, with whether the session was dropped.
+        """
         cache = self.cache
         if cache.has_state:
             # A hit on the device is one here too, or this tier would keep the wrong checkpoints.
             cache.unpin(cache.pin_usable(prefix.keys))
         base = cache.pin_match(prefix.keys)
-        missing, blocks = prefix.pages[base.end_block :], []
+        # The missing blocks are copied first, and then the missing checkpoints.
+        device_pages = prefix.pages[base.end_block :]
+        checkpoint_blocks = []
         if prefix.checkpoints:
-            blocks = sorted(prefix.checkpoints.keys() - {run.end_block for run in base.lineage() if run.checkpoint})
-            missing = np.concatenate([missing, *(prefix.checkpoints[block] for block in blocks)])
-        if len(missing) and (host_pages := cache.allocate(len(missing))) is not None:
-            move = TierMove(cache.tier, missing, host_pages, cache.tier)
-            self._saves[move] = _Save(prefix, base, blocks, unpin_device)
-            return move
-        self._settle(base, prefix)
-        unpin_device(False)
-        return None
+            saved_blocks = {node.end_block for node in base.path_to_root() if node.checkpoint}
+            checkpoint_blocks = sorted(prefix.checkpoints.keys() - saved_blocks)
+            states = [prefix.checkpoints[block] for block in checkpoint_blocks]
+            device_pages = np.concatenate([device_pages, *states])
+        host_pages = cache.allocate(len(device_pages)) if len(device_pages) else None
+        if host_pages is None:
+            self._end_turn_at(base, prefix)
+            unpin_device(False)
+            return None
+        move = TierMove(target=cache.tier, device_pages=device_pages, host_pages=host_pages, lower_tier=cache.tier)
+        self._saves[move] = _Save(prefix, base, checkpoint_blocks, unpin_device)
+        return move
 
     def finish_save(self, move: TierMove, has_succeeded: bool) -> None:
         save = self._saves.pop(move)
         if has_succeeded and not save.is_dropped:
-            self._settle(self._store(save, move.host_pages), save.prefix)
+            tip = self._store(save, move.host_pages)
+            self._end_turn_at(tip, save.prefix)
         else:
             self.cache.pool.free(move.host_pages)
             self.cache.unpin(save.base)
@@ -86,29 +98,29 @@ class HostTier:
         save.unpin_device(save.is_dropped)
 
     def drop(self, turn: SessionTurn) -> int:
-        for save in self._saves_of(turn.session_id) if self.sessions.may_drop(turn) else ():
-            save.is_dropped = True
+        if self.sessions.may_drop(turn):
+            # A copy cannot be stopped, so what it brings is freed when it ends.
+            for save in self._saves_of(turn.session_id):
+                save.is_dropped = True
         return self.sessions.drop(turn)
 
     def is_saving(self, session_id: str) -> bool:
         return bool(self._saves_of(session_id))
 
     def _saves_of(self, session_id: str) -> list[_Save]:
-        return [
-            each
-            for each in self._saves.values()
-            if each.prefix.session and each.prefix.session.session_id == session_id
-        ]
+        saves = self._saves.values()
+        return [save for save in saves if save.prefix.session and save.prefix.session.session_id == session_id]
 
     def _store(self, save: _Save, pages: PageIds) -> RadixNode:
-        cache, keys, first = self.cache, save.prefix.keys, save.base.end_block
-        tip = cache.store(save.base, keys, pages[: len(keys) - first], None)
-        if blocks := save.checkpoint_blocks:
-            for block, state in zip(blocks, pages[len(keys) - first :].reshape(len(blocks), -1), strict=True):
-                cache.add_checkpoint(tip, block, state)
+        block_count = len(save.prefix.keys) - save.base.end_block
+        tip = self.cache.store(save.base, save.prefix.keys, pages[:block_count], session_id=None)
+        if save.checkpoint_blocks:
+            states = pages[block_count:].reshape(len(save.checkpoint_blocks), -1)
+            for block, state in zip(save.checkpoint_blocks, states, strict=True):
+                self.cache.add_checkpoint(tip, block, state)
         return tip
 
-    def _settle(self, tip: RadixNode, prefix: DevicePrefix) -> None:
+    def _end_turn_at(self, tip: RadixNode, prefix: DevicePrefix) -> None:
         if prefix.session:
-            self.sessions.move_tip(prefix.session, tip)
+            self.sessions.note_end(prefix.session, tip)
         self.cache.unpin(tip, prefix.retention)

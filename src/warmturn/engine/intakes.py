@@ -37,21 +37,23 @@ class Intakes:
     def begin(
         self, session: SessionTurn, keys: KeyChain, state_pages: int, last_blocks: int = 1, spare_pages: int = 0
     ) -> Intake | None:
-        """None if it would not leave `spare_pages`. A state comes with its `last_blocks`, even if those are here."""
+        """Sets pages aside for the blocks that are missing. Returns None if that would not leave `spare_pages`."""
         cache = self._cache
-        if cache.measure(keys)[1] == len(keys):
-            return Intake(session, keys, cache.pin_usable(keys), NO_PAGES, NO_PAGES)
+        if cache.usable_blocks(keys) == len(keys):
+            return Intake(session, keys, base=cache.pin_usable(keys), pages=NO_PAGES, state=NO_PAGES)
+        # A state comes only with its `last_blocks`, so those are fetched even if they are here.
         base = cache.pin_match(keys[: len(keys) - last_blocks])
         block_count = len(keys) - base.end_block
         has_room = block_count + state_pages + spare_pages <= cache.available_pages
-        if not has_room or (pages := cache.allocate(block_count + state_pages)) is None:
+        pages = cache.allocate(block_count + state_pages) if has_room else None
+        if pages is None:
             cache.unpin(base)
             return None
         self.arriving_pages += len(pages)
-        return Intake(session, keys, base, pages[:block_count], pages[block_count:])
+        return Intake(session, keys, base, pages=pages[:block_count], state=pages[block_count:])
 
     def finish(self, intake: Intake, end_block: int) -> None:
-        """Its blocks up to there have arrived whole, with the state after them. 0 is a failure."""
+        """Caches the blocks up to `end_block`, which have arrived whole with the state after them. 0 is a failure."""
         cache = self._cache
         tip = intake.base
         arrived_blocks = max(0, end_block - tip.end_block)

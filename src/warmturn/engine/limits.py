@@ -15,27 +15,27 @@ class EngineLimits:
     block_tokens: int
     max_step_tokens: int
     max_running_requests: int
-    # Of one recurrent state. Only hybrid models have any.
+    # The pages of one recurrent state. Only hybrid models have any.
     state_pages: int = 0
     host_page_count: int = 0
-    # Only in a simulation, where it stands for vLLM's disk connector.
+    # Only a simulation has a disk tier here, which stands for vLLM's disk connector.
     disk_page_count: int = 0
     prefill_order: PrefillOrder = "arrival"
     # SGLang stops its decodes while it has a prompt to compute.
     mixes_prefills_with_decodes: bool = True
-    # Of one request in one step, where data-parallel ranks each have a share of the step's tokens.
+    # The most that one request gets of a step, where data-parallel ranks each have a share of the step's tokens.
     max_chunk_tokens: int | None = None
     # A branch that its session has left goes before other blocks. vLLM and SGLang go by age alone.
     evicts_left_branches_first: bool = True
 
     @property
     def capacity_tokens(self) -> int:
-        """Of the longest request."""
+        """The length of the longest request that fits."""
         return (self.page_count - STATES_PER_REQUEST * self.state_pages) * self.block_tokens
 
     @property
     def max_admitted_requests(self) -> int:
-        """Every decode has a token in each step."""
+        """A step's budget bounds them too, since every decode has a token in each step."""
         return min(self.max_running_requests, self.max_step_tokens)
 
     def capped_at(self, tokens: int | None) -> "EngineLimits":

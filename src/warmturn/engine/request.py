@@ -1,7 +1,8 @@
-"""A request as the engine sees it."""
+"""A request as the scheduler sees it: block keys and lengths, and no token ids."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from warmturn.common.chains import KeyChain
 from warmturn.engine.eviction import Retention
@@ -12,9 +13,17 @@ from warmturn.wire.kv import LegReport, SessionTurn
 
 class Phase(Enum):
     WAITING = auto()
+    # It has its pages, and a peer or a lower tier is filling them.
     FETCHING = auto()
     RUNNING = auto()
     FINISHED = auto()
+
+
+class NewCheckpoint(NamedTuple):
+    """A state that a request has kept, and has not yet given to the cache."""
+
+    pages: PageIds
+    is_spare: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +32,9 @@ class RequestStats:
 
     arrived_s: float = 0.0
     admitted_s: float | None = None
+    # Its fetches had ended.
     ready_s: float | None = None
+    # Its first chunk was scheduled.
     started_s: float | None = None
     first_token_s: float | None = None
     matched_tokens: int = 0
@@ -58,17 +69,18 @@ class Request:
     arrival_index: int = field(default=0, init=False)
     output_tokens: int = field(default=0, init=False)
     computed_tokens: int = field(default=0, init=False)
-    # The block table. Pages up to `pinned.end_block` belong to the cache, the rest to this request.
+    # The block table. Pages up to `last_node` belong to the cache, the rest to this request.
     pages: PageIds = field(default_factory=lambda: NO_PAGES, init=False)
-    pinned: RadixNode | None = field(default=None, init=False)
+    # The tip of the cached prefix that it has pinned. Only an admitted request has one.
+    last_node: RadixNode | None = field(default=None, init=False)
     # How far the cache has the same blocks. Without a checkpoint there, that is more than the request can use.
     matched_blocks: int = field(default=0, init=False)
-    # A hybrid model's running state, and whether that has yet been written since the request took `pinned`'s.
+    # A hybrid model's running state, and whether that has yet been written since the request took `last_node`'s.
     state: PageIds = field(default_factory=lambda: NO_PAGES, init=False)
     is_state_current: bool = field(default=False, init=False)
-    # By block, those that the cache has not been given yet, each with whether it is spare.
-    checkpoints: dict[int, tuple[PageIds, bool]] = field(default_factory=dict, init=False)
-    abandoned: bool = field(default=False, init=False)
+    # By block.
+    checkpoints: dict[int, NewCheckpoint] = field(default_factory=dict, init=False)
+    is_aborted: bool = field(default=False, init=False)
     stats: RequestStats = field(default_factory=RequestStats, init=False)
 
     @property
@@ -76,25 +88,30 @@ class Request:
         return self.prompt_tokens + self.output_tokens
 
     @property
+    def uncomputed_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens - self.computed_tokens
+
+    @property
     def is_decoding(self) -> bool:
-        return self.output_tokens > 0 and self.computed_tokens == self.known_tokens - 1
+        # After a preemption a request has output, and still has to prefill.
+        return self.output_tokens > 0 and self.uncomputed_tokens == 1
 
     @property
     def shared_blocks(self) -> int:
-        return self.pinned.end_block if self.pinned else 0
+        """How many of its leading blocks are the cache's."""
+        return self.last_node.end_block if self.last_node else 0
 
     @property
     def current_state(self) -> PageIds:
-        return self.pinned.state_pages if self.pinned and not self.is_state_current else self.state
+        """The pages from which its next chunk reads the state."""
+        if self.last_node and not self.is_state_current:
+            return self.last_node.state_pages
+        return self.state
 
     @property
     def own_page_count(self) -> int:
-        checkpoint_pages = sum(len(pages) for pages, _ in self.checkpoints.values())
+        checkpoint_pages = sum(len(checkpoint.pages) for checkpoint in self.checkpoints.values())
         return len(self.pages) - self.shared_blocks + len(self.state) + checkpoint_pages
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        return self.priority, self.arrival_index
 
     def report(self, finished_s: float, pulled_bytes: int) -> LegReport:
         stats = self.stats

@@ -1,4 +1,4 @@
-"""The device's cache and the host's as one: the three verbs on both, and the moves between them.
+"""The device's cache and those below it as one: lending, holding and dropping in any, and the moves between them.
 
 A disk tier is as vLLM's: it saves every turn and restores, but knows no sessions, lends nothing and sends no events.
 """
@@ -39,15 +39,14 @@ class Tiers:
         self._block_manager = block_manager
         self._device = block_manager.cache
         self._sessions = SessionTips(block_manager.cache, limits.evicts_left_branches_first)
-        self._host = (
-            HostTier(limits.host_page_count, listener, bool(limits.state_pages)) if limits.host_page_count else None
-        )
-        self._disk = (
-            HostTier(limits.disk_page_count, None, bool(limits.state_pages), Tier.DISK)
-            if limits.disk_page_count
-            else None
-        )
-        # The quicker first.
+        has_state = self._device.has_state
+        self._host: HostTier | None = None
+        if limits.host_page_count:
+            self._host = HostTier(limits.host_page_count, listener, has_state)
+        self._disk: HostTier | None = None
+        if limits.disk_page_count:
+            self._disk = HostTier(limits.disk_page_count, has_state=has_state, tier=Tier.DISK)
+        # The quicker comes first.
         self._lower = {tier.cache.tier: tier for tier in (self._host, self._disk) if tier}
         # A session that is taken between its turns goes to the host, where it pushes out nothing that is running.
         self.intakes = self._host.intakes if self._host else Intakes(block_manager.cache, self._sessions)
@@ -55,10 +54,10 @@ class Tiers:
         self._restores: dict[TierMove, tuple[Fetch, RadixNode]] = {}
 
     def lendable_blocks(self, keys: KeyChain) -> int:
-        return self._lending_cache(keys).measure(keys)[1]
+        return self._lending_cache(keys).usable_blocks(keys)
 
     def lend(self, keys: KeyChain, hold_id: str | None = None) -> LentPrefix:
-        """Pin the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
+        """Pins the longest match of a reader's keys until `give_back`. The reader's hold, if it has one, ends."""
         cache = self._lending_cache(keys)
         lent = LentPrefix(cache.pin_usable(keys), cache)
         self.loan_count += 1
@@ -73,33 +72,36 @@ class Tiers:
             self.drop(drop)
 
     def drop(self, turn: SessionTurn) -> int:
-        """Returns the blocks freed, in the tier that freed more."""
-        return max(self._sessions.drop(turn), self._host.drop(turn) if self._host else 0)
+        """Frees a session in each tier. Returns the blocks freed, in the tier that freed more."""
+        on_device = self._sessions.drop(turn)
+        on_host = self._host.drop(turn) if self._host else 0
+        return max(on_device, on_host)
 
     def resident_blocks(self, session_id: str) -> int:
         on_host = self._host.sessions.resident_blocks(session_id) if self._host else 0
         return max(self._sessions.resident_blocks(session_id), on_host)
 
     def session_ids(self) -> list[str]:
-        return list(dict.fromkeys([*self._sessions, *(self._host.sessions if self._host else ())]))
+        on_host = self._host.sessions if self._host else ()
+        return list(dict.fromkeys([*self._sessions, *on_host]))
 
     def find(self, session_id: str) -> tuple[KeyChain, list[int]]:
-        """A session's keys in the tier that has more of it, and after how many of them a next turn may go on."""
+        """Returns a session's keys from the tier that has more of it, and after how many a next turn may go on."""
         sessions = self._sessions
         if self._host and self._host.sessions.resident_blocks(session_id) > sessions.resident_blocks(session_id):
             sessions = self._host.sessions
         tip = sessions.tip_of(session_id)
         if self._device.has_state:
-            ends = [run for run in tip.lineage() if run.checkpoint][:_CHECKPOINTS_TO_MOVE]
+            ends = [node for node in tip.path_to_root() if node.checkpoint][:_CHECKPOINTS_TO_MOVE]
         else:
-            ends = tip.lineage()[:1]
-        return tip.chain(), [run.end_block for run in reversed(ends)]
+            ends = tip.path_to_root()[:1]
+        return tip.chain(), [node.end_block for node in reversed(ends)]
 
     def host_page_counts(self) -> PageCounts | None:
-        return page_counts(self._host.cache, self._host.arriving_pages) if self._host else None
+        return self._host.cache.page_counts(self._host.arriving_pages) if self._host else None
 
     def clear(self) -> bool:
-        """Refused while a peer or a copy is using any of it."""
+        """Forgets every block. Returns False, and forgets nothing, while a peer or a copy is using any."""
         is_arriving = self.intakes.arriving_pages or any(tier.arriving_pages for tier in self._lower.values())
         if self.holds or self.loan_count or is_arriving:
             return False
@@ -109,49 +111,66 @@ class Tiers:
         return True
 
     def note_arrival(self, turn: SessionTurn) -> None:
-        self._sessions.move_tip(turn, None)
+        self._sessions.note_arrival(turn)
         if self._host:
-            self._host.sessions.move_tip(turn, None)
+            self._host.sessions.note_arrival(turn)
 
     def note_end(self, request: Request, now_s: float) -> None:
-        """While the request still has its pin."""
-        assert request.pinned is not None
-        if request.hold_id and not request.abandoned:
+        """Call it while the request still has its pin, which keeps its blocks from being evicted meanwhile."""
+        assert request.last_node is not None
+        if request.hold_id and not request.is_aborted:
             self.holds.grant(request.hold_id, self._pin_for_reader(request), now_s)
         if request.session:
-            self._sessions.move_tip(request.session, request.pinned)
+            self._sessions.note_end(request.session, request.last_node)
         if self._host and not request.retention.goes_first:
-            self._save(self._host, request, request.pinned, request.session)
+            self._save(self._host, request, request.last_node, request.session)
         if self._disk:
-            self._save(self._disk, request, request.pinned, session=None)
+            self._save(self._disk, request, request.last_node, session=None)
         for retired in request.retires:
             self.drop(retired)
 
     def restore(self, request: Request, keys: KeyChain) -> Fetch | None:
-        """Bring back what lies beyond the request's hit on the device, from the lower tier that has most of `keys`."""
-        first = usable = request.shared_blocks
-        richest = None
+        """Starts to bring back what follows the request's hit on the device, from the tier that has most of it."""
+        first_block = request.shared_blocks
+        end_block = first_block
+        source = None
         for tier in self._lower.values():
-            matched, own = tier.cache.measure(keys)
-            request.matched_blocks = max(request.matched_blocks, matched)
-            is_outdone = tier is self._disk and request.wants_pull and own <= request.offered_blocks
-            if own > usable and not is_outdone:
-                richest, usable = tier.cache, own
-        if richest is None:
+            matched_blocks, usable_blocks = tier.cache.match_lengths(keys)
+            request.matched_blocks = max(request.matched_blocks, matched_blocks)
+            # A peer wins a tie with the disk.
+            is_left_to_peer = tier is self._disk and request.wants_pull and usable_blocks <= request.offered_blocks
+            if usable_blocks > end_block and not is_left_to_peer:
+                source = tier.cache
+                end_block = usable_blocks
+        if source is None:
             return None
-        tip, state = richest.pin_usable(keys), self._block_manager.promised_state()
-        fetch = Fetch(request, keys[:usable], first, request.pages[first:usable], state, richest.tier)
-        lower_pages = np.concatenate([tip.pages_from(first), tip.state_pages])
-        self._new_moves.append(TierMove(Tier.DEVICE, np.concatenate([fetch.pages, state]), lower_pages, richest.tier))
-        self._restores[self._new_moves[-1]] = fetch, tip
+        tip = source.pin_usable(keys)
+        fetch = Fetch(
+            request=request,
+            keys=keys[:end_block],
+            first_block=first_block,
+            pages=request.pages[first_block:end_block],
+            state=self._block_manager.promised_state(),
+            tier=source.tier,
+        )
+        move = TierMove(
+            target=Tier.DEVICE,
+            device_pages=np.concatenate([fetch.pages, fetch.state]),
+            host_pages=np.concatenate([tip.pages_from(first_block), tip.state_pages]),
+            lower_tier=source.tier,
+        )
+        self._new_moves.append(move)
+        self._restores[move] = fetch, tip
         return fetch
 
     def new_moves(self) -> list[TierMove]:
-        moves, self._new_moves = self._new_moves, []
+        """Returns the moves that the driver has yet to start."""
+        moves = self._new_moves
+        self._new_moves = []
         return moves
 
     def finish_move(self, move: TierMove, has_succeeded: bool) -> Fetch | None:
-        """Returns the fetch that it was for, if it was one to the device."""
+        """If the move was to the device, returns the fetch that it was for."""
         lower = self._lower[move.lower_tier]
         if move.target is not Tier.DEVICE:
             lower.finish_save(move, has_succeeded)
@@ -161,7 +180,7 @@ class Tiers:
         return fetch
 
     def _lending_cache(self, keys: KeyChain) -> PrefixCache:
-        if self._host and self._host.cache.measure(keys)[1] > self._device.measure(keys)[1]:
+        if self._host and self._host.cache.usable_blocks(keys) > self._device.usable_blocks(keys):
             return self._host.cache
         return self._device
 
@@ -171,27 +190,31 @@ class Tiers:
         return self._device.pin_usable(request.keys[: tokens // self._block_manager.block_tokens])
 
     def _save(self, lower: HostTier, request: Request, tip: RadixNode, session: SessionTurn | None) -> None:
-        cache, pins = self._device, [tip]
+        """Starts to copy a finished turn to a lower tier. The device keeps it pinned until the copy ends."""
+        cache = self._device
+        # The lowest comes first. Each checkpoint needs a pin of its own.
+        pinned = [tip]
         if cache.has_state:
-            pins = [run for run in tip.lineage() if run.checkpoint and not run.checkpoint.is_spare]
-        if not pins:
+            pinned = [node for node in tip.path_to_root() if node.checkpoint and not node.checkpoint.is_spare]
+        if not pinned:
             return
+        for node in pinned:
+            cache.pin(node)
 
         def unpin(is_dropped: bool) -> None:
-            for run in pins:
-                cache.unpin(run)
+            for node in pinned:
+                cache.unpin(node)
+            # The drop found these blocks pinned, and left them.
             if is_dropped:
-                cache.drop(pins[0])
+                cache.drop(pinned[0])
 
-        for run in pins:
-            cache.pin(run)
-        end, checkpoints = pins[0].end_block, {run.end_block: run.state_pages for run in pins if run.checkpoint}
-        prefix = DevicePrefix(request.keys[:end], request.pages[:end], checkpoints, session, request.retention)
+        end_block = pinned[0].end_block
+        prefix = DevicePrefix(
+            keys=request.keys[:end_block],
+            pages=request.pages[:end_block],
+            checkpoints={node.end_block: node.state_pages for node in pinned if node.checkpoint},
+            session=session,
+            retention=request.retention,
+        )
         if move := lower.save(prefix, unpin):
             self._new_moves.append(move)
-
-
-def page_counts(cache: PrefixCache, uncached_pages: int) -> PageCounts:
-    """Each figure is counted on its own, so a leak shows as a sum short of the total."""
-    pool = cache.pool
-    return PageCounts(pool.page_count, pool.free_count, cache.evictable_pages, cache.pinned_pages + uncached_pages)

@@ -1,4 +1,4 @@
-"""What the engine hands out to be done: steps, pulls from peers, and moves between its tiers."""
+"""What the scheduler hands out to be done: steps, pulls from peers, and moves between its tiers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,8 +49,9 @@ class Fetch:
     first_block: int
     pages: PageIds
     state: PageIds
-    # Where from. None is a peer.
+    # The tier that they come from, or None for a peer.
     tier: Tier | None = None
+    # None until the copy has ended.
     arrived_blocks: int | None = None
 
 
@@ -61,5 +62,5 @@ class TierMove:
     target: Tier
     device_pages: PageIds
     host_pages: PageIds
-    # Whose `host_pages` those are.
+    # The tier that `host_pages` are in.
     lower_tier: Tier = Tier.HOST

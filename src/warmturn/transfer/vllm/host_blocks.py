@@ -53,7 +53,7 @@ class HostBlocks:
 
     def match(self, keys: KeyChain) -> KeyChain:
         """As far as a request could go on from this tier."""
-        _, page_count = self.tier.cache.measure(self._page_keys(keys))
+        page_count = self.tier.cache.usable_blocks(self._page_keys(keys))
         return self._groups.keys_within(keys, page_count // self._unit_pages * self._groups.unit_tokens)
 
     def pin(self, keys: KeyChain) -> tuple[Tables, Callable[[], None]]:
@@ -90,7 +90,7 @@ class HostBlocks:
         window_starts = [group.first_needed_token(end_token) for group in groups.checkpointed.values()]
         first_unit = min([end_token - 1, *window_starts]) // groups.unit_tokens
         # Eviction may have left a part of a unit, which is then read again.
-        first_unit = min(first_unit, self.tier.cache.measure(page_keys)[0] // self._unit_pages)
+        first_unit = min(first_unit, self.tier.cache.matched_blocks(page_keys) // self._unit_pages)
         last_pages = len(page_keys) - first_unit * self._unit_pages
         state_pages = sum(len(needed_slots(group, 0, end_token)) for group in groups.checkpointed.values())
         intake = self.tier.intakes.begin(session, page_keys, state_pages, last_pages)

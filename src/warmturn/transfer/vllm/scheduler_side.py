@@ -102,7 +102,7 @@ class SchedulerSide:
         self.device.note_hashes(request.block_hashes)
         if session := _session_of(request, params):
             self.lender.sessions.note_arrival(session)
-            self.host.tier.sessions.move_tip(session, None)
+            self.host.tier.sessions.note_arrival(session)
         if params.take and params.remote_host and params.remote_port:
             self.taker.begin(request.request_id, params.take, (params.remote_host, params.remote_port))
         elif params.remote_host and params.remote_port:

@@ -15,13 +15,13 @@ class SessionPrefixes:
         self._removed: list[KeyChain] = []
 
     def note_arrival(self, session: SessionTurn) -> None:
-        self._tips.move_tip(session, None)
+        self._tips.note_arrival(session)
 
     def note_end(self, session: SessionTurn | None, keys: KeyChain) -> None:
         """Requests with no session count too, since they make a prefix shared."""
         tip = self._pin(keys)
         if session:
-            self._tips.move_tip(session, tip)
+            self._tips.note_end(session, tip)
         self._unpin(tip)
 
     def adopt(self, session: SessionTurn, keys: KeyChain) -> None:
