@@ -10,7 +10,7 @@ from warmturn.common.heap import collector_paused
 from warmturn.measure.records import Unsent
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, pacing_of, session_mix, steady_trace
-from warmturn.sim.causes import GATE, cause_of_miss
+from warmturn.sim.causes import GATE, causes_of_misses
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.trial_monitor import MOST_WAITED_SHARE, TrialMonitor
 from warmturn.sim.warm_up import settled_after_s
@@ -30,27 +30,36 @@ _LEAST_COLLAPSE_TURNS = 500
 
 @dataclass(frozen=True)
 class Trial:
+    """One simulated run at one load."""
+
     sessions_per_hour: float
-    # Of a trial that was lost before its end, up to there. Of one that collapsed, in the collapse.
+    # A trial that was lost early counts its turns up to there, and one that collapsed only those of the collapse.
     attainment: float
     mean_latency_s: float
     # Missed turns, by what held them up most.
     causes: dict[str, int]
     # When in the measured time it collapsed.
     collapsed_at_s: float | None = None
-    # Of its sessions: those that waited at the gate, were given up or were left out. And what the gate named as full.
+    # The share of its sessions that waited at the gate, were given up or were left out.
     waited_share: float = 0.0
+    # What the gate named as full.
     gate_bound: str | None = None
 
     def strain(self, attainment: float, max_mean_latency_s: float) -> float:
-        """Above 1, a target is missed. Mean latency counts, or starving the large prompts would pass."""
-        missed = (1 - self.attainment) / max(1 - attainment, 1e-9)
-        return max(missed, self.mean_latency_s / max_mean_latency_s, self.waited_share / MOST_WAITED_SHARE, 1e-3)
+        """Returns the worst of its figures, each over its limit. Above 1, a target is missed."""
+        misses = (1 - self.attainment) / max(1 - attainment, 1e-9)
+        # Mean latency counts, or starving the large prompts would pass.
+        latency = self.mean_latency_s / max_mean_latency_s
+        waits = self.waited_share / MOST_WAITED_SHARE
+        # The search takes its logarithm, so it is never 0.
+        return max(misses, latency, waits, 1e-3)
 
     @property
     def binds(self) -> str | None:
         """What held up most of the missed turns."""
-        return max(self.causes, key=self.causes.__getitem__, default=GATE if self.waited_share else None)
+        if self.causes:
+            return max(self.causes, key=self.causes.__getitem__)
+        return GATE if self.waited_share else None
 
     @property
     def is_bound_by_gate(self) -> bool:
@@ -71,7 +80,7 @@ class TrialLength:
 
 
 class LoadTest:
-    """One seed meets the same sessions at any rate, so fleets compare closely."""
+    """Runs trials of one trace. One seed meets the same sessions at any rate, so fleets compare closely."""
 
     def __init__(self, trace: Trace, load: LoadSettings, targets: TargetSettings) -> None:
         self.trace = scale_lengths(trace, load.length_scale or 1.0)
@@ -80,7 +89,7 @@ class LoadTest:
         self.load = load
 
     def mix_with_pauses_cut(self, longest_s: float) -> SessionMix:
-        """Also of a log that is replayed at its recorded times."""
+        """Returns the sessions with shorter pauses, even of a log that is replayed at its recorded times."""
         pacing = pacing_of(self.trace, self.load)
         pacing = replace(pacing, uses_think_time=True, max_think_s=min(pacing.max_think_s, longest_s))
         return SessionMix(self.trace, pacing.due_s)
@@ -97,27 +106,31 @@ class LoadTest:
     def trial(
         self, fleet: FleetModel, sessions_per_hour: float, length: TrialLength, seed: int, attainment: float
     ) -> Trial:
-        """It ends as soon as it can no longer reach `attainment`."""
+        """Simulates a steady load. The run ends as soon as it can no longer reach `attainment`."""
         load = self.load_at(fleet, sessions_per_hour, length, seed)
-        workload = Workload(
-            steady_trace(self.mix, load), pacing_of(self.trace, load), 1.0, max_retries=load.max_retries
-        )
+        trace = steady_trace(self.mix, load)
+        workload = Workload(trace, pacing_of(self.trace, load), length_scale=1.0, max_retries=load.max_retries)
         collapse_turns = max(_LEAST_COLLAPSE_TURNS, round(_COLLAPSE_S * self._turns_per_s(sessions_per_hour)))
         monitor = TrialMonitor(fleet, workload, self.targets, attainment, collapse_turns)
         monitor.run()
         unsent = Unsent() if monitor.is_lost else monitor.simulation.unsent(self.targets)
         skipped = monitor.simulation.skipped
-        causes = Counter(cause_of_miss(monitor.records, monitor.missed, self.targets))
+        causes = Counter(causes_of_misses(monitor.records, monitor.missed, self.targets))
         causes += Counter({"context": skipped, GATE: unsent.abandoned})
         trial = Trial(
-            sessions_per_hour, 0.0, 0.0, dict(causes), waited_share=monitor.waited_share, gate_bound=monitor.gate_bound
+            sessions_per_hour=sessions_per_hour,
+            attainment=0.0,
+            mean_latency_s=0.0,
+            causes=dict(causes),
+            waited_share=monitor.waited_share,
+            gate_bound=monitor.gate_bound,
         )
         if not monitor.records:
             return trial
-        owed = len(monitor.records) + skipped + unsent.pushed_out + unsent.abandoned
+        owed_turns = len(monitor.records) + skipped + unsent.pushed_out + unsent.abandoned
         trial = replace(
             trial,
-            attainment=1 - (causes.total() + unsent.pushed_out) / owed,
+            attainment=1 - (causes.total() + unsent.pushed_out) / owed_turns,
             mean_latency_s=fmean(record.latency_from_schedule_s or 0 for record in monitor.records),
         )
         if monitor.has_collapsed:
@@ -140,7 +153,7 @@ class Search:
     trials: list[Trial] = field(default_factory=list)
 
     def capacity(self, guess: float, precision: float, least: float, most: float = math.inf) -> float:
-        """In sessions an hour, found to within the factor `precision`. Below `least` it counts as 0."""
+        """Returns sessions an hour, found to within the factor `precision`. Below `least` it counts as 0."""
         for stride in _strides(precision):
             passed, failed = self.bracket()
             if passed and failed:
@@ -165,20 +178,27 @@ class Search:
         return passed.sessions_per_hour if passed else 0.0
 
     def try_rate(self, sessions_per_hour: float) -> None:
-        trial = self.test.trial(self.fleet, rounded_rate(sessions_per_hour), self.length, self.seed, self.attainment)
-        self.trials.append(trial)
-        self.trials.sort(key=lambda each: each.sessions_per_hour)
+        rate = rounded_rate(sessions_per_hour)
+        self.trials.append(self.test.trial(self.fleet, rate, self.length, self.seed, self.attainment))
+        self.trials.sort(key=lambda trial: trial.sessions_per_hour)
 
     def bracket(self) -> tuple[Trial | None, Trial | None]:
-        """The highest load that passed, and the next above it."""
-        last = max((index for index, trial in enumerate(self.trials) if self._strain(trial) <= 1), default=-1)
-        passed = self.trials[last] if last >= 0 else None
-        return passed, next(iter(self.trials[last + 1 :]), None)
+        """Returns the trial with the highest load that passed, and the next above it."""
+        passed = None
+        failed = None
+        for trial in self.trials:
+            if self._strain(trial) <= 1:
+                passed = trial
+                failed = None
+            elif failed is None:
+                failed = trial
+        return passed, failed
 
     def _strain(self, trial: Trial) -> float:
         return trial.strain(self.attainment, self.test.targets.max_mean_latency_s)
 
     def _crossing(self, passed: Trial, failed: Trial, margin: float) -> float:
+        """Interpolates the rate at which the strain is 1, keeping `margin` of the way from either end."""
         below = math.log(self._strain(passed))
         above = math.log(self._strain(failed))
         share = min(max(-below / (above - below), margin), 1 - margin)
@@ -190,5 +210,7 @@ def rounded_rate(sessions_per_hour: float) -> float:
 
 
 def _strides(precision: float) -> Iterator[float]:
-    """A guess is usually near, and when it is not it may be far."""
-    return (min(2.0, precision ** (2 ** max(0, number - 1))) for number in range(_MAX_TRIALS))
+    """Yields the factors by which a search steps. They grow: a guess is usually near, but may be far."""
+    yield min(2.0, precision)
+    for number in range(_MAX_TRIALS - 1):
+        yield min(2.0, precision ** (2**number))

@@ -26,20 +26,20 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 def demand_of(test: LoadTest, users: int | None) -> Demand:
     turns_per_session = test.mix.turns_per_session
-    rate = _of_users(test, users) if users else _busiest_hour_turns(test.trace) / turns_per_session
+    rate = _rate_of_users(test, users) if users else _busiest_hour_turns(test.trace) / turns_per_session
     rate = rounded_rate(rate)
     turns_per_hour = rate * turns_per_session
     return Demand(
         users=users,
         sessions_per_hour=rate,
         turns_per_hour=turns_per_hour,
-        prompt_tokens_per_hour=turns_per_hour * fmean(each.input_length for each in test.trace.requests),
-        output_tokens_per_hour=turns_per_hour * fmean(each.output_length for each in test.trace.requests),
+        prompt_tokens_per_hour=turns_per_hour * fmean(request.input_length for request in test.trace.requests),
+        output_tokens_per_hour=turns_per_hour * fmean(request.output_length for request in test.trace.requests),
     )
 
 
-def _of_users(test: LoadTest, users: int) -> float:
-    """Sessions an hour, if all are at work and each runs one session after another."""
+def _rate_of_users(test: LoadTest, users: int) -> float:
+    """Returns sessions an hour, if all users are at work and each runs one session after another."""
     require(
         bool(test.trace.follow_ups()),
         "--users needs a trace of sessions, and this one has single requests: plan for its --busiest-hour",
@@ -48,7 +48,7 @@ def _of_users(test: LoadTest, users: int) -> float:
 
 
 def _busiest_hour_turns(trace: Trace) -> float:
-    """A trace of less than an hour goes on as it began."""
+    """A trace of less than an hour is taken to go on as it began."""
     times_s = sorted(request.arrival_s for request in trace.requests)
     span_s = times_s[-1] - times_s[0]
     require(

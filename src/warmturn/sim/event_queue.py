@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""Virtual time: a queue of events, and the buses that copies wait for."""
 
 import heapq
 from collections.abc import Callable
@@ -30,11 +30,11 @@ class Bus:
         self.free_at_s = 0.0
 
 
-def carry(byte_count: int, ready_s: float, *wires: Bus) -> float:
-    """Takes the wires for a copy that passes through them all, and returns when it ends."""
+def reserve_buses(byte_count: int, ready_s: float, *buses: Bus) -> float:
+    """Books the buses for a copy that passes through them all, and returns when it ends."""
     if not byte_count:
         return ready_s
-    start_s = max(ready_s, *(wire.free_at_s for wire in wires))
-    for wire in wires:
-        wire.free_at_s = start_s + byte_count / wire.bytes_per_s
-    return max(wire.free_at_s for wire in wires)
+    start_s = max(ready_s, *(bus.free_at_s for bus in buses))
+    for bus in buses:
+        bus.free_at_s = start_s + byte_count / bus.bytes_per_s
+    return max(bus.free_at_s for bus in buses)

@@ -1,4 +1,4 @@
-"""What is simulated."""
+"""The fleet that is simulated: its workers' limits and speeds, and its router's settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class FleetModel:
     routing: RoutingSettings
     # The router follows the workers' KV events.
     has_events: bool = False
-    # A benchmark puts another in its place.
+    # The benchmarks put published gates in its place.
     new_gate: Callable[[Router], Gate] = Gate
 
     @property
@@ -40,4 +40,4 @@ class FleetModel:
 
     @property
     def context_tokens(self) -> int:
-        return min(min(each.profile.context_tokens, each.limits.capacity_tokens) for each in self.workers)
+        return min(min(worker.profile.context_tokens, worker.limits.capacity_tokens) for worker in self.workers)

@@ -1,6 +1,7 @@
 """The gateway in virtual time. It tells the routing core only what the real one does, when that does."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from warmturn.common.chains import KeyChain
@@ -24,53 +25,35 @@ _USUAL_RETENTION = Retention()
 _UNSEEDED = Retention(goes_first=True)
 
 
+@dataclass(slots=True, eq=False)
 class SimulatedTurn:
-    """One request on its way. `on_end` gets it back with its route, legs and times filled in.
+    """One request on its way. `on_end` gets it back with its route, legs and times filled in."""
 
-    If the gate refuses it, `on_refused` gets the seconds after which it may be sent again.
-    """
+    keys: KeyChain
+    prompt: Prompt
+    output_tokens: int
+    on_end: Callable[["SimulatedTurn"], None]
+    # It stands for turns from before the run, so its prompt takes no time.
+    is_free: bool = False
+    # If the gate refuses it, this gets the seconds after which it may be sent again.
+    on_refused: Callable[[int], None] = field(init=False)
 
-    __slots__ = (
-        "cached_tokens",
-        "first_token_s",
-        "is_free",
-        "keys",
-        "legs",
-        "on_end",
-        "on_refused",
-        "output_tokens",
-        "prompt",
-        "route",
-        "turn",
-        "waited_s",
-    )
-    turn: Turn
-    route: Route
-    first_token_s: float
-    cached_tokens: int
-    on_refused: Callable[[int], None]
-
-    def __init__(
-        self, keys: KeyChain, prompt: Prompt, output_tokens: int, on_end: Callable[["SimulatedTurn"], None]
-    ) -> None:
-        self.keys = keys
-        self.prompt = prompt
-        self.output_tokens = output_tokens
-        self.on_end = on_end
-        self.legs: list[LegReport] = []
-        # It stands for turns from before the run, so its prompt takes no time.
-        self.is_free = False
-        # At the gate, since it was last sent.
-        self.waited_s = 0.0
+    turn: Turn = field(init=False)
+    # At the gate, since it was last sent.
+    waited_s: float = field(default=0.0, init=False)
+    route: Route = field(init=False)
+    legs: list[LegReport] = field(default_factory=list, init=False)
+    first_token_s: float = field(init=False)
+    cached_tokens: int = field(init=False)
 
 
 class VirtualGateway:
     def __init__(self, fleet: FleetModel, events: EventQueue) -> None:
-        self.router = Router([each.spec for each in fleet.workers], fleet.routing.config())
+        self.router = Router([model.spec for model in fleet.workers], fleet.routing.config())
         self.gate = fleet.new_gate(self.router) if self.router.config.has_gate else None
         self.workers = {}
         for model in fleet.workers:
-            listener = partial(self._note_change, model.spec.name, KvEventIndex()) if fleet.has_events else None
+            listener = partial(self._note_kv_event, model.spec.name, KvEventIndex()) if fleet.has_events else None
             self.workers[model.spec.name] = VirtualWorker(model, events, listener)
         self._events = events
         self._block_tokens = fleet.block_tokens
@@ -89,11 +72,11 @@ class VirtualGateway:
         self._open[sent.turn] = sent
         verdict = self.gate.arrive(sent.turn, now_s, parent_session, patience) if self.gate else Verdict(sent.turn)
         if verdict:
-            self._follow(verdict)
+            self._apply_verdict(verdict)
         self._set_alarm()
 
     def lose(self, worker: str) -> None:
-        """Its turns are sent again: by the gateway before their first token, and by their clients after it."""
+        """Fails a worker. Its turns are sent again, as by the gateway before a first token and by clients after it."""
         assert not self.router.workers.has_prefill_workers, "a hand-off to a lost worker is not modelled"
         self.workers[worker].lose()
         self.router.workers.set_state(worker, State.DOWN)
@@ -105,20 +88,22 @@ class VirtualGateway:
                 self._events.at(self._events.now_s, self.send, sent, turn.conversation.session.name)
 
     def _set_alarm(self) -> None:
+        """Makes sure that the gate is asked again when it next has something to decide."""
         due_s = self.gate.next_decision_s if self.gate else None
         if due_s is not None and due_s != self._alarm_s:
             self._alarm_s = due_s
             self._events.at(max(due_s, self._events.now_s), self._decide, due_s)
 
     def _decide(self, due_s: float) -> None:
+        # Events cannot be withdrawn, so an alarm that has been moved still rings.
         if self.gate is None or due_s != self._alarm_s:
             return
         self._alarm_s = None
         for verdict in self.gate.decide(self._events.now_s):
-            self._follow(verdict)
+            self._apply_verdict(verdict)
         self._set_alarm()
 
-    def _follow(self, verdict: Verdict) -> None:
+    def _apply_verdict(self, verdict: Verdict) -> None:
         sent = self._open[verdict.turn]
         sent.waited_s = verdict.waited_s
         if verdict.retry_after_s is not None:
@@ -129,7 +114,7 @@ class VirtualGateway:
         if self.router.config.asks_worker_first:
             self._ask_worker(sent, 0.0)
         else:
-            self._depart(sent)
+            self._dispatch(sent)
 
     def _ask_worker(self, sent: SimulatedTurn, waited_s: float) -> None:
         now_s = self._events.now_s
@@ -141,16 +126,16 @@ class VirtualGateway:
             return
         if self.router.config.asks_for_admission:
             sent.route = self.router.admit(sent.turn, answer, now_s)
-        self._depart(sent)
+        self._dispatch(sent)
 
-    def _depart(self, sent: SimulatedTurn) -> None:
+    def _dispatch(self, sent: SimulatedTurn) -> None:
         route = sent.route
         source = self.workers[route.source] if route.source else None
         if route.prefill_worker is None:
-            self._answer(sent, source, None, route.drop_source)
+            self._answer(sent, source, hold_id=None, drops_source=route.drop_source)
             return
         retention = Retention(route.prefill_priority or 0, route.prefill_evicts_first)
-        request = self._request(sent, 1, source, retention)
+        request = self._request(sent, output_tokens=1, source=source, retention=retention)
         request.hold_id = f"{route.conversation.session_id}/{route.conversation.turn}"
         on_end = partial(self._hand_off, sent, request.hold_id)
         leg = Leg(request, on_end, source=source, drops_source=route.drop_source, is_free=sent.is_free)
@@ -164,7 +149,8 @@ class VirtualGateway:
     def _answer(
         self, sent: SimulatedTurn, source: VirtualWorker | None, hold_id: str | None, drops_source: bool
     ) -> None:
-        request = self._request(sent, sent.output_tokens, source, _USUAL_RETENTION if sent.route.is_kept else _UNSEEDED)
+        retention = _USUAL_RETENTION if sent.route.is_kept else _UNSEEDED
+        request = self._request(sent, sent.output_tokens, source, retention)
         request.retires = sent.route.retired
         leg = Leg(
             request,
@@ -210,10 +196,10 @@ class VirtualGateway:
             self._set_alarm()
         self.router.finish(sent.turn, self._events.now_s)
 
-    def _note_change(self, worker: str, index: KvEventIndex, change: Stored | Removed) -> None:
-        keys = change.keys.tolist()
-        if isinstance(change, Stored):
-            losses = index.store(change.session_id, change.parent_key, keys, self._block_tokens, change.tier)
+    def _note_kv_event(self, worker: str, index: KvEventIndex, event: Stored | Removed) -> None:
+        keys = event.keys.tolist()
+        if isinstance(event, Stored):
+            losses = index.store(event.session_id, event.parent_key, keys, self._block_tokens, event.tier)
         else:
-            losses = index.remove(keys, change.tier)
+            losses = index.remove(keys, event.tier)
         self.router.note_losses(worker, losses)

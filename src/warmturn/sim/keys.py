@@ -12,15 +12,16 @@ import numpy as np
 from warmturn.common.chains import KeyChain
 from warmturn.trace.model import Trace, TraceRequest
 
+# A key's low bits are its block's place in the prompt, and the others are the number of the request that owns it.
 _PLACE_BITS = 26
 
 
 class _Lineage(NamedTuple):
     number: int
+    # The request whose tokens it starts with.
     base: str | None
-    # In blocks.
-    shared: int
-    end: int
+    shared_blocks: int
+    end_block: int
 
 
 class TraceKeys:
@@ -36,42 +37,46 @@ class TraceKeys:
             if before and request.carries_answer_of(before):
                 base = request.after
                 shared_tokens = min(before.input_length + before.output_length, request.input_length)
-            end = (request.input_length + request.output_length) // block_tokens
-            self._lineages[request.request_id] = _Lineage(number, base, shared_tokens // block_tokens, end)
+            end_block = (request.input_length + request.output_length) // block_tokens
+            self._lineages[request.request_id] = _Lineage(number, base, shared_tokens // block_tokens, end_block)
+        # For each request, how many start from it.
         self._heirs = Counter(lineage.base for lineage in self._lineages.values())
         # By round and request.
         self._heirs_taken = Counter[tuple[int, str]]()
         self._chains: dict[tuple[int, str], KeyChain] = {}
 
     def take(self, request: TraceRequest, round_number: int = 0) -> KeyChain:
-        """Of its prompt and its answer."""
-        name = request.request_id
-        keys = self._chain(name, round_number)
-        if self._heirs_taken[round_number, name] < self._heirs[name]:
-            self._chains[round_number, name] = keys
-        if base := self._lineages[name].base:
+        """Returns the keys of a request's prompt and answer."""
+        request_id = request.request_id
+        keys = self._chain(request_id, round_number)
+        if self._heirs_taken[round_number, request_id] < self._heirs[request_id]:
+            self._chains[round_number, request_id] = keys
+        if base := self._lineages[request_id].base:
             self._heirs_taken[round_number, base] += 1
             if self._heirs_taken[round_number, base] == self._heirs[base]:
                 self._chains.pop((round_number, base), None)
         return keys
 
     def forget(self, request: TraceRequest, round_number: int) -> None:
-        """Of a request whose session ends with it. Any other that starts from it works the chain out again."""
+        """Frees the keys of a request whose session ends with it. Any that starts from it works them out again."""
         self._chains.pop((round_number, request.request_id), None)
 
     def _chain(self, request_id: str, round_number: int) -> KeyChain:
-        first_number = (2 * abs(round_number) + (round_number < 0)) * len(self._lineages)
+        # Rounds may be negative, and take turns with the others for a range of numbers.
+        round_index = 2 * round_number if round_number >= 0 else 1 - 2 * round_number
+        first_number = round_index * len(self._lineages)
         parts = [np.empty(0, np.int64)]
-        name: str | None = request_id
-        end = self._lineages[request_id].end
-        while name is not None and end:
-            if (round_number, name) in self._chains:
-                parts.append(self._chains[round_number, name][:end])
+        owner: str | None = request_id
+        end_block = self._lineages[request_id].end_block
+        # From the prompt's end to its start, each request gives its own blocks and leaves the rest to its base.
+        while owner is not None and end_block:
+            if (round_number, owner) in self._chains:
+                parts.append(self._chains[round_number, owner][:end_block])
                 break
-            lineage = self._lineages[name]
-            if lineage.shared < end:
+            lineage = self._lineages[owner]
+            if lineage.shared_blocks < end_block:
                 first_key = (first_number + lineage.number) << _PLACE_BITS
-                parts.append(np.arange(first_key + lineage.shared, first_key + end))
-                end = lineage.shared
-            name = lineage.base
+                parts.append(np.arange(first_key + lineage.shared_blocks, first_key + end_block))
+                end_block = lineage.shared_blocks
+            owner = lineage.base
         return np.concatenate(parts[::-1])

@@ -9,16 +9,15 @@ from msgspec.structs import asdict, replace
 
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.sim.capacity import LoadTest, TrialLength
-from warmturn.sim.estimator import Estimator
+from warmturn.sim.estimator import USUAL_SHARE, Estimator
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.ranking import FleetLayout, Ranked
 from warmturn.sim.search import Finding, SearchJob, hold_for_a_day, sustained, working_day
 
 _SCREEN_PRECISION = 1.15
 _CONFIRM_PRECISION = 1.06
-# Fleets sustain about this share of the estimate.
-_USUAL_SHARE = 0.75
-# And for a day, about this share of what they do in a short run.
+_LIKELY_POLICIES = ("cost", "sticky")
+# For a day, fleets sustain about this share of what they do in a short run.
 _USUAL_DAY_SHARE = 0.95
 _LEAST_SHARE_OF_BEST = 1 / 20
 _MOST_LEADERS = 4
@@ -42,11 +41,16 @@ class Planner:
     def rank(self) -> list[Ranked]:
         estimator = Estimator(self.test)
         estimates = {layout: estimator.sessions_per_hour(fleet) for layout, fleet in self.fleets.items()}
+
         screened = self._screen(_pruned(estimates))
         screened_rates = {layout: finding.sessions_per_hour for layout, finding in screened.items()}
+
         confirmed = self._confirm(_leaders(screened_rates))
-        by_seed = {layout: [each.sessions_per_hour for each in findings] for layout, findings in confirmed.items()}
+        by_seed = {}
+        for layout, findings in confirmed.items():
+            by_seed[layout] = [finding.sessions_per_hour for finding in findings]
         confirmed_rates = {layout: statistics.mean(rates) for layout, rates in by_seed.items()}
+
         held = self._hold(confirmed_rates)
         held_rates = {layout: finding.sessions_per_hour for layout, finding in held.items()}
         rates = _corrected(screened_rates, _corrected(confirmed_rates, held_rates))
@@ -55,7 +59,7 @@ class Planner:
         winner = max(held_rates or rates, key=rates.__getitem__)
         rates = {layout: min(rate, rates[winner]) for layout, rate in rates.items()}
         ranked = []
-        for layout in sorted(rates, key=lambda each: (each != winner, -rates[each], each not in confirmed)):
+        for layout in sorted(rates, key=lambda layout: (layout != winner, -rates[layout], layout not in confirmed)):
             short = confirmed[layout][0] if layout in confirmed else screened[layout]
             longest = held.get(layout, short)
             is_tie = _is_tie(rates[winner], by_seed.get(winner, []), rates[layout], by_seed.get(layout, []))
@@ -75,9 +79,8 @@ class Planner:
 
     def held_for_a_day(self, stage: str, fleet: FleetModel, guess: float) -> Finding:
         day = working_day(self.test, self.confirm_turns)
-        return sustained(
-            hold_for_a_day(fleet, day, self.seeds, self.attainment, guess, partial(self.carry_out_all, stage))
-        )
+        run_jobs = partial(self.carry_out_all, stage)
+        return sustained(hold_for_a_day(fleet, day, self.seeds, self.attainment, guess, run_jobs))
 
     def _screen(self, estimates: dict[FleetLayout, float]) -> dict[FleetLayout, Finding]:
         """The likeliest two go first, since they show how far off the estimates are."""
@@ -97,17 +100,18 @@ class Planner:
             ]
             return dict(zip(layouts, self.carry_out_all(stage, jobs), strict=True))
 
-        layouts = sorted(
-            estimates, key=lambda each: (each.policy not in ("cost", "sticky"), -estimates[each], each.policy)
-        )
+        def likeliest_first(layout: FleetLayout) -> tuple[bool, float, str]:
+            return layout.policy not in _LIKELY_POLICIES, -estimates[layout], layout.policy
+
+        layouts = sorted(estimates, key=likeliest_first)
         least = _LEAST_SHARE_OF_BEST**2 * max(estimates.values())
-        found = screen("scouting", layouts[:2], _USUAL_SHARE, least)
-        share = (
-            statistics.mean(each.sessions_per_hour / estimates[layout] for layout, each in found.items())
-            or _USUAL_SHARE
-        )
-        least = max(least, _LEAST_SHARE_OF_BEST * max(each.sessions_per_hour for each in found.values()))
-        return found | screen("screening", layouts[2:], share * _USUAL_SHARE**0.5, least)
+        scouted = screen("scouting", layouts[:2], USUAL_SHARE, least)
+        shares = [finding.sessions_per_hour / estimates[layout] for layout, finding in scouted.items()]
+        share = statistics.mean(shares) or USUAL_SHARE
+        best_rate = max(finding.sessions_per_hour for finding in scouted.values())
+        least = max(least, _LEAST_SHARE_OF_BEST * best_rate)
+        # The others are likely to do worse than those two, so their searches start lower.
+        return scouted | screen("screening", layouts[2:], share * USUAL_SHARE**0.5, least)
 
     def _confirm(self, guesses: dict[FleetLayout, float]) -> dict[FleetLayout, list[Finding]]:
         jobs = [
@@ -132,7 +136,7 @@ class Planner:
         """The best leader runs for a working day. So does each that might then beat it by more than a tie."""
         held: dict[FleetLayout, Finding] = {}
         best_rate = 0.0
-        for layout in sorted(confirmed_rates, key=lambda each: -confirmed_rates[each]):
+        for layout in sorted(confirmed_rates, key=lambda layout: -confirmed_rates[layout]):
             guess = _USUAL_DAY_SHARE * confirmed_rates[layout]
             if guess <= TIE_RATIO * best_rate:
                 break
@@ -142,39 +146,40 @@ class Planner:
 
 
 def _leaders(rates: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
+    best_rate = max(rates.values(), default=0.0)
+    if not best_rate:
+        return {}
     first = sorted(rates, key=lambda layout: -rates[layout])[:_MOST_LEADERS]
-    return {layout: rates[layout] for layout in first if 0 < rates[first[0]] <= _LEADERS_WITHIN * rates[layout]}
+    return {layout: rates[layout] for layout in first if best_rate <= _LEADERS_WITHIN * rates[layout]}
 
 
 def _corrected(rough: dict[FleetLayout, float], better: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
-    """The better rate where there is one. All met the same sessions, so the others are about as far off as those."""
+    """Takes the better rate where there is one. All met the same sessions, so the others are about as far off."""
     scale = statistics.mean([rate / rough[layout] for layout, rate in better.items()] or [1.0])
     return {layout: better.get(layout, scale * rate) for layout, rate in rough.items()}
 
 
 def _pruned(estimates: dict[FleetLayout, float]) -> dict[FleetLayout, float]:
     """Each mechanism keeps its best split with each policy. So do those that come close."""
-    groups: dict[tuple[str, str, bool, bool], list[FleetLayout]] = {}
     # Of two that differ only in expert parallelism, the better stands for both.
     distinct: dict[FleetLayout, FleetLayout] = {}
-    for layout in sorted(estimates, key=lambda each: (-estimates[each], each.has_expert_parallel)):
+    for layout in sorted(estimates, key=lambda layout: (-estimates[layout], layout.has_expert_parallel)):
         distinct.setdefault(replace(layout, has_expert_parallel=False), layout)
+
+    # Each group's layouts differ only in their workers, and the best comes first.
+    groups: dict[tuple[str, str, bool, bool], list[FleetLayout]] = {}
     for layout in distinct.values():
-        groups.setdefault(
-            (
-                layout.mechanism,
-                layout.policy,
-                layout.prefill_workers > 0,
-                not layout.kvcache_direct_max_uncached_tokens,
-            ),
-            [],
-        ).append(layout)
-    return {
-        layout: estimates[layout]
-        for layouts in groups.values()
-        for layout in layouts[:_MOST_SPLITS]
-        if 0 < estimates[layouts[0]] <= _SPLITS_WITHIN * estimates[layout]
-    }
+        has_prefill_workers = layout.prefill_workers > 0
+        has_threshold = bool(layout.kvcache_direct_max_uncached_tokens)
+        groups.setdefault((layout.mechanism, layout.policy, has_prefill_workers, has_threshold), []).append(layout)
+
+    kept = {}
+    for layouts in groups.values():
+        best_estimate = estimates[layouts[0]]
+        for layout in layouts[:_MOST_SPLITS]:
+            if 0 < best_estimate <= _SPLITS_WITHIN * estimates[layout]:
+                kept[layout] = estimates[layout]
+    return kept
 
 
 def _is_tie(best_rate: float, best_by_seed: list[float], rate: float, by_seed: list[float]) -> bool:
@@ -182,5 +187,8 @@ def _is_tie(best_rate: float, best_by_seed: list[float], rate: float, by_seed: l
     if not rate:
         return False
     gaps = [best - own for best, own in zip(best_by_seed, by_seed, strict=False)]
-    is_within_noise = len(gaps) > 1 and best_rate - rate < 2 * statistics.stdev(gaps) / len(gaps) ** 0.5
-    return is_within_noise or best_rate <= TIE_RATIO * rate
+    if len(gaps) > 1:
+        standard_error = statistics.stdev(gaps) / len(gaps) ** 0.5
+        if best_rate - rate < 2 * standard_error:
+            return True
+    return best_rate <= TIE_RATIO * rate

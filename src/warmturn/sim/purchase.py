@@ -17,7 +17,7 @@ LONGEST_MEASURED_PROMPT_TOKENS = 15_000
 
 
 class FleetCost(Struct, frozen=True, kw_only=True):
-    """In the currency of the price."""
+    """What a fleet costs, in the currency of the price."""
 
     gpu_hour: float
     month: float
@@ -41,6 +41,8 @@ class FleetCost(Struct, frozen=True, kw_only=True):
 
 
 class Upgrade(Struct, frozen=True, kw_only=True):
+    """A change to the best offer, and what it would serve then."""
+
     kind: Literal["workers", "host-tier", "disk-tier", "8-bit"]
     added_gpus: int = 0
     # The flag's value. Under vLLM each data-parallel rank has a tier of that size.

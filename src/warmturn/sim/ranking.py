@@ -43,10 +43,11 @@ class FleetLayout(Struct, frozen=True, kw_only=True):
 
     @property
     def answerers(self) -> int:
+        """The workers that write answers."""
         return self.decode_workers + self.direct_workers
 
     def resized(self, answerers: int) -> "FleetLayout":
-        """In the same proportions, rounded up."""
+        """Returns the layout in the same proportions, rounded up."""
         return replace(
             self,
             prefill_workers=math.ceil(self.prefill_workers * answerers / self.answerers),
@@ -62,15 +63,17 @@ class FleetLayout(Struct, frozen=True, kw_only=True):
 
     @property
     def workers_in_words(self) -> str:
+        """Such as `2P TP2 + 4D`. Roles that come out alike are added up."""
         counts = Counter[str]()
         for role, short_name in (("prefill", "P"), ("decode", "D"), ("direct", " direct")):
-            words = [" direct" if self.mechanism == "pd-colo" else short_name]
-            words += [
-                f"{name}{size}" for name, size in (("DP", self.dp_size(role)), ("TP", self.tp_size(role))) if size > 1
-            ]
-            if self.has_expert_parallel and len(words) > 1:
-                words.append("EP")
-            counts[" ".join(words)] += self.workers(role)
+            kind = " direct" if self.mechanism == "pd-colo" else short_name
+            if self.dp_size(role) > 1:
+                kind += f" DP{self.dp_size(role)}"
+            if self.tp_size(role) > 1:
+                kind += f" TP{self.tp_size(role)}"
+            if self.has_expert_parallel and self.dp_size(role) * self.tp_size(role) > 1:
+                kind += " EP"
+            counts[kind] += self.workers(role)
         return " + ".join(f"{count}{kind}" for kind, count in counts.items() if count)
 
 

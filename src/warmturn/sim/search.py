@@ -22,8 +22,11 @@ class SearchJob:
     length: TrialLength
     seed: int
     attainment: float
+    # The first rate to try, in sessions an hour.
     guess: float
+    # The search ends when a rate that passed and one that failed are within this factor.
     precision: float
+    # No lower rate is tried.
     least: float
     # Once this rate has passed, no higher one is tried.
     most: float = math.inf
@@ -52,6 +55,9 @@ class Finding:
         return self.passed.sessions_per_hour if self.passed else 0.0
 
 
+JobRunner = Callable[[list[SearchJob]], Iterable[Finding]]
+
+
 def carry_out(test: LoadTest, job: SearchJob) -> Finding:
     search = Search(test, job.fleet, job.length, job.seed, job.attainment)
     capacity = search.capacity(job.guess, job.precision, job.least, job.most)
@@ -73,9 +79,9 @@ def hold_for_a_day(
     seeds: Sequence[int],
     attainment: float,
     guess: float,
-    carry_out_all: Callable[[list[SearchJob]], Iterable[Finding]],
+    carry_out_all: JobRunner,
 ) -> list[Finding]:
-    """For each seed. The first finds a rate, and the others can only lower it."""
+    """Returns what each seed finds in a working day."""
     job = SearchJob(
         fleet=fleet,
         length=day,
@@ -85,13 +91,19 @@ def hold_for_a_day(
         precision=DAY_PRECISION,
         least=_LEAST_SHARE_OF_GUESS * guess,
     )
-    findings = list(carry_out_all([job]))
-    if (rate := findings[0].passed_rate) and len(seeds) > 1:
-        findings += carry_out_all([replace(job, seed=seed, guess=rate, most=rate) for seed in seeds[1:]])
+    return on_every_seed(job, seeds, carry_out_all, carry_out_all)
+
+
+def on_every_seed(job: SearchJob, seeds: Sequence[int], run_first: JobRunner, run_others: JobRunner) -> list[Finding]:
+    """The job, which has the first seed, finds a rate. The other seeds can only lower it."""
+    findings = list(run_first([job]))
+    rate = findings[0].passed_rate
+    if rate and len(seeds) > 1:
+        findings += run_others([replace(job, seed=seed, guess=rate, most=rate) for seed in seeds[1:]])
     return findings
 
 
 def sustained(findings: Iterable[Finding]) -> Finding:
-    """The worst seed's, with a step to spare: at the highest rate that passed, another day might collapse."""
+    """Returns the worst seed's finding, less a step: at the highest rate that passed, another day might collapse."""
     worst = min(findings, key=lambda finding: finding.passed_rate)
     return replace(worst, sessions_per_hour=rounded_rate(worst.passed_rate / DAY_PRECISION))

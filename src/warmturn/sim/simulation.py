@@ -39,33 +39,37 @@ class Simulation:
         self._keys = TraceKeys(trace, fleet.block_tokens)
         self._names_sessions = trace.origin.sessions != "unknown"
         has_oracle = fleet.routing.kvcache_seed_only_multiturn_sessions
-        self._turn_counts = Counter(request.session_id for request in trace.requests if has_oracle)
+        # Only that oracle may tell the router that a session has no other turn.
+        self._turn_counts = Counter(request.session_id for request in trace.requests) if has_oracle else Counter[str]()
         self._in_flight = 0
+        # Turns that are due, and wait for a place under the limit on requests in flight.
         self._held_back: deque[DueTurn] = deque()
 
     @collector_paused()
     def run(self) -> None:
-        self._expect(self.schedule.start())
+        self._enqueue(self.schedule.start())
         self.events.run()
 
     def unsent(self, targets: TargetSettings) -> Unsent:
         return self.schedule.unsent(targets)
 
-    def _expect(self, turns: Iterable[DueTurn]) -> None:
+    def _enqueue(self, turns: Iterable[DueTurn]) -> None:
         for turn in turns:
-            self.events.at(turn.due_s, self._play, turn)
+            self.events.at(turn.due_s, self._note_due, turn)
 
-    def _play(self, turn: DueTurn) -> None:
+    def _note_due(self, turn: DueTurn) -> None:
         request = turn.request
         if request.input_length + request.output_length <= self._context_tokens:
             self._held_back.append(turn)
             self._fill_slots()
             return
+        # It is longer than the context, and is skipped. Later turns may still start from its keys.
         if self.schedule.is_wanted(turn):
             self._keys.take(request, turn.family.round_number)
-            self.skipped += turn.due_s >= self._pacing.recorded_from_s
+            if turn.due_s >= self._pacing.recorded_from_s:
+                self.skipped += 1
             self.schedule.note_skipped(turn)
-        self._expect(self.schedule.end(turn, self.events.now_s))
+        self._enqueue(self.schedule.end(turn, self.events.now_s))
 
     def _fill_slots(self) -> None:
         while self._held_back and self._in_flight != self._pacing.most_in_flight:
@@ -77,12 +81,12 @@ class Simulation:
                 # Unpaced, there is no schedule to fall behind: the limit is the load.
                 turn.due_s = self.events.now_s
             self._in_flight += 1
-            sent = self._simulated(turn)
+            sent = self._new_simulated_turn(turn)
             self._send(turn, sent)
             if self.on_wait and sent.turn.reservation is None:
                 self.on_wait()
 
-    def _simulated(self, turn: DueTurn) -> SimulatedTurn:
+    def _new_simulated_turn(self, turn: DueTurn) -> SimulatedTurn:
         request = turn.request
         keys = self._keys.take(request, turn.family.round_number)
         prompt = Prompt(
@@ -115,7 +119,7 @@ class Simulation:
         if self.schedule.note_refused(turn, retry_after_s, now_s):
             self.events.at(now_s + retry_after_s, self._retry, turn, sent)
             return
-        # Its family is over before anything else is sent, and the dispatcher is not called from within itself.
+        # Its family is over before anything else is sent, and the gateway is not called from within itself.
         self._end(turn, None)
         self.events.at(now_s, self._fill_slots)
 
@@ -137,7 +141,7 @@ class Simulation:
         self._in_flight -= 1
         if answered is None:
             self._keys.forget(turn.request, turn.family.round_number)
-        self._expect(self.schedule.end(turn, self.events.now_s))
+        self._enqueue(self.schedule.end(turn, self.events.now_s))
         if self.schedule.is_recorded(turn):
             self._on_record(self._record(turn, answered))
 

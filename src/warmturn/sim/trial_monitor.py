@@ -9,7 +9,7 @@ from warmturn.measure.workload import Workload
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.simulation import Simulation
 
-# Of a trial's sessions. Capacity is where nearly nobody waits, or a gate could raise it by refusing.
+# A share of a trial's sessions. Capacity is where nearly nobody waits, or a gate could raise it by refusing.
 MOST_WAITED_SHARE = 0.05
 # A long prefill may wait so long for a lane, as it would in a worker's queue. That costs attainment, and sheds no load.
 _LONGEST_QUEUE_S = 15.0
@@ -62,7 +62,7 @@ class TrialMonitor:
 
     @property
     def waited_share(self) -> float:
-        """Of the sessions in the measured time. Those that were given up or left out before it count as such."""
+        """The share of the measured sessions that waited, with those given up or left out before that time."""
         given_up = {family.course.root_session for family in self._schedule.given_up}
         left_out = self._schedule.sessions_left_out
         sessions = len(self._sessions | given_up) + left_out

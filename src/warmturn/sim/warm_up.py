@@ -23,15 +23,11 @@ def settled_after_s(trace: Trace, load: LoadSettings, fleet: FleetModel) -> floa
     return min(periods * USUAL_WARM_UP_S, _LONGEST_WARM_UP_S)
 
 
-def pauses_s(trace: Trace, load: LoadSettings) -> list[float]:
-    """Before each follow-up, as they are kept under this load, shortest first."""
-    pacing = replace(pacing_of(trace, load), time_scale=1.0)
-    return sorted(pacing.due_s(turn, before.arrival_s) - before.arrival_s for before, turn in trace.follow_ups())
-
-
 def _long_pause_s(trace: Trace, load: LoadSettings) -> float:
-    pauses = pauses_s(trace, load)
-    return pauses[int(_PAUSE_QUANTILE * len(pauses))] if pauses else 0.0
+    """Returns a pause that nearly all are shorter than, as this load keeps them."""
+    pacing = replace(pacing_of(trace, load), time_scale=1.0)
+    pauses_s = sorted(pacing.due_s(turn, before.arrival_s) - before.arrival_s for before, turn in trace.follow_ups())
+    return pauses_s[int(_PAUSE_QUANTILE * len(pauses_s))] if pauses_s else 0.0
 
 
 def _retention_s(trace: Trace, load: LoadSettings, fleet: FleetModel) -> float:
