@@ -1,5 +1,6 @@
 """Several models behind one address."""
 
+import asyncio
 import json
 
 import pytest
@@ -12,6 +13,9 @@ from support.threads import AgentThread, is_whole, metric
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
 from warmturn.gateway.settings import ServingSettings
+from warmturn.measure.client import Client
+from warmturn.measure.servers import describe_server
+from warmturn.trace.load import load_trace
 
 PROMPT = list(range(300))
 WATCHFUL = {"health_interval_s": 0.05, "admin_key": "admin"}
@@ -168,7 +172,18 @@ def test_a_server_that_restarts_with_another_model_changes_sides(host):
     assert_idle(router)
 
 
-def test_a_record_shares_nothing_between_models(host, tmp_path):
+@pytest.mark.parametrize(("model", "workers"), [("a", [0, 2]), ("b", [1]), ("b-sql", [1]), (None, [0, 2])])
+def test_a_replay_is_told_only_of_its_models_workers(host, model, workers):
+    router, _ = scripted(host, "a", "b", "a")
+
+    async def described():
+        async with Client() as client:
+            return await describe_server(client, router.url, model)
+
+    assert [each.name for each in asyncio.run(described()).workers] == [f"direct-{index}" for index in workers]
+
+
+def test_a_record_shares_nothing_between_models_and_is_not_taken_for_one_models(host, tmp_path, caplog):
     path = tmp_path / "served.jsonl"
     router = host.router(direct=[host.timed_worker(served_model_name=name) for name in "ab"], record=path)
     for model in "ab":
@@ -178,3 +193,10 @@ def test_a_record_shares_nothing_between_models(host, tmp_path):
     assert (a["model"], b["model"]) == ("a", "b")
     assert a["session"] != b["session"]
     assert a["keys"][:8] != b["keys"][:8]
+
+    assert load_trace(path).origin.format == "recorded by the router, for 2 models"
+    assert "the turns of 2 models, which are read as one workload: 'a' (1), 'b' (1)" in caplog.text
+    caplog.clear()
+    path.write_text("".join(line for line in path.read_text().splitlines(True) if '"model":"a"' not in line))
+    trace = load_trace(path)
+    assert (trace.origin.format, len(trace.requests), caplog.text) == ("recorded by the router", 1, "")

@@ -83,7 +83,9 @@ async def describe_server(client: Client, url: str, model_name: str | None = Non
     )
     card = cards[0] if cards else ModelCard(model_name or "")
     is_router = bool(models and models.warmturn_router)
-    listed = await _list_workers(client, url, keys) if is_router else []
+    listed = []
+    if is_router:
+        listed = _workers_of(card, listed_cards, await _list_workers(client, url, keys))
     if card.warmturn:
         workers = listed or [WorkerEntry("worker", "direct", url, 0, card.warmturn)]
         return Server(url, card, workers, card.warmturn.versions, is_router, bool(listed), api_prefix)
@@ -117,6 +119,16 @@ async def _list_workers(client: Client, url: str, keys: Keys) -> list[WorkerEntr
     else:
         listed = await get_if_served(client, f"{url}/workers", WorkerList)
     return listed.workers if listed else []
+
+
+def _workers_of(card: ModelCard, cards: list[ModelCard], workers: list[WorkerEntry]) -> list[WorkerEntry]:
+    """A router lists each base model before its other names and adapters, and names a worker by the base model."""
+    if card not in cards:
+        return workers
+    served = {worker.model for worker in workers}
+    bases = [each.id for each in cards[: cards.index(card) + 1] if each.id in served]
+    # A worker that has yet to answer has no model.
+    return [worker for worker in workers if worker.model is None or worker.model in bases[-1:]]
 
 
 async def _engine_version(client: Client, url: str, engine: str) -> dict[str, str]:

@@ -3,45 +3,41 @@
 What other routers last reported is added to that.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from operator import add
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
 
-class WorkerLoad(Struct, gc=False):
+class SharedLoad(Struct, gc=False):
+    """The part of a worker's load that routers tell each other, and add up."""
+
     requests: int = 0
     # Their prompts, which every decode step reads.
     context_tokens: int = 0
     # Of those requests and tokens, the ones that are still with a prefill worker.
     awaited_requests: int = 0
     awaited_tokens: int = 0
+    # The queued prefills, and what they are expected to take.
     queued_prefill_tokens: int = 0
-    # What those prefills are expected to take, and when the last should end.
     prefill_s: float = 0.0
-    prefills_end_s: float = 0.0
-    # The conversations whose home it is, and the tokens of those that are likely to come back.
-    conversations: int = 0
+    # The tokens of the conversations that are likely to come back.
     live_tokens: int = 0
+
+
+class WorkerLoad(SharedLoad):
+    # When the last of the queued prefills should end.
+    prefills_end_s: float = 0.0
+    # The conversations whose home it is.
+    conversations: int = 0
     # Turns in a row that it has failed or refused.
     failures: int = 0
 
 
-class SharedLoad(Struct, frozen=True, gc=False):
-    """The part of a worker's load that routers tell each other. It is added to the fields of the same names."""
-
-    requests: int = 0
-    context_tokens: int = 0
-    awaited_requests: int = 0
-    awaited_tokens: int = 0
-    queued_prefill_tokens: int = 0
-    prefill_s: float = 0.0
-    live_tokens: int = 0
-
-    def __add__(self, other: "SharedLoad") -> "SharedLoad":
-        return SharedLoad(*map(add, astuple(self), astuple(other)))
+def total_of(parts: Iterable[SharedLoad]) -> SharedLoad:
+    by_field = zip(*map(astuple, parts), strict=True)
+    return SharedLoad(*map(sum, by_field))
 
 
 _NO_LOAD = SharedLoad()

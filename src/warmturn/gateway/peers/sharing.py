@@ -12,7 +12,7 @@ from warmturn.gateway.peers.journal import Journal
 from warmturn.gateway.peers.messages import JournalEntry, Question, Report
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.adoption import Standing, adopt
-from warmturn.routing.load import SharedLoad
+from warmturn.routing.load import total_of
 from warmturn.routing.model import Prompt, State
 from warmturn.routing.turn import Turn
 
@@ -90,7 +90,7 @@ class Sharing:
                 # One that is leaving this router waits for this router's turns alone.
                 counted = reports if router.workers.states[name] is State.UP else ()
                 place = _place_of(worker)
-                total = sum((report.loads[place] for report in counted if place in report.loads), SharedLoad())
+                total = total_of(report.loads[place] for report in counted if place in report.loads)
                 router.loads.set_peers_part(name, total, now_s)
             if pool.gate:
                 pool.gate.set_peers([report.shares[pool.name] for report in reports if pool.name in report.shares])

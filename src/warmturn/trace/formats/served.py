@@ -1,5 +1,8 @@
 """Traffic that our router recorded."""
 
+import logging
+from collections import Counter
+
 import numpy as np
 
 from warmturn.common.lines import Lines, require_version
@@ -7,22 +10,42 @@ from warmturn.trace.calls import Call, chain_sessions, in_arrival_order, link
 from warmturn.trace.model import MAX_REQUEST_TOKENS, MAX_SECONDS, Origin, Trace
 from warmturn.wire.served import FORMAT_VERSION, KEY_BYTES, ServedHeader, ServedTurn
 
+log = logging.getLogger(__name__)
+
+_MODELS_SHOWN = 8
+
 
 def read(lines: Lines) -> Trace:
     calls: list[Call] = []
     is_estimated = False
+    turns_by_model: Counter[str] = Counter()
     for row in lines.rows(ServedHeader | ServedTurn, may_be_torn=True):  # type: ignore[arg-type]
         if isinstance(row, ServedTurn):
             calls.append(_call(row, str(len(calls) + 1)))
             is_estimated |= row.is_estimated
+            if row.model:
+                turns_by_model[row.model] += 1
         else:
             require_version(row.format_version, FORMAT_VERSION)
     calls = in_arrival_order(calls)
     chain_sessions(calls)
-    origin = Origin(
-        "recorded by the router", "blocks", has_estimated_lengths=is_estimated, skipped_rows=lines.skipped_count
-    )
+    name = "recorded by the router"
+    if len(turns_by_model) > 1:
+        name += f", for {len(turns_by_model)} models"
+        _warn_of_mixture(turns_by_model)
+    origin = Origin(name, "blocks", has_estimated_lengths=is_estimated, skipped_rows=lines.skipped_count)
     return Trace(link(calls), has_common_clock=True, prefers_think_time=True, origin=origin)
+
+
+def _warn_of_mixture(turns_by_model: Counter[str]) -> None:
+    """A plan or a replay would give one model the traffic of all."""
+    shown = ", ".join(f"{model[:200]!r} ({turns})" for model, turns in turns_by_model.most_common(_MODELS_SHOWN))
+    log.warning(
+        "the trace has the turns of %d models, which are read as one workload: %s. "
+        "For one model's traffic, remove the lines with another `model`",
+        len(turns_by_model),
+        shown,
+    )
 
 
 def _call(row: ServedTurn, request_id: str) -> Call:
