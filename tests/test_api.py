@@ -36,7 +36,7 @@ def test_a_fleet_file_gives_the_workers_and_the_policy_unless_one_is_named(trace
     assert [worker.profile.hardware for worker in summary.workers] == ["H20"] * 3
     assert summary.label.endswith("sticky")
     assert api.simulate(api.load_trace(trace), fleet=str(fleet), policy="cost").summary.label.endswith("cost")
-    with pytest.raises(api.UsageError, match="takes the place of --direct-workers"):
+    with pytest.raises(api.UsageError, match="--direct-workers does not go with --fleet"):
         api.simulate(api.load_trace(trace), fleet=fleet, direct_workers=2)
 
 
@@ -102,7 +102,7 @@ def test_runs_are_saved_for_the_command_or_reported_at_once(trace, tmp_path):
     [
         ({"direct_worker": 2}, "--direct-worker is no key"),
         ({"session_rate": "fast"}, "--session-rate: Expected `float"),
-        ({"policy": "fastest"}, "is one of default, sticky"),
+        ({"policy": "fastest"}, "takes one of default, sticky"),
         ({"policy": "no_such_module:Mine"}, "PYTHONPATH"),
         ({"policy": "json:loads"}, "no subclass"),
     ],

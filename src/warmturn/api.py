@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import TypeAlias
 
 from warmturn.common.errors import RunError, UsageError, require
-from warmturn.fleet.file import settings_from
+from warmturn.fleet.options import settings_from
 from warmturn.fleet.settings import EngineSettings
 from warmturn.jobs.reporting import report_runs
-from warmturn.jobs.simulated.scenario import scenario_of
+from warmturn.jobs.simulated.scenario import flag_values, scenario_of
 from warmturn.jobs.simulated.settings import SweepSettings
 from warmturn.jobs.simulated.simulate import SimulatedRun
 from warmturn.jobs.simulated.sweep import SweepRuns
 from warmturn.measure.records import Record, Run, Summary
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import save_run
-from warmturn.modelling.fleet_model import fleet_to_simulate
-from warmturn.planner.purchase import Purchasing
+from warmturn.planner.candidates import fleets_to_plan
+from warmturn.planner.purchase import PurchaseSearch
 from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
-from warmturn.routing.config import Mechanism
 from warmturn.routing.policies.base import Candidate, Policy, Situation, TurnEnd
 from warmturn.routing.settings import RoutingSettings
 from warmturn.sim.purchase import Offer, Purchase
@@ -49,10 +48,20 @@ __all__ = [
 ]
 
 _Option: TypeAlias = str | PathLike[str] | float | bool | Mapping[str, float] | Policy | type[Policy] | None
+_PLAN_GROUPS = (
+    PlanSettings,
+    PurchaseSettings,
+    PlanModelSettings,
+    EngineSettings,
+    PlanFleetSettings,
+    RoutingSettings,
+    LoadSettings,
+    TargetSettings,
+)
 
 
 def load_trace(path: str | PathLike[str]) -> Trace:
-    """A file in any format that `profile` reads, or a folder of Claude Code sessions."""
+    """A file in any format that `profile` reads, or a folder of agents' sessions."""
     return load.load_trace(Path(path))
 
 
@@ -104,28 +113,22 @@ def plan(
     **options: str | PathLike[str] | float | bool | None,
 ) -> Purchase:
     """As the `plan` command, for so many users or else for the trace's busiest hour. It prints nothing."""
-    given: dict[str, object] = {
-        name: fspath(value) if isinstance(value, PathLike) else value for name, value in options.items()
-    }
+    output = _path(options.pop("output", None))
+    fleet_file = _path(options.pop("fleet", None))
     cards = [hardware] if isinstance(hardware, str | PathLike) else hardware
-    given |= {
-        "users": users,
-        "busiest_hour": users is None,
-        "hardware": [fspath(card) for card in cards],
-        "gpu_hour_price": gpu_hour_price if isinstance(gpu_hour_price, Sequence) else [gpu_hour_price],
-        "jobs": jobs,
-    }
-    output = given.pop("output", None)
-    groups = (PlanSettings, PurchaseSettings, PlanModelSettings, EngineSettings, PlanFleetSettings, RoutingSettings)
-    settings, purchase, model, engine, host, routing, load_settings, targets = settings_from(
-        {name: value for name, value in given.items() if value is not None}, *groups, LoadSettings, TargetSettings
-    )
-    paths = {"output": output, "write_fleet": write_fleet}
-    settings = replace(settings, **{name: Path(str(path)) for name, path in paths.items() if path is not None})
-    fleets = [
-        fleet_to_simulate(None, each, engine, host.searched(purchase), routing, tuple(Mechanism))
-        for each in model.for_each_card()
-    ]
-    return Purchasing(
+    prices = gpu_hour_price if isinstance(gpu_hour_price, Sequence) else [gpu_hour_price]
+    given = flag_values(options | {"users": users, "busiest_hour": users is None, "jobs": jobs})
+    given |= {"hardware": [fspath(card) for card in cards], "gpu_hour_price": prices}
+    settings, purchase, model, engine, host, routing, load_settings, targets = settings_from(given, *_PLAN_GROUPS)
+    settings = replace(settings, output=output, write_fleet=_path(write_fleet))
+    fleets = fleets_to_plan(fleet_file, settings, model, engine, host.searched(purchase), routing)
+    search = PurchaseSearch(
         settings=settings, purchase=purchase, fleets=fleets, load=load_settings, targets=targets, tell=lambda _: None
-    ).run(trace)
+    )
+    return search.run(trace)
+
+
+def _path(given: object) -> Path | None:
+    if given is None:
+        return None
+    return Path(fspath(given) if isinstance(given, PathLike) else str(given))

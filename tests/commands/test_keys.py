@@ -17,11 +17,11 @@ from support.processes import run, running, wait_until_up
 
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
-from warmturn.fleet.commands import launchable
+from warmturn.fleet.commands import worker_commands
 from warmturn.fleet.keys import completed_keys
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import EngineSettings, FleetSettings
-from warmturn.fleet.topology import number
+from warmturn.fleet.topology import topology_of
 from warmturn.gateway.settings import Keys
 from warmturn.routing.config import Mechanism
 from warmturn.worker.settings import ModelSettings
@@ -173,8 +173,8 @@ def fleet_of(engine, *hosts, command="true", **options):
 
 
 def commands_of(fleet, keys):
-    topology = number(fleet, Mechanism.KVCACHE_CENTRIC)
-    return launchable(topology, topology.seats, completed_keys(fleet, keys))
+    topology = topology_of(fleet, Mechanism.KVCACHE_CENTRIC)
+    return worker_commands(topology, topology.workers, completed_keys(fleet, keys))
 
 
 def test_several_hosts_need_a_worker_key_and_then_agree_on_a_secret(monkeypatch):

@@ -202,3 +202,19 @@ def test_dots_in_strings_and_comments_are_no_keys(tmp_path):
     text = '# a.b.c\nhost = \'10.0.0.2\' # d.e.f\nmodel-path = """\n/a.b.\\"c.d"""\nlink-gb-per-s = 2.5\n'
     (tmp_path / "fleet.toml").write_text(text)
     assert load_fleet(tmp_path / "fleet.toml").model.model_path == '/a.b."c.d'
+
+
+def test_under_pd_colo_workers_that_are_named_by_phase_keep_the_direct_ones_arguments_and_pins(planned, capsys):
+    workers = ("--prefill-workers", 1, "--decode-workers", 1, "--mechanism", "pd-colo")
+    fleet = planned("--engine", "vllm", *workers, "--direct-extra-server-args=--max-num-seqs=7")
+    commands = commands_of(fleet, capsys)
+    assert commands.count("--max-num-seqs=7") == commands.count("--kv-cache-memory-bytes") == 2
+
+
+def test_a_programs_plan_reads_a_fleet_file_and_does_not_write_over_it(trace, tmp_path):
+    fleet = tmp_path / "given.toml"
+    fleet.write_text('engine = "vllm"\ndirect-workers = 2\n')
+    with pytest.raises(api.UsageError, match="would overwrite an input"):
+        api.plan(api.load_trace(trace), users=2, fleet=fleet, write_fleet=fleet)
+    with pytest.raises(api.UsageError, match="plan finds the counts of workers"):
+        api.plan(api.load_trace(trace), users=2, fleet=fleet)

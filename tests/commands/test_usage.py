@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,15 @@ from warmturn.common.units import parse_bytes
 from warmturn.trace.load import load_trace
 
 ON_ANY_PORTS = "--router-port 0 --prefill-port-base 0 --decode-port-base 0 --bootstrap-port-base 0"
+# These name a command, a file or a variable instead.
+WITHOUT_FLAG = re.compile(
+    r"no command|WARMTURN_|name at least one run|missing\.|/dev/null|would overwrite|warmturn: \."
+)
+WHAT_TO_TYPE = re.compile(
+    r"\b(add|check|choose|give|leave|loosen|lower|name|put|raise|set|use|write)\b"
+    r"|\b(takes?|needs?|must|one of|such as|go in|did you mean)\b",
+    re.IGNORECASE,
+)
 WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-cache-bytes"
 
 
@@ -40,7 +50,7 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("benchmark-live --time-scale 0", "--time-scale must be a number above 0"),
         ("benchmark-live --length-scale nan", "--length-scale must be a number above 0"),
         ("benchmark-live --no-pace --time-scale 2", "--no-pace excludes"),
-        ("benchmark-live --kv-cache-bytes lots", "'lots' is not a size"),
+        ("benchmark-live --kv-cache-bytes lots", "--kv-cache-bytes: 'lots' is not a size"),
         ("benchmark-live --engine timed --transfer-backend tcp", "does not apply to timed workers"),
         ("benchmark-live --direct-workers 2 --mechanism pd-disagg", "needs a prefill worker"),
         ("benchmark-live --prefill-workers 0 --decode-workers 0", "a fleet has from 1"),
@@ -99,8 +109,8 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("serve --kvcache-seed-max-decode-transfer-queue-reqs 2", "needs --kvcache-admission-mode worker"),
         ("serve --kvcache-prefill-direct-priority -5", "needs --kvcache-prefill-priority-eviction"),
         ("serve --backpressure-max-pause-s 1", "needs --enable-backpressure"),
-        ("serve --fleet f --direct-workers 2", "takes the place of --direct-workers"),
-        ("route --fleet f --direct-url http://127.0.0.1:1", "takes the place of --direct-url"),
+        ("serve --fleet f --direct-workers 2", "--direct-workers does not go with --fleet"),
+        ("route --fleet f --direct-url http://127.0.0.1:1", "--direct-url does not go with --fleet"),
         ("print-launch --fleet missing.toml", "missing.toml: No such file"),
         ("print-launch --engine vllm --decode-workers 8", "take 9 GPUs, and --gpu-budget is 8"),
         ("print-launch --engine vllm --decode-tp-size 2 --decode-gpu-ids 0", "names 1 GPU(s)"),
@@ -129,10 +139,13 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("print-launch --model-path=", "--model-path is empty"),
         ("print-launch --fleet /dev/null", "describes no fleet"),
         ("print-launch --decode-tp-size 2", "have one rank"),
+        ("print-launch --engine vllm --extra-server-args=-dp=two", "-dp takes a count above 0"),
+        ("print-launch --engine vllm --mechanism pd-colo --direct-extra-server-args=-dp=2", "have no GPUs for them"),
+        ("plan --no-pace", "--no-pace sets the load of one run"),
         ("print-launch --tool-call-parser hermes", "is for vllm and sglang"),
         ("worker --engine vllm --port 0", "starts only built-in workers"),
         ("route --port 0", "name at least one worker"),
-        ("route --direct-url localhost:8000", "is not a URL"),
+        ("route --direct-url localhost:8000", "--direct-url: 'localhost:8000' is not a URL"),
         ("route --direct-url http://127.0.0.1:1 --bootstrap-port 1", "one for each --prefill-url"),
         ("route --direct-url http://127.0.0.1:1 --tls-key k", "needs --tls-cert"),
         ("route --direct-url http://127.0.0.1:1 --api-key k --admin-key k", "must differ"),
@@ -168,11 +181,15 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("make-agent-trace --output a --session-count 9999999", "over the limit"),
     ],
 )
-def test_bad_usage_exits_with_2_and_one_line_and_writes_nothing(tmp_path, monkeypatch, capsys, command, cause):
+def test_bad_usage_is_one_line_with_the_flag_and_what_to_type_and_writes_nothing(
+    tmp_path, monkeypatch, capsys, command, cause
+):
     monkeypatch.chdir(tmp_path)
     assert run(command.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+    assert "--" in line or WITHOUT_FLAG.search(line)
+    assert WHAT_TO_TYPE.search(line)
     assert not list(tmp_path.iterdir())
 
 

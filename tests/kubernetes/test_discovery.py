@@ -247,8 +247,8 @@ def test_a_refusal_at_the_start_is_one_line(namespace, selector, kubeconfig_in, 
         (["--selector= "], "--selector is empty"),
         (["--selector=a=b", "--namespace=a/b"], "--namespace takes a namespace's name"),
         (["--namespace=a", "--direct-url=http://127.0.0.1:1"], "--namespace needs --selector"),
-        (["--selector=a=b", "--direct-url=http://127.0.0.1:1"], "--selector takes the place of --direct-url"),
-        (["--selector=a=b", "--follow-dns"], "--selector takes the place of --follow-dns"),
+        (["--selector=a=b", "--direct-url=http://127.0.0.1:1"], "--direct-url does not go with --selector"),
+        (["--selector=a=b", "--follow-dns"], "--follow-dns does not go with --selector"),
     ],
 )
 def test_bad_flags_and_a_missing_extra_are_one_line(tmp_path, flags, cause):

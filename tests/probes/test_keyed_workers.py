@@ -48,6 +48,6 @@ def test_a_worker_that_a_probe_starts_works_whatever_keys_are_set(tmp_path, monk
 def test_a_worker_that_a_probe_starts_answers_nobody_else(tmp_path):
     async def status_without_a_key():
         async with own_fleet(FleetSettings(direct_workers=1), ModelSettings(engine="timed"), tmp_path / "out") as own:
-            return call(f"{own.seats[0].url}/kv/sessions").status
+            return call(f"{own.workers[0].url}/kv/sessions").status
 
     assert asyncio.run(status_without_a_key()) == 401

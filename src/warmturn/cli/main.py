@@ -21,6 +21,8 @@ from warmturn.common.network import allow_many_connections
 log = logging.getLogger("warmturn")
 
 _ADVICE = {
+    errno.ENOENT: ": check the path",
+    errno.ENOTDIR: ": check the path",
     errno.ENOSPC: ": free some space, or write to another disk",
     errno.EDQUOT: ": free some space, or write to another disk",
     errno.EROFS: ": name a folder that you may write to",

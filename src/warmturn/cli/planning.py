@@ -1,6 +1,6 @@
 """Commands that simulate, and so need no GPU."""
 
-from typing import Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from cyclopts import Parameter
 
@@ -11,9 +11,12 @@ from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.jobs.simulated.settings import SimulateSettings, SweepSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
-from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import SimulatedModelSettings
+
+if TYPE_CHECKING:
+    from warmturn.sim.purchase import Purchase
+    from warmturn.sim.ranking import Ranking
 
 _SimulateFlag: TypeAlias = Annotated[
     str, Parameter(allow_leading_hyphen=True, help="Any flags of `simulate` but --output and --label, for all runs.")
@@ -60,40 +63,45 @@ def plan(
     targets: groups.Targets = TargetSettings(),
     verbose: groups.Verbose = False,
 ) -> int:
-    from warmturn.modelling.fleet_model import fleet_to_simulate, require_other_than_fleet
-    from warmturn.planner.budget import Planning
-    from warmturn.planner.purchase import Purchasing
-    from warmturn.report.plan_charts import text_chart
-    from warmturn.report.plans import masked_commands, plan_section
+    from warmturn.planner.budget import BudgetSearch
+    from warmturn.planner.candidates import fleets_to_plan
+    from warmturn.planner.purchase import PurchaseSearch
+
+    fleets = fleets_to_plan(fleet_file, settings, model, engine, workers.searched(purchase), routing)
+    if purchase.is_asked:
+        search = PurchaseSearch(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets)
+        _print_purchase(search.run(), settings)
+        return 0
+    require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
+    ranking, commands = BudgetSearch(settings=settings, fleet=fleets[0], load=load, targets=targets).run()
+    _print_ranking(ranking, commands, settings, fleets[0].has_secret)
+    return 0 if commands else EXIT_FAILED
+
+
+def _print_purchase(purchase: "Purchase", settings: PlanSettings) -> None:
     from warmturn.report.purchases import purchase_section
     from warmturn.report.terminal import print_sections
 
-    host = workers.searched(purchase)
-    fleets = [
-        fleet_to_simulate(fleet_file, each, engine, host, routing, tuple(Mechanism)) for each in model.for_each_card()
-    ]
-    for fleet in fleets:
-        require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
-    if purchase.is_asked:
-        bought = Purchasing(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets).run()
-        print_sections([purchase_section(bought)])
-        if settings.write_fleet:
-            advice = ", in which to put the hosts' addresses" if bought.offers[0].hosts > 1 else ""
-            print(f"\nFleet: {settings.write_fleet}{advice}. `print-launch --fleet` prints its commands.")
-        if settings.output:
-            print(f"\nFigures: {settings.output}\nReport: {settings.page}")
-        return 0
-    require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
-    fleet = fleets[0]
-    ranking, commands = Planning(settings=settings, fleet=fleet, load=load, targets=targets).run()
+    print_sections([purchase_section(purchase)])
+    if settings.write_fleet:
+        advice = ", in which to put the hosts' addresses" if purchase.offers[0].hosts > 1 else ""
+        print(f"\nFleet: {settings.write_fleet}{advice}. `print-launch --fleet` prints its commands.")
+    if settings.output:
+        print(f"\nFigures: {settings.output}\nReport: {settings.page}")
+
+
+def _print_ranking(ranking: "Ranking", commands: str | None, settings: PlanSettings, has_secret: bool) -> None:
+    from warmturn.report.plan_charts import text_chart
+    from warmturn.report.plans import masked_commands, plan_section
+    from warmturn.report.terminal import print_sections
+
     print_sections([plan_section(ranking)])
     print(f"\n{text_chart(ranking)}")
     if commands:
         print()
-        print(masked_commands(commands) if fleet.has_secret else commands)
+        print(masked_commands(commands) if has_secret else commands)
     if settings.output:
         print(f"\nRanking: {settings.output}\nReport: {settings.page}")
-    return 0 if commands else EXIT_FAILED
 
 
 def sweep(

@@ -1,7 +1,6 @@
 """Failures that a user can act on. The command line prints them without a traceback."""
 
-from dataclasses import fields
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Value = TypeVar("Value")
 
@@ -40,11 +39,6 @@ def require_ports(settings: object, *fields: str) -> None:
 
 def given_or(given: Value | None, usual: Value) -> Value:
     return usual if given is None else given
-
-
-def changed_flags(settings: Any) -> list[str]:
-    """Of a settings group, those that are not at their defaults."""
-    return [flag_name(field.name) for field in fields(settings) if getattr(settings, field.name) != field.default]
 
 
 def flag_name(field: str) -> str:

@@ -42,7 +42,10 @@ class LineDraft:
 
 def require_other_files(output: Path, *inputs: Path | None) -> None:
     for path in inputs:
-        require(path is None or not _is_same_file(output, path), f"writing {output} would overwrite an input")
+        require(
+            path is None or not _is_same_file(output, path),
+            f"writing {output} would overwrite an input: name another output",
+        )
 
 
 def prepare_to_write(path: Path) -> None:

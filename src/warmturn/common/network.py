@@ -24,13 +24,14 @@ _MAX_HELD_PORTS = 256 if sys.platform == "linux" else 0
 _held_ports: deque[socket.socket] = deque()
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flags: str = "host or port") -> socket.socket:
+    """`flags` are what the user set these with."""
     try:
         return socket.create_server((host, port), family=_family_of(host), backlog=BACKLOG)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
-        raise UsageError(f"cannot listen on {host}:{port} ({cause}): choose another host or port") from error
+        raise UsageError(f"cannot listen on {host}:{port} ({cause}): choose another {flags}") from error
 
 
 def port_of(listener: socket.socket) -> int:
@@ -89,7 +90,9 @@ def require_url(url: str) -> None:
     if not is_url:
         raise UsageError(f"{masked(url)!r} is not a URL such as http://127.0.0.1:8000")
     if "@" in parts.netloc:
-        raise UsageError("a URL may not hold a user or password, since it is written to logs and summaries")
+        raise UsageError(
+            "a URL may not hold a user or password, since it is written to logs and summaries: take it out"
+        )
 
 
 def allow_many_connections() -> None:

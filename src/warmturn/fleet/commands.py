@@ -4,7 +4,8 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from warmturn.common.errors import changed_flags, require
+from warmturn.common.errors import require
+from warmturn.common.flags import refuse_all_but
 from warmturn.common.masking import masked
 from warmturn.fleet.keys import (
     SGLANG_ADMIN_VARIABLE,
@@ -20,9 +21,9 @@ from warmturn.fleet.launchers.command import OWN_PROGRAM, Command, Environment, 
 from warmturn.fleet.launchers.sglang import sglang_command, sglang_router_command
 from warmturn.fleet.launchers.vllm import vllm_command
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.refusals import require_room_on_disk, require_transfer_library
 from warmturn.fleet.settings import PrintSettings
-from warmturn.fleet.topology import Seat, Topology, number
+from warmturn.fleet.start_failures import require_room_on_disk, require_transfer_library
+from warmturn.fleet.topology import PlacedWorker, Topology, topology_of
 from warmturn.gateway.settings import KEY_VARIABLES, Keys, ServingSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
@@ -34,7 +35,7 @@ _HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 def worker_command(
     topology: Topology,
-    seat: Seat,
+    worker: PlacedWorker,
     own_program: Sequence[str] = OWN_PROGRAM,
     is_here: bool = True,
     key: str | None = None,
@@ -42,17 +43,17 @@ def worker_command(
     topology.fleet.model.require_launchable()
     match topology.fleet.model.engine:
         case "vllm":
-            return vllm_command(topology.fleet, seat, is_here, key)
+            return vllm_command(topology.fleet, worker, is_here, key)
         case "sglang":
-            return sglang_command(topology, seat, key)
-    return builtin_command(topology, seat, own_program, key)
+            return sglang_command(topology, worker, key)
+    return builtin_command(topology, worker, own_program, key)
 
 
-def launchable(topology: Topology, seats: Sequence[Seat], keys: Keys | None = None) -> list[Command]:
+def worker_commands(topology: Topology, workers: Sequence[PlacedWorker], keys: Keys | None = None) -> list[Command]:
     """The commands of workers that are about to be started here."""
     fleet = topology.fleet
     key = own_keys(fleet, keys.worker_api_key if keys else None).worker_api_key
-    commands = [worker_command(topology, seat, key=key) for seat in seats]
+    commands = [worker_command(topology, worker, key=key) for worker in workers]
     if commands and fleet.model.is_ours and not fleet.engine.engine_command:
         fleet.model.require_installed()
     for program in {command.arguments[0] for command in commands}:
@@ -60,8 +61,8 @@ def launchable(topology: Topology, seats: Sequence[Seat], keys: Keys | None = No
             bool(shutil.which(program)),
             f"{masked(program)} cannot be run: install {fleet.model.engine}, or give --engine-command",
         )
-    require_transfer_library(fleet, {seat.role for seat in seats})
-    require_room_on_disk(fleet, len(seats))
+    require_transfer_library(fleet, {worker.role for worker in workers})
+    require_room_on_disk(fleet, len(workers))
     own_secrets = Environment()
     if commands and fleet.has_our_connector and (secret := kv_secret(topology, key)):
         own_secrets[SECRET_VARIABLE] = secret
@@ -96,15 +97,17 @@ def router_command(
 def launch_script(fleet: Fleet, settings: PrintSettings) -> str:
     """Every command, host by host and shell-quoted, with the router's last."""
     fleet.routing.require_no_oracle()
-    is_ours = settings.router == "warmturn"
-    mechanism = fleet.routing.only_mechanism() if is_ours else _mechanism_behind_sglangs_router(fleet)
-    fleet.require_able(mechanism)
-    topology = number(fleet, mechanism)
-    own_program = ["warmturn"] if len(fleet.hosts) > 1 or shutil.which("warmturn") else OWN_PROGRAM
+    is_our_router = settings.router == "warmturn"
+    mechanism = fleet.routing.only_mechanism() if is_our_router else _mechanism_behind_sglangs_router(fleet)
+    fleet.require_mechanism(mechanism)
+    topology = topology_of(fleet, mechanism)
+    is_here = len(fleet.hosts) == 1
+    # Another host does not have this machine's Python.
+    own_program = OWN_PROGRAM if is_here and not shutil.which("warmturn") else ("warmturn",)
     is_keyed = is_keyed_in_environment(fleet) or bool(own_keys(fleet).worker_api_key)
     key = from_shell(WORKER_KEY_VARIABLE) if is_keyed else None
-    workers = [worker_command(topology, seat, own_program, len(fleet.hosts) == 1, key) for seat in topology.seats]
-    if is_ours:
+    commands = [worker_command(topology, worker, own_program, is_here, key) for worker in topology.workers]
+    if is_our_router:
         router = router_command(topology, fleet.routing.resolved(mechanism), own_program=own_program)
     else:
         router = sglang_router_command(topology, settings, key)
@@ -114,9 +117,9 @@ def launch_script(fleet: Fleet, settings: PrintSettings) -> str:
         blocks.append(f"# First export the same secret as {SECRET_VARIABLE} for every worker.")
     if is_keyed:
         blocks.append(f"# First export the same key as {WORKER_KEY_VARIABLE} for every worker and the router.")
-        _keep_each_to_its_own_keys(workers, router, has_secret)
-    hosts = [*(seat.host.host for seat in topology.seats), topology.router_host]
-    for host, command in zip(hosts, [*workers, router], strict=True):
+        _keep_each_to_its_own_keys(commands, router, has_secret)
+    hosts = [*(worker.host.host for worker in topology.workers), topology.router_host]
+    for host, command in zip(hosts, [*commands, router], strict=True):
         blocks.append(f"# {command.name}, on {host}\n{command.for_shell()}")
     return "\n\n".join(blocks)
 
@@ -133,9 +136,12 @@ def _keep_each_to_its_own_keys(workers: Sequence[Command], router: Command, has_
 
 
 def _mechanism_behind_sglangs_router(fleet: Fleet) -> Mechanism:
-    for flag in changed_flags(fleet.routing):
-        require(flag == "--mechanism", f"{flag} is for our router, and --router says sglang")
-    usual = Mechanism.PD_COLO if fleet.why_not(Mechanism.PD_DISAGGREGATION) else Mechanism.PD_DISAGGREGATION
-    mechanism = fleet.routing.only_mechanism() if fleet.routing.mechanism else usual
-    require(mechanism is not Mechanism.KVCACHE_CENTRIC, "SGLang's router has no kvcache-centric mechanism")
+    refuse_all_but(fleet.routing, ["mechanism"], "is for our router, and --router says sglang: leave one of them out")
+    if not fleet.routing.mechanism:
+        return Mechanism.PD_COLO if fleet.why_not(Mechanism.PD_DISAGGREGATION) else Mechanism.PD_DISAGGREGATION
+    mechanism = fleet.routing.only_mechanism()
+    require(
+        mechanism is not Mechanism.KVCACHE_CENTRIC,
+        "--router sglang has no kvcache-centric mechanism: give --mechanism pd-colo or pd-disaggregation",
+    )
     return mechanism

@@ -1,37 +1,45 @@
 """A fleet file: TOML whose keys are the flags' names, with a `[[hosts]]` table for each machine."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
 import msgspec
 import tomli_w
 
-from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import write_whole
+from warmturn.common.flags import given_fields, refuse_all_but
 from warmturn.common.network import ALL_ADDRESSES
 from warmturn.common.toml_files import read_toml
 from warmturn.cost.lookup import find_card, is_calibration, is_file, load_calibration
-from warmturn.fleet.idle_flags import require_every_flag_used
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings
+from warmturn.fleet.options import field_of, field_types, options_of, typed_options
+from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings, missing_role_reason, role_fields
+from warmturn.fleet.unused_flags import refuse_unused_flags
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import ModelSettings
 
 FORMAT_VERSION = 1
 MAX_HOSTS = 4096
+# How a calibration's name for its card starts, where the engine gave none.
+UNNAMED_HARDWARE = "hardware that"
 
-_GROUPS = (ModelSettings, EngineSettings, RoutingSettings, FleetSettings)
-_TYPES = {group: get_type_hints(group) for group in _GROUPS}
-_OWN_TYPES = {"format_version": int, "hosts": list[dict[str, Any]]}
+_TOP_TYPES = field_types(ModelSettings, EngineSettings, RoutingSettings, FleetSettings)
+_TOP_TYPES |= {"format_version": int, "hosts": list[dict[str, Any]]}
+# There is one router, so its address belongs above the hosts.
+_HOST_TYPES = {
+    name: kind for name, kind in field_types(FleetSettings).items() if name not in ("router_host", "router_port")
+}
 _HOSTS_HEADER = re.compile(r"\s*\[\[\s*hosts\s*\]\]", re.IGNORECASE)
 # A fleet is planned for these, so its file states them even at their defaults.
-_ALWAYS_WRITTEN = ("--engine", "--model-path", "--dtype", "--kv-cache-dtype")
+_ALWAYS_WRITTEN = ("engine", "model_path", "dtype", "kv_cache_dtype")
+_COUNT_KEYS = [f"{role}-workers" for role in ROLES]
 
 
 def describe_fleet(
@@ -40,27 +48,30 @@ def describe_fleet(
     engine: EngineSettings,
     host: FleetSettings,
     routing: RoutingSettings,
-    usual_mechanisms: Sequence[Mechanism] = (Mechanism.KVCACHE_CENTRIC,),
+    default_mechanisms: Sequence[Mechanism] = (Mechanism.KVCACHE_CENTRIC,),
     is_simulated: bool = False,
 ) -> Fleet:
     """From the flags, or from a file in their place. A file may hold more than one mechanism uses."""
     if path is None:
         fleet = Fleet(hosts=(host,), model=model, engine=engine, routing=routing, is_simulated=is_simulated)
-        require_every_flag_used(fleet, routing.mechanisms() or usual_mechanisms)
+        refuse_unused_flags(fleet, routing.mechanisms() or default_mechanisms)
         return fleet
-    modelled: dict[str, Any] = {
-        name: getattr(model, name) for name in ("hardware", "link_gb_per_s") if getattr(model, name)
-    }
-    for flag in (*changed_flags(model), *changed_flags(engine), *changed_flags(host)):
-        is_modelled = _field(flag) in modelled or flag == "--disk-gb-per-s"
-        require(is_simulated and is_modelled, f"--fleet takes the place of {flag}: put that in {path}")
+    # A simulation may try the file's fleet on other hardware.
+    allowed = ("hardware", "link_gb_per_s", "disk_gb_per_s") if is_simulated else ()
+    for settings in (model, engine, host):
+        refuse_all_but(settings, allowed, f"does not go with --fleet: put it in {path}")
     if not is_simulated:
         return load_fleet(path).routed_by(routing)
     fleet = _read_fleet(path).routed_by(routing)
     if fleet.model.hardware and model.hardware and fleet.model.engine != "timed":
         _require_same_device(path, fleet.model.hardware, model.hardware)
+    model = replace(
+        fleet.model,
+        hardware=model.hardware or fleet.model.hardware,
+        link_gb_per_s=model.link_gb_per_s or fleet.model.link_gb_per_s,
+    )
     engine = replace(fleet.engine, disk_gb_per_s=engine.disk_gb_per_s or fleet.engine.disk_gb_per_s)
-    return replace(fleet, model=replace(fleet.model, **modelled), engine=engine, is_simulated=True)
+    return replace(fleet, model=model, engine=engine, is_simulated=True)
 
 
 def load_fleet(path: Path) -> Fleet:
@@ -74,12 +85,13 @@ def _require_same_device(path: Path, planned: str, given: str) -> None:
         return
     planned_name = _device_name(planned)
     given_name = _device_name(given)
-    # Some engines do not name their card, and the calibration then says so in its place.
-    if "hardware" in given_name:
+    if given_name.startswith(UNNAMED_HARDWARE):
         return
     # A calibration has the driver's name for a card, such as NVIDIA H100 80GB HBM3.
-    shorter, longer = sorted((set(re.findall(r"\w+", name.upper())) for name in (planned_name, given_name)), key=len)
-    require(shorter <= longer, f"{path} holds for {planned_name}, and --hardware {given} is {given_name}: plan again")
+    planned_words = set(re.findall(r"\w+", planned_name.upper()))
+    given_words = set(re.findall(r"\w+", given_name.upper()))
+    is_same = planned_words <= given_words or given_words <= planned_words
+    require(is_same, f"{path} holds for {planned_name}, and --hardware {given} is {given_name}: plan again")
 
 
 def _device_name(hardware: str) -> str:
@@ -88,142 +100,117 @@ def _device_name(hardware: str) -> str:
 
 def _read_fleet(path: Path) -> Fleet:
     text, document = read_toml(path, "a fleet file")
-    require(bool(document), f"{path} describes no fleet: it has no keys")
-    return _Reader(path, text).fleet(document)
+    require(bool(document), f"{path} describes no fleet, since it has no keys: give --fleet another file")
+    return _FleetReader(path, text).fleet(document)
 
 
 def write_fleet(fleet: Fleet, path: Path) -> None:
-    document: dict[str, Any] = {"format-version": FORMAT_VERSION} | _keys_of(fleet.model) | _keys_of(fleet.engine)
-    tables = [_keys_of(host) for host in fleet.hosts]
-    shared = {key: value for key, value in tables[0].items() if all(each.get(key) == value for each in tables)}
-    own = []
-    if len(tables) > 1:
-        shared = {key: value for key, value in shared.items() if not key.endswith("-workers")}
-        # In a table, a count that is left out is 0.
-        implied = {f"{role}-workers": 0 for role in ROLES} | shared
-        own = [{key: value for key, value in each.items() if implied.get(key) != value} for each in tables]
-    document |= shared | _keys_of(fleet.routing)
+    shared, own_tables = _shared_and_own([_keys_of(host) for host in fleet.hosts])
+    top = {"format-version": FORMAT_VERSION} | _keys_of(fleet.model) | _keys_of(fleet.engine)
+    top |= shared | _keys_of(fleet.routing)
     # Left to itself, the library would write short tables inline.
-    text = "\n[[hosts]]\n".join(tomli_w.dumps(msgspec.to_builtins(part)) for part in (document, *own))
+    text = "\n[[hosts]]\n".join(tomli_w.dumps(msgspec.to_builtins(table)) for table in (top, *own_tables))
     write_whole(path, text.encode(), is_secret=fleet.has_secret)
 
 
-def _keys_of(group: object) -> dict[str, Any]:
-    stated = [flag for flag in _ALWAYS_WRITTEN if hasattr(group, _field(flag))]
-    return {flag.removeprefix("--"): getattr(group, _field(flag)) for flag in (*stated, *changed_flags(group))}
+def _shared_and_own(hosts: list[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """What all hosts have alike, and a table of the rest for each. One host needs no table."""
+    if len(hosts) == 1:
+        return hosts[0], []
+    shared = {
+        key: value
+        for key, value in hosts[0].items()
+        if key not in _COUNT_KEYS and all(host.get(key) == value for host in hosts)
+    }
+    # In a table, a count that is left out is 0.
+    implied = shared | dict.fromkeys(_COUNT_KEYS, 0)
+    return shared, [{key: value for key, value in host.items() if implied.get(key) != value} for host in hosts]
 
 
-class _Reader:
+def _keys_of(settings: object) -> dict[str, Any]:
+    names = [name for name in _ALWAYS_WRITTEN if hasattr(settings, name)] + given_fields(settings)
+    return {name.replace("_", "-"): getattr(settings, name) for name in names}
+
+
+class _FleetReader:
+    """Its tables are numbered from 1, and 0 is what stands above them."""
+
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
         self._lines = text.splitlines()
         self._table_starts = [0, *(index for index, line in enumerate(self._lines) if _HOSTS_HEADER.match(line))]
 
     def fleet(self, document: dict[str, Any]) -> Fleet:
-        with self._blaming(0):
-            version = next((value for key, value in document.items() if _field(key) == "format_version"), 1)
-            require(
-                version in (FORMAT_VERSION, str(FORMAT_VERSION)),
-                f"--format-version is {version!r}, and this warmturn reads {FORMAT_VERSION}",
-            )
-            top = _typed(document, _OWN_TYPES | {name: kind for each in _GROUPS for name, kind in _TYPES[each].items()})
-            model, engine, routing, shared = (
-                {name: top[name] for name in top.keys() & _TYPES[each]} for each in _GROUPS
-            )
-            require("hosts" not in top or 0 < len(top["hosts"]) <= MAX_HOSTS, f"--hosts takes 1 to {MAX_HOSTS} tables")
-            require(
-                "hosts" not in top or "host" not in top, "--host belongs in each [[hosts]]; the router's is router-host"
-            )
-        hosts = [self._host(number, shared, table) for number, table in enumerate(top.get("hosts", ()), 1)]
-        with self._blaming(0):
-            for name in shared if hosts else ():
-                role = name.partition("_")[0]
-                has_use = role not in ROLES or any(host.worker_counts[ROLES.index(role)] for host in hosts)
-                has_use |= name.endswith("_workers") or name == "direct_extra_server_args"
-                require(has_use, f"--{name.replace('_', '-')} is for workers that this fleet lacks")
-            addresses = [host.host for host in hosts]
-            require(len(set(addresses)) == len(addresses), "two [[hosts]] have the same address")
-            require(
-                len(hosts) < 2 or ALL_ADDRESSES.isdisjoint(addresses),
-                "each of several [[hosts]] needs the address that the others reach it at",
-            )
+        with self._naming_line(0):
+            top = _checked_top(document)
+        shared = options_of(FleetSettings, top)
+        hosts = []
+        for number, table in enumerate(top.get("hosts", ()), 1):
+            with self._naming_line(number):
+                hosts.append(_host_of(table, shared))
+        with self._naming_line(0):
+            if hosts:
+                _check_hosts(hosts, shared)
             return Fleet(
                 hosts=tuple(hosts) or (FleetSettings(**shared),),
-                model=ModelSettings(**model),
-                engine=EngineSettings(**engine),
-                routing=RoutingSettings(**routing),
+                model=ModelSettings(**options_of(ModelSettings, top)),
+                engine=EngineSettings(**options_of(EngineSettings, top)),
+                routing=RoutingSettings(**options_of(RoutingSettings, top)),
             )
-
-    def _host(self, number: int, shared: dict[str, Any], table: dict[str, Any]) -> FleetSettings:
-        """What stands above the hosts holds for each that has workers of that role."""
-        with self._blaming(number):
-            own = _typed(
-                table, {name: kind for name, kind in _TYPES[FleetSettings].items() if not name.startswith("router")}
-            )
-            require("host" in own, "a [[hosts]] table needs its `host`")
-            counts = {f"{role}_workers": (shared | own).get(f"{role}_workers", 0) for role in ROLES}
-            absent = tuple(f"{role}_" for role in ROLES if not counts[f"{role}_workers"])
-            inherited = {name: shared[name] for name in shared if not name.startswith(absent) or "direct_extra" in name}
-            return FleetSettings(**inherited | counts | own)
 
     @contextmanager
-    def _blaming(self, table_number: int) -> Iterator[None]:
-        """Checks name flags. Here those are keys, each on some line of this table or of the top."""
+    def _naming_line(self, table_number: int) -> Iterator[None]:
+        """Every refusal names its flags. Here those are keys, each on some line of this table or of the top."""
         try:
             yield
         except UsageError as error:
-            message = str(error)
-            keys = [_field(key) for key in re.findall(r"--([\w-]+)", message)]
-            found = (self._line_of(key, table) for key in keys for table in (table_number, 0))
-            line = next(filter(None, found), self._table_starts[min(table_number, len(self._table_starts) - 1)] + 1)
-            raise UsageError(f"{self._path}, line {line}: {re.sub(r'(?<![^ ])--(?=[a-z])', '', message)}") from error
+            line = self._first_line_of(re.findall(r"--([\w-]+)", str(error)), table_number)
+            in_keys = re.sub(r"(?<![^ ])--(?=[a-z])", "", str(error))
+            raise UsageError(f"{self._path}, line {line}: {in_keys}") from error
 
-    def _line_of(self, field: str, table_number: int) -> int | None:
-        start, end, *_ = [*self._table_starts[table_number : table_number + 2], len(self._lines), len(self._lines)]
-        numbered = enumerate(self._lines[start:end], start + 1)
-        return next((number for number, line in numbered if _field(line.partition("=")[0]) == field), None)
-
-
-def _field(key: str) -> str:
-    return key.strip(" \t\"'[]-").lower().replace("-", "_")
-
-
-def settings_from(options: dict[str, Any], *groups: type) -> list[Any]:
-    """One of each group, from values that are named and typed as in a fleet file."""
-    types = [get_type_hints(group) for group in groups]
-    typed = _typed(options, {name: kind for each in types for name, kind in each.items()})
-    return [
-        group(**{name: typed[name] for name in typed.keys() & own}) for group, own in zip(groups, types, strict=True)
-    ]
+    def _first_line_of(self, keys: list[str], table_number: int) -> int:
+        """Of the first of these keys that the file has, or else the table's own."""
+        # Hosts that are written inline have no header, and lie in the top.
+        table_number = min(table_number, len(self._table_starts) - 1)
+        ends = [*self._table_starts[1:], len(self._lines)]
+        for key, table in product(keys, (table_number, 0)):
+            for index in range(self._table_starts[table], ends[table]):
+                if field_of(self._lines[index].partition("=")[0]) == field_of(key):
+                    return index + 1
+        return self._table_starts[table_number] + 1
 
 
-def _typed(table: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
-    typed = {}
-    for key, value in table.items():
-        field = _field(key)
-        flag = "--" + field[:100].replace("_", "-").encode("unicode_escape").decode()
-        require(field in types, f"{flag} is no key that belongs here; keys are named as the flags are")
-        require(field not in typed, f"{flag} is given twice")
-        try:
-            typed[field] = msgspec.convert(_as_flag_takes_it(field, value, types[field]), types[field], strict=False)
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{flag}: {error}") from error
-    return typed
+def _checked_top(document: dict[str, Any]) -> dict[str, Any]:
+    # First, since another version may have other keys.
+    for key, version in document.items():
+        if field_of(key) == "format_version" and version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+            raise UsageError(f"--format-version is {version!r}, and this warmturn reads {FORMAT_VERSION}")
+    top = typed_options(document, _TOP_TYPES)
+    if "hosts" in top:
+        require(0 < len(top["hosts"]) <= MAX_HOSTS, f"--hosts takes 1 to {MAX_HOSTS} tables")
+        require("host" not in top, "--host belongs in each [[hosts]]; the router's is router-host")
+    return top
 
 
-def _as_flag_takes_it(field: str, value: Any, kind: Any) -> Any:
-    if field == "mechanism":
-        return [each.strip().lower() if isinstance(each, str) else each for each in _listed(value)]
-    if field.endswith(("_gpu_ids", "ib_device")):
-        return ",".join(map(str, _listed(value)))
-    if field.endswith(("_args", "_command")) and isinstance(value, list):
-        return shlex.join(map(str, value))
-    if field.endswith("_bytes") and type(value) is int:
-        return str(value)
-    is_choice = any(get_origin(each) is Literal for each in (kind, *get_args(kind))) or field == "device"
-    is_choice |= field == "policy" and ":" not in str(value)
-    return value.strip().lower() if is_choice and isinstance(value, str) else value
+def _host_of(table: dict[str, Any], shared: dict[str, Any]) -> FleetSettings:
+    """What stands above the hosts holds for each that has workers of that role."""
+    own = typed_options(table, _HOST_TYPES)
+    require("host" in own, "a [[hosts]] table needs its `host`")
+    inherited: dict[str, Any] = {f"{role}_workers": 0 for role in ROLES} | shared
+    for role in ROLES:
+        if not (inherited | own)[f"{role}_workers"]:
+            inherited = {name: value for name, value in inherited.items() if name not in role_fields(role)}
+    return FleetSettings(**inherited | own)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _check_hosts(hosts: list[FleetSettings], shared: dict[str, Any]) -> None:
+    for role in ROLES:
+        has_role = any(host.worker_count(role) for host in hosts)
+        for name in role_fields(role):
+            require(has_role or name not in shared, f"{flag_name(name)} {missing_role_reason(role)}")
+    addresses = [host.host for host in hosts]
+    require(len(set(addresses)) == len(addresses), "two [[hosts]] have the same address: put their workers in one")
+    require(
+        len(hosts) == 1 or ALL_ADDRESSES.isdisjoint(addresses),
+        "each of several [[hosts]] needs the address that the others reach it at",
+    )

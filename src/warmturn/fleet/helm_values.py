@@ -16,7 +16,7 @@ from warmturn.fleet.commands import worker_command
 from warmturn.fleet.keys import WORKER_KEY_VARIABLE
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, flags_of, from_shell
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.topology import Seat, Topology, number
+from warmturn.fleet.topology import PlacedWorker, Topology, topology_of
 from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT, HOST_TIER_PORT, HTTP_PORT
 
 FORMAT_VERSION = 1
@@ -40,10 +40,10 @@ def helm_values(fleet: Fleet) -> str:
     """As YAML. The files of several fleets merge, since each has only its own entry under `models`."""
     fleet.routing.require_no_oracle()
     mechanism = fleet.routing.only_mechanism()
-    fleet.require_able(mechanism)
+    fleet.require_mechanism(mechanism)
     require(
         not fleet.has_secret,
-        "the engine's command or arguments hold a secret, and values are stored in the clear: take it out. "
+        "--engine-command or --extra-server-args hold a secret, and values are stored in the clear: take it out. "
         "The chart gives workers their key, and `workerPod.envFrom` gives them any Secret",
     )
     backend = fleet.model.transfer_backend
@@ -54,7 +54,7 @@ def helm_values(fleet: Fleet) -> str:
     if fleet.model.engine == "vllm":
         model["addWarmturn"] = True
     model["routing"] = [_escaped(word) for word in flags_of(fleet.routing.for_mechanisms([mechanism]))]
-    model["workers"] = _groups(number(_in_containers(fleet), mechanism))
+    model["workers"] = _groups(topology_of(_in_containers(fleet), mechanism))
     values = {"formatVersion": FORMAT_VERSION, "models": {_name_for(fleet.model.model_name): model}}
     return "\n".join(_yaml_lines(values))
 
@@ -70,24 +70,26 @@ def _in_containers(fleet: Fleet) -> Fleet:
 def _groups(topology: Topology) -> Values:
     """Workers whose pods would be the same are one group, on whichever hosts the fleet has them."""
     address = _unused_address(topology.fleet)
-    alike: dict[tuple[object, ...], list[Seat]] = {}
-    for seat in topology.seats:
-        arguments = tuple(seat.host.extra_arguments(seat.role))
-        alike.setdefault((seat.role, seat.tp_size, _gpu_count(topology.fleet, seat), arguments), []).append(seat)
+    alike: dict[tuple[object, ...], list[PlacedWorker]] = {}
+    for worker in topology.workers:
+        arguments = tuple(worker.host.extra_arguments(worker.role))
+        alike.setdefault((worker.role, worker.tp_size, _gpu_count(topology.fleet, worker), arguments), []).append(
+            worker
+        )
     groups = {}
     counts = Counter[str]()
-    for seats in alike.values():
-        role = seats[0].role.value
+    for workers in alike.values():
+        role = workers[0].role.value
         counts[role] += 1
         name = role if counts[role] == 1 else f"{role}-{counts[role]}"
-        groups[name] = {"role": role, "replicas": len(seats)} | _pod_of(topology, seats[0], address)
+        groups[name] = {"role": role, "replicas": len(workers)} | _pod_of(topology, workers[0], address)
     return groups
 
 
-def _pod_of(topology: Topology, on_host: Seat, address: str) -> Values:
+def _pod_of(topology: Topology, on_host: PlacedWorker, address: str) -> Values:
     fleet = topology.fleet
     events = on_host.event_ports
-    seat = replace(
+    worker = replace(
         on_host,
         name=on_host.role.value,
         host=replace(on_host.host, host=address),
@@ -98,8 +100,8 @@ def _pod_of(topology: Topology, on_host: Seat, address: str) -> Values:
         # A container sees only its own cards.
         gpu_ids=[],
     )
-    alone = replace(topology, seats=[seat])
-    command = worker_command(alone, seat, ["warmturn"], is_here=False, key=_KEY)
+    alone = replace(topology, workers=[worker])
+    command = worker_command(alone, worker, ["warmturn"], is_here=False, key=_KEY)
     if command.needs_private_folder:
         command = _behind_a_shell(command)
 
@@ -108,29 +110,32 @@ def _pod_of(topology: Topology, on_host: Seat, address: str) -> Values:
 
     # The chart itself sets the worker key.
     variables = {name: value for name, value in command.environment.items() if value and name != WORKER_KEY_VARIABLE}
-    told = alone.gateway_settings()
-    side_ports = {BOOTSTRAP_PORT: told.bootstrap_port, HOST_TIER_PORT: told.host_tier_port}
+    gateway = alone.gateway_settings()
+    side_ports = {BOOTSTRAP_PORT: gateway.bootstrap_port, HOST_TIER_PORT: gateway.host_tier_port}
     pod = {
         "gpus": _gpu_count(fleet, on_host),
         "diskCacheBytes": fleet.engine.disk_bytes,
-        "ports": {HTTP_PORT: seat.port} | {name: ports[0] for name, ports in side_ports.items() if ports},
+        "ports": {HTTP_PORT: worker.port} | {name: ports[0] for name, ports in side_ports.items() if ports},
         "command": list(map(expandable, command.arguments)),
         "env": {name: expandable(value) for name, value in variables.items()},
     }
     return {name: value for name, value in pod.items() if value}
 
 
-def _gpu_count(fleet: Fleet, seat: Seat) -> int:
+def _gpu_count(fleet: Fleet, worker: PlacedWorker) -> int:
     if fleet.model.engine == "builtin":
         return int(fleet.model.device != "cpu")
-    return len(seat.gpu_ids)
+    return len(worker.gpu_ids)
 
 
 def _behind_a_shell(command: Command) -> Command:
     """The shell makes the private folder anew at each start, and then gives way to the engine."""
     for content in command.private_files.values():
         users_own = content.partition(_KEY)[0].rstrip().rpartition("\n")[0]
-        require(not holds_secret(users_own), "the engine's --config holds a secret, and values are stored in the clear")
+        require(
+            not holds_secret(users_own),
+            "the engine's --config holds a secret, and values are stored in the clear: take it out",
+        )
     private = {name: value for name, value in command.environment.items() if value and PRIVATE_FOLDER in value}
     assignments = [f"{name}={value}" for name, value in private.items()]
     script = replace(command, arguments=["exec", "env", *assignments, *command.arguments], environment={}).for_shell()
@@ -175,5 +180,5 @@ def _yaml_lines(values: Values, indent: str = "") -> Iterator[str]:
 
 def _json(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    require(text.isprintable(), f"a manifest cannot hold all the characters of {text[:100]!a}")
+    require(text.isprintable(), f"a manifest cannot hold all the characters of {text[:100]!a}: take those out")
     return text

@@ -37,17 +37,25 @@ def completed_keys(fleet: Fleet, given: Keys) -> Keys:
 
 def own_keys(fleet: Fleet, worker_api_key: str | None = None) -> Keys:
     """For a fleet that only we call. A key that its commands already give to the engine is the worker key."""
-    assigned = f"{VLLM_KEY_VARIABLE}="
-    named = [[word.removeprefix(assigned)] for word in fleet.engine.program() if word.startswith(assigned)]
-    named.append(split_keys(fleet.engine.program())[0])
-    named += [split_keys(host.extra_arguments(role))[0] for host in fleet.hosts for role in ROLES]
-    for accepted in filter(None, named):
+    for accepted in _keys_in_commands(fleet):
         worker_api_key = worker_api_key or accepted[0]
         require(
             worker_api_key in accepted,
             "the workers are given different keys: give one, as --worker-api-key, and none in the engine's arguments",
         )
     return Keys(worker_api_key=worker_api_key)
+
+
+def _keys_in_commands(fleet: Fleet) -> list[list[str]]:
+    """For each place that names any, the keys that a worker would then accept."""
+    program = fleet.engine.program()
+    assignment = f"{VLLM_KEY_VARIABLE}="
+    found = [[word.removeprefix(assignment)] for word in program if word.startswith(assignment)]
+    for words in (program, *(host.extra_arguments(role) for host in fleet.hosts for role in ROLES)):
+        keys, _ = split_keys(words)
+        if keys:
+            found.append(keys)
+    return found
 
 
 def is_keyed_in_environment(fleet: Fleet) -> bool:
@@ -87,8 +95,10 @@ def kv_secret(topology: Topology, worker_api_key: str | None) -> str | None:
 
 def lends_beyond_loopback(topology: Topology) -> bool:
     fleet = topology.fleet
-    lenders = [seat for seat in topology.seats if fleet.model.is_ours or (fleet.has_plugin and seat.bootstrap_port)]
-    return not all(is_loopback(seat.host.host) for seat in lenders)
+    lenders = [
+        worker for worker in topology.workers if fleet.model.is_ours or (fleet.has_plugin and worker.bootstrap_port)
+    ]
+    return not all(is_loopback(worker.host.host) for worker in lenders)
 
 
 def _key_in_engines_variable(fleet: Fleet) -> str | None:
@@ -97,7 +107,9 @@ def _key_in_engines_variable(fleet: Fleet) -> str | None:
 
 def _is_all_here(fleet: Fleet, with_router: bool = True) -> bool:
     hosts = [host.host for host in fleet.hosts]
-    return all(map(is_this_machine, [*hosts, fleet.router_host] if with_router else hosts))
+    if with_router:
+        hosts.append(fleet.router_host)
+    return all(map(is_this_machine, hosts))
 
 
 def made_up_key() -> str:

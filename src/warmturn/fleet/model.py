@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from warmturn.common.errors import UsageError, changed_flags, require
+from warmturn.common.errors import UsageError, require
+from warmturn.common.flags import refuse_all_but, refuse_given
 from warmturn.common.masking import holds_secret, with_keys_masked
 from warmturn.common.network import ALL_ADDRESSES, is_loopback, reachable_host
 from warmturn.cost.architecture.reader import known_architecture
@@ -15,8 +16,6 @@ from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role, unmet_need, without_decode_prefill
 from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import ModelSettings
-
-_FOR_ANY_ENGINE = ("--engine-command", "--kv-events")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,30 +30,45 @@ class Fleet:
     planned_hardware: str | None = None
 
     def __post_init__(self) -> None:
-        model = self.model
-        for flag in changed_flags(self.engine):
-            require(model.engine == "vllm" or not flag.startswith("--disk-"), f"{flag} is for vllm, not {model.engine}")
-            is_for_any = flag in _FOR_ANY_ENGINE or (self.is_simulated and flag == "--kv-cache-dtype")
-            require(not model.is_ours or is_for_any, f"{flag} is for vllm and sglang, not {model.engine}")
-        require(
-            not self.engine.ib_device or model.transfer_backend in (None, "auto", "mooncake"),
-            f"--ib-device selects Mooncake, and --transfer-backend says {model.transfer_backend}",
-        )
-        require(not self.engine.kv_plugin or model.engine == "vllm", "--kv-plugin is for vllm")
-        require(
-            model.transfer_backend != "cuda-ipc" or model.device != "cpu",
-            "--transfer-backend cuda-ipc is not for KV on cpu: use auto or tcp",
-        )
-        self.routing.require_honoured_by(model.engine)
+        self._check_flags_of_other_engines()
+        self._check_transfer_flags()
+        self.routing.require_honoured_by(self.model.engine)
         require(
             self.hosts[0].host not in ALL_ADDRESSES or is_loopback(reachable_host(self.router_host)),
             "with a --router-host, --host must be the address that the router reaches the workers at",
         )
-        for host in (host for host in self.hosts if not host.is_open):
-            assign_gpus(host, ModelSettings(engine="vllm") if self.is_simulated else model)
-        for flag in {"--transfer-backend", "--ib-device"} & {*changed_flags(model), *changed_flags(self.engine)}:
-            hands_off = self.has_our_connector or Role.PREFILL in self.roles
-            require(hands_off, f"{flag} is for hand-offs, and this fleet has no prefill worker")
+        # A simulated worker of any engine may have several ranks, and shares no card.
+        model = ModelSettings(engine="vllm") if self.is_simulated else self.model
+        for host in self.hosts:
+            if not host.is_open:
+                assign_gpus(host, model)
+
+    def _check_flags_of_other_engines(self) -> None:
+        name = self.model.engine
+        if name != "vllm":
+            only_on_vllm = ["kv_plugin", "disk_cache_bytes", "disk_cache_path", "disk_gb_per_s"]
+            refuse_given(self.engine, only_on_vllm, f"is for vllm, not {name}: give --engine vllm, or leave it out")
+        if self.model.is_ours:
+            allowed = ["engine_command", "kv_events"]
+            if self.is_simulated:
+                allowed.append("kv_cache_dtype")
+            reason = f"is for vllm and sglang, not {name}: give one as --engine, or leave it out"
+            refuse_all_but(self.engine, allowed, reason)
+
+    def _check_transfer_flags(self) -> None:
+        backend = self.model.transfer_backend
+        require(
+            not self.engine.ib_device or backend in (None, "auto", "mooncake"),
+            f"--ib-device selects Mooncake, and --transfer-backend says {backend}: leave one of them out",
+        )
+        require(
+            backend != "cuda-ipc" or self.model.device != "cpu",
+            "--transfer-backend cuda-ipc is not for KV on cpu: use auto or tcp",
+        )
+        if not self.has_our_connector and Role.PREFILL not in self.roles:
+            reason = "is for hand-offs, and this fleet has no prefill worker: give --prefill-workers, or leave it out"
+            refuse_given(self.model, ["transfer_backend"], reason)
+            refuse_given(self.engine, ["ib_device"], reason)
 
     @property
     def router_host(self) -> str:
@@ -98,24 +112,28 @@ class Fleet:
         return replace(self, model=model, engine=engine, planned_hardware=self.model.hardware)
 
     def why_not(self, mechanism: Mechanism) -> str | None:
-        roles, engine = self.roles, self.model.engine
-        need = unmet_need(mechanism, roles)
-        if need or mechanism is Mechanism.PD_COLO:
-            return need
+        """Why these workers cannot run the mechanism, and what to change. None if they can."""
+        roles = self.roles
+        if need := unmet_need(mechanism, roles):
+            flag = "--decode-workers" if Role.PREFILL in roles else "--prefill-workers"
+            return f"{need}: give {flag}"
+        if mechanism is Mechanism.PD_COLO:
+            return None
+        subject = f"{mechanism} on {self.model.engine}"
         able = self.capabilities(Role.DECODE)
         if not able.any_role_takes_handoff and Role.PREFILL in roles and Role.DECODE not in roles:
-            return f"{mechanism} on {engine} needs a decode worker, since direct ones take no hand-off"
+            return f"{subject} needs a decode worker, since direct ones take no hand-off: give --decode-workers"
         if not able.any_role_serves_alone and Role.DECODE in roles and Role.PREFILL not in roles:
-            return f"{mechanism} on {engine} needs a prefill worker, since its decode workers cannot prefill"
+            return f"{subject} needs a prefill worker, since its decode workers cannot prefill: give --prefill-workers"
         tp_sizes = {host.tp_size(role) for host in self.hosts for role in roles_on(host)}
         if self.has_plugin and len(tp_sizes) > 1 and _has_state(self.model.model_path):
             return (
                 f"{self.model.model_path} has recurrent layers, whose state our plug-in cannot move between TP sizes: "
-                "give every worker the same"
+                "give the same --prefill-tp-size, --decode-tp-size and --direct-tp-size"
             )
         return None
 
-    def require_able(self, mechanism: Mechanism) -> None:
+    def require_mechanism(self, mechanism: Mechanism) -> None:
         if cause := self.why_not(mechanism):
             raise UsageError(cause)
 
@@ -136,7 +154,9 @@ class Fleet:
         """For a run's summary."""
         hosts = [asdict(host, dict_factory=with_keys_masked) for host in self.hosts]
         shared = with_keys_masked((asdict(self.model) | asdict(self.engine)).items())
-        return shared | (hosts[0] if len(hosts) == 1 else {"hosts": hosts})
+        if len(hosts) == 1:
+            return shared | hosts[0]
+        return shared | {"hosts": hosts}
 
 
 def _has_state(model_path: str) -> bool:
@@ -149,4 +169,10 @@ def _has_state(model_path: str) -> bool:
 
 
 def roles_on(host: FleetSettings) -> list[Role]:
-    return [role for role, count in zip(Role, host.worker_counts, strict=True) for _ in range(count)]
+    """Of each of its workers, as the flags name them."""
+    return [role for role in Role for _ in range(host.worker_count(role))]
+
+
+def role_under(mechanism: Mechanism, named_role: Role) -> Role:
+    """pd-colo runs the same workers, each as a direct one."""
+    return Role.DIRECT if mechanism is Mechanism.PD_COLO else named_role

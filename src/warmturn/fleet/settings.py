@@ -2,13 +2,12 @@
 
 import re
 import shlex
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from warmturn.common.errors import (
     UsageError,
-    changed_flags,
     flag_name,
     given_or,
     require,
@@ -16,21 +15,21 @@ from warmturn.common.errors import (
     require_ports,
     require_positive,
 )
+from warmturn.common.flags import naming_flag, refuse_all_but, refuse_given
 from warmturn.common.network import LOOPBACK
 from warmturn.common.units import parse_bytes
-from warmturn.fleet.launchers.command import size_given
+from warmturn.fleet.engine_flags import DataParallelism, data_parallelism_in, flags_in
 
 MAX_LOCAL_WORKERS = 256
 # `Role`'s values, in its order. Importing that would bring NumPy into `--help`.
 ROLES = ("prefill", "decode", "direct")
-_DP_FLAGS = ("--data-parallel-size", "--data_parallel_size", "--dp-size", "--dp", "-dp")
 
 SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "manual"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """What every worker is told, beyond the model's options. All but the first two are for vLLM and SGLang."""
+    """What every worker is arguments, beyond the model's options. All but the first two are for vLLM and SGLang."""
 
     engine_command: str | None = None
     """How to start an engine that lives in another environment: its `vllm`, or the Python that has SGLang. Defaults to
@@ -61,16 +60,19 @@ class EngineSettings:
 
     def __post_init__(self) -> None:
         require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device")
-        require(self.engine_command is None or bool(self.program()), "--engine-command is empty")
-        require(self.disk_cache_bytes is None or self.disk_bytes > 0, "--disk-cache-bytes must be above 0")
+        require(
+            self.engine_command is None or bool(self.program()),
+            "--engine-command is empty: give a command, or leave it out",
+        )
+        with naming_flag("disk_cache_bytes"):
+            has_disk_tier = self.disk_bytes > 0
+        require(has_disk_tier or self.disk_cache_bytes is None, "--disk-cache-bytes must be above 0")
         require(
             self.disk_cache_path.isprintable() and bool(self.disk_cache_path.strip()),
             f"--disk-cache-path takes a folder, not {self.disk_cache_path!r}",
         )
-        require(
-            self.disk_bytes > 0 or self.disk_cache_path == EngineSettings.disk_cache_path,
-            "--disk-cache-path needs --disk-cache-bytes",
-        )
+        if not has_disk_tier:
+            refuse_given(self, ["disk_cache_path"], "needs --disk-cache-bytes")
         require_positive(self, "disk_gb_per_s")
 
     @property
@@ -136,21 +138,30 @@ class FleetSettings:
         require_ports(self, "router_port", "bootstrap_port_base", *(f"{role}_port_base" for role in ROLES))
         _require_host("--host", self.host)
         _require_host("--router-host", given_or(self.router_host, self.host))
-        require(1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS, f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers")
-        for role, count in zip(ROLES, self.worker_counts, strict=True):
-            for flag in changed_flags(self):
-                is_idle = flag.startswith(f"--{role}-") and flag not in (
-                    f"--{role}-workers",
-                    "--direct-extra-server-args",
-                )
-                require(count > 0 or not is_idle or self.is_open, f"{flag} is for workers that this fleet lacks")
-            for word in {each.partition("=")[0] for each in self.extra_arguments(role)} & {"--host", "--port"}:
-                raise UsageError(f"--extra-server-args may not set {word[2:]}, or the router would not find the worker")
-            ids, ranks = self.gpu_ids(role), count * self.gpu_count(role)
+        require(
+            1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS,
+            f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers on a host: "
+            "give so many in --prefill-workers, --decode-workers and --direct-workers together",
+        )
+        for role in ROLES:
+            self._check_role(role)
+
+    def _check_role(self, role: str) -> None:
+        count = self.worker_count(role)
+        if not count and not self.is_open:
+            refuse_given(self, role_fields(role), missing_role_reason(role))
+        for flag, _ in flags_in(self.extra_arguments(role)):
             require(
-                ids is None or len(ids) == ranks,
-                f"--{role}-gpu-ids names {len(ids or ())} GPU(s), and {count} worker(s) of TP size "
-                f"{self.tp_size(role)} take {ranks}",
+                flag not in ("--host", "--port"),
+                f"--extra-server-args may not set {flag.removeprefix('--')}, or the router would not find the worker: "
+                f"give --host or --{role}-port-base instead",
+            )
+        gpu_count = count * self.gpu_count(role)
+        if (ids := self.gpu_ids(role)) is not None:
+            require(
+                len(ids) == gpu_count,
+                f"--{role}-gpu-ids names {len(ids)} GPU(s), and {count} worker(s) of TP size {self.tp_size(role)} "
+                f"take {gpu_count}: name one for each rank",
             )
 
     @property
@@ -159,35 +170,41 @@ class FleetSettings:
 
     @property
     def is_open(self) -> bool:
+        """Whether its workers are left for `plan` to choose."""
         return False
 
     @property
     def worker_counts(self) -> tuple[int, int, int]:
         """Prefill, decode and direct."""
         only_direct = self.direct_workers > 0 and self.prefill_workers is None and self.decode_workers is None
-        unsaid = 0 if only_direct else 1
-        prefill, decode = (unsaid if count is None else count for count in (self.prefill_workers, self.decode_workers))
-        return prefill, decode, self.direct_workers
+        default = 0 if only_direct else 1
+        return given_or(self.prefill_workers, default), given_or(self.decode_workers, default), self.direct_workers
+
+    def worker_count(self, role: str) -> int:
+        return self.worker_counts[ROLES.index(role)]
 
     def with_workers(self, prefill: int, decode: int, direct: int, /, **changes: Any) -> "FleetSettings":
         """Without the options of roles that it then lacks."""
-        counts = dict(zip(ROLES, (prefill, decode, direct), strict=True))
-        absent = tuple(f"{role}_" for role in ROLES if not counts[role])
-        unused = {field.name: field.default for field in fields(FleetSettings) if field.name.startswith(absent)}
-        options: dict[str, Any] = unused | {f"{role}_workers": count for role, count in counts.items()} | changes
-        return replace(self, **options)
+        options: dict[str, Any] = {}
+        for role, count in zip(ROLES, (prefill, decode, direct), strict=True):
+            options[f"{role}_workers"] = count
+            if not count:
+                options |= {name: getattr(FleetSettings, name) for name in role_fields(role)}
+        return replace(self, **options | changes)
 
-    def tp_size(self, role: str) -> int:
-        size: int = getattr(self, f"{role}_tp_size") or 1
+    def given_tp_size(self, role: str) -> int | None:
+        size: int | None = getattr(self, f"{role}_tp_size")
         return size
 
-    def dp_size(self, role: str) -> int:
-        return size_given(self.extra_arguments(role), _DP_FLAGS)
+    def tp_size(self, role: str) -> int:
+        return self.given_tp_size(role) or 1
+
+    def data_parallelism(self, role: str) -> DataParallelism:
+        return data_parallelism_in(self.extra_arguments(role))
 
     def gpu_count(self, role: str, tp_size: int | None = None) -> int:
-        """Of one worker. The TP size is that of each data-parallel rank, except under SGLang's DP attention."""
-        shares_gpus = "--enable-dp-attention" in self.extra_arguments(role)
-        return (tp_size or self.tp_size(role)) * (1 if shares_gpus else self.dp_size(role))
+        """Of one worker."""
+        return (tp_size or self.tp_size(role)) * self.data_parallelism(role).tp_group_count
 
     def gpu_ids(self, role: str) -> list[str] | None:
         if (written := getattr(self, f"{role}_gpu_ids")) is None:
@@ -207,7 +224,6 @@ class FleetSettings:
 class SearchedFleetSettings(FleetSettings):
     @property
     def is_open(self) -> bool:
-        """Its workers are for `plan` to choose."""
         return not self.names_workers
 
 
@@ -221,17 +237,33 @@ class PrintSettings:
     """The policy of SGLang's router for decode or direct workers. Defaults to manual."""
 
     def __post_init__(self) -> None:
-        for flag in set(changed_flags(self)) - {"--router"}:
-            require(self.router == "sglang", f"{flag} needs --router sglang")
+        if self.router != "sglang":
+            refuse_all_but(self, ["router"], "needs --router sglang")
+
+
+def role_fields(role: str) -> list[str]:
+    """Those of a host that do nothing unless it has a worker of this role."""
+    names = [f"{role}_tp_size", f"{role}_gpu_ids", f"{role}_port_base"]
+    # Under pd-colo, workers of any role get the direct ones' arguments.
+    if role != "direct":
+        names.append(f"{role}_extra_server_args")
+    return names
+
+
+def missing_role_reason(role: str) -> str:
+    return f"is for workers that this fleet lacks: give --{role}-workers, or leave it out"
 
 
 def _require_host(flag: str, host: str) -> None:
     require(re.fullmatch(r"[\w.:%-]{1,253}", host) is not None, f"{flag} takes a name or an address, not {host!r}")
-    require(host.count(":") != 1, f"{flag} takes no port, and {host!r} has one")
+    require(
+        host.count(":") != 1,
+        f"{flag} takes no port, and {host!r} has one: give ports with --router-port and the port bases",
+    )
 
 
 def _split(settings: object, field: str) -> list[str]:
     try:
         return shlex.split(getattr(settings, field) or "")
     except ValueError as error:
-        raise UsageError(f"{flag_name(field)}: {error}") from error
+        raise UsageError(f"{flag_name(field)}: {error}: quote it as you would in a shell") from error

@@ -28,16 +28,18 @@ from warmturn.common.errors import EXIT_BAD_USAGE, RunError, UsageError
 from warmturn.common.masking import holds_secret, masked
 from warmturn.fleet.keys import UNINHERITED
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command
-from warmturn.fleet.refusals import first_errors_in, refusal_in
+from warmturn.fleet.start_failures import first_errors_in, refusal_in
 
 Result = TypeVar("Result")
 
+# $0 is the child's group, and $1 its private folder. `read` fails only if the pipe closes with no line.
 _WATCHDOG = 'trap "" TERM; read -r _ || { kill -s KILL -- "-$0"; [ -z "$1" ] || rm -rf -- "$1"; }'
 _POLL_S = 0.1
 # SGLang answers a health check by generating a token.
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=2)
 _STOP_GRACE_S = 5.0
 _LASTING_S = 600.0
+_SHORTEST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 60.0
 _TAIL_LINES = 20
 _TAIL_BYTES = 16_384
@@ -62,7 +64,8 @@ class _Child:
         self.started_s = time.monotonic()
         self._has_answered = False
         log_path.parent.mkdir(parents=True, exist_ok=True)
-        self._has_secret_argument = holds_secret(shlex.join(command.arguments))
+        # An engine may log its own arguments.
+        self._may_log_secret = holds_secret(shlex.join(command.arguments)) or bool(command.private_files)
         self._private_folder = tempfile.mkdtemp(prefix="warmturn-") if command.needs_private_folder else ""
         try:
             with _blocking_sigterm() if command.blocks_sigterm else nullcontext():
@@ -80,14 +83,14 @@ class _Child:
         )
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command, folder = self.command, self._private_folder
+        command = self.command
+        folder = self._private_folder
         for name, content in command.private_files.items():
             Path(folder, name).touch(0o600)
             Path(folder, name).write_text(content)
         changes = {name: value and value.replace(PRIVATE_FOLDER, folder) for name, value in command.environment.items()}
         environment = os.environ | dict.fromkeys(UNINHERITED) | changes
-        # An engine may log its own arguments.
-        self.log_path.touch(0o600 if self._has_secret_argument or command.private_files else 0o666)
+        self.log_path.touch(0o600 if self._may_log_secret else 0o666)
         with self.log_path.open("ab") as log_file:
             self._log_start = log_file.tell()
             return subprocess.Popen(
@@ -142,7 +145,7 @@ class _Child:
         return ""
 
     def _printable(self, line: str) -> str:
-        return masked(line) if self._has_secret_argument or self.command.private_files else line
+        return masked(line) if self._may_log_secret else line
 
     def refusal(self) -> UsageError | None:
         """Of an engine that cannot start as it is installed or set."""
@@ -204,35 +207,39 @@ class Supervisor:
 
     async def keep_up(self, tell: Callable[[str], None]) -> NoReturn:
         """Start again each child that dies, waiting longer each time that it does not last. A refusal is final."""
-
-        async def keep(index: int) -> None:
-            pause_s = 0.0
-            while True:
-                child = self._children[index]
-                answering = tasks.create_task(child.until_answering())
-                await child.until_ended()
-                answering.cancel()
-                # What is left of its group may hold its ports and its GPU.
-                child.signal(signal.SIGKILL)
-                if refusal := child.refusal():
-                    tell(f"{refusal}. It is not started again.")
-                    return
-                has_lasted = time.monotonic() - child.started_s > _LASTING_S
-                pause_s = 1.0 if has_lasted else min(max(1.0, 2 * pause_s), _LONGEST_PAUSE_S)
-                tell(f"{child.failure(f'stopped ({child.cause_of_end()})')}\nIt starts again in {pause_s:g} s.")
-                while self._children[index] is child:
-                    await asyncio.sleep(pause_s)
-                    try:
-                        self._children[index] = _Child(child.command, child.log_path)
-                    except OSError as error:
-                        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-                        tell(f"{child.command.name} cannot be started: {error}. The next try is in {pause_s:g} s.")
-                child.reap(0)
-
         async with asyncio.TaskGroup() as tasks:
             for index in range(len(self._children)):
-                tasks.create_task(keep(index))
+                tasks.create_task(self._keep_one_up(index, tell))
         raise RunError("no process is left that can be started")
+
+    async def _keep_one_up(self, index: int, tell: Callable[[str], None]) -> None:
+        pause_s = 0.0
+        while True:
+            child = self._children[index]
+            # Whether it ever answered tells a crash from a start that failed.
+            answering = asyncio.create_task(child.until_answering())
+            try:
+                await child.until_ended()
+            finally:
+                answering.cancel()
+                await asyncio.wait([answering])
+            # What is left of its group may hold its ports and its GPU.
+            child.signal(signal.SIGKILL)
+            if refusal := child.refusal():
+                tell(f"{refusal}. It is not started again.")
+                return
+            has_lasted = time.monotonic() - child.started_s > _LASTING_S
+            pause_s = _SHORTEST_PAUSE_S if has_lasted else _longer(pause_s)
+            failure = child.failure(f"stopped ({child.cause_of_end()})")
+            tell(f"{failure}\nIt starts again in {pause_s:g} s.")
+            while self._children[index] is child:
+                await asyncio.sleep(pause_s)
+                try:
+                    self._children[index] = _Child(child.command, child.log_path)
+                except OSError as error:
+                    pause_s = _longer(pause_s)
+                    tell(f"{child.command.name} cannot be started: {error}. The next try is in {pause_s:g} s.")
+            child.reap(0)
 
     async def stop(self, name: str) -> None:
         """Ask one child to end, and wait for as long as it takes. The others are to outlive it."""
@@ -249,14 +256,7 @@ class Supervisor:
             )
 
     async def _while_all_live(self, work: Coroutine[Any, Any, Result], what: str) -> Result:
-        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_one_dies(what))
-        try:
-            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-            return working.result() if working.done() else watching.result()
-        finally:
-            working.cancel()
-            watching.cancel()
-            await asyncio.gather(working, watching, return_exceptions=True)
+        return await first_of(work, self._until_one_dies(what))
 
     async def _until_one_dies(self, what: str) -> NoReturn:
         while True:
@@ -264,6 +264,22 @@ class Supervisor:
                 if (status := child.process.poll()) is not None:
                     raise child.failure(what if status == EXIT_BAD_USAGE else f"{what} ({child.cause_of_end()})")
             await asyncio.sleep(_POLL_S)
+
+
+def _longer(pause_s: float) -> float:
+    return min(max(_SHORTEST_PAUSE_S, 2 * pause_s), _LONGEST_PAUSE_S)
+
+
+async def first_of(*works: Coroutine[Any, Any, Result]) -> Result:
+    """The result of the one that ends first, or of the earlier in a tie. The others are cancelled and waited for."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def any_is_healthy(urls: Sequence[str], deadline_s: float) -> bool:

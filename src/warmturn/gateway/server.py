@@ -76,7 +76,7 @@ class Gateway:
 
 def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys) -> None:
     routing.require_no_oracle()
-    listener = listen(*settings.listen_at)
+    listener = listen(*settings.listen_at, "--host or --port")
 
     async def serve() -> None:
         async with serving_gateway(settings, serving, routing, keys, listener) as gateway:
@@ -186,7 +186,7 @@ def _require_workable(
     )
     roles = [address.role for address in addresses] or list(Role)
     if need := unmet_need(routing.only_mechanism(), roles):
-        raise UsageError(need)
+        raise UsageError(f"--mechanism {need}: give its URL, or another mechanism")
     routing.require_effect(has_prefill_workers=Role.PREFILL in roles)
     # A user's own policy that cannot be made must not wait for the first worker to show it.
     routing.new_policy()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmturn.common.errors import flag_name, given_or, require, require_not_negative, require_ports, require_positive
+from warmturn.common.flags import naming_flag, refuse_given
 from warmturn.common.network import LOOPBACK, checked_key, require_url
 from warmturn.wire.kv import EngineName
 
@@ -25,7 +26,7 @@ class ServingSettings:
     model_alias: tuple[str, ...] = ()
     """Send requests for a name that no worker lists to this model, as in `claude-*=Qwen/Qwen3-8B`."""
     expect_model: tuple[str, ...] = ()
-    """A model that gets a 503, and no other model's answer, while it has no worker. Repeat it for every model."""
+    """A model that gets a 503, and no other model's answer, while it has no worker. Give it for every model."""
     teams: Path | None = None
     """A TOML file that gives each team its keys, its share and a cache of its own. Read again when it changes."""
     tls_cert: Path | None = None
@@ -96,7 +97,10 @@ class GatewaySettings:
 
     def __post_init__(self) -> None:
         urls = [server_url(url) for url in self.prefill_url + self.decode_url + self.direct_url]
-        require(len(set(urls)) == len(urls), "a worker's URL is given twice")
+        require(
+            len(set(urls)) == len(urls),
+            "a worker's URL is given twice in --prefill-url, --decode-url and --direct-url: give it once",
+        )
         require_ports(self, "port")
         self._check_selector()
         self._check_peers()
@@ -106,11 +110,14 @@ class GatewaySettings:
                 len(ports) in (0, min(1, count), count) and all(0 < port < 65536 for port in ports),
                 f"{flag_name(name)} takes one port for all {role} workers, or one for each --{role}-url",
             )
-        for url in urls:
-            require_url(url)
-            require(
-                not self.follow_dns or url.startswith("http:"), "--follow-dns reaches workers by address, without TLS"
-            )
+        for name in ("prefill_url", "decode_url", "direct_url", "peer_url"):
+            for url in getattr(self, name):
+                with naming_flag(name):
+                    require_url(url)
+        require(
+            not self.follow_dns or all(url.startswith("http:") for url in urls),
+            "--follow-dns reaches workers by address, without TLS: give http URLs",
+        )
 
     def _check_selector(self) -> None:
         if self.namespace is not None:
@@ -119,17 +126,20 @@ class GatewaySettings:
             is_name = re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", self.namespace) is not None
             require(is_name, f"--namespace takes a namespace's name, not {self.namespace!r}")
         if self.selector is not None:
-            require(bool(self.selector.strip()), "--selector is empty, and would take every pod for a worker")
-            for name in ("prefill_url", "decode_url", "direct_url", "follow_dns"):
-                require(not getattr(self, name), f"--selector takes the place of {flag_name(name)}")
+            require(
+                bool(self.selector.strip()), "--selector is empty, and would take every pod for a worker: give labels"
+            )
+            by_url = ("prefill_url", "decode_url", "direct_url", "follow_dns")
+            refuse_given(self, by_url, "does not go with --selector: leave one of them out")
 
     def _check_peers(self) -> None:
         require(len(self.peer_url) <= MAX_ROUTERS, f"--peer-url may repeat {MAX_ROUTERS} times")
-        for url in self.peer_url:
-            require_url(url)
         if self.peer_selector is not None:
-            require(bool(self.peer_selector.strip()), "--peer-selector is empty, and would take every pod for a router")
-            require(not self.peer_url, "--peer-selector takes the place of --peer-url")
+            require(
+                bool(self.peer_selector.strip()),
+                "--peer-selector is empty, and would take every pod for a router: give labels",
+            )
+            require(not self.peer_url, "--peer-selector takes the place of --peer-url: leave one of them out")
 
     @property
     def has_peers(self) -> bool:

@@ -20,7 +20,7 @@ from warmturn.report.spreadsheet import write_csv
 
 SWEEP_FILE = "sweep_meta.json"
 
-_USUAL_PAGE = Path("report.html")
+_DEFAULT_PAGE = Path("report.html")
 _PROBE_MARK = b'"warmturn-probe-'
 _HEAD_BYTES = 256
 
@@ -37,8 +37,8 @@ def load_probe(path: Path) -> ProbeResult:
 def report_files(page: Path | None, table: Path | None) -> tuple[Path, Path]:
     """The page and the CSV file, of which the user may have named neither."""
     if table:
-        return page or fresh_path(_USUAL_PAGE), table
-    page = page or fresh_path(_USUAL_PAGE, _table_beside)
+        return page or fresh_path(_DEFAULT_PAGE), table
+    page = page or fresh_path(_DEFAULT_PAGE, _table_beside)
     require_other_files(page, _table_beside(page))
     prepare_companion(_table_beside(page), Companion.CSV)
     return page, _table_beside(page)
@@ -64,16 +64,22 @@ def report_runs(runs: Sequence[Run], page: Path) -> None:
     """Of runs that have no files. Those that share a label are numbered."""
     _, table = report_files(page, None)
     uses = Counter(run.summary.label for run in runs)
-    distinct = [
-        run if uses[run.summary.label] == 1 else _relabelled(run, f"{run.summary.label} ({number})")
-        for number, run in enumerate(runs, 1)
-    ]
+    distinct = []
+    for number, run in enumerate(runs, 1):
+        label = run.summary.label
+        distinct.append(run if uses[label] == 1 else _relabelled(run, f"{label} ({number})"))
     write_page(distinct, [], page)
     write_csv(distinct, [], table)
 
 
 def _relabelled(run: Run, label: str) -> Run:
     return replace(run, summary=replace(run.summary, label=label))
+
+
+def _relabelled_probe(probe: ProbeResult, label: str) -> ProbeResult:
+    if isinstance(probe, TransferResult):
+        return replace(probe, config_label=label)
+    return replace(probe, label=label)
 
 
 def _table_beside(page: Path) -> Path:
@@ -93,12 +99,12 @@ def _load_runs(files: list[Path]) -> dict[Path, Run]:
 
 def _result_files(path: Path) -> list[Path]:
     """Each run by its summary, in the order in which they were made."""
-    require(path.exists(), f"{path} does not exist")
+    require(path.exists(), f"{path} does not exist: name a run's folder or records, or a probe's result")
     if not path.is_dir():
         summary = path.with_name(path.name + SUMMARY_SUFFIX)
         return [summary if summary.exists() else path]
     found = [file for file in path.rglob("*.json") if file.name.endswith(SUMMARY_SUFFIX) or _is_probe(file)]
-    require(bool(found), f"{path} holds no run and no probe's result")
+    require(bool(found), f"{path} holds no run and no probe's result: name another folder")
     return sorted(found, key=lambda file: (file.stat().st_mtime, file))
 
 
@@ -116,16 +122,15 @@ def _with_distinct_labels(runs: dict[Path, Run], probes: dict[Path, ProbeResult]
     uses = Counter(labels.values())
 
     def label(file: Path) -> str:
+        _, own_label = labels[file]
         if uses[labels[file]] == 1:
-            return labels[file][1]
+            return own_label
         twins = [set(other.resolve().parts) for other in labels if labels[other] == labels[file]]
         own_parts = [part for part in file.resolve().parts if part not in set.intersection(*twins)]
-        return f"{labels[file][1]} ({'/'.join(own_parts).removesuffix(SUMMARY_SUFFIX) or file})"
+        where = "/".join(own_parts).removesuffix(SUMMARY_SUFFIX) or file
+        return f"{own_label} ({where})"
 
     return Results(
         [_relabelled(run, label(file)) for file, run in runs.items()],
-        [
-            replace(probe, **{"config_label" if isinstance(probe, TransferResult) else "label": label(file)})
-            for file, probe in probes.items()
-        ],
+        [_relabelled_probe(probe, label(file)) for file, probe in probes.items()],
     )

@@ -1,12 +1,12 @@
 """Jobs on trace files: deriving one from another, and profiling one beside its runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import to_builtins
 
-from warmturn.common.errors import require
+from warmturn.common.errors import UsageError, require
 from warmturn.common.files import prepare_to_write, require_other_files, write_json
 from warmturn.jobs.settings import ProfileSettings
 from warmturn.measure.comparison import achievement_of, compare_runs
@@ -23,6 +23,17 @@ from warmturn.trace.reshape import scale_lengths
 from warmturn.trace.steady import name_in_trace
 
 PROFILE_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Measured:
+    records: list[Record]
+    # Records that were copied without it still compare.
+    summary: Summary | None
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.summary is not None and self.summary.simulated
 
 
 def save_trace(trace: Trace, output: Path) -> str:
@@ -48,18 +59,22 @@ def profile(settings: ProfileSettings) -> list[Section]:
         found |= to_builtins(figures)
         sections += profile_sections(figures, str(settings.trace))
     if settings.metrics:
-        records, summaries = _records_and_summary(settings.metrics)
-        stranger = _first_stranger(records, summaries, trace) if trace else None
-        require(stranger is None, f"{settings.metrics} is not a run of {settings.trace}: see request {stranger!r}")
-        achievement = achievement_of(records)
-        found["run"] = to_builtins(achievement) | {"simulated": any(each.simulated for each in summaries)}
-        sections.append(_with_caveats(achievement_section(achievement, str(settings.metrics)), summaries))
+        run = _load_measured(settings.metrics)
+        if trace and (stranger := _first_stranger(run, trace)) is not None:
+            raise UsageError(
+                f"--metrics {settings.metrics} is not a run of {settings.trace}: see request {stranger!r}, "
+                "and give its own --trace"
+            )
+        achievement = achievement_of(run.records)
+        found["run"] = to_builtins(achievement) | {"simulated": run.is_simulated}
+        sections.append(_with_caveats(achievement_section(achievement, str(settings.metrics)), run))
     if settings.baseline_metrics and settings.candidate_metrics:
-        paths = settings.baseline_metrics, settings.candidate_metrics
-        (old, old_summaries), (new, new_summaries) = map(_records_and_summary, paths)
-        comparison, summaries = compare_runs(old, new), old_summaries + new_summaries
-        found["comparison"] = to_builtins(comparison) | {"simulated": any(each.simulated for each in summaries)}
-        sections.append(_with_caveats(comparison_section(comparison, *map(str, paths)), summaries))
+        baseline = _load_measured(settings.baseline_metrics)
+        candidate = _load_measured(settings.candidate_metrics)
+        comparison = compare_runs(baseline.records, candidate.records)
+        found["comparison"] = to_builtins(comparison) | {"simulated": baseline.is_simulated or candidate.is_simulated}
+        section = comparison_section(comparison, str(settings.baseline_metrics), str(settings.candidate_metrics))
+        sections.append(_with_caveats(section, baseline, candidate))
     if settings.output:
         write_json(settings.output, found)
     return sections
@@ -76,26 +91,30 @@ def _check_files(settings: ProfileSettings) -> None:
         prepare_to_write(settings.output)
 
 
-def _records_and_summary(path: Path) -> tuple[list[Record], list[Summary]]:
-    """Records that were copied without their summary still compare."""
-    run = load_run(path) if summary_path(records_path_of(path)).exists() else None
-    records = run.records if run else load_records(path)
-    require(bool(records), f"{path} has no records")
-    return records, [run.summary] if run else []
+def _load_measured(path: Path) -> _Measured:
+    if summary_path(records_path_of(path)).exists():
+        run = load_run(path)
+        measured = _Measured(run.records, run.summary)
+    else:
+        measured = _Measured(load_records(path), None)
+    require(bool(measured.records), f"{path} has no records: name a run that sent some requests")
+    return measured
 
 
-def _first_stranger(records: list[Record], summaries: list[Summary], trace: Trace) -> str | None:
-    scaled = scale_lengths(trace, summaries[0].settings["length_scale"]) if summaries else trace
+def _first_stranger(run: _Measured, trace: Trace) -> str | None:
+    """A request that the trace does not have. Only a summary says to what the lengths were scaled."""
+    settings = run.summary.settings if run.summary else {}
+    scaled = scale_lengths(trace, settings["length_scale"]) if run.summary else trace
     lengths = {request.request_id: request.input_length for request in scaled.requests}
-    is_steady = bool(summaries and summaries[0].settings.get("steady_s"))
-    for record in records:
-        name = name_in_trace(record.request_id) if is_steady else record.request_id
-        if name not in lengths or (summaries and lengths[name] != record.input_length):
+    for record in run.records:
+        name = name_in_trace(record.request_id) if settings.get("steady_s") else record.request_id
+        if name not in lengths or (run.summary and lengths[name] != record.input_length):
             return record.request_id
     return None
 
 
-def _with_caveats(section: Section, summaries: list[Summary]) -> Section:
+def _with_caveats(section: Section, *runs: _Measured) -> Section:
+    summaries = [run.summary for run in runs if run.summary]
     caveats = narrative.caveats(summaries) if summaries else []
     if len({str(each.settings.get("prompt_format")) for each in summaries}) > 1:
         caveats.append("The runs had different prompt formats.")

@@ -83,7 +83,7 @@ def achievement_of(records: Sequence[Record]) -> Achievement:
 def compare_runs(baseline: Sequence[Record], candidate: Sequence[Record]) -> RunComparison:
     candidates = {record.request_id: record for record in candidate}
     matched = [(old, candidates[old.request_id]) for old in baseline if old.request_id in candidates]
-    require(bool(matched), "the two runs have no request in common")
+    require(bool(matched), "the two runs have no request in common: name two runs of the same trace")
     for old, new in matched:
         require(
             (old.input_length, old.output_length) == (new.input_length, new.output_length),

@@ -65,13 +65,13 @@ class LoadSettings:
             require(self.steady_s is not None, "--agents needs --steady-s")
             require(
                 self.pace and self.session_rate is None and self.request_limit is None,
-                "--agents excludes --session-rate, --no-pace and --request-limit",
+                "--agents excludes --session-rate, --no-pace and --request-limit: leave those out",
             )
-        require(self.pace or not self.warm_up_s, "--no-pace excludes --warm-up-s")
+        require(self.pace or not self.warm_up_s, "--no-pace excludes --warm-up-s: leave one of them out")
         paced_only = (self.time_scale, self.timing, self.session_rate)
         require(
             self.pace or paced_only == (None, None, None),
-            "--no-pace excludes --time-scale, --timing and --session-rate",
+            "--no-pace excludes --time-scale, --timing and --session-rate: leave those out",
         )
 
     @property
@@ -116,12 +116,12 @@ class ClientSettings:
         )
         require(
             "shared-ids" not in self.habit or self.header_mode != "none",
-            "--header-mode none excludes --habit shared-ids",
+            "--header-mode none excludes --habit shared-ids: leave one of them out",
         )
         require_positive(self, "stream_idle_timeout_s")
         require(
             self.stream or self.stream_idle_timeout_s == ClientSettings.stream_idle_timeout_s,
-            "--no-stream excludes --stream-idle-timeout-s",
+            "--no-stream excludes --stream-idle-timeout-s: leave one of them out",
         )
         require_not_negative(self, "pool_poll_interval_s", "progress_interval_s")
         require(

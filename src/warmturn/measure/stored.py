@@ -48,7 +48,7 @@ def load_records(path: Path) -> list[Record]:
 
 def load_run(path: Path) -> Run:
     records_path = records_path_of(path)
-    require(records_path.exists(), f"{records_path} does not exist")
+    require(records_path.exists(), f"{records_path} does not exist: check the path")
     require(summary_path(records_path).exists(), f"{path} is neither a probe's result nor records with a summary")
     summary = load_document(summary_path(records_path), Summary, FORMAT_VERSION)
     try:

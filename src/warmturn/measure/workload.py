@@ -102,7 +102,8 @@ class Workload:
 def pacing_of(trace: Trace, load: LoadSettings) -> Pacing:
     uses_think_time = _uses_think_time(trace, load)
     require(
-        load.max_think_s is None or (load.pace and uses_think_time), "--max-think-s applies only with --timing think"
+        load.max_think_s is None or (load.pace and uses_think_time),
+        "--max-think-s applies only with --timing think: give that, or leave it out",
     )
     time_scale = load.time_scale or 1.0
     return Pacing(

@@ -21,12 +21,12 @@ from warmturn.cost.lookup import (
 )
 from warmturn.cost.profile import CostProfile
 from warmturn.fleet.file import describe_fleet
-from warmturn.fleet.model import Fleet, roles_on
+from warmturn.fleet.model import Fleet, role_under, roles_on
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.modelling.server_arguments import read_server_arguments, require_plain_command
 from warmturn.modelling.worker_model import model_worker
 from warmturn.routing.config import Mechanism
-from warmturn.routing.model import Role, WorkerSpec
+from warmturn.routing.model import WorkerSpec
 from warmturn.routing.settings import RoutingSettings
 from warmturn.sim.fleet import FleetModel, WorkerModel
 from warmturn.trace.model import Trace
@@ -43,7 +43,7 @@ def fleet_to_simulate(
     engine: EngineSettings,
     host: FleetSettings,
     routing: RoutingSettings,
-    usual_mechanisms: tuple[Mechanism, ...] = (Mechanism.KVCACHE_CENTRIC,),
+    default_mechanisms: tuple[Mechanism, ...] = (Mechanism.KVCACHE_CENTRIC,),
 ) -> Fleet:
     """What the flags leave open is taken from a calibration. A file is taken as it would be launched."""
     if path is None:
@@ -52,13 +52,17 @@ def fleet_to_simulate(
             model, engine, host = _as_calibrated(load_calibration(model.hardware), model, engine, host)
         elif model.model_path == SimulatedModelSettings.model_path:
             model = replace(model, model_path=AGENT_MODEL, hardware=model.hardware or AGENT_MODEL_HARDWARE)
-    return describe_fleet(path, model, engine, host, routing, usual_mechanisms, is_simulated=True)
+    return describe_fleet(path, model, engine, host, routing, default_mechanisms, is_simulated=True)
 
 
 def require_other_than_fleet(fleet: Fleet, fleet_file: Path | None, *outputs: Path | None) -> None:
-    hardware_file = Path(fleet.model.hardware or "") if is_file(fleet.model.hardware) else None
+    """No output may overwrite a file that describes the fleet."""
     for output in filter(None, outputs):
-        require_other_files(output, fleet_file, hardware_file, Path(fleet.model.model_path))
+        require_other_files(output, fleet_file, hardware_file(fleet.model.hardware), Path(fleet.model.model_path))
+
+
+def hardware_file(hardware: str | None) -> Path | None:
+    return Path(hardware) if hardware and is_file(hardware) else None
 
 
 def block_tokens_for(trace: Trace) -> int:
@@ -67,26 +71,27 @@ def block_tokens_for(trace: Trace) -> int:
 
 
 def model_fleet(fleet: Fleet, mechanism: Mechanism, block_tokens: int, length_scale: float = 1.0) -> FleetModel:
-    fleet.require_able(mechanism)
+    fleet.require_mechanism(mechanism)
     require_simulable(fleet)
     require(
         ":" not in fleet.model.device or len(fleet.roles) == 1,
-        f"--device {fleet.model.device} puts every worker on one card, and a simulation gives each its own",
+        f"--device {fleet.model.device} puts every worker on one card, and a simulation gives each its own: "
+        "leave it out",
     )
     workers: list[WorkerModel] = []
     for host in fleet.hosts:
-        for named_as, count in Counter(roles_on(host)).items():
-            role = Role.DIRECT if mechanism is Mechanism.PD_COLO else named_as
-            told = read_server_arguments(host.extra_arguments(role), fleet.model.engine)
+        for named_role, count in Counter(roles_on(host)).items():
+            role = role_under(mechanism, named_role)
+            arguments = read_server_arguments(host.extra_arguments(role), fleet.model.engine)
             spec = WorkerSpec(role.worker_name(0), role, capacity_tokens=0)
             # Modelling one reads the model's files, and a host's workers of one role differ only in name.
-            worker = model_worker(fleet, mechanism, spec, told, host.tp_size(named_as), block_tokens)
+            worker = model_worker(fleet, mechanism, spec, arguments, host.tp_size(named_role), block_tokens)
             first = sum(each.spec.role is role for each in workers)
             names = map(role.worker_name, range(first, first + count))
             workers += [replace(worker, spec=replace(worker.spec, name=name)) for name in names]
     require(
         mechanism is Mechanism.PD_COLO or len({worker.profile.kv_bytes_per_token for worker in workers}) == 1,
-        "KV cannot move between workers whose caches have different types: give all the same",
+        "KV cannot move between workers whose caches have different types: give all the same --kv-cache-dtype",
     )
     return FleetModel(tuple(workers), fleet.routing.resolved(mechanism, length_scale), fleet.engine.kv_events)
 
@@ -94,18 +99,28 @@ def model_fleet(fleet: Fleet, mechanism: Mechanism, block_tokens: int, length_sc
 def require_simulable(fleet: Fleet) -> None:
     """Whatever the layout."""
     model = fleet.model
-    require(model.speed_up is None, "--speed-up is for timed workers; a simulation has no clock to outrun")
+    require(
+        model.speed_up is None, "--speed-up is for timed workers, and a simulation has no clock to outrun: leave it out"
+    )
     require_plain_command(fleet.engine.program(), model.engine)
     if model.hardware and is_calibration(model.hardware):
         device = load_calibration(model.hardware).hardware
-        is_gpu = any(name in device.upper() for name in ("NVIDIA", "H100", "H200", "H20"))
-        is_other = is_gpu if model.device == "cpu" else model.device != "auto" and "CPU" in device.upper()
-        require(not is_other, f"{model.hardware} was measured on {device}, not on --device {model.device}")
+        require(
+            not _is_other_device(device, model.device),
+            f"{model.hardware} was measured on {device}, not on --device {model.device}: leave that out",
+        )
     else:
         require(
             model.device != "cpu",
             f"--device cpu is no {find_card(model.hardware).name}: give a calibration of it as --hardware",
         )
+
+
+def _is_other_device(measured_on: str, device: str) -> bool:
+    """A calibration has only the driver's name for its device, or none. In doubt it passes."""
+    if device == "cpu":
+        return any(name in measured_on.upper() for name in ("NVIDIA", "H100", "H200", "H20"))
+    return device != "auto" and "CPU" in measured_on.upper()
 
 
 def modelled_settings(fleet: FleetModel) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from warmturn.cost.hardware import cpu
 from warmturn.cost.lookup import AGENT_MODEL, AGENT_MODEL_HARDWARE, find_profile, is_calibration, load_calibration
 from warmturn.cost.profile import CostProfile
 from warmturn.fleet.model import Fleet, roles_on
-from warmturn.modelling.parallelism import server_of
 from warmturn.modelling.server_arguments import read_server_arguments
+from warmturn.modelling.server_config import server_of
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import DEFAULT_MODEL, ModelSettings
 
@@ -36,7 +36,7 @@ def ideal_prefill_of(fleet: Fleet, hardware: str | None) -> IdealPrefill:
     except UsageError:
         if hardware:
             raise
-        return _usual(None)
+        return _of_default_model(None)
 
 
 def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
@@ -45,15 +45,17 @@ def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
     ideal = _at_real_speed(fleet, model)
     if model.speed_up is None:
         return ideal
-    named = structs.asdict(ideal.step_times)
-    faster = {name: value / model.speed_up if name.endswith("_s") else value for name, value in named.items()}
-    return IdealPrefill(f"{ideal.basis}, {model.speed_up:g} times faster", StepTimes(**faster))
+    # Its other fields are counts and shares.
+    seconds = {name: value for name, value in structs.asdict(ideal.step_times).items() if name.endswith("_s")}
+    faster = {name: value / model.speed_up for name, value in seconds.items()}
+    return IdealPrefill(f"{ideal.basis}, {model.speed_up:g} times faster", structs.replace(ideal.step_times, **faster))
 
 
 def cpu_step_times(model: ModelSettings) -> StepTimes:
     """On one core."""
     is_wide = model.dtype == "float32"
-    core, server = cpu(1, is_recent=not is_wide), ServerConfig(types=DataTypes(dtype=model.dtype))
+    core = cpu(1, is_recent=not is_wide)
+    server = ServerConfig(types=DataTypes(dtype=model.dtype))
     return Estimate.of(offline_config(model.model_path), model.model_path, core, server).step_times()
 
 
@@ -62,13 +64,13 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
         profile = load_calibration(model.hardware)
         require(
             model.model_path.lower() in (profile.model.lower(), DEFAULT_MODEL.lower()),
-            f"{model.hardware} was measured on {profile.model}, not on {model.model_path}",
+            f"{model.hardware} was measured on {profile.model}, not on {model.model_path}: leave out --model-path",
         )
         return _of_profile(profile)
     if model.device == "cpu" and model.hardware is None:
         return IdealPrefill(f"{model.model_path} on one CPU core", cpu_step_times(model))
     if model.model_path == DEFAULT_MODEL and model.device == "auto" and model.engine != "timed":
-        return _usual(model.hardware)
+        return _of_default_model(model.hardware)
     kv_dtype = fleet.engine.kv_cache_dtype
     types = DataTypes(dtype=model.dtype, kv_cache_dtype=kv_dtype if element_bytes_of(kv_dtype) else "auto")
     host = fleet.hosts[-1]
@@ -76,13 +78,15 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
     tp_size = host.tp_size(role)
     # A live server may have arguments that no simulation follows.
     with suppress(UsageError):
-        told = read_server_arguments(host.extra_arguments(role), model.engine)
-        server = server_of(model.engine, told, structs.replace(types, quantization=told.quantization), tp_size)
+        arguments = read_server_arguments(host.extra_arguments(role), model.engine)
+        server = server_of(
+            model.engine, arguments, structs.replace(types, quantization=arguments.quantization), tp_size
+        )
         return _of_profile(find_profile(model.hardware, model.model_path, server))
     return _of_profile(find_profile(model.hardware, model.model_path, ServerConfig(types=types, tp_size=tp_size)))
 
 
-def _usual(hardware: str | None) -> IdealPrefill:
+def _of_default_model(hardware: str | None) -> IdealPrefill:
     return _of_profile(find_profile(hardware or AGENT_MODEL_HARDWARE, AGENT_MODEL, ServerConfig()))
 
 

@@ -1,26 +1,26 @@
 """What a simulation takes from a worker's command line. Whatever could change its result is followed or refused."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_type_hints
 
 import msgspec
 
 from warmturn.common.errors import UsageError, require
+from warmturn.common.flags import naming_flag
 from warmturn.common.masking import is_secret_name
 from warmturn.common.units import parse_bytes
 from warmturn.cost.dtypes import QUANTIZATIONS, Dtype
-from warmturn.modelling.server_flags import BUILTIN, FLAGS_OF, HARMLESS_VARIABLES, UNMODELLED, VLLM, ServerFlags
+from warmturn.fleet.engine_flags import DataParallelism, data_parallelism_in, flags_in
+from warmturn.modelling.server_flags import BUILTIN, FLAGS_OF, HARMLESS_VARIABLES, UNMODELLED, ServerFlags
 from warmturn.wire.kv import PrefillOrder
 
 _CHOICES = {"prefill_order": get_args(PrefillOrder), "quantization": tuple(QUANTIZATIONS), "dtype": get_args(Dtype)}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _NO_LIMIT = 2**30
-_FLAG = re.compile(r"--?[A-Za-z]")
 _PROGRAM = re.compile(r"vllm|sglang|warmturn|python")
 # With these, conda, uv and docker name an environment, a package or a folder, which is often called after the engine.
 _NAMING_FLAGS = ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python", "--project", "-v", "--volume", "-w")
@@ -49,9 +49,7 @@ class ServerArguments:
     quantization: str | None = None
     kv_cache_dtype: str | None = None
     tp_size: int | None = None
-    dp_size: int = 1
-    attention_dp_size: int = 1
-    has_dp_attention: bool = False
+    data_parallelism: DataParallelism = field(default_factory=DataParallelism)
     has_expert_parallel: bool = False
     ep_size: int = 1
     draft_method: str | None = None
@@ -63,6 +61,9 @@ class ServerArguments:
     is_eager: bool = False
 
 
+_SWITCHES = {name for name, kind in get_type_hints(ServerArguments).items() if kind is bool}
+
+
 def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
     return ServerArguments(**stated_arguments(words, engine))
 
@@ -70,20 +71,18 @@ def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
 def stated_arguments(words: list[str], engine: str) -> dict[str, Any]:
     """By the fields of `ServerArguments`, and only those that a flag sets."""
     flags = FLAGS_OF[engine]
-    fields = {flag: name for name, spellings in flags.followed.items() for flag in spellings}
-    told: dict[str, Any] = {}
-    for flag, value in _flags_in(words):
-        if fields.get(flag) == "speculation":
-            told |= _speculation(flag, value)
-        elif flag in fields:
-            told[fields[flag]] = _value(fields[flag], flag, value, flags)
-        elif flag == "--no-enforce-eager" and flags is VLLM:
-            told["is_eager"] = False
-        elif flag == "--no-enable-expert-parallel" and flags is VLLM:
-            told["has_expert_parallel"] = False
-        elif not _changes_nothing(flag, value, flags):
-            raise UsageError(f"--extra-server-args: {_why_refused(flag, engine)}")
-    return told
+    stated: dict[str, Any] = {}
+    for flag, value in flags_in(words):
+        match flags.field_of(flag):
+            case "speculation":
+                stated |= _speculation(flag, value)
+            case "data_parallelism":
+                stated["data_parallelism"] = data_parallelism_in(words)
+            case str(name):
+                stated[name] = _value(name, flag, value, flags)
+            case None if not _changes_nothing(flag, value, flags):
+                raise UsageError(f"--extra-server-args: {_why_refused(flag, engine)}")
+    return stated
 
 
 def require_plain_command(command: list[str], engine: str) -> None:
@@ -97,8 +96,11 @@ def require_plain_command(command: list[str], engine: str) -> None:
                 is_secret_name(name) or re.fullmatch(HARMLESS_VARIABLES, name, re.VERBOSE) is not None,
                 f"--engine-command: a simulation cannot tell what the variable {name} changes, so leave it out",
             )
-        require(not word.startswith("--env-file"), "--engine-command: a simulation does not read an --env-file")
-    for flag, value in _flags_in(_from_the_engine_on(words)):
+        require(
+            not word.startswith("--env-file"),
+            "--engine-command: a simulation does not read an --env-file, so leave it out",
+        )
+    for flag, value in flags_in(_from_the_engine_on(words)):
         require(
             flag in _PYTHON_FLAGS or _changes_nothing(flag, value, FLAGS_OF[engine]),
             f"--engine-command: a simulation follows no {flag} there, so give it in --extra-server-args",
@@ -113,16 +115,8 @@ def _from_the_engine_on(words: list[str]) -> list[str]:
     return words
 
 
-def _flags_in(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Each with its value, or with whatever comes next."""
-    for word, following in pairwise([*words, ""]):
-        if _FLAG.match(word):
-            flag, equals, value = word.partition("=")
-            yield flag.replace("_", "-"), value if equals else following
-
-
 def _changes_nothing(flag: str, value: str, flags: ServerFlags) -> bool:
-    if flag in flags.usual_switches or value in flags.usual_values.get(flag, ()):
+    if flag in flags.default_switches or value in flags.default_values.get(flag, ()):
         return True
     # vLLM takes the fields of a JSON flag as --flag.field, and has a --no-flag for each switch.
     name = flag.partition(".")[0].removesuffix("+")
@@ -136,38 +130,44 @@ def _why_refused(flag: str, engine: str) -> str:
     flags = FLAGS_OF[engine]
     if flag == "--config":
         return "a simulation does not read a --config file: give its entries as flags"
-    if flag in flags.usual_values:
-        return f"a simulation knows {flag} only as {' or '.join(flags.usual_values[flag])}"
-    if any(flag in _followed(other) for other in FLAGS_OF.values()):
-        return f"{flag} is another engine's flag, and not one of {engine}'s"
-    if whole := sorted(name for name in _followed(flags) | flags.harmless if name.startswith(flag)):
+    if flag in flags.default_values:
+        return (
+            f"a simulation knows {flag} only as {' or '.join(flags.default_values[flag])}: give that, or leave it out"
+        )
+    if any(other.field_of(flag) for other in FLAGS_OF.values()):
+        return f"{flag} is another engine's flag, and not one of {engine}'s: leave it out, or give that --engine"
+    known = flags.harmless.union(*flags.followed.values())
+    if whole := sorted(name for name in known if name.startswith(flag)):
         return f"write {flag} in full, such as {whole[0]}"
     return f"a simulation cannot tell what {flag} changes, so leave it out"
 
 
-def _followed(flags: ServerFlags) -> set[str]:
-    return {flag for spellings in flags.followed.values() for flag in spellings}
-
-
 def _value(name: str, flag: str, text: str, flags: ServerFlags) -> str | float | None:
-    if name.startswith(("has_", "is_")):
-        return True
+    if name in _SWITCHES:
+        return not flag.startswith("--no-")
     if name in ("kv_cache_dtype", "draft_method"):
         return text
     if choices := _CHOICES.get(name):
         choice = _DTYPE_ALIASES.get(text, text)
         long_flag = flags.followed[name][0]
-        require(choice in choices, f"the cost model knows {long_flag} {', '.join(choices)}, and not {text!r}")
+        require(
+            choice in choices,
+            f"--extra-server-args: in a simulation {long_flag} takes {', '.join(choices)}, and not {text!r}",
+        )
         return choice
     if name == "memory_share":
-        is_share = re.fullmatch(r"[01]?\.?[0-9]*", text) and text.strip(".") and 0 < float(text) <= 1
-        require(bool(is_share), f"--extra-server-args: {flag} takes a share above 0 and up to 1, not {text!r}")
+        is_share = re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) is not None and 0 < float(text) <= 1
+        require(is_share, f"--extra-server-args: {flag} takes a share above 0 and up to 1, not {text!r}")
         return float(text)
     if name == "context_tokens" and text.lower() in ("-1", "auto"):
         return None
     if flag == "--chunked-prefill-size" and text == "-1":
         return _NO_LIMIT
-    count = parse_bytes(text) if flags is BUILTIN and "bytes" in name else _count(text)
+    if flags is BUILTIN and name in ("cache_bytes_per_rank", "host_cache_bytes"):
+        with naming_flag("extra_server_args"):
+            count = parse_bytes(text)
+    else:
+        count = _count(text)
     require(count > 0, f"--extra-server-args: {flag} takes a count above 0, not {text!r}")
     return count
 
@@ -176,7 +176,8 @@ def _speculation(flag: str, text: str) -> dict[str, Any]:
     try:
         config = msgspec.json.decode(text, type=_SpeculativeConfig)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"--extra-server-args: a simulation cannot follow {flag}: {error}") from error
+        advice = "Give it as JSON with method and num_speculative_tokens"
+        raise UsageError(f"--extra-server-args: a simulation cannot follow {flag}: {error}. {advice}") from error
     return {"draft_method": config.method, "draft_tokens": config.num_speculative_tokens}
 
 

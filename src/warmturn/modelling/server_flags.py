@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
+from warmturn.fleet import engine_flags
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerFlags:
     # For each field of `ServerArguments`, its spellings. The first is the one that we launch with.
     followed: dict[str, tuple[str, ...]]
     # Flags that pass with these values, which are what is simulated anyway.
-    usual_values: dict[str, tuple[str, ...]]
+    default_values: dict[str, tuple[str, ...]]
     # Switches that turn on what is simulated anyway.
-    usual_switches: frozenset[str]
+    default_switches: frozenset[str]
     # No figure depends on these, whether they are on or off.
     harmless: frozenset[str]
+
+    def field_of(self, flag: str) -> str | None:
+        return next((field for field, spellings in self.followed.items() if flag in spellings), None)
 
 
 def _flags(names: str) -> frozenset[str]:
@@ -41,8 +46,8 @@ BUILTIN = ServerFlags(
         "prefill_order": ("--prefill-order",),
         "dtype": ("--dtype",),
     },
-    usual_values={},
-    usual_switches=frozenset(),
+    default_values={},
+    default_switches=frozenset(),
     harmless=_flags("-v --verbose --api-key --served-model-name --random-weights --kv-port --bootstrap-port"),
 )
 
@@ -57,21 +62,20 @@ VLLM = ServerFlags(
         "quantization": ("--quantization", "-q"),
         "kv_cache_dtype": ("--kv-cache-dtype",),
         "tp_size": ("--tensor-parallel-size", "-tp"),
-        "dp_size": ("--data-parallel-size", "-dp"),
-        "has_expert_parallel": ("--enable-expert-parallel", "-ep"),
+        "data_parallelism": engine_flags.VLLM_DP_SIZE,
+        "has_expert_parallel": ("--enable-expert-parallel", "-ep", "--no-enable-expert-parallel"),
         "speculation": ("--speculative-config", "-sc"),
         "draft_method": ("--spec-method", "--speculative-config.method", "-sc.method"),
         "draft_tokens": ("--spec-tokens", "--speculative-config.num-speculative-tokens", "-sc.num-speculative-tokens"),
-        "is_eager": ("--enforce-eager",),
+        "is_eager": ("--enforce-eager", "--no-enforce-eager"),
     },
-    usual_values={"--block-size": ("16",), "--scheduling-policy": ("fcfs",), "--load-format": _LOAD_FORMATS}
+    default_values={"--block-size": ("16",), "--scheduling-policy": ("fcfs",), "--load-format": _LOAD_FORMATS}
     | _of_size_one("""
         --pipeline-parallel-size -pp --decode-context-parallel-size -dcp
         --prefill-context-parallel-size -pcp --nnodes --stream-interval
     """),
-    usual_switches=_flags("""
-        --enable-prefix-caching --enable-chunked-prefill --no-enforce-eager --no-enable-lora
-        --async-scheduling
+    default_switches=_flags("""
+        --enable-prefix-caching --enable-chunked-prefill --no-enable-lora --async-scheduling
     """),
     harmless=_HARMLESS_ON_BOTH
     | _flags("""
@@ -102,9 +106,11 @@ SGLANG = ServerFlags(
         "quantization": ("--quantization",),
         "kv_cache_dtype": ("--kv-cache-dtype",),
         "tp_size": ("--tp-size", "--tensor-parallel-size", "--tp"),
-        "dp_size": ("--dp-size", "--data-parallel-size", "--dp"),
-        "attention_dp_size": ("--attn-dp-size", "--attention-data-parallel-size"),
-        "has_dp_attention": ("--enable-dp-attention",),
+        "data_parallelism": (
+            *engine_flags.SGLANG_DP_SIZE,
+            *engine_flags.SGLANG_ATTENTION_DP_SIZE,
+            engine_flags.SGLANG_DP_ATTENTION,
+        ),
         "ep_size": ("--ep-size", "--expert-parallel-size", "--ep"),
         "draft_method": ("--speculative-algorithm", "--speculative-algo"),
         "draft_tokens": ("--speculative-num-steps",),
@@ -112,12 +118,12 @@ SGLANG = ServerFlags(
         "has_mixed_chunks": ("--enable-mixed-chunk",),
         "has_decode_cache": ("--disaggregation-decode-enable-radix-cache",),
     },
-    usual_values={"--schedule-policy": ("fcfs",), "--radix-eviction-policy": ("lru",), "--load-format": _LOAD_FORMATS}
+    default_values={"--schedule-policy": ("fcfs",), "--radix-eviction-policy": ("lru",), "--load-format": _LOAD_FORMATS}
     | _of_size_one("""
         --pp-size --pipeline-parallel-size --dcp-size --decode-context-parallel-size --nnodes --stream-interval
         --speculative-eagle-topk
     """),
-    usual_switches=frozenset(),
+    default_switches=frozenset(),
     harmless=_HARMLESS_ON_BOTH
     | _flags("""
         --random-seed --admin-api-key --ssl-keyfile-password --tokenizer-path --hf-chat-template-name

@@ -26,7 +26,7 @@ from warmturn.planner.candidates import (
 )
 from warmturn.planner.disk_gain import disk_gain
 from warmturn.planner.layouts import fleet_of, layouts_of
-from warmturn.planner.nodes import spread
+from warmturn.planner.nodes import placed_on_hosts
 from warmturn.planner.pinning import pinned
 from warmturn.planner.settings import PlanSettings
 from warmturn.report.page import write_plan_page
@@ -41,7 +41,7 @@ from warmturn.trace.reshape import scale_lengths
 
 
 @dataclass(frozen=True, kw_only=True)
-class Planning:
+class BudgetSearch:
     settings: PlanSettings
     fleet: Fleet
     load: LoadSettings
@@ -69,7 +69,7 @@ class Planning:
         if not candidates[0].sessions_per_hour:
             return ranking, None
         winner = pinned(fleet_of(self.fleet, candidates[0]), fleets[candidates[0].layout])
-        winner = spread(winner, candidates[0])
+        winner = placed_on_hosts(winner, candidates[0])
         commands = launch_script(winner.to_launch(), PrintSettings())
         if settings.write_fleet:
             write_fleet(winner, settings.write_fleet)

@@ -5,35 +5,57 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from warmturn.common.errors import RunError, UsageError, changed_flags, require
+from warmturn.common.errors import RunError, UsageError, require
 from warmturn.common.files import Companion, prepare_companion, require_other_files
+from warmturn.common.flags import refuse_given
 from warmturn.cost.estimate import WeightsTooLargeError
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import ROLES
+from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings
 from warmturn.jobs.simulated.simulate import prepare_output
 from warmturn.measure.context import too_long
 from warmturn.measure.settings import LoadSettings, TargetSettings
-from warmturn.modelling.fleet_model import model_fleet, modelled_settings, require_simulable
+from warmturn.modelling.fleet_model import (
+    fleet_to_simulate,
+    model_fleet,
+    modelled_settings,
+    require_other_than_fleet,
+    require_simulable,
+)
 from warmturn.modelling.server_arguments import read_server_arguments
 from warmturn.planner.layouts import fleet_of
 from warmturn.planner.nodes import require_within_node
 from warmturn.planner.pinning import require_context_of_model
-from warmturn.planner.settings import PlanSettings
+from warmturn.planner.settings import PlanModelSettings, PlanSettings
 from warmturn.routing.config import Mechanism
+from warmturn.routing.settings import RoutingSettings
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.ranking import FleetLayout
 from warmturn.trace.model import Trace
 
-_OF_ONE_RUN = ("--session-rate", "--agents", "--steady-s", "--time-scale", "--pace", "--request-limit")
+_OF_ONE_RUN = ("session_rate", "agents", "steady_s", "time_scale", "pace", "request_limit")
 # Beyond the fewest that any layout skips. It could otherwise spend its allowance of misses on the hardest turns.
 _MOST_SKIPPED_SHARE = 0.005
 
 
+def fleets_to_plan(
+    fleet_file: Path | None,
+    settings: PlanSettings,
+    model: PlanModelSettings,
+    engine: EngineSettings,
+    host: FleetSettings,
+    routing: RoutingSettings,
+) -> list[Fleet]:
+    """What the user has fixed, on each --hardware."""
+    fleets = []
+    for on_card in model.for_each_card():
+        fleet = fleet_to_simulate(fleet_file, on_card, engine, host, routing, tuple(Mechanism))
+        require_other_than_fleet(fleet, fleet_file, settings.output, settings.write_fleet)
+        fleets.append(fleet)
+    return fleets
+
+
 def require_one_search(fleet: Fleet, load: LoadSettings) -> None:
-    for flag in set(changed_flags(load)) & set(_OF_ONE_RUN):
-        raise UsageError(
-            f"{flag.replace('--pace', '--no-pace')} sets the load of one run, and plan searches for the load"
-        )
+    refuse_given(load, _OF_ONE_RUN, "sets the load of one run, and plan searches for the load: leave it out")
     fleet.routing.require_no_oracle()
     require(
         fleet.engine.disk_gb_per_s is None or fleet.has_plugin,
@@ -71,7 +93,7 @@ def modelled_layouts(
             refusals.append(error)
     if fleets:
         return fleets, list(dict.fromkeys(map(str, refusals)))
-    require(bool(refusals), "--gpu-budget is too small for this mechanism or TP size")
+    require(bool(refusals), "--gpu-budget is too small for this mechanism or TP size: raise it")
     # The last layout has the largest workers.
     last = refusals[-1]
     if base.model.is_ours and isinstance(last, WeightsTooLargeError):

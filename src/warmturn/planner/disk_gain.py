@@ -13,9 +13,9 @@ from warmturn.sim.planner import Planner
 from warmturn.sim.ranking import DiskGain, Ranked
 
 # One NVMe drive for each worker.
-USUAL_DISK_BYTES = 4 * 10**12
+TRIED_DISK_BYTES = 4 * 10**12
 # Only where the search starts.
-_USUAL_GAIN = 1.2
+_GUESSED_GAIN = 1.2
 
 
 def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None:
@@ -26,7 +26,7 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
     engine = replace(
         fleet.engine,
         kv_plugin=True,
-        disk_cache_bytes=None if is_planned else str(USUAL_DISK_BYTES),
+        disk_cache_bytes=None if is_planned else str(TRIED_DISK_BYTES),
         disk_cache_path=EngineSettings.disk_cache_path,
     )
     planned = planner.fleets[winner.layout]
@@ -38,17 +38,19 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
             planner.test.load.length_scale or 1.0,
         )
     except UsageError as error:
-        note(f"A disk tier of {USUAL_DISK_BYTES / 1e12:g}TB was not tried: {error}.")
+        note(f"A disk tier of {TRIED_DISK_BYTES / 1e12:g}TB was not tried: {error}.")
         return None
     rate = winner.sessions_per_hour
     if is_planned:
-        rates = rate, planner.held_for_a_day("without the disk tier", other, rate / _USUAL_GAIN).sessions_per_hour
+        with_disk = rate
+        without_disk = planner.held_for_a_day("without the disk tier", other, rate / _GUESSED_GAIN).sessions_per_hour
     else:
-        rates = planner.held_for_a_day("with a disk tier", other, rate * _USUAL_GAIN).sessions_per_hour, rate
+        with_disk = planner.held_for_a_day("with a disk tier", other, rate * _GUESSED_GAIN).sessions_per_hour
+        without_disk = rate
     return DiskGain(
         disk_cache_bytes=fleet.engine.disk_bytes or engine.disk_bytes,
         disk_gb_per_s=planned.workers[0].disk_bytes_per_s / 1e9,
         is_planned=is_planned,
-        with_disk=rates[0],
-        without_disk=rates[1],
+        with_disk=with_disk,
+        without_disk=without_disk,
     )

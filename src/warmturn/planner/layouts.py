@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from warmturn.common.errors import changed_flags, given_or, require
+from warmturn.common.errors import given_or, require
+from warmturn.common.flags import refuse_given
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, FleetSettings
+from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, role_fields
 from warmturn.planner.nodes import gpus_per_node
-from warmturn.planner.spreads import Spread, gpus_in, may_spread_experts, spread_options, spreads_of
+from warmturn.planner.parallelism import (
+    Parallelism,
+    gpus_in,
+    may_spread_experts,
+    parallelism_choices,
+    parallelism_options,
+)
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.policies.catalogue import POLICIES
@@ -26,45 +33,79 @@ _PREFILL_SHARES = {
 }
 # The others are published for replicas.
 _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
+_NO_LIMIT = -1
+
+
+class _Workers(NamedTuple):
+    """Those of one role."""
+
+    number: int = 0
+    parallelism: Parallelism = Parallelism()
+
+
+class _Split(NamedTuple):
+    """A budget's GPUs among the roles, in the order of `ROLES`."""
+
+    prefill: _Workers = _Workers()
+    decode: _Workers = _Workers()
+    direct: _Workers = _Workers()
+
+    @property
+    def worker_count(self) -> int:
+        return sum(workers.number for workers in self)
 
 
 def layouts_of(fleet: Fleet, length_scale: float) -> Iterator[FleetLayout]:
     require(len(fleet.hosts) == 1, "plan lays out one pool of GPUs: give --gpu-budget in place of several [[hosts]]")
-    host, given_policy = fleet.hosts[0], fleet.routing.policy
-    for flag in () if host.names_workers else changed_flags(host):
-        require(not flag.endswith("-gpu-ids"), f"{flag} needs the counts of workers, which plan would otherwise choose")
-        is_for_split = flag.startswith(("--prefill-", "--decode-"))
-        require(
-            not is_for_split or fleet.routing.mechanisms() != [Mechanism.PD_COLO], f"{flag} has no use under pd-colo"
-        )
-    if fleet.routing.policy_weights:
-        given_policy = fleet.routing.policy_name
-    chooses_experts = not host.names_workers and may_spread_experts(fleet)
+    if not fleet.hosts[0].names_workers:
+        _check_flags_without_counts(fleet)
     for mechanism in fleet.routing.mechanisms() or Mechanism:
-        for counts, spreads in dict.fromkeys(_splits(fleet, host, mechanism)):
-            has_prefillers = counts[0] > 0 and mechanism is not Mechanism.PD_COLO
-            policies = _POLICIES_WITH_PREFILLERS if has_prefillers else tuple(POLICIES)
-            if max(counts[0], counts[1] + counts[2]) == 1 and (has_prefillers or sum(counts) == 1):
-                policies = (fleet.routing.policy_name,)
-            # Where nothing can move, the two mechanisms are one.
-            moves = fleet.capabilities(Role.DIRECT).pulls
-            if mechanism is Mechanism.KVCACHE_CENTRIC and not (has_prefillers or moves or fleet.routing.mechanism):
-                continue
-            named: dict[str, Any] = {f"{role}_workers": count for role, count in zip(ROLES, counts, strict=True)}
-            for role, spread in zip(ROLES, spreads, strict=True):
-                named |= {f"{role}_tp_size": spread.tp_size, f"{role}_dp_size": spread.dp_size}
-            has_choice_of_route = has_prefillers and mechanism is Mechanism.KVCACHE_CENTRIC
-            tries_threshold = has_choice_of_route and fleet.routing.kvcache_direct_max_uncached_tokens is None
-            expert_choices = _expert_choices(fleet, counts, spreads) if chooses_experts else (False,)
-            for has_expert_parallel, policy in product(expert_choices, [given_policy] if given_policy else policies):
-                layout = FleetLayout(
-                    mechanism=mechanism.value, policy=policy, has_expert_parallel=has_expert_parallel, **named
-                )
-                if policy == "cost" or not tries_threshold:
-                    yield layout
-                if tries_threshold:
-                    threshold = _threshold(counts, length_scale)
-                    yield msgspec.structs.replace(layout, kvcache_direct_max_uncached_tokens=threshold)
+        # Several shares of prefill workers can round to the same split.
+        for split in dict.fromkeys(_splits(fleet, mechanism)):
+            yield from _layouts_of_split(fleet, mechanism, split, length_scale)
+
+
+def _check_flags_without_counts(fleet: Fleet) -> None:
+    host = fleet.hosts[0]
+    gpu_ids = [f"{role}_gpu_ids" for role in ROLES]
+    refuse_given(host, gpu_ids, "needs the counts of workers, which plan would otherwise choose: give them too")
+    if fleet.routing.mechanisms() == [Mechanism.PD_COLO]:
+        of_split_fleets = role_fields("prefill") + role_fields("decode")
+        refuse_given(host, of_split_fleets, "has no use under pd-colo: give its --direct- counterpart")
+
+
+def _layouts_of_split(fleet: Fleet, mechanism: Mechanism, split: _Split, length_scale: float) -> Iterator[FleetLayout]:
+    has_prefill_workers = split.prefill.number > 0 and mechanism is not Mechanism.PD_COLO
+    is_kvcache_centric = mechanism is Mechanism.KVCACHE_CENTRIC
+    can_move_kv = has_prefill_workers or fleet.capabilities(Role.DIRECT).pulls
+    # Where nothing can move, it is pd-colo again.
+    if is_kvcache_centric and not can_move_kv and not fleet.routing.mechanism:
+        return
+    sizes: dict[str, Any] = {}
+    for role, workers in zip(ROLES, split, strict=True):
+        sizes[f"{role}_workers"] = workers.number
+        sizes[f"{role}_tp_size"] = workers.parallelism.tp_size
+        sizes[f"{role}_dp_size"] = workers.parallelism.dp_size
+    tries_threshold = (
+        is_kvcache_centric and has_prefill_workers and fleet.routing.kvcache_direct_max_uncached_tokens is None
+    )
+    policies = _policies(fleet, split, has_prefill_workers)
+    for has_expert_parallel, policy in product(_expert_choices(fleet, split), policies):
+        layout = FleetLayout(mechanism=mechanism.value, policy=policy, has_expert_parallel=has_expert_parallel, **sizes)
+        # `cost` needs no threshold, so it is tried both ways.
+        if policy == "cost" or not tries_threshold:
+            yield layout
+        if tries_threshold:
+            yield msgspec.structs.replace(layout, kvcache_direct_max_uncached_tokens=_threshold(split, length_scale))
+
+
+def _policies(fleet: Fleet, split: _Split, has_prefill_workers: bool) -> tuple[str, ...]:
+    routing = fleet.routing
+    # With one worker for each leg of a turn, a policy has nothing to choose.
+    has_choice = split.worker_count > (2 if has_prefill_workers else 1)
+    if routing.policy or routing.policy_weights or not has_choice:
+        return (routing.policy_name,)
+    return _POLICIES_WITH_PREFILLERS if has_prefill_workers else tuple(POLICIES)
 
 
 def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[FleetLayout]:
@@ -82,52 +123,61 @@ def fleet_of(base: Fleet, layout: FleetLayout) -> Fleet:
     mechanism = Mechanism(layout.mechanism)
     options: dict[str, Any] = {}
     for role in filter(layout.workers, ROLES):
-        options |= spread_options(base, layout, role)
+        options |= parallelism_options(base, layout, role)
+    if not layout.direct_workers and mechanism is not Mechanism.PD_COLO:
+        options["direct_extra_server_args"] = ""
     host = base.hosts[0].with_workers(*map(layout.workers, ROLES), **options)
-    model, engine = base.model, base.engine
+    model = base.model
+    engine = base.engine
+    # Without a hand-off, these would be refused.
     if not layout.prefill_workers and not base.has_our_connector:
-        model, engine = replace(model, transfer_backend=None), replace(engine, ib_device=None, force_rdma=False)
-    chosen: dict[str, Any] = {"policy": layout.policy}
-    if threshold := layout.kvcache_direct_max_uncached_tokens:
-        most_in_flight = given_or(base.routing.kvcache_seed_max_inflight_decode, -1)
-        chosen |= {"kvcache_direct_max_uncached_tokens": threshold, "kvcache_seed_max_inflight_decode": most_in_flight}
-    routing = replace(base.routing, **chosen).for_mechanisms([mechanism])
-    return Fleet(hosts=(host,), model=model, engine=engine, routing=routing)
+        model = replace(model, transfer_backend=None)
+        engine = replace(engine, ib_device=None, force_rdma=False)
+    routing = replace(base.routing, policy=layout.policy)
+    if layout.kvcache_direct_max_uncached_tokens:
+        routing = replace(
+            routing,
+            kvcache_direct_max_uncached_tokens=layout.kvcache_direct_max_uncached_tokens,
+            kvcache_seed_max_inflight_decode=given_or(routing.kvcache_seed_max_inflight_decode, _NO_LIMIT),
+        )
+    return Fleet(hosts=(host,), model=model, engine=engine, routing=routing.for_mechanisms([mechanism]))
 
 
-def _threshold(counts: tuple[int, ...], length_scale: float) -> int:
+def _threshold(split: _Split, length_scale: float) -> int:
     """The fewer the prefill workers, the larger a prefill must be to go to one."""
-    return max(1, round(length_scale * (32_768 if 6 * counts[0] <= sum(counts) else 8192)))
+    are_few = 6 * split.prefill.number <= split.worker_count
+    tokens = 32_768 if are_few else 8192
+    return max(1, round(length_scale * tokens))
 
 
-def _expert_choices(fleet: Fleet, counts: tuple[int, ...], spreads: tuple[Spread, ...]) -> tuple[bool, ...]:
+def _expert_choices(fleet: Fleet, split: _Split) -> tuple[bool, ...]:
     """Whether to add expert parallelism. Data-parallel ranks always have it, and a given TP size alone never."""
-    if any(spread.dp_size > 1 for spread in spreads):
+    host = fleet.hosts[0]
+    if host.names_workers or not may_spread_experts(fleet):
+        return (False,)
+    if any(workers.parallelism.dp_size > 1 for workers in split):
         return (True,)
-    is_open = any(
-        count and gpus_in(fleet, role, spread) > 1 and getattr(fleet.hosts[0], f"{role}_tp_size") is None
-        for role, count, spread in zip(ROLES, counts, spreads, strict=True)
-    )
-    return (True, False) if is_open else (False,)
+    for role, workers in zip(ROLES, split, strict=True):
+        if workers.number and gpus_in(fleet, role, workers.parallelism) > 1 and host.given_tp_size(role) is None:
+            return (True, False)
+    return (False,)
 
 
-def _splits(
-    fleet: Fleet, host: FleetSettings, mechanism: Mechanism
-) -> Iterator[tuple[tuple[int, ...], tuple[Spread, ...]]]:
-    """Counts and spreads of prefill, decode and direct workers."""
+def _splits(fleet: Fleet, mechanism: Mechanism) -> Iterator[_Split]:
+    host = fleet.hosts[0]
     if host.names_workers:
-        yield host.worker_counts, tuple(Spread(host.tp_size(role)) for role in ROLES)
+        yield _Split(*(_Workers(host.worker_count(role), Parallelism(host.tp_size(role))) for role in ROLES))
         return
     budget = host.gpu_budget
     most_gpus = 1 if fleet.model.is_ours else min(budget, gpus_per_node(fleet))
-    spreads = {role: spreads_of(fleet, role, most_gpus) for role in ROLES}
+    choices = {role: parallelism_choices(fleet, role, most_gpus) for role in ROLES}
     if mechanism is not Mechanism.PD_DISAGGREGATION:
-        for direct in spreads["direct"]:
+        for direct in choices["direct"]:
             if count := min(budget // gpus_in(fleet, "direct", direct), MAX_LOCAL_WORKERS):
-                yield (0, 0, count), (Spread(), Spread(), direct)
-    for share, prefill, decode in product(_PREFILL_SHARES.get(mechanism, ()), spreads["prefill"], spreads["decode"]):
+                yield _Split(direct=_Workers(count, direct))
+    for share, prefill, decode in product(_PREFILL_SHARES.get(mechanism, ()), choices["prefill"], choices["decode"]):
         prefill_gpus = gpus_in(fleet, "prefill", prefill)
-        prefillers = max(1, round(share * budget / prefill_gpus))
-        decoders = (budget - prefillers * prefill_gpus) // gpus_in(fleet, "decode", decode)
-        if decoders > 0 and prefillers + decoders <= MAX_LOCAL_WORKERS:
-            yield (prefillers, decoders, 0), (prefill, decode, Spread())
+        prefill_count = max(1, round(share * budget / prefill_gpus))
+        decode_count = (budget - prefill_count * prefill_gpus) // gpus_in(fleet, "decode", decode)
+        if decode_count > 0 and prefill_count + decode_count <= MAX_LOCAL_WORKERS:
+            yield _Split(prefill=_Workers(prefill_count, prefill), decode=_Workers(decode_count, decode))

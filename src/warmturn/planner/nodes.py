@@ -9,26 +9,27 @@ from warmturn.cost.lookup import find_card, is_calibration
 from warmturn.fleet.file import MAX_HOSTS
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
-from warmturn.planner.spreads import worker_gpus
+from warmturn.planner.parallelism import worker_gpus
 from warmturn.sim.ranking import FleetLayout
 
 # A calibration does not know its machine.
-_USUAL_NODE_GPUS = 8
+_DEFAULT_NODE_GPUS = 8
 
 
 def gpus_per_node(fleet: Fleet) -> int:
     if is_calibration(fleet.model.hardware):
-        return max(_USUAL_NODE_GPUS, *map(fleet.hosts[0].gpu_count, ROLES))
+        return max(_DEFAULT_NODE_GPUS, *map(fleet.hosts[0].gpu_count, ROLES))
     return find_card(fleet.model.hardware).gpus_per_node
 
 
 def require_within_node(fleet: Fleet) -> None:
     """A launcher starts each worker on one machine."""
-    host, node_gpus = fleet.hosts[0], gpus_per_node(fleet)
-    for role, count in zip(ROLES, host.worker_counts, strict=True):
+    host = fleet.hosts[0]
+    node_gpus = gpus_per_node(fleet)
+    for role in ROLES:
         require(
-            not count or host.gpu_count(role) <= node_gpus,
-            f"a worker of {host.gpu_count(role)} GPUs does not fit in a node of {node_gpus}",
+            not host.worker_count(role) or host.gpu_count(role) <= node_gpus,
+            f"a worker of {host.gpu_count(role)} GPUs does not fit in a node of {node_gpus}: lower --{role}-tp-size",
         )
 
 
@@ -36,17 +37,18 @@ def gpus_of(fleet: Fleet, layout: FleetLayout) -> int:
     return sum(layout.workers(role) * worker_gpus(fleet, layout, role) for role in ROLES)
 
 
-def packed(fleet: Fleet, layout: FleetLayout) -> list[Counter[str]]:
+def packed_into_nodes(fleet: Fleet, layout: FleetLayout) -> list[Counter[str]]:
     """Each node's workers by role. The largest are placed first, each in the first node with room."""
     sizes = {role: worker_gpus(fleet, layout, role) for role in ROLES}
     node_gpus = gpus_per_node(fleet)
     require(
         gpus_of(fleet, layout) <= MAX_HOSTS * node_gpus,
-        f"this load takes more than the {MAX_HOSTS} hosts that a fleet may have: plan for a part of it",
+        f"this load takes more than the {MAX_HOSTS} hosts that a fleet may have: lower --users",
     )
     nodes: list[Counter[str]] = []
     for role in sorted(ROLES, key=lambda each: -sizes[each]):
-        unplaced, index = layout.workers(role), 0
+        unplaced = layout.workers(role)
+        index = 0
         while unplaced:
             if index == len(nodes):
                 nodes.append(Counter())
@@ -57,10 +59,10 @@ def packed(fleet: Fleet, layout: FleetLayout) -> list[Counter[str]]:
     return nodes
 
 
-def spread(fleet: Fleet, layout: FleetLayout) -> Fleet:
+def placed_on_hosts(fleet: Fleet, layout: FleetLayout) -> Fleet:
     """With the counts of `layout`, and otherwise as its one host has it."""
     host = fleet.hosts[0]
-    nodes = packed(fleet, layout)
+    nodes = packed_into_nodes(fleet, layout)
     is_placed = any(host.gpu_ids(role) for role in ROLES)
     if len(nodes) == 1 or is_placed or fleet.model.engine == "timed" or fleet.model.device == "cpu":
         budget = max(host.gpu_budget, gpus_of(fleet, layout))

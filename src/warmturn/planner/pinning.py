@@ -1,6 +1,6 @@
 """Making a planned fleet start with what its simulation counted on, whatever the engine's defaults are."""
 
-import shlex
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,11 @@ from warmturn.cost.configs import find_config
 from warmturn.cost.estimate import USABLE_MEMORY_SHARE
 from warmturn.cost.lookup import USUAL_HARDWARE, is_calibration, is_file
 from warmturn.fleet.model import Fleet
-from warmturn.modelling.parallelism import ranks_counted_apart
 from warmturn.modelling.server_arguments import read_server_arguments
+from warmturn.modelling.server_config import ranks_counted_apart
 from warmturn.modelling.server_flags import FLAGS_OF
 from warmturn.modelling.worker_model import VLLM_OVERHEAD_SHARE
+from warmturn.planner.parallelism import appended_arguments
 from warmturn.routing.model import Role
 from warmturn.sim.fleet import FleetModel, WorkerModel
 
@@ -28,9 +29,7 @@ def pinned(fleet: Fleet, simulated: FleetModel) -> Fleet:
     changes: dict[str, Any] = {}
     for role in Role:
         if workers := [worker for worker in simulated.workers if worker.spec.role is role]:
-            field = f"{role}_extra_server_args"
-            added = shlex.join(_missing_arguments(fleet, workers, host.extra_arguments(role)))
-            changes[field] = f"{getattr(host, field)} {added}".strip()
+            changes |= appended_arguments(host, role, _missing_arguments(fleet, workers, host.extra_arguments(role)))
     hardware = fleet.model.hardware or USUAL_HARDWARE
     if is_file(hardware):
         hardware = str(Path(hardware).absolute())
@@ -54,13 +53,14 @@ def require_context_of_model(fleet: Fleet, simulated: FleetModel) -> None:
     asked_tokens = max(worker.profile.context_tokens for worker in simulated.workers)
     require(
         asked_tokens <= most_tokens,
-        f"--extra-server-args asks for a context of {asked_tokens} tokens, and {model_path} has {most_tokens}",
+        f"--extra-server-args asks for a context of {asked_tokens} tokens, "
+        f"and {model_path} has {most_tokens}: lower it",
     )
 
 
 def _missing_arguments(fleet: Fleet, workers: Sequence[WorkerModel], given: list[str]) -> list[str]:
     engine = fleet.model.engine
-    told = read_server_arguments(given, engine)
+    arguments = read_server_arguments(given, engine)
     limits = workers[0].limits
     ranks = ranks_counted_apart(engine, workers[0].profile.step_times.dp_size)
     counted: dict[str, float] = {
@@ -72,7 +72,7 @@ def _missing_arguments(fleet: Fleet, workers: Sequence[WorkerModel], given: list
     spellings = FLAGS_OF[engine].followed
     words = []
     for name, value in counted.items():
-        if name in spellings and getattr(told, name) is None:
+        if name in spellings and getattr(arguments, name) is None:
             words += [spellings[name][0], str(value)]
     # vLLM leaves it off for some models.
     if engine == "vllm" and _PREFIX_CACHING not in given:
@@ -105,4 +105,4 @@ def _cache_size(fleet: Fleet, workers: Sequence[WorkerModel]) -> dict[str, float
         # It takes a card's spare memory by itself.
         return {"max_cache_tokens": limits.capacity_tokens}
     cache_bytes = limits.page_count * workers[0].page_bytes * profile.kv_copies
-    return {"cache_bytes_per_rank": -(-cache_bytes // profile.gpu_count)}
+    return {"cache_bytes_per_rank": math.ceil(cache_bytes / profile.gpu_count)}

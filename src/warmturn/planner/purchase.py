@@ -29,7 +29,7 @@ from warmturn.planner.candidates import (
     stated_settings,
 )
 from warmturn.planner.layouts import fleet_of, shapes_of
-from warmturn.planner.nodes import gpus_of, gpus_per_node, packed, spread
+from warmturn.planner.nodes import gpus_of, gpus_per_node, packed_into_nodes, placed_on_hosts
 from warmturn.planner.pinning import pinned
 from warmturn.planner.settings import PlanSettings, PurchaseSettings
 from warmturn.planner.upgrades import upgraded_fleets
@@ -49,7 +49,7 @@ from warmturn.trace.reshape import scale_lengths
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Card:
+class _CardOption:
     """One --hardware, with the rest of what the user has fixed."""
 
     base: Fleet
@@ -68,7 +68,7 @@ class _Card:
         try:
             return modelled_layouts(roomy, layouts, self.block_tokens, self.length_scale)[0]
         except WeightsTooLargeError as error:
-            is_fixed = any(getattr(self.base.hosts[0], f"{role}_tp_size") for role in ROLES)
+            is_fixed = any(self.base.hosts[0].given_tp_size(role) for role in ROLES)
             if self.base.model.is_ours or is_fixed:
                 raise
             remedy = (
@@ -84,8 +84,10 @@ class _Card:
         return model_fleet(self.fleet_of(layout), Mechanism(layout.mechanism), self.block_tokens, self.length_scale)
 
     def to_buy(self, layout: FleetLayout) -> FleetLayout:
-        spared = {f"{role}_workers": count + 1 for role in ROLES if (count := layout.workers(role))}
-        return msgspec.structs.replace(layout, **spared) if self.has_spare else layout
+        if not self.has_spare:
+            return layout
+        counts = {f"{role}_workers": count + 1 for role in ROLES if (count := layout.workers(role))}
+        return msgspec.structs.replace(layout, **counts)
 
     def gpus_to_buy(self, layout: FleetLayout) -> int:
         return gpus_of(self.base, self.to_buy(layout))
@@ -95,8 +97,10 @@ class _Card:
 
 
 @dataclass(frozen=True)
-class _Found:
-    card: _Card
+class _SizedCard:
+    """The fewest GPUs of one card."""
+
+    card: _CardOption
     sizer: Sizer
     sized: Sized
 
@@ -106,7 +110,7 @@ class _Found:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Purchasing:
+class PurchaseSearch:
     settings: PlanSettings
     purchase: PurchaseSettings
     # One for each --hardware.
@@ -134,7 +138,7 @@ class Purchasing:
             for card, own_shapes in shapes:
                 sizer = self._sizer(card, test, demand, map_jobs)
                 try:
-                    found.append(_Found(card, sizer, self._fewest(sizer, own_shapes, test.trace)))
+                    found.append(_SizedCard(card, sizer, self._fewest(sizer, own_shapes, test.trace)))
                 except RunError as error:
                     ruled_out[card.name] = str(error)
             if not found:
@@ -142,7 +146,8 @@ class Purchasing:
             found.sort(key=lambda each: each.outlay)
             offers = [self._offer(each, test) for each in found]
             offers[0] = msgspec.structs.replace(offers[0], upgrades=self._upgrades(found[0]))
-        card, simulated = found[0].card, found[0].sized.simulated
+        card = found[0].card
+        simulated = found[0].sized.simulated
         model = card.model_of(simulated)
         stated = stated_settings(settings, card.base, self.load, self.targets, model)
         del stated["gpu_budget"]
@@ -160,11 +165,14 @@ class Purchasing:
             write_json(settings.output, purchase)
             write_purchase_page(purchase, settings.page)
         if settings.write_fleet:
-            write_fleet(spread(pinned(card.fleet_of(simulated), model), offers[0].layout), settings.write_fleet)
+            write_fleet(
+                placed_on_hosts(pinned(card.fleet_of(simulated), model), offers[0].layout), settings.write_fleet
+            )
         return purchase
 
     def _require_open_question(self) -> None:
-        price_count, card_count = len(self.purchase.gpu_hour_price), len(self.fleets)
+        price_count = len(self.purchase.gpu_hour_price)
+        card_count = len(self.fleets)
         require(
             price_count in (0, card_count),
             f"give one --gpu-hour-price for each --hardware, not {price_count} for {card_count}",
@@ -173,14 +181,15 @@ class Purchasing:
             require_one_search(fleet, self.load)
             require(
                 not any(host.names_workers for host in fleet.hosts),
-                "for a given load, plan finds the counts of workers: leave them out",
+                "for a given load, plan finds the counts of workers: "
+                "leave out --prefill-workers, --decode-workers and --direct-workers",
             )
         require(
             len({fleet.model.model_path.lower() for fleet in self.fleets}) == 1,
             "these --hardware are for different models: give --model-path",
         )
 
-    def _shapes(self, trace: Trace) -> tuple[list[tuple[_Card, dict[FleetLayout, FleetModel]]], dict[str, str]]:
+    def _shapes(self, trace: Trace) -> tuple[list[tuple[_CardOption, dict[FleetLayout, FleetModel]]], dict[str, str]]:
         """With why the model runs on none of some cards."""
         length_scale = self.load.length_scale or 1.0
         block_tokens = block_tokens_for(scale_lengths(trace, length_scale))
@@ -188,7 +197,7 @@ class Purchasing:
         shapes = []
         ruled_out = {}
         for fleet, price in zip(self.fleets, prices, strict=True):
-            card = _Card(
+            card = _CardOption(
                 base=fleet,
                 price=price,
                 has_spare=self.purchase.spare_worker,
@@ -205,7 +214,11 @@ class Purchasing:
         return shapes, ruled_out
 
     def _sizer(
-        self, card: _Card, test: LoadTest, demand: Demand, map_jobs: Callable[[Iterable[SearchJob]], Iterator[Finding]]
+        self,
+        card: _CardOption,
+        test: LoadTest,
+        demand: Demand,
+        map_jobs: Callable[[Iterable[SearchJob]], Iterator[Finding]],
     ) -> Sizer:
         def carry_out_all(stage: str, jobs: list[SearchJob]) -> Iterator[Finding]:
             self.tell(f"{card.name}: {stage}")
@@ -234,17 +247,19 @@ class Purchasing:
             )
         return sized
 
-    def _offer(self, found: _Found, test: LoadTest) -> Offer:
-        card, sized, demand = found.card, found.sized, found.sizer.demand
+    def _offer(self, found: _SizedCard, test: LoadTest) -> Offer:
+        card = found.card
+        sized = found.sized
         model = card.model_of(sized.simulated)
-        layout, gpus = card.to_buy(sized.needed), card.gpus_to_buy(sized.needed)
+        layout = card.to_buy(sized.needed)
+        gpus = card.gpus_to_buy(sized.needed)
         length = TrialLength(found.sizer.confirm_turns)
         limit = sized.lost_day or sized.worst
         return Offer(
             hardware=card.name,
             gpu=model.workers[0].profile.hardware,
             gpus=gpus,
-            hosts=len(packed(card.base, layout)),
+            hosts=len(packed_into_nodes(card.base, layout)),
             layout=layout,
             spare_gpus=gpus - gpus_of(card.base, sized.needed),
             sessions_per_hour=sized.sessions_per_hour,
@@ -254,15 +269,17 @@ class Purchasing:
             trials=sized.worst.trials,
             measured_s=test.load_at(model, sized.worst.passed_rate, length, self.load.seed).steady_s or 0,
             day=_held_day(sized.day, test),
-            cost=FleetCost.of(gpus, card.price, demand) if card.price else None,
+            cost=FleetCost.of(gpus, card.price, found.sizer.demand) if card.price else None,
             skipped_share=skipped_share(test.trace, model.context_tokens),
             is_calibrated=is_calibration(card.name),
             expected_error=None if is_file(card.name) else expected_error(card.name, card.base.model.engine),
         )
 
-    def _upgrades(self, found: _Found) -> list[Upgrade]:
-        card, sized = found.card, found.sized
-        needed, rate = sized.needed, sized.sessions_per_hour
+    def _upgrades(self, found: _SizedCard) -> list[Upgrade]:
+        card = found.card
+        sized = found.sized
+        needed = sized.needed
+        rate = sized.sessions_per_hour
         larger = needed.resized(needed.answerers + 1)
         next_size = Upgrade(kind="workers", added_gpus=card.gpus_to_buy(larger) - card.gpus_to_buy(needed))
         upgrades = []

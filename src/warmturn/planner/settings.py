@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from warmturn.common.errors import changed_flags, given_or, require, require_positive
+from warmturn.common.errors import given_or, require, require_positive
+from warmturn.common.flags import given_fields, refuse_all_but
 from warmturn.fleet.settings import FleetSettings, SearchedFleetSettings
 from warmturn.worker.settings import SimulatedModelSettings
 
@@ -32,13 +33,15 @@ class PlanSettings:
 
     def __post_init__(self) -> None:
         require(
-            0 < self.attainment < 1, f"--attainment is a share between 0 and 1, such as 0.9, not {self.attainment:g}"
+            0 < self.attainment < 1, f"--attainment takes a share between 0 and 1, such as 0.9, not {self.attainment:g}"
         )
         require_positive(self, "seeds", "jobs")
-        require(min(self.screen_turns, self.confirm_turns) >= 50, "--screen-turns and --confirm-turns are at least 50")
+        require(
+            min(self.screen_turns, self.confirm_turns) >= 50, "--screen-turns and --confirm-turns must be at least 50"
+        )
         require(
             self.output is None or self.output.suffix != ".html",
-            f"{self.output} is where the page goes: name a .json file",
+            f"--output {self.output} is where the page goes: name a .json file",
         )
 
     @property
@@ -59,14 +62,14 @@ class PurchaseSettings:
     """Add a worker of each role, so that the load is still served with any one down."""
 
     def __post_init__(self) -> None:
-        require(self.users is None or 0 < self.users <= _MAX_USERS, f"--users is from 1 to {_MAX_USERS}")
-        require(not (self.users and self.busiest_hour), "--users excludes --busiest-hour")
+        require(self.users is None or 0 < self.users <= _MAX_USERS, f"--users must be from 1 to {_MAX_USERS}")
+        require(not (self.users and self.busiest_hour), "--users excludes --busiest-hour: leave one of them out")
         for price in self.gpu_hour_price:
             require(0 < price < math.inf, f"--gpu-hour-price must be a number above 0, not {price:g}")
 
     @property
     def is_asked(self) -> bool:
-        return bool(changed_flags(self))
+        return bool(given_fields(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +80,7 @@ class PlanModelSettings(SimulatedModelSettings):
 
     def for_each_card(self) -> list[SimulatedModelSettings]:
         cards = self.hardware or (None,)
-        require(len(set(cards)) == len(cards), "--hardware names one card twice")
+        require(len(set(cards)) == len(cards), "--hardware names one card twice: give each once")
         model = SimulatedModelSettings(**asdict(self))
         return [replace(model, hardware=card) for card in cards]
 
@@ -88,7 +91,7 @@ class PlanFleetSettings(SearchedFleetSettings):
     """Rank the layouts of so many GPUs. It excludes --users and --busiest-hour. Defaults to 8."""
 
     def searched(self, purchase: PurchaseSettings) -> SearchedFleetSettings:
-        for flag in changed_flags(purchase):
-            require(self.gpu_budget is None, f"{flag} has plan find the number of GPUs, so it excludes --gpu-budget")
+        if self.gpu_budget is not None:
+            refuse_all_but(purchase, [], "has plan find the number of GPUs, so it excludes --gpu-budget: leave one out")
         budget = given_or(self.gpu_budget, FleetSettings.gpu_budget)
         return replace(SearchedFleetSettings(**asdict(self)), gpu_budget=budget)

@@ -7,8 +7,8 @@ from warmturn.cost.configs import find_config
 from warmturn.cost.lookup import is_calibration
 from warmturn.cost.quantization import quantization_of
 from warmturn.fleet.model import Fleet
-from warmturn.modelling.parallelism import ranks_counted_apart
-from warmturn.planner.disk_gain import USUAL_DISK_BYTES
+from warmturn.modelling.server_config import ranks_counted_apart
+from warmturn.planner.disk_gain import TRIED_DISK_BYTES
 from warmturn.sim.fleet import WorkerModel
 from warmturn.sim.purchase import Upgrade
 
@@ -26,7 +26,7 @@ def _larger_tiers(base: Fleet, worker: WorkerModel) -> dict[Upgrade, Fleet]:
     with_host = replace(base, model=replace(base.model, host_cache_bytes=str(host_bytes)))
     fleets = {Upgrade(kind="host-tier", tier_bytes=host_bytes, tiers_per_worker=ranks): with_host}
     if base.has_plugin:
-        disk_bytes = 2 * base.engine.disk_bytes or USUAL_DISK_BYTES // ranks
+        disk_bytes = 2 * base.engine.disk_bytes if base.engine.disk_bytes else TRIED_DISK_BYTES // ranks
         with_disk = replace(base, engine=replace(base.engine, disk_cache_bytes=str(disk_bytes)))
         fleets[Upgrade(kind="disk-tier", tier_bytes=disk_bytes, tiers_per_worker=ranks)] = with_disk
     return fleets

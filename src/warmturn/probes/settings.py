@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from warmturn.common.errors import UsageError, flag_name, require, require_not_negative, require_ports, require_positive
+from warmturn.common.flags import naming_flag
 from warmturn.common.network import require_url, url_of
 
 VARIANTS = ("different", "same", "append")
@@ -46,11 +47,18 @@ class TransferSettings:
     def __post_init__(self) -> None:
         require_ports(self, "src_port", "dst_port", "src_bp", "dst_bp")
         require_positive(self, "repeats", "kv_bytes_per_token")
-        require(self.repeats * len(parse_sizes(self, "sizes") or [1]) <= _MOST_REQUESTS, "--repeats is too large")
+        require(
+            self.repeats * len(parse_sizes(self, "sizes") or [1]) <= _MOST_REQUESTS,
+            f"--repeats makes over {_MOST_REQUESTS} hand-offs: lower it",
+        )
         if urls := self.urls():
-            require(urls[0] != urls[1], "the source and the destination are the same server")
-            for url in urls:
-                require_url(url)
+            require(
+                urls[0] != urls[1],
+                "the source and the destination are the same server: give another --dst-host or --dst-port",
+            )
+            for name, url in zip(("src_host", "dst_host"), urls, strict=True):
+                with naming_flag(name):
+                    require_url(url)
 
     def urls(self) -> tuple[str, str] | None:
         if (self.src_host, self.dst_host, self.src_port, self.dst_port) == (None,) * 4:
@@ -108,20 +116,25 @@ class InterferenceSettings:
         )
         require(
             (self.decode_qps or 4) * self.duration_s + self.injections <= _MOST_REQUESTS,
-            f"a cell is over the limit of {_MOST_REQUESTS} requests",
+            f"a cell is over the limit of {_MOST_REQUESTS} requests: lower --decode-qps or --duration-s",
         )
         require(bool(self.decode_endpoint or not self.prefill_endpoint), "--prefill-endpoint needs --decode-endpoint")
         require(bool(self.decode_endpoint or not self.model), "--model needs --decode-endpoint; use --model-path")
         require(
-            "append" in self.variant_names() or not self.append_tokens, "--append-tokens needs the variant `append`"
+            "append" in self.variant_names() or not self.append_tokens, "--append-tokens needs `append` in --variants"
         )
         parse_sizes(self, "prefill_sizes")
-        for url in filter(None, (self.decode_endpoint, self.prefill_endpoint)):
-            require_url(url)
+        for name in ("decode_endpoint", "prefill_endpoint"):
+            if url := getattr(self, name):
+                with naming_flag(name):
+                    require_url(url)
 
     def on_one_device(self) -> "InterferenceSettings":
         """Workers that take turns on one device slow each other, which `different` is there to rule out."""
-        require(self.variants is None, "the variant `different` needs a device for each worker, and there is only one")
+        require(
+            self.variants is None,
+            "the variant `different` needs a device for each worker, and there is only one: give --variants same",
+        )
         return replace(self, variants="same")
 
     def variant_names(self) -> list[str]:
@@ -167,9 +180,13 @@ class EvictionSettings:
         require_positive(self, "probe_concurrency", "burst_requests")
         require(self.prefix_len >= 32, "--prefix-len must be 32 or more, to fill a block before its last 16 tokens")
         require(
-            max(self.prefix_len, self.pressure_len or 0) <= _MOST_TOKENS, f"a prompt has at most {_MOST_TOKENS} tokens"
+            max(self.prefix_len, self.pressure_len or 0) <= _MOST_TOKENS,
+            f"--prefix-len and --pressure-len must be at most {_MOST_TOKENS}",
         )
-        require(self.warm_prefixes + (self.burst_requests or 0) <= _MOST_REQUESTS, "the probe has too many requests")
+        require(
+            self.warm_prefixes + (self.burst_requests or 0) <= _MOST_REQUESTS,
+            "the probe has too many requests: lower --warm-prefixes or --burst-requests",
+        )
         if self.burst_target_index is None:
             require(self.burst_requests is None, "--burst-requests needs --burst-target-index")
         else:
@@ -178,7 +195,8 @@ class EvictionSettings:
                 f"--burst-target-index must be from 0 to {self.warm_prefixes - 1}",
             )
         if self.base_url is not None:
-            require_url(self.base_url)
+            with naming_flag("base_url"):
+                require_url(self.base_url)
 
 
 def parse_sizes(settings: object, field: str) -> list[int] | None:

@@ -6,6 +6,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
 from warmturn.common.errors import UsageError, flag_name, given_or, require, require_not_negative, require_positive
+from warmturn.common.flags import refuse_given
 from warmturn.routing.capabilities import capabilities_of
 from warmturn.routing.config import Mechanism, RouterConfig, SeedingConfig
 
@@ -107,10 +108,11 @@ class RoutingSettings:
         require_positive(self, "kvcache_seed_min_turn_id")
         if self.policy or self.policy_weights:
             self.new_policy()
-        may_seed = Mechanism.KVCACHE_CENTRIC in (self.mechanisms() or list(Mechanism))
+        if self.mechanism and Mechanism.KVCACHE_CENTRIC not in self.mechanisms():
+            reason = "applies only to kvcache-centric: give that --mechanism, or leave it out"
+            refuse_given(self, _FOR_KVCACHE_CENTRIC, reason)
         for name, value in self.given().items():
             flag = flag_name(name)
-            require(may_seed or name not in _FOR_KVCACHE_CENTRIC, f"{flag} applies only to kvcache-centric")
             if name in _FOR_WORKER_ADMISSION:
                 require(
                     value < 0 or self.kvcache_admission_mode == "worker",
@@ -134,7 +136,7 @@ class RoutingSettings:
     def only_mechanism(self) -> Mechanism:
         named = self.mechanisms()
         if len(named) > 1:
-            raise UsageError("a router runs one --mechanism; only benchmark-live compares several")
+            raise UsageError("a router runs one --mechanism; only benchmark-live compares several: give one")
         return named[0] if named else Mechanism.KVCACHE_CENTRIC
 
     @property
@@ -204,15 +206,12 @@ class RoutingSettings:
     def require_no_oracle(self) -> None:
         require(
             not self.kvcache_seed_only_multiturn_sessions,
-            "--kvcache-seed-only-multiturn-sessions needs a trace, so it is not for route or serve",
+            "--kvcache-seed-only-multiturn-sessions needs a trace, so it is not for route or serve: leave it out",
         )
 
     def require_effect(self, has_prefill_workers: bool) -> None:
-        for name in self.given():
-            require(
-                has_prefill_workers or name not in _FOR_PREFILL_WORKERS,
-                f"{flag_name(name)} has no use without a prefill worker",
-            )
+        if not has_prefill_workers:
+            refuse_given(self, _FOR_PREFILL_WORKERS, "has no use without a prefill worker: add one, or leave it out")
 
     def require_honoured_by(self, engine: str | None) -> None:
         if engine is None:
@@ -220,11 +219,12 @@ class RoutingSettings:
         capabilities = capabilities_of(engine)
         require(
             capabilities.evicts_on_hint or self.kvcache_prefill_backup_policy != "release-after-transfer",
-            f"--kvcache-prefill-backup-policy release-after-transfer: {engine} cannot be told to let a prefix go",
+            f"--kvcache-prefill-backup-policy release-after-transfer: {engine} cannot be told to let a prefix go: "
+            "give capacity-backup",
         )
         require(
             capabilities.evicts_by_priority or not self.kvcache_prefill_priority_eviction,
-            f"--kvcache-prefill-priority-eviction: {engine} evicts by age alone",
+            f"--kvcache-prefill-priority-eviction: {engine} evicts by age alone: leave it out",
         )
 
     def _policy_decides_skipping(self) -> bool:

@@ -20,7 +20,8 @@ def normalize_lengths(trace: Trace, lengths: FixedLengthSettings) -> Trace:
             input_length = before.input_length + before.output_length + lengths.append_input_length
         require(
             max(input_length, lengths.output_length) <= MAX_REQUEST_TOKENS,
-            f"turn {request.turn} would be over the limit of {MAX_REQUEST_TOKENS} tokens: choose shorter lengths",
+            f"turn {request.turn} would be over the limit of {MAX_REQUEST_TOKENS} tokens: "
+            "lower --initial-input-length, --append-input-length or --output-length",
         )
         fixed[request.request_id] = replace(
             request,

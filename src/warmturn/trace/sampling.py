@@ -54,7 +54,9 @@ def sample_sessions(
         if len(kept) + len(family) <= (settings.max_requests or math.inf):
             kept.update(request.request_id for request in family)
             taken += 1
-    require(taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}")
+    require(
+        taken > 0, f"the sample is empty: every session has more than --max-requests {settings.max_requests}: raise it"
+    )
     sample = keep_requests(trace, kept)
     if is_from_any_time:
         return replace(start_families_at(sample, [0.0] * taken), has_common_clock=False)
@@ -92,7 +94,7 @@ def _eligible(trace: Trace, settings: SampleSettings) -> list[list[TraceRequest]
             before, remaining = len(remaining), [each for each in remaining if passes(each[1], bound)]
             require(
                 bool(remaining),
-                f"the sample is empty: {flag_name(name)} {bound:g} excludes the last {before} session(s)",
+                f"the sample is empty: {flag_name(name)} {bound:g} excludes the last {before} session(s): loosen it",
             )
     return [family for family, _ in remaining]
 

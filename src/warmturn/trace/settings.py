@@ -43,8 +43,8 @@ class SampleSettings:
         require_positive(self, "session_sample_rate", "target_duration_s", "min_turns", "max_requests")
         require_not_negative(self, "start_time_s", "min_initial_input_tokens", "max_initial_input_tokens")
         require_not_negative(self, "max_append_input_tokens", "max_output_tokens", "min_overlap_ratio")
-        require((self.session_sample_rate or 0) <= 1, "--session-sample-rate is a share, at most 1")
-        require((self.min_overlap_ratio or 0) <= 1, "--min-overlap-ratio is a share, at most 1")
+        require((self.session_sample_rate or 0) <= 1, "--session-sample-rate takes a share, at most 1")
+        require((self.min_overlap_ratio or 0) <= 1, "--min-overlap-ratio takes a share, at most 1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,12 +103,13 @@ class SmallAppendSettings:
         _require_few_enough(self.session_count * self.turns_per_session)
         span_s = self.session_count * self.session_stagger_s + self.turns_per_session * self.inter_turn_gap_s
         require(
-            span_s <= _MAX_GENERATED_S, "--inter-turn-gap-s and --session-stagger-s make the trace over a year long"
+            span_s <= _MAX_GENERATED_S,
+            "--inter-turn-gap-s and --session-stagger-s make the trace over a year long: lower them",
         )
 
 
 def _require_few_enough(request_count: int) -> None:
     require(
         request_count <= MAX_GENERATED_REQUESTS,
-        f"--session-count times --turns-per-session is over the limit of {MAX_GENERATED_REQUESTS}",
+        f"--session-count times --turns-per-session is over the limit of {MAX_GENERATED_REQUESTS}: lower one of them",
     )

@@ -61,7 +61,7 @@ class SessionMix:
         sessions_per_s, longest_s = sessions_per_hour / 3600, max(self._lengths_s)
         require(
             sessions_per_s * (end_s * self.turns_per_session + longest_s) <= MAX_STEADY_TURNS,
-            f"this rate and duration make over {MAX_STEADY_TURNS} turns: lower one",
+            f"this rate and duration make over {MAX_STEADY_TURNS} turns: lower --session-rate or --steady-s",
         )
         rounds: defaultdict[int, list[TraceRequest]] = defaultdict(list)
         under_way: dict[str, str] = {}

@@ -40,10 +40,12 @@ class Listeners:
 
     @classmethod
     def bind(cls, settings: WorkerSettings, api_key: str | None = None) -> "Listeners":
-        kv = listen(settings.host, settings.kv_port)
+        kv = listen(settings.host, settings.kv_port, "--host or --kv-port")
         require_secret_off_loopback(kv.getsockname()[0], secret_for(api_key))
-        bootstrap = None if settings.bootstrap_port is None else listen(settings.host, settings.bootstrap_port)
-        return cls(listen(settings.host, settings.port), kv, bootstrap, api_key)
+        bootstrap = None
+        if settings.bootstrap_port is not None:
+            bootstrap = listen(settings.host, settings.bootstrap_port, "--bootstrap-port")
+        return cls(listen(settings.host, settings.port, "--host or --port"), kv, bootstrap, api_key)
 
 
 def run_worker(model_settings: ModelSettings, settings: WorkerSettings, api_key: str | None) -> None:

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from warmturn.common.errors import flag_name, require, require_ports, require_positive
+from warmturn.common.errors import require, require_ports, require_positive
+from warmturn.common.flags import naming_flag, refuse_given
 from warmturn.common.units import parse_bytes
 from warmturn.wire.kv import Backend, EngineName, PrefillOrder
 
@@ -53,29 +54,41 @@ class ModelSettings:
     1."""
 
     def __post_init__(self) -> None:
-        require(bool(self.model_path.strip()), "--model-path is empty")
+        require(bool(self.model_path.strip()), "--model-path is empty: give a Hugging Face name or a folder")
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
             f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",
         )
-        require(self.kv_cache_bytes is None or parse_bytes(self.kv_cache_bytes) > 0, "--kv-cache-bytes must be above 0")
-        if self.host_cache_bytes is not None and parse_bytes(self.host_cache_bytes) == 0:
+        with naming_flag("kv_cache_bytes"):
+            has_cache = self.kv_cache_bytes is None or parse_bytes(self.kv_cache_bytes) > 0
+        require(has_cache, "--kv-cache-bytes must be above 0")
+        with naming_flag("host_cache_bytes"):
+            has_host_tier = self.host_cache_bytes is not None and parse_bytes(self.host_cache_bytes) > 0
+        if not has_host_tier:
             # No tier has one spelling from here on.
             object.__setattr__(self, "host_cache_bytes", None)
         require_positive(self, "link_gb_per_s", "speed_up")
-        require(self.speed_up is None or self.engine == "timed", "--speed-up is for timed workers")
+        require(self.speed_up is None or self.engine == "timed", "--speed-up is for timed workers: give --engine timed")
         if backends := _BACKENDS.get(self.engine):
             require(
                 self.transfer_backend in (None, *backends),
-                f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: {', '.join(backends)}",
+                f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: give {', '.join(backends)}",
             )
-        require(self.is_ours or ":" not in self.device, f"choose {self.engine}'s cards with the --*-gpu-ids flags")
+        require(
+            self.is_ours or ":" not in self.device,
+            f"--device cuda:N is for built-in workers: choose {self.engine}'s cards with the --*-gpu-ids flags",
+        )
         if self.engine == "timed":
-            require(self.device == "auto", "--device does not apply to timed workers, which compute nothing")
-            require(not self.random_weights, "--random-weights does not apply to timed workers, which have none")
+            require(
+                self.device == "auto", "--device does not apply to timed workers, which compute nothing: leave it out"
+            )
+            require(
+                not self.random_weights,
+                "--random-weights does not apply to timed workers, which have none: leave it out",
+            )
             require(
                 self.transfer_backend in (None, "auto"),
-                "--transfer-backend does not apply to timed workers, which move no bytes",
+                "--transfer-backend does not apply to timed workers, which move no bytes: leave it out",
             )
 
     @property
@@ -87,12 +100,14 @@ class ModelSettings:
         return self.served_model_name or self.model_path
 
     def require_launchable(self) -> None:
-        for name in ("hardware", "link_gb_per_s"):
-            is_idle = getattr(self, name) is not None and self.engine != "timed"
-            require(not is_idle, f"{flag_name(name)} is for simulations and timed workers, not {self.engine}")
+        if self.engine != "timed":
+            reason = f"is for simulations and timed workers, not {self.engine}: leave it out"
+            refuse_given(self, ["hardware", "link_gb_per_s"], reason)
 
     def require_installed(self) -> None:
-        require(self.is_ours, f"this command starts only built-in workers: start {self.engine} with `warmturn serve`")
+        require(
+            self.is_ours, f"this command starts only built-in workers: give --engine {self.engine} to `warmturn serve`"
+        )
         require(
             self.engine == "timed" or all(map(importlib.util.find_spec, ("torch", "transformers"))),
             "the built-in worker needs PyTorch: install warmturn with its `worker` extra, or use --engine timed",

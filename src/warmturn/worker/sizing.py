@@ -28,7 +28,7 @@ def engine_limits(
         "raise --kv-cache-bytes, or free some memory",
     )
     page_count, host_page_count = cache_bytes // layout.page_bytes, model.host_bytes // layout.page_bytes
-    require(host_page_count > 0 or not model.host_bytes, f"--host-cache-bytes cannot hold {least}")
+    require(host_page_count > 0 or not model.host_bytes, f"--host-cache-bytes cannot hold {least}: raise it")
     limits = EngineLimits(
         page_count=page_count,
         block_tokens=layout.block_tokens,

@@ -6,10 +6,10 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from warmturn.common.errors import flag_name
+from warmturn.common.flags import given_fields
 
 Environment = dict[str, str | None]
 
@@ -70,7 +70,13 @@ def _quoted(word: str) -> str:
     if len(pieces) == 1:
         return shlex.quote(word)
     # Text and variables alternate.
-    return "".join(f'"${{{piece}}}"' if at % 2 else shlex.quote(piece) for at, piece in enumerate(pieces) if piece)
+    quoted = []
+    for index, piece in enumerate(pieces):
+        if index % 2:
+            quoted.append(f'"${{{piece}}}"')
+        elif piece:
+            quoted.append(shlex.quote(piece))
+    return "".join(quoted)
 
 
 def options(**values: object) -> list[str]:
@@ -81,32 +87,23 @@ def options(**values: object) -> list[str]:
             words.append(flag_name(name))
         elif value is not None and value is not False:
             # Apart, a value that starts with a dash would be read as a flag.
-            words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
+            if str(value).startswith("-"):
+                words.append(f"{flag_name(name)}={value}")
+            else:
+                words += [flag_name(name), str(value)]
     return words
-
-
-def last_value(arguments: list[str], *spellings: str) -> str | None:
-    words = [part for word in arguments for part in word.split("=", 1)]
-    values = [value for name, value in pairwise(words) if name in spellings]
-    return values[-1] if values else None
-
-
-def size_given(arguments: list[str], spellings: tuple[str, ...]) -> int:
-    """Of a kind of parallelism. One that is no sensible number is left for the engine to refuse."""
-    size = last_value(arguments, *spellings) or ""
-    return int(size) if re.fullmatch(r"[1-9][0-9]{0,2}", size) else 1
 
 
 def flags_of(*groups: Any) -> list[str]:
     """What gives a process of ours these settings, and our own verbosity."""
     words = options(verbose=logging.getLogger("warmturn").isEnabledFor(logging.DEBUG))
     for settings in groups:
-        for field in dataclasses.fields(settings):
-            value = getattr(settings, field.name)
-            if value == field.default:
-                continue
+        for name in given_fields(settings):
+            value = getattr(settings, name)
             if value is False:
-                words.append(flag_name(f"no_{field.name}"))
-            for each in value if isinstance(value, tuple) else [value]:
-                words += options(**{field.name: each})
+                words.append(flag_name(f"no_{name}"))
+            elif isinstance(value, tuple):
+                words += [word for each in value for word in options(**{name: each})]
+            else:
+                words += options(**{name: value})
     return words

@@ -3,6 +3,7 @@
 import re
 
 from warmturn.fleet.model import Fleet
+from warmturn.worker.settings import ModelSettings
 
 # The first pattern that a model's name has gives its tool-call and reasoning parsers, in vLLM's spelling.
 _FAMILIES: tuple[tuple[str, str | None, str | None], ...] = (
@@ -53,21 +54,28 @@ _REASONING_NAMES = {
 
 def parsers_of(fleet: Fleet) -> tuple[str | None, str | None]:
     """For tool calls and for reasoning, as the fleet's engine spells them."""
-    model, engine = fleet.model, fleet.model.engine
-    # The folders above a model say less of it than its own name does.
-    names = [*reversed(model.model_path.lower().split("/")), model.model_name.lower()]
-    families = (each[1:] for name in names for each in _FAMILIES if re.search(each[0], name))
-    tool_call, reasoning = next(families, (None, None))
+    tool_call, reasoning = _parsers_of_family(fleet.model)
     return (
-        _spelt(fleet.engine.tool_call_parser or tool_call, _TOOL_CALL_NAMES, engine),
-        _spelt(fleet.engine.reasoning_parser or reasoning, _REASONING_NAMES, engine),
+        _in_spelling_of(fleet.model.engine, fleet.engine.tool_call_parser or tool_call, _TOOL_CALL_NAMES),
+        _in_spelling_of(fleet.model.engine, fleet.engine.reasoning_parser or reasoning, _REASONING_NAMES),
     )
 
 
-def _spelt(parser: str | None, sglang_names: dict[str, str], engine: str) -> str | None:
+def _parsers_of_family(model: ModelSettings) -> tuple[str | None, str | None]:
+    # The folders above a model say less of it than its own name does.
+    for name in [*reversed(model.model_path.split("/")), model.model_name]:
+        for pattern, tool_call, reasoning in _FAMILIES:
+            if re.search(pattern, name.lower()):
+                return tool_call, reasoning
+    return None, None
+
+
+def _in_spelling_of(engine: str, parser: str | None, sglang_names: dict[str, str]) -> str | None:
     if parser is None or parser.lower() == "none":
         return None
+    if engine == "sglang":
+        return sglang_names.get(parser, parser)
     vllm_names = {theirs: ours for ours, theirs in sglang_names.items()} | {"qwen": "hermes", "qwen25": "hermes"}
     # vLLM has a `pythonic` of its own.
     vllm_names.pop("pythonic", None)
-    return (sglang_names if engine == "sglang" else vllm_names).get(parser, parser)
+    return vllm_names.get(parser, parser)

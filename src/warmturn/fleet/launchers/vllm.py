@@ -14,7 +14,7 @@ from warmturn.fleet.launchers.command import Command, Environment, options
 from warmturn.fleet.launchers.listeners import interface_variables, ip_address_of, mooncake_variables
 from warmturn.fleet.launchers.parsers import parsers_of
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.topology import Seat
+from warmturn.fleet.topology import PlacedWorker
 from warmturn.routing.model import Role
 from warmturn.transfer.vllm import settings as plugin_settings
 
@@ -38,30 +38,33 @@ _LEAST_DISK_BYTES = 10**8
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.DIRECT: "kv_both"}
 
 
-def vllm_command(fleet: Fleet, seat: Seat, is_here: bool, key: str | None) -> Command:
+def vllm_command(fleet: Fleet, worker: PlacedWorker, is_here: bool, key: str | None) -> Command:
     """On another machine, the plug-in and the key's guard are found only if warmturn is installed beside vLLM."""
-    model, engine = fleet.model, fleet.engine
+    model = fleet.model
+    engine = fleet.engine
     tool_call_parser, reasoning_parser = parsers_of(fleet)
-    require(not model.model_path.startswith("-"), "--model-path may not start with a dash")
-    has_plugin = fleet.has_plugin and seat.bootstrap_port is not None
-    connector = _plugin(fleet, seat, is_here) if has_plugin else _connector(fleet, seat)
-    require(engine.disk_gb_per_s is None, "--disk-gb-per-s is for simulations: the router learns a disk's speed")
+    require(not model.model_path.startswith("-"), "--model-path may not start with a dash: put ./ before it")
+    has_plugin = fleet.has_plugin and worker.bootstrap_port is not None
+    connector = _plugin(fleet, worker, is_here) if has_plugin else _connector(fleet, worker)
+    require(
+        engine.disk_gb_per_s is None,
+        "--disk-gb-per-s is for simulations: leave it out, since the router learns a disk's speed",
+    )
     if connector and engine.disk_bytes:
-        connector = _beside_disk_tier(connector, fleet, seat)
-    environment = _environment(fleet, seat)
-    folders = [str(folder) for folder, is_used in ((_PLUGIN_FOLDER, has_plugin), (_GUARD_FOLDER, key)) if is_used]
-    if folders and is_here:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (*folders, os.environ.get("PYTHONPATH"))))
+        connector = _beside_disk_tier(connector, fleet, worker)
+    environment = _environment(fleet, worker)
+    if is_here and (has_plugin or key):
+        environment["PYTHONPATH"] = _python_path(has_plugin, has_guard=bool(key))
     flags = options(
-        host=seat.host.host,
-        port=seat.port,
+        host=worker.host.host,
+        port=worker.port,
         # Offline, it would otherwise call itself by the model's folder.
         served_model_name=model.model_name,
-        tensor_parallel_size=seat.tp_size if seat.tp_size > 1 else None,
+        tensor_parallel_size=worker.tp_size if worker.tp_size > 1 else None,
         dtype=None if model.dtype == "auto" else model.dtype,
         kv_cache_dtype=None if engine.kv_cache_dtype == "auto" else engine.kv_cache_dtype,
         # It counts for each rank.
-        kv_cache_memory_bytes=parse_bytes(model.kv_cache_bytes) // seat.tp_size if model.kv_cache_bytes else None,
+        kv_cache_memory_bytes=parse_bytes(model.kv_cache_bytes) // worker.tp_size if model.kv_cache_bytes else None,
         load_format="dummy" if model.random_weights else None,
         trust_remote_code=engine.trust_remote_code,
         enable_prompt_tokens_details=True,
@@ -74,13 +77,25 @@ def vllm_command(fleet: Fleet, seat: Seat, is_here: bool, key: str | None) -> Co
     if key:
         environment[VLLM_KEY_VARIABLE] = key
         flags += options(middleware=_GUARD if is_here else f"{__package__}.{_GUARD_FOLDER.name}.{_GUARD}")
-    arguments = [*_program(fleet), model.model_path, *flags, *_extra_arguments(seat)]
-    return Command(seat.name, arguments, seat.url, environment)
+    arguments = [*_program(fleet), model.model_path, *flags, *_extra_arguments(worker)]
+    return Command(worker.name, arguments, worker.url, environment)
 
 
-def _extra_arguments(seat: Seat) -> list[str]:
+def _python_path(has_plugin: bool, has_guard: bool) -> str:
+    """Each folder holds one module, so that nothing else of our environment shadows vLLM's."""
+    folders = []
+    if has_plugin:
+        folders.append(str(_PLUGIN_FOLDER))
+    if has_guard:
+        folders.append(str(_GUARD_FOLDER))
+    if inherited := os.environ.get("PYTHONPATH"):
+        folders.append(inherited)
+    return os.pathsep.join(folders)
+
+
+def _extra_arguments(worker: PlacedWorker) -> list[str]:
     """One key moves to the environment. Several can only stay where they were typed."""
-    typed = seat.host.extra_arguments(seat.role)
+    typed = worker.host.extra_arguments(worker.role)
     keys, others = split_keys(typed)
     return typed if len(keys) > 1 else others
 
@@ -96,19 +111,19 @@ def _program(fleet: Fleet) -> list[str]:
     return program if program[-1] == "serve" else [*program, "serve"]
 
 
-def _connector(fleet: Fleet, seat: Seat) -> Json | None:
+def _connector(fleet: Fleet, worker: PlacedWorker) -> Json | None:
     """`--kv-offloading-size` would replace the hand-off's connector. Of several, the first with a hit loads."""
-    parts = list(filter(None, (_handoff(fleet, seat), _host_tier(fleet, seat))))
+    parts = list(filter(None, (_handoff(fleet, worker), _host_tier(fleet, worker))))
     if not parts:
         return None
-    whole = parts[0] if len(parts) == 1 else _config("MultiConnector", _KV_ROLES[seat.role], connectors=parts)
+    whole = parts[0] if len(parts) == 1 else _config("MultiConnector", _KV_ROLES[worker.role], connectors=parts)
     return whole | _RECOMPUTE
 
 
-def _plugin(fleet: Fleet, seat: Seat, is_here: bool) -> Json:
+def _plugin(fleet: Fleet, worker: PlacedWorker, is_here: bool) -> Json:
     given = {
-        "host": seat.host.host,
-        "port": seat.bootstrap_port,
+        "host": worker.host.host,
+        "port": worker.bootstrap_port,
         "backend": fleet.transfer_backend,
         "rdma_devices": fleet.engine.ib_device,
         "host_cache_bytes": fleet.model.host_bytes,
@@ -118,63 +133,74 @@ def _plugin(fleet: Fleet, seat: Seat, is_here: bool) -> Json:
     return config | {"kv_connector_module_path": module} | _RECOMPUTE
 
 
-def _beside_disk_tier(plugin: Json, fleet: Fleet, seat: Seat) -> Json:
+def _beside_disk_tier(plugin: Json, fleet: Fleet, worker: PlacedWorker) -> Json:
     """Of vLLM's own connectors, only this one keeps to a size on disk. Ours goes first, and so wins a tie."""
-    require(fleet.model.device != "cpu", "--disk-cache-bytes: vLLM's disk connector does not start on a CPU")
-    rank_bytes = fleet.engine.disk_bytes // seat.tp_size
+    require(
+        fleet.model.device != "cpu", "--disk-cache-bytes: vLLM's disk connector does not start on a CPU: leave it out"
+    )
+    rank_bytes = fleet.engine.disk_bytes // worker.tp_size
     require(rank_bytes >= _LEAST_DISK_BYTES, "--disk-cache-bytes: give at least 100MB for each rank")
     disk = _config(
         "SimpleCPUOffloadConnector",
         "kv_both",
         kv_offload_backend="disk",
-        disk_path=str(Path(fleet.engine.disk_cache_path, seat.name)),
+        disk_path=str(Path(fleet.engine.disk_cache_path, worker.name)),
         disk_capacity_bytes=rank_bytes,
     )
     both = _config("MultiConnector", "kv_both", connectors=[plugin, disk])
     return both | {"kv_connector_module_path": plugin["kv_connector_module_path"]} | _RECOMPUTE
 
 
-def _handoff(fleet: Fleet, seat: Seat) -> Json | None:
-    kv_role, devices = _KV_ROLES[seat.role], fleet.engine.ib_device
-    if seat.role is Role.DIRECT:
+def _handoff(fleet: Fleet, worker: PlacedWorker) -> Json | None:
+    if worker.role is Role.DIRECT:
         return None
+    kv_role = _KV_ROLES[worker.role]
+    if fleet.engine.ib_device:
+        return _config("MooncakeConnector", kv_role, mooncake_protocol="rdma", device_name=fleet.engine.ib_device)
     if fleet.transfer_backend == "mooncake":
-        link = {"mooncake_protocol": "rdma", "device_name": devices} if devices else {"mooncake_protocol": "tcp"}
-        return _config("MooncakeConnector", kv_role, **link)
-    # Its threads spin, which on a CPU takes the cores from the model.
-    return _config("NixlConnector", kv_role, **({"num_threads": 0} if fleet.model.device == "cpu" else {}))
+        return _config("MooncakeConnector", kv_role, mooncake_protocol="tcp")
+    if fleet.model.device == "cpu":
+        # NIXL's threads spin, which takes the cores from the model.
+        return _config("NixlConnector", kv_role, num_threads=0)
+    return _config("NixlConnector", kv_role)
 
 
-def _host_tier(fleet: Fleet, seat: Seat) -> Json | None:
+def _host_tier(fleet: Fleet, worker: PlacedWorker) -> Json | None:
     if fleet.model.host_cache_bytes is None:
         return None
-    require(fleet.model.device != "cpu", "--host-cache-bytes: vLLM's own host tier does not start on a CPU")
+    require(
+        fleet.model.device != "cpu",
+        "--host-cache-bytes: vLLM's own host tier does not start on a CPU: add --kv-plugin, or leave it out",
+    )
     tier: Json = {"cpu_bytes_to_use": fleet.model.host_bytes, "offload_prompt_only": False}
-    if seat.role is Role.DIRECT and seat.bootstrap_port:
-        peers = {"type": "p2p", "host": seat.address, "port": seat.bootstrap_port}
+    if worker.role is Role.DIRECT and worker.bootstrap_port:
+        peers = {"type": "p2p", "host": worker.address, "port": worker.bootstrap_port}
         tier |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [peers]}
     return _config("OffloadingConnector", "kv_both", **tier)
 
 
 def _config(connector: str, kv_role: str, **extra: object) -> Json:
-    return {"kv_connector": connector, "kv_role": kv_role} | ({"kv_connector_extra_config": extra} if extra else {})
+    config: Json = {"kv_connector": connector, "kv_role": kv_role}
+    if extra:
+        config["kv_connector_extra_config"] = extra
+    return config
 
 
-def _environment(fleet: Fleet, seat: Seat) -> Environment:
-    environment: Environment = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpu_ids)} if seat.gpu_ids else {}
+def _environment(fleet: Fleet, worker: PlacedWorker) -> Environment:
+    environment: Environment = {"CUDA_VISIBLE_DEVICES": ",".join(worker.gpu_ids)} if worker.gpu_ids else {}
     if fleet.model.device == "cpu":
         environment["VLLM_TARGET_DEVICE"] = "cpu"
-    if address := ip_address_of(seat):
+    if address := ip_address_of(worker):
         environment["VLLM_HOST_IP"] = address
-    environment |= interface_variables(seat)
+    environment |= interface_variables(worker)
     environment |= mooncake_variables(fleet)
     if fleet.has_plugin:
         return environment
-    if seat.role is not Role.DIRECT and fleet.transfer_backend == "nixl":
-        environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = seat.address
-        environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(seat.bootstrap_port)
-    elif seat.role is Role.PREFILL:
-        environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(seat.bootstrap_port)
+    if worker.role is not Role.DIRECT and fleet.transfer_backend == "nixl":
+        environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = worker.address
+        environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(worker.bootstrap_port)
+    elif worker.role is Role.PREFILL:
+        environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(worker.bootstrap_port)
     return environment
 
 

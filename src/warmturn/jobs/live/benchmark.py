@@ -6,11 +6,11 @@ from pathlib import Path
 from warmturn.common.errors import require
 from warmturn.common.files import write_json
 from warmturn.common.network import is_this_machine
-from warmturn.fleet.commands import launchable, router_command
+from warmturn.fleet.commands import router_command, worker_commands
 from warmturn.fleet.keys import completed_keys
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import Topology, reserve
+from warmturn.fleet.topology import Topology, reserved_topology
 from warmturn.gateway.settings import Keys
 from warmturn.jobs.lifetime import new_run_folder
 from warmturn.jobs.live.recording import Recording, keys_of_own_router
@@ -77,7 +77,7 @@ class LiveBenchmark:
         self.load = live_load(sample, self.load)
         keys = keys_of_own_router(completed_keys(self.fleet, given_keys))
         for topology in map(self._reserve, contenders):
-            launchable(topology, topology.seats, keys)
+            worker_commands(topology, topology.workers, keys)
         # A wrong --hardware is refused before anything starts.
         ideal_prefill_of(self.fleet, self.hardware)
         folder = new_run_folder(self.settings.output_root)
@@ -104,12 +104,12 @@ class LiveBenchmark:
         return contenders
 
     def _reserve(self, contender: _Contender) -> Topology:
-        return reserve(self.fleet, contender.mechanism, pick_free_ports=True, all_direct=contender.all_direct)
+        return reserved_topology(self.fleet, contender.mechanism, pick_free_ports=True, all_direct=contender.all_direct)
 
     def _mechanisms(self) -> list[Mechanism]:
         named = self.fleet.routing.mechanisms()
         for mechanism in named:
-            self.fleet.require_able(mechanism)
+            self.fleet.require_mechanism(mechanism)
         needs = {mechanism: self.fleet.why_not(mechanism) for mechanism in named or Mechanism}
         for need in filter(None, needs.values()):
             note(f"Left out: {need}.")
@@ -127,7 +127,9 @@ class LiveBenchmark:
             )
             trace = load_trace(self.settings.trace)
         if self.settings.use_trace_as_sample:
-            require(self.sampling == SampleSettings(), "--use-trace-as-sample excludes the sampling options")
+            require(
+                self.sampling == SampleSettings(), "--use-trace-as-sample excludes the sampling options: leave them out"
+            )
             return trace
         return sample_sessions(trace, self.sampling, self.load.seed, least_sessions, least_requests)
 
@@ -137,8 +139,8 @@ class LiveBenchmark:
         if caveat := self.fleet.caveat(mechanism):
             note(f"{mechanism}: {caveat}")
         with Supervisor(folder / label / "logs") as supervisor:
-            with waiting(f"{label}: starting {len(topology.seats)} worker(s) and a router"):
-                await supervisor.start(launchable(topology, topology.seats, keys), timeout_s)
+            with waiting(f"{label}: starting {len(topology.workers)} worker(s) and a router"):
+                await supervisor.start(worker_commands(topology, topology.workers, keys), timeout_s)
                 self._terms = self._terms or await self._settle_terms(sample, topology, folder, keys)
                 routing = self._routing_of(contender, self._terms.workload.length_scale)
                 await supervisor.start([router_command(topology, routing, keys=keys)], timeout_s)
@@ -158,10 +160,10 @@ class LiveBenchmark:
 
     async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _Terms:
         async with client_for_workers(keys) as client:
-            server = await describe_server(client, topology.seats[0].url)
+            server = await describe_server(client, topology.workers[0].url)
         profile = server.model.warmturn
         times = profile.estimated_step_times if profile else engine_step_times(self.fleet.model)
-        sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.seats))
+        sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.workers))
         write_trace(leave_out_too_long(sample, load, server.context_tokens), folder / "sample.jsonl")
         workload = prepare_workload(sample, load, server.context_tokens)
         return _Terms(workload, ideal_prefill_of(self._on_its_device(profile), self.hardware))

@@ -1,7 +1,6 @@
 """One replay, written down as it goes. An interrupted one keeps its records, and a summary marked partial."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 
 from warmturn.common.errors import require
 from warmturn.common.heap import heap_frozen
+from warmturn.fleet.keys import made_up_key
 from warmturn.gateway.settings import Keys
 from warmturn.jobs.live.run_files import RunFiles, open_run_files
 from warmturn.measure.client import Client
@@ -91,7 +91,7 @@ class Recording:
 
         def write_beat() -> None:
             if files.write_beat:
-                files.write_beat(pulse.take(replay))
+                files.write_beat(heartbeats.take(replay))
 
         async def beat() -> None:
             write_beat()
@@ -103,7 +103,7 @@ class Recording:
 
         request_count = self.workload.turn_count
         replay = Replay(self.workload, schedule, sender, side_calls, keep)
-        pulse = _Pulse(records, request_count)
+        heartbeats = _HeartbeatSource(records, request_count)
         intervals_s = {beat: self.sending.progress_interval_s, poll: self.sending.pool_poll_interval_s}
         with progress(self.label, request_count, "turns") as show, heap_frozen():
             try:
@@ -144,7 +144,9 @@ class Recording:
             bool(ours or self.worker_count),
             f"--header-mode target-worker: give the number of workers behind {server.url} with --direct-workers",
         )
-        capacities = [each.capacity_tokens if each else None for each in ours or [None] * (self.worker_count or 0)]
+        # Only our own workers say how much they cache.
+        profiles = ours or [None] * (self.worker_count or 0)
+        capacities = [profile.capacity_tokens if profile else None for profile in profiles]
         return TargetWorkerHints(capacities, self.routing)
 
     async def _poller(self, sender: Sender, worker_client: Client) -> PoolPoller | None:
@@ -177,6 +179,12 @@ class Recording:
     ) -> Summary:
         stated = self.settings | asdict(self.sending) | files.names(is_partial)
         stated |= {"model": server.model.id, "salt": self.salt, "ideal_prefill_of": self.ideal_prefill.basis}
+        if is_partial:
+            unfinished = max(0, self.workload.turns_to_record - len(records))
+            unsent = Unsent(sessions_left_out=schedule.sessions_left_out)
+        else:
+            unfinished = 0
+            unsent = schedule.unsent(self.targets)
         return summarise(
             records,
             label=self.label,
@@ -184,10 +192,8 @@ class Recording:
             targets=self.targets,
             workers=server.workers,
             settings=run_settings(self.workload, self.load, self.targets, stated),
-            unfinished=max(0, self.workload.turns_to_record - len(records)) if is_partial else 0,
-            unsent=Unsent(sessions_left_out=schedule.sessions_left_out)
-            if is_partial
-            else schedule.unsent(self.targets),
+            unfinished=unfinished,
+            unsent=unsent,
             measured_s=self.load.measured_s,
             left_out=self.workload.left_out,
             pauses_cut=self.workload.pauses_cut,
@@ -202,22 +208,24 @@ def keys_of_own_router(given: Keys) -> Keys:
     if given == Keys():
         return given
     return Keys(
-        api_key=given.api_key or secrets.token_hex(),
-        admin_key=given.admin_key or secrets.token_hex(),
+        api_key=given.api_key or made_up_key(),
+        admin_key=given.admin_key or made_up_key(),
         worker_api_key=given.worker_api_key,
     )
 
 
-class _Pulse:
+class _HeartbeatSource:
     """The heartbeat's view of a run, which also warns as soon as the client is behind."""
 
     def __init__(self, records: list[Record], request_count: int | None) -> None:
         self._records = records
         self._request_count = request_count
-        self._seen = self._failed = 0
+        self._seen = 0
+        self._failed = 0
 
     def take(self, replay: Replay) -> Heartbeat:
-        recent, self._seen = self._records[self._seen :], len(self._records)
+        recent = self._records[self._seen :]
+        self._seen = len(self._records)
         self._failed += sum(record.error is not None for record in recent)
         lateness_s = max((record.lateness_s for record in recent), default=None)
         if lateness_s and lateness_s > 10 * MAX_LATENESS_S:

@@ -4,15 +4,15 @@ import random
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from warmturn.common.errors import changed_flags, require
+from warmturn.common.errors import flag_name, require
 from warmturn.common.files import fresh_path, require_other_files
+from warmturn.common.flags import given_fields
 from warmturn.common.network import LOOPBACK, listen, port_of
-from warmturn.cost.lookup import is_file
 from warmturn.fleet.commands import router_command
 from warmturn.fleet.keys import own_keys
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import number
+from warmturn.fleet.topology import topology_of
 from warmturn.gateway.settings import Keys
 from warmturn.jobs.live.recording import Recording, keys_of_own_router
 from warmturn.jobs.live.run_files import prepare_run_files
@@ -22,12 +22,13 @@ from warmturn.measure.records import Run, summary_path
 from warmturn.measure.servers import describe_server
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
 from warmturn.measure.workload import live_load, prepare_workload
+from warmturn.modelling.fleet_model import hardware_file
 from warmturn.modelling.ideal_prefill import IdealPrefill, ideal_prefill_of, named_ideal_prefill
 from warmturn.trace.load import load_trace, require_other_than_trace
 from warmturn.trace.model import Trace
 
 _ROUTER_START_TIMEOUT_S = 600.0
-_FOR_THE_TARGET = ("--model-path", "--device")
+_FOR_THE_TARGET = ("model_path", "device")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +44,10 @@ class TraceReplay:
 
     async def run(self, keys: Keys) -> Run:
         settings = self.settings
-        require(not settings.output.is_dir(), f"{settings.output} is a folder: name a file to write")
-        calibration = Path(self.hardware) if self.hardware and is_file(self.hardware) else None
+        require(not settings.output.is_dir(), f"--output {settings.output} is a folder: name a file to write")
         for output in (settings.output, summary_path(settings.output)):
             require_other_than_trace(output, settings.trace)
-            require_other_files(output, self.fleet_file, calibration)
+            require_other_files(output, self.fleet_file, hardware_file(self.hardware))
         prepare_run_files(settings.output)
         trace = load_trace(settings.trace)
         if settings.router_url is None:
@@ -89,12 +89,13 @@ class TraceReplay:
         fleet = self.fleet
         allowed = set(_FOR_THE_TARGET)
         if self.sending.header_mode == "target-worker":
-            allowed |= {"--policy", "--policy-weights", "--direct-workers", "--decode-workers"}
+            allowed |= {"policy", "policy_weights", "direct_workers", "decode_workers"}
         groups = (fleet.model, fleet.engine, fleet.routing, *fleet.hosts)
-        idle = ", ".join(dict.fromkeys(flag for each in groups for flag in changed_flags(each) if flag not in allowed))
+        given = dict.fromkeys(name for settings in groups for name in given_fields(settings))
+        unused = [flag_name(name) for name in given if name not in allowed]
         require(
-            not idle,
-            f"leave out {idle}, and name the run with --label: "
+            not unused,
+            f"leave out {', '.join(unused)}, and name the run with --label: "
             "the fleet and routing options apply only without --router-url, when replay starts its own router; "
             "--header-mode target-worker takes --policy and --direct-workers or --decode-workers, "
             "and the TTFT target takes --model-path and --hardware or --device",
@@ -106,16 +107,17 @@ class TraceReplay:
         settings = self.settings
         fleet = self.fleet
         mechanism = fleet.routing.only_mechanism()
-        fleet.require_able(mechanism)
+        fleet.require_mechanism(mechanism)
         recording = self._recording(trace, ideal_prefill_of(fleet, self.hardware))
         routing = fleet.routing.resolved(mechanism, recording.workload.length_scale)
         stated = recording.settings | fleet.settings() | asdict(routing) | {"mechanism": mechanism}
         recording = replace(recording, label=settings.label or mechanism.value, settings=stated)
         # A fleet file's router may be up already, or belong on another machine.
-        host, port = (LOOPBACK, 0) if self.fleet_file else (fleet.router_host, fleet.hosts[0].router_port or 0)
-        with listen(host, port) as listener:
+        host = LOOPBACK if self.fleet_file else fleet.router_host
+        port = 0 if self.fleet_file else fleet.hosts[0].router_port or 0
+        with listen(host, port, "--router-host or --router-port") as listener:
             first = replace(fleet.hosts[0], router_host=host, router_port=port_of(listener))
-            topology = number(replace(fleet, hosts=(first, *fleet.hosts[1:])), mechanism)
+            topology = topology_of(replace(fleet, hosts=(first, *fleet.hosts[1:])), mechanism)
         # The workers are up already, so a key cannot be made up for them.
         worker_key = own_keys(fleet, given_keys.worker_api_key).worker_api_key
         keys = keys_of_own_router(replace(given_keys, worker_api_key=worker_key))

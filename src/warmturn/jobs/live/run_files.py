@@ -27,7 +27,7 @@ from warmturn.report.progress import note
 class _Series:
     """A file beside the records whose usual name is the same for every run."""
 
-    usual_name: str
+    default_name: str
     kind: Companion
     # Where a summary's settings name it.
     setting: str
@@ -61,12 +61,12 @@ class RunFiles:
         write_json(summary_path(self.records.path), summary)
 
     def _open(self, series: _Series) -> Callable[[object], None]:
-        path = self._earlier_file(series) or fresh_path(self._output.with_name(series.usual_name))
+        path = self._earlier_file(series) or fresh_path(self._output.with_name(series.default_name))
         draft = self._stack.enter_context(drafted_lines(path))
         self._names[series.setting] = path.name
         self._draft_names[series.setting] = draft.path.name
-        if path.name != series.usual_name:
-            note(f"{series.usual_name} is taken, so this run's is {path}.")
+        if path.name != series.default_name:
+            note(f"{series.default_name} is taken, so this run's is {path}.")
         return draft.write
 
     def _earlier_file(self, series: _Series) -> Path | None:
@@ -85,7 +85,8 @@ class RunFiles:
 def prepare_run_files(output: Path) -> None:
     """Refuses before anything is started or sent."""
     require(
-        output.name not in (_HEARTBEATS.usual_name, _POOL_SAMPLES.usual_name), f"replay itself writes {output.name}"
+        output.name not in (_HEARTBEATS.default_name, _POOL_SAMPLES.default_name),
+        f"replay itself writes {output.name}: name another --output",
     )
     prepare_to_write(output)
     prepare_companion(summary_path(output), Companion.SUMMARY)

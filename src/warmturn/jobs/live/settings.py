@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn.common.errors import require_positive
+from warmturn.common.flags import naming_flag
 from warmturn.common.network import require_url
 
 
@@ -43,4 +44,5 @@ class ReplaySettings:
     def __post_init__(self) -> None:
         require_positive(self, "timeout_s")
         if self.router_url is not None:
-            require_url(self.router_url)
+            with naming_flag("router_url"):
+                require_url(self.router_url)

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from warmturn.common.errors import UsageError, flag_name, given_or, require
 from warmturn.common.files import fresh_path, prepare_to_write, require_other_files, write_json
+from warmturn.common.flags import refuse_all_but
 from warmturn.cost.fit import cross_validate, fit_step_times, predict_s
 from warmturn.cost.profile import USUAL_HOST_BYTES_PER_S, CostProfile, Point
 from warmturn.engine.limits import STATES_PER_REQUEST
+from warmturn.fleet.file import UNNAMED_HARDWARE
 from warmturn.fleet.settings import FleetSettings
 from warmturn.jobs.probing.probes import given_dtype, given_model_path, own_fleet
 from warmturn.jobs.probing.settings import CalibrateSettings
@@ -28,9 +30,9 @@ from warmturn.report.progress import progress
 from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings
 
-_USUAL_OUTPUT = Path("calibration.json")
+_DEFAULT_OUTPUT = Path("calibration.json")
 _LEAST_POINTS = 8
-_USUAL_POINTS = 45
+_EXPECTED_POINTS = 45
 _REPORTED_IN_DEV_MODE = {"tp_size": "TP size", "max_step_tokens": "chunk size", "dtype": "data type"}
 
 
@@ -63,24 +65,30 @@ class Calibration:
         return profile, output
 
     def _output(self) -> Path:
-        return self.settings.output or fresh_path(_USUAL_OUTPUT)
+        return self.settings.output or fresh_path(_DEFAULT_OUTPUT)
 
     def _check_model_options(self) -> None:
         settings = self.settings
         if settings.url:
-            describing = ModelSettings(model_path=self.model.model_path, dtype=self.model.dtype)
-            require(self.model == describing, "with --url, the only model options are --model-path and --dtype")
+            reason = "does not go with --url, where the only model options are --model-path and --dtype: leave it out"
+            refuse_all_but(self.model, ["model_path", "dtype"], reason)
             return
         self.model.require_installed()
-        require(settings.tp_size in (None, 1), "--tp-size describes a worker at --url; built-in ones have one rank")
-        require(not settings.quantization, "--quantization describes a worker at --url; built-in ones have none")
+        require(
+            settings.tp_size in (None, 1),
+            "--tp-size describes a worker at --url; built-in ones have one rank: leave it out",
+        )
+        require(
+            not settings.quantization,
+            "--quantization describes a worker at --url; built-in ones have none: leave it out",
+        )
 
     async def _start_worker(self, stack: AsyncExitStack) -> Target:
         step_tokens = self.settings.max_step_tokens
         arguments = f"--max-step-tokens={step_tokens}" if step_tokens else ""
         fleet = FleetSettings(direct_workers=1, extra_server_args=arguments)
         own = await stack.enter_async_context(own_fleet(fleet, self.model, self._output()))
-        return await stack.enter_async_context(connect(own.seats[0].url, own.key))
+        return await stack.enter_async_context(connect(own.workers[0].url, own.key))
 
     def _settle_facts(self, target: Target) -> None:
         settings = self.settings
@@ -107,7 +115,7 @@ class Calibration:
     async def _measure(self, targets: list[Target], setup: WorkerSetup) -> CostProfile:
         for target in targets:
             await target.require_reported_hits()
-        with progress("calibrate", _USUAL_POINTS * len(targets), "points") as on_step:
+        with progress("calibrate", _EXPECTED_POINTS * len(targets), "points") as on_step:
             probes = [
                 TimingProbe(
                     target,
@@ -128,7 +136,8 @@ class Calibration:
             any(point.kind == "decode" for point in points),
             f"{targets[0].url} sends each answer in one piece: start it with --stream-interval 1, behind no proxy",
         )
-        facts, step_tokens = targets[0].facts, setup.max_step_tokens
+        facts = targets[0].facts
+        step_tokens = setup.max_step_tokens
         estimate = _scheduled_as(facts, _nearest(setup.estimates, points, step_tokens))
         times = fit_step_times(estimate, points, step_tokens)
         echo_s = statistics.mean(probe.per_echoed_token_s for probe in probes)
@@ -136,7 +145,7 @@ class Calibration:
         kv_bytes = setup.capacity_tokens * setup.kv_bytes_per_token * setup.kv_copies
         return CostProfile(
             model=setup.model_path if self.settings.url else self.model.model_path,
-            hardware=facts.hardware or f"hardware that {facts.engine} does not name",
+            hardware=facts.hardware or f"{UNNAMED_HARDWARE} {facts.engine} does not name",
             origin="fitted to a timed worker" if facts.engine == "timed" else f"measured on {facts.engine}",
             engine=facts.engine,
             types=setup.types,
@@ -158,7 +167,9 @@ class Calibration:
 def _load_transfer(path: Path) -> TransferResult:
     result = load_probe(path)
     if not isinstance(result, TransferResult) or result.fit is None or not result.servers:
-        raise UsageError(f"{path} is no result of `probe transfer` with a fitted line")
+        raise UsageError(
+            f"--transfer {path} is no result of `probe transfer` with a fitted line: run that with several --sizes"
+        )
     require(not result.failed, f"{path} has {result.failed} failed hand-offs: run `probe transfer` again")
     return result
 
@@ -181,11 +192,14 @@ def _require_same_workers(transfer: TransferResult, target: Target, setup: Worke
     """The two ends of a link may have different cards or TP sizes, so one of them must be like this worker."""
     aspects = ("engine", "device", "TP size", *TYPES)
     differences = [first_difference(end, target.facts, aspects) for end in transfer.server_facts()]
-    require(None in differences, f"--transfer and {target.url} differ in their {differences[0]}")
+    require(
+        None in differences,
+        f"--transfer and {target.url} differ in their {differences[0]}: run `probe transfer` on such workers",
+    )
     require(
         transfer.kv_bytes_per_token in (None, setup.kv_bytes_per_token),
         f"--transfer moved {transfer.kv_bytes_per_token} bytes a token, "
-        f"and {target.url} keeps {setup.kv_bytes_per_token}",
+        f"and {target.url} keeps {setup.kv_bytes_per_token}: run `probe transfer` on such workers",
     )
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import require_other_files
-from warmturn.fleet.commands import launchable
+from warmturn.common.flags import refuse_all_but
+from warmturn.fleet.commands import worker_commands
 from warmturn.fleet.keys import made_up_key
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.supervisor import Supervisor
-from warmturn.fleet.topology import Seat, reserve
+from warmturn.fleet.topology import PlacedWorker, reserved_topology
 from warmturn.gateway.settings import Keys
 from warmturn.jobs.lifetime import new_run_folder
 from warmturn.jobs.probing.files import ResultFile, SweepFolder
@@ -45,7 +46,7 @@ class ProbeOutput:
 
 @dataclass(frozen=True)
 class OwnFleet:
-    seats: Sequence[Seat]
+    workers: Sequence[PlacedWorker]
     # Nobody else has reason to call them, so they always demand one.
     key: str = field(repr=False)
 
@@ -59,17 +60,23 @@ class ProbeRunner:
     async def transfer(self, settings: TransferSettings) -> ProbeOutput:
         urls = settings.urls()
         self._check_model_options(is_started_here=urls is None, allowed=("model_path", "dtype"))
-        require(bool(urls) or not (settings.src_bp or settings.dst_bp), "--src-bp and --dst-bp need running servers")
-        require(bool(urls) or settings.form != "concurrent", "built-in workers do not speak SGLang's concurrent form")
+        require(
+            bool(urls) or not (settings.src_bp or settings.dst_bp),
+            "--src-bp and --dst-bp need running servers: give --src-port and --dst-port",
+        )
+        require(
+            bool(urls) or settings.form != "concurrent",
+            "--form concurrent is SGLang's: leave it out for built-in workers",
+        )
         files = ResultFile(settings.out or new_run_folder(_OUTPUT_ROOT) / "transfer.json")
         model_path = given_model_path(self.model) if urls else None
         key = self.api_key
         async with AsyncExitStack() as stack:
             if urls is None:
                 own = await stack.enter_async_context(own_fleet(FleetSettings(), self.model, files.path))
-                urls = own.seats[0].url, own.seats[1].url
+                urls = own.workers[0].url, own.workers[1].url
                 key = own.key
-                settings = replace(settings, src_bp=own.seats[0].bootstrap_port)
+                settings = replace(settings, src_bp=own.workers[0].bootstrap_port)
             source, destination = await self._connect(stack, urls, key)
             for target in (source, destination):
                 target.take_flags(dtype=given_dtype(self.model))
@@ -85,7 +92,7 @@ class ProbeRunner:
             if not urls:
                 fleet = FleetSettings(direct_workers=2 if "different" in settings.variant_names() else 1)
                 own = await stack.enter_async_context(own_fleet(fleet, self.model, files.path))
-                urls = [seat.url for seat in own.seats]
+                urls = [worker.url for worker in own.workers]
                 key = own.key
             decoder, *others = await self._connect(stack, urls, key, settings.model)
             prefiller = others[0] if others else None
@@ -101,7 +108,7 @@ class ProbeRunner:
         self._check_model_options(is_started_here=settings.base_url is None, allowed=("model_path",))
         baseline = load_probe(settings.baseline) if settings.baseline else None
         if baseline is not None and not isinstance(baseline, EvictionResult):
-            raise UsageError("--baseline is another probe's result")
+            raise UsageError("--baseline is another probe's result: name one of `probe eviction`")
         require(baseline is None or baseline.label != settings.label, "give this run another --label than --baseline's")
         files = ResultFile(settings.output or new_run_folder(_OUTPUT_ROOT) / "eviction.json")
         require_other_files(files.path, settings.baseline)
@@ -111,7 +118,7 @@ class ProbeRunner:
             else:
                 fleet = self._tight_fleet(settings)
                 own = await stack.enter_async_context(own_fleet(fleet, self.model, files.path))
-                (target,) = await self._connect(stack, [own.seats[0].url], own.key)
+                (target,) = await self._connect(stack, [own.workers[0].url], own.key)
             probe = EvictionProbe(target, settings)
             if baseline:
                 _require_comparable(baseline, probe, target)
@@ -132,8 +139,7 @@ class ProbeRunner:
         if is_started_here:
             self.model.require_installed()
             return
-        describing = ModelSettings(**{name: getattr(self.model, name) for name in allowed})
-        require(self.model == describing, "the model options apply only to workers that the probe starts itself")
+        refuse_all_but(self.model, allowed, "applies only to workers that the probe starts itself: leave it out")
 
 
 def given_model_path(model: ModelSettings) -> str | None:
@@ -148,24 +154,32 @@ def given_dtype(model: ModelSettings) -> str | None:
 async def own_fleet(fleet: FleetSettings, model: ModelSettings, result_path: Path) -> AsyncIterator[OwnFleet]:
     """Workers on free ports, with their logs in a new folder beside the result."""
     key = made_up_key()
-    topology = reserve(Fleet(hosts=(fleet,), model=model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
+    topology = reserved_topology(Fleet(hosts=(fleet,), model=model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
     with Supervisor(new_run_folder(result_path.with_name(f"{result_path.stem}.logs"))) as supervisor:
-        with waiting(f"Starting {len(topology.seats)} worker(s)"):
-            await supervisor.start(launchable(topology, topology.seats, Keys(worker_api_key=key)), _START_TIMEOUT_S)
-        yield OwnFleet(topology.seats, key)
+        with waiting(f"Starting {len(topology.workers)} worker(s)"):
+            await supervisor.start(
+                worker_commands(topology, topology.workers, Keys(worker_api_key=key)), _START_TIMEOUT_S
+            )
+        yield OwnFleet(topology.workers, key)
 
 
 def _element_bytes(model: ModelSettings) -> int:
     """On a CPU `auto` may be either. The wider gives the tighter cache."""
-    return ELEMENT_BYTES.get(model.dtype, 2 if model.engine == "timed" or model.device.startswith("cuda") else 4)
+    is_on_gpu = model.engine == "timed" or model.device.startswith("cuda")
+    return ELEMENT_BYTES.get(model.dtype, 2 if is_on_gpu else 4)
 
 
 def _require_comparable(baseline: EvictionResult, probe: EvictionProbe, target: Target) -> None:
     differing = [flag_name(name) for name, value in probe.config().items() if baseline.config.get(name) != value]
-    require(not differing, f"--baseline was run with another {' and '.join(differing)}")
-    require(baseline.simulated == (target.facts.engine == "timed"), "only one of the two runs is on timed workers")
+    require(not differing, f"--baseline was run with another {' and '.join(differing)}: give the same")
+    require(
+        baseline.simulated == (target.facts.engine == "timed"),
+        "only one of the two runs is on timed workers: name a --baseline of the same --engine",
+    )
     difference = baseline.difference_from(target.facts)
-    require(not difference, f"--baseline and {target.url} differ in their {difference}")
+    require(
+        not difference, f"--baseline and {target.url} differ in their {difference}: name a baseline of a like server"
+    )
 
 
 async def _record(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn.common.errors import require_positive
+from warmturn.common.flags import naming_flag
 from warmturn.common.network import require_url
 
 
@@ -37,4 +38,5 @@ class CalibrateSettings:
     def __post_init__(self) -> None:
         require_positive(self, "tp_size", "max_step_tokens", "longest_s")
         for url in self.url:
-            require_url(url)
+            with naming_flag("url"):
+                require_url(url)

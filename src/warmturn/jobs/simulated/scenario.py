@@ -7,11 +7,11 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 from warmturn.common.errors import UsageError, flag_name, require
-from warmturn.fleet.file import settings_from
 from warmturn.fleet.model import Fleet
+from warmturn.fleet.options import field_types, settings_from
 from warmturn.fleet.settings import EngineSettings, FleetSettings
 from warmturn.jobs.simulated.settings import SimulateSettings
 from warmturn.measure.settings import LoadSettings, TargetSettings
@@ -24,7 +24,7 @@ from warmturn.worker.settings import SimulatedModelSettings
 
 
 @dataclass(frozen=True)
-class _Own:
+class _OwnOptions:
     """Those of `simulate` that are in no shared group."""
 
     trace: str | None = None
@@ -33,8 +33,16 @@ class _Own:
     cold_start: bool = False
 
 
-_GROUPS = (_Own, SimulatedModelSettings, EngineSettings, FleetSettings, RoutingSettings, LoadSettings, TargetSettings)
-_TYPES = {name: kind for group in _GROUPS for name, kind in get_type_hints(group).items()}
+_GROUPS = (
+    _OwnOptions,
+    SimulatedModelSettings,
+    EngineSettings,
+    FleetSettings,
+    RoutingSettings,
+    LoadSettings,
+    TargetSettings,
+)
+_TYPES = field_types(*_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -51,8 +59,9 @@ class Scenario:
 
 def scenario_of(options: Mapping[str, Any], compared_mechanisms: Sequence[str] = ()) -> Scenario:
     """A flag that this run's mechanism has no use for is allowed if one of `compared_mechanisms` has."""
-    given = {name: _as_flag_value(name, value) for name, value in options.items() if value is not None}
-    groups = settings_from(given | ({"mechanism": list(compared_mechanisms)} if compared_mechanisms else {}), *_GROUPS)
+    given = flag_values(options)
+    checked = given | {"mechanism": list(compared_mechanisms)} if compared_mechanisms else given
+    groups = settings_from(checked, *_GROUPS)
     own, model, engine, host, routing, load, targets = groups
     fleet = fleet_to_simulate(own.fleet and Path(own.fleet), model, engine, host, routing)
     typed = {name: value for group in groups for name, value in vars(group).items() if name in given}
@@ -64,13 +73,22 @@ def scenario_of(options: Mapping[str, Any], compared_mechanisms: Sequence[str] =
     return Scenario(settings, fleet, load, targets, typed)
 
 
+def flag_values(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A program's values as a flag would give them. None is a flag that is left out."""
+    return {name: _as_flag_value(name, value) for name, value in options.items() if value is not None}
+
+
 def option_name(flag: str) -> str:
     name = flag.strip().lstrip("-").lower().replace("-", "_")
-    if name not in _TYPES:
-        advice = "".join(f": did you mean {flag_name(each)}?" for each in get_close_matches(name[:100], _TYPES, 1, 0.8))
-        advice = ": its files go under --output-root" if name == "output" else advice
-        raise UsageError(f"a sweep has no flag {flag_name(name[:100])!r}{advice}")
-    return name
+    if name in _TYPES:
+        return name
+    if name == "output":
+        advice = "give --output-root for its files"
+    elif closest := get_close_matches(name[:100], _TYPES, n=1, cutoff=0.8):
+        advice = f"did you mean {flag_name(closest[0])}?"
+    else:
+        advice = "`warmturn simulate --help` lists those that it takes"
+    raise UsageError(f"a sweep has no flag {flag_name(name[:100])!r}: {advice}")
 
 
 def options_in(words: Sequence[str]) -> dict[str, str | bool]:
@@ -85,10 +103,14 @@ def options_in(words: Sequence[str]) -> dict[str, str | bool]:
         require(name not in options, f"{flag} is given twice. Several values go in --vary {flag[2:]}=A,B")
         is_switch = bool in (_TYPES[name], *get_args(_TYPES[name]))
         require(is_switch or not is_negated, f"{flag_name(name)} takes a value, so there is no {flag}")
-        value = attached if equals else not is_negated if is_switch else next(remaining, None)
-        if value is None:
+        if equals:
+            options[name] = attached
+        elif is_switch:
+            options[name] = not is_negated
+        elif (value := next(remaining, None)) is not None:
+            options[name] = value
+        else:
             raise UsageError(f"{flag} needs a value")
-        options[name] = value
     return options
 
 

@@ -97,7 +97,10 @@ class SimulatedRun(ModelRun):
     def __init__(
         self, trace: Trace, settings: SimulateSettings, fleet: Fleet, load: LoadSettings, targets: TargetSettings
     ) -> None:
-        require(not settings.cold_start or bool(load.unrecorded_s), "--cold-start needs a warm-up")
+        require(
+            not settings.cold_start or bool(load.unrecorded_s),
+            "--cold-start needs a warm-up: give --steady-s or --warm-up-s",
+        )
         length_scale = load.length_scale or 1.0
         block_tokens = block_tokens_for(scale_lengths(trace, length_scale))
         model = model_fleet(fleet, fleet.routing.only_mechanism(), block_tokens, length_scale)

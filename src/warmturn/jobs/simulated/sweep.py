@@ -37,17 +37,17 @@ MAX_RUNS = 10_000
 PAGE_NAME = "report.html"
 TABLE_NAME = "report.csv"
 
-_USUAL_SEEDS = 3
+_DEFAULT_SEEDS = 3
 
 
 @dataclass(frozen=True)
-class _Job:
+class _SweepJob:
     scenario: Scenario
     varied: dict[str, Value]
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _SharedInputs:
     # By path. Under None is a program's own, and without that each seed generates one.
     traces: dict[Path | None, Trace]
     policies: dict[str, OwnPolicy]
@@ -76,12 +76,14 @@ class SweepRuns:
         traces: dict[Path | None, Trace] = {path: trace_to_simulate(path, 0) for path in paths if path}
         names = {job.scenario.fleet.routing.policy_name for job in self.jobs}
         policies = {name: ENLISTED[name] for name in names & ENLISTED.keys()}
-        self.shared = _Shared(traces if trace is None else traces | {None: trace}, policies, secrets.token_hex(8))
+        if trace is not None:
+            traces[None] = trace
+        self.shared = _SharedInputs(traces, policies, secrets.token_hex(8))
 
     @contextmanager
     def run(self, process_count: int | None) -> Iterator[Iterator[Run]]:
         """Gives the runs in order, each as it ends."""
-        if not _can_travel(self.shared.policies):
+        if not _can_be_sent_to_processes(self.shared.policies):
             process_count = 1
         try:
             with process_pool(_simulate, self.shared, process_count) as run_all:
@@ -133,15 +135,19 @@ def _values_to_vary(
         name = option_name(flag)
         is_list = isinstance(listed, Iterable) and not isinstance(listed, str | Mapping)
         require(is_list, f"{flag_name(name)} is varied over a list of values")
-        require(name not in fixed, f"{flag_name(name)} is both given and varied")
+        require(name not in fixed, f"{flag_name(name)} is both given and varied: leave one of them out")
         values.setdefault(name, []).extend(listed)
-        require(bool(values[name]), f"{flag_name(name)} is varied over no values")
+        require(bool(values[name]), f"{flag_name(name)} is varied over no values: give at least one")
     require("label" not in fixed and "label" not in values, "a sweep names its runs by what varied: leave out --label")
     require(None not in values.get("mechanism", ()), "name every --mechanism to vary")
-    require(SEED not in values or seed_count is None, "--seeds excludes varying --seed")
-    seed_count = seed_count or _USUAL_SEEDS
-    run_count = math.prod(map(len, values.values())) * (1 if SEED in values else seed_count)
-    require(run_count <= MAX_RUNS, f"these values and seeds make {run_count:,} runs, and the most is {MAX_RUNS:,}")
+    require(SEED not in values or seed_count is None, "--seeds excludes varying --seed: leave one of them out")
+    seed_count = seed_count or _DEFAULT_SEEDS
+    run_count = math.prod(map(len, values.values()))
+    if SEED not in values:
+        run_count *= seed_count
+    require(
+        run_count <= MAX_RUNS, f"--vary and --seeds make {run_count:,} runs, and the most is {MAX_RUNS:,}: give fewer"
+    )
     if SEED in values:
         seeds = values.pop(SEED)
     else:
@@ -150,12 +156,12 @@ def _values_to_vary(
     return values | {SEED: seeds}
 
 
-def _jobs_of(fixed: dict[str, Any], values: dict[str, list[Any]]) -> list[_Job]:
-    jobs: dict[str, _Job] = {}
+def _jobs_of(fixed: dict[str, Any], values: dict[str, list[Any]]) -> list[_SweepJob]:
+    jobs: dict[str, _SweepJob] = {}
     checked_fleets: set[str] = set()
     for combination in product(*values.values()):
         chosen = dict(zip(values, combination, strict=True))
-        with _blaming(describe(with_keys_masked(chosen.items()))):
+        with _naming_run(describe(with_keys_masked(chosen.items()))):
             scenario = scenario_of(fixed | chosen, values.get("mechanism", ()))
             fleet = scenario.fleet
             if repr(fleet) not in checked_fleets:
@@ -163,20 +169,20 @@ def _jobs_of(fixed: dict[str, Any], values: dict[str, list[Any]]) -> list[_Job]:
                 checked_fleets.add(repr(fleet))
         varied = with_keys_masked((name, scenario.options.get(name)) for name in values)
         label = describe(varied)
-        require(label not in jobs, f"a value is listed twice, so two runs would be {label}")
-        jobs[label] = _Job(replace(scenario, settings=replace(scenario.settings, label=label)), varied)
+        require(label not in jobs, f"--vary: a value is listed twice, so two runs would be {label}: give it once")
+        jobs[label] = _SweepJob(replace(scenario, settings=replace(scenario.settings, label=label)), varied)
     return list(jobs.values())
 
 
 @contextmanager
-def _blaming(label: str) -> Iterator[None]:
+def _naming_run(label: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
         raise UsageError(f"{error} (with {label})") from error
 
 
-def _can_travel(policies: dict[str, OwnPolicy]) -> bool:
+def _can_be_sent_to_processes(policies: dict[str, OwnPolicy]) -> bool:
     """Another process cannot import a class that was defined in a function or a notebook."""
     is_interactive = not Path(getattr(sys.modules["__main__"], "__file__", "")).is_file()
     if is_interactive and any(each.__module__ == "__main__" for each in policies.values()):
@@ -188,15 +194,15 @@ def _can_travel(policies: dict[str, OwnPolicy]) -> bool:
     return True
 
 
-def _trace_of(shared: _Shared, scenario: Scenario) -> Trace:
+def _trace_of(shared: _SharedInputs, scenario: Scenario) -> Trace:
     trace = shared.traces.get(scenario.settings.trace)
     return trace_to_simulate(None, scenario.load.seed) if trace is None else trace
 
 
-def _simulate(shared: _Shared, job: _Job) -> Run:
+def _simulate(shared: _SharedInputs, job: _SweepJob) -> Run:
     ENLISTED.update(shared.policies)
     scenario = job.scenario
-    with _blaming(describe(job.varied)):
+    with _naming_run(describe(job.varied)):
         trace = _trace_of(shared, scenario)
         run = SimulatedRun(trace, scenario.settings, scenario.fleet, scenario.load, scenario.targets).run()
     settings = run.summary.settings | {VARIED: job.varied, SWEEP_ID: shared.sweep_id}

@@ -47,7 +47,7 @@ def make_policy(name: str, weights: Mapping[str, float]) -> Policy:
     known: dict[str, Field[Any]] = {field.name: field for field in fields(kind)} if is_dataclass(kind) else {}
     for weight in weights:
         spelt = ", ".join(each.replace("_", "-") for each in known) or "none"
-        require(weight in known, f"--policy-weights: {name} has no {weight.replace('_', '-')}; it has {spelt}")
+        require(weight in known, f"--policy-weights: {name} has no {weight.replace('_', '-')}; it takes {spelt}")
     typed = {weight: _as_type_of(known[weight], number) for weight, number in weights.items()}
     if isinstance(kind, type):
         return kind(**typed)
@@ -68,7 +68,7 @@ def _as_type_of(field: Field[Any], number: float) -> float:
 
 
 def _imported(name: str) -> type[Policy]:
-    require(":" in name, f"--policy is one of {', '.join(POLICIES)}, or module:Class, not {name!r}")
+    require(":" in name, f"--policy takes one of {', '.join(POLICIES)}, or module:Class, not {name!r}")
     try:
         kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

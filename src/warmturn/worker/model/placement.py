@@ -30,10 +30,10 @@ def claim(device_name: str, index: int, count: int) -> Placement:
     if device_name == "cpu" or (device_name == "auto" and not torch.cuda.is_available()):
         return _claim_cores(index, count)
     cards = torch.cuda.device_count()
-    require(cards > 0, f"--device {device_name}: PyTorch finds no GPU")
+    require(cards > 0, f"--device {device_name}: PyTorch finds no GPU: give --device cpu")
     if ":" in device_name:
         card, tenants = int(device_name.split(":")[1]), count
-        require(card < cards, f"--device {device_name}: PyTorch finds only {cards} GPU(s)")
+        require(card < cards, f"--device {device_name}: PyTorch finds only {cards} GPU(s): give a lower number")
     else:
         card = index % cards
         tenants = len(range(card, count, cards))

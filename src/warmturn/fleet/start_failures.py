@@ -66,13 +66,13 @@ def require_room_on_disk(fleet: Fleet, worker_count: int) -> None:
     existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     require(
         existing.is_dir() and os.access(existing, os.W_OK | os.X_OK),
-        f"--disk-cache-path: {existing} is no folder that can be written to",
+        f"--disk-cache-path: {existing} is no folder that can be written to: name another",
     )
     free_bytes = shutil.disk_usage(existing).free
     require(
         needed_bytes <= free_bytes,
         f"--disk-cache-bytes: {worker_count} worker(s) take {format_bytes(needed_bytes)}, "
-        f"and {existing} has {format_bytes(free_bytes)} free",
+        f"and {existing} has {format_bytes(free_bytes)} free: lower it, or give another --disk-cache-path",
     )
 
 
