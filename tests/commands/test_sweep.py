@@ -52,7 +52,7 @@ def test_81_runs_make_nine_curves_a_small_page_and_a_column_for_all_that_varied(
     rates = [
         float(row["goodput_rps"]) for row in rows if (row["session_rate"], row["mechanism"], row["policy"]) == wanted
     ]
-    spread = curves["pd-colo, cost"][0].spread(GOODPUT.of)
+    spread = curves["pd-colo, cost"][0].mean_of(GOODPUT.of)
     assert (spread.mean, spread.deviation) == pytest.approx((statistics.fmean(rates), statistics.stdev(rates)))
     assert spread.deviation > 0
 

@@ -11,7 +11,7 @@ from warmturn.common.errors import UsageError
 from warmturn.common.network import ENGINE_KEEP_ALIVE_S, checked_key
 from warmturn.measure.exchange import Exchange
 from warmturn.wire import sse
-from warmturn.wire.apis import APIS, CHAT, COMPLETIONS, MESSAGES
+from warmturn.wire.apis import APIS, CHAT, COMPLETIONS, MESSAGES, Api
 
 COMPLETIONS_PATH = COMPLETIONS.path
 CHAT_PATH = CHAT.path
@@ -53,7 +53,7 @@ class Client:
         await self._http.close()
 
     async def control(self, method: str, url: str) -> tuple[int, bytes]:
-        """A request that generates nothing. Returns its status and body."""
+        """Sends a request that generates nothing, and returns its status and body."""
         try:
             async with self._http.request(method, url, timeout=_CONTROL_TIMEOUT, allow_redirects=False) as reply:
                 return reply.status, await reply.read()
@@ -68,7 +68,7 @@ class Client:
         on_first_token: Callable[[], None] | None = None,
     ) -> Exchange:
         """Never raises for what the server does. An answer without tokens or without an end is a failure."""
-        api = APIS[max((path for path in APIS if url.endswith(path.removeprefix("/v1"))), key=len)]
+        api = _api_at(url)
         if api is MESSAGES:
             headers = {**_MESSAGES_HEADERS, **(headers or {})}
         exchange = Exchange(sent_s=time.monotonic(), api=api)
@@ -88,11 +88,17 @@ class Client:
         return exchange
 
     def printable(self, text: str) -> str:
-        """A server's words as one short line. Some servers quote the key that they refuse."""
+        """Returns a server's words as one short line. Some servers quote the key that they refuse."""
         for key in filter(None, (self._api_key, self._unsent_key)):
             text = text.replace(key, "[key]")
         line = " ".join(text[: 4 * _ERROR_CHARACTERS].split())[:_ERROR_CHARACTERS]
         return "".join(filter(str.isprintable, line))
+
+
+def _api_at(url: str) -> Api:
+    """Some gateways serve the APIs without `/v1`. Chat's path ends like that of completions, so the longest wins."""
+    paths = [path for path in APIS if url.endswith(path.removeprefix("/v1"))]
+    return APIS[max(paths, key=len)]
 
 
 async def _receive(

@@ -1,7 +1,7 @@
 """A run against the ideal, and two runs against each other request by request."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -54,7 +54,7 @@ class RunComparison(Struct, frozen=True):
     paired: int
     only_in_baseline: int
     only_in_candidate: int
-    # Or cut short.
+    # A request that was cut short counts as failed.
     failed_in_either: int
     # By field, where both runs measured it.
     changes: dict[str, Change]
@@ -62,12 +62,7 @@ class RunComparison(Struct, frozen=True):
     pairs: list[Pair]
 
 
-_COMPARED: dict[str, Callable[[Pair], tuple[float | None, float | None]]] = {
-    "ttft_s": lambda pair: pair.ttft_s,
-    "tpot_s": lambda pair: pair.tpot_s,
-    "latency_s": lambda pair: pair.latency_s,
-    "cached_tokens": lambda pair: pair.cached_tokens,
-}
+_COMPARED_FIELDS = ("ttft_s", "tpot_s", "latency_s", "cached_tokens")
 
 
 def achievement_of(records: Sequence[Record]) -> Achievement:
@@ -77,7 +72,7 @@ def achievement_of(records: Sequence[Record]) -> Achievement:
         if record.route:
             by_route[record.route].append(record)
     routes = {route: _reuse(by_route[route]) for route in sorted(by_route)}
-    return Achievement(len(records) - len(answered), _reuse(answered), routes)
+    return Achievement(failed=len(records) - len(answered), overall=_reuse(answered), by_route=routes)
 
 
 def compare_runs(baseline: Sequence[Record], candidate: Sequence[Record]) -> RunComparison:
@@ -89,20 +84,31 @@ def compare_runs(baseline: Sequence[Record], candidate: Sequence[Record]) -> Run
             (old.input_length, old.output_length) == (new.input_length, new.output_length),
             f"request {old.request_id!r} has other lengths in the two runs: replay the same trace at the same scale",
         )
-    pairs = [
-        Pair(old.request_id, **{name: (getattr(old, name), getattr(new, name)) for name in ("route", *_COMPARED)})
-        for old, new in matched
-        if _was_served(old) and _was_served(new)
-    ]
-    changes = {name: _change([values_of(pair) for pair in pairs]) for name, values_of in _COMPARED.items()}
+    pairs = [_pair(old, new) for old, new in matched if _was_served(old) and _was_served(new)]
+    changes = {}
+    for name in _COMPARED_FIELDS:
+        if change := _change([getattr(pair, name) for pair in pairs]):
+            changes[name] = change
+    route_changes = Counter(f"{pair.route[0]} to {pair.route[1]}" for pair in pairs if all(pair.route))
     return RunComparison(
         paired=len(pairs),
         only_in_baseline=len(baseline) - len(matched),
         only_in_candidate=len(candidate) - len(matched),
         failed_in_either=len(matched) - len(pairs),
-        changes={name: change for name, change in changes.items() if change},
-        route_changes=dict(Counter(" to ".join(map(str, pair.route)) for pair in pairs if all(pair.route))),
+        changes=changes,
+        route_changes=dict(route_changes),
         pairs=pairs,
+    )
+
+
+def _pair(old: Record, new: Record) -> Pair:
+    return Pair(
+        request_id=old.request_id,
+        route=(old.route, new.route),
+        cached_tokens=(old.cached_tokens, new.cached_tokens),
+        ttft_s=(old.ttft_s, new.ttft_s),
+        tpot_s=(old.tpot_s, new.tpot_s),
+        latency_s=(old.latency_s, new.latency_s),
     )
 
 
@@ -127,8 +133,10 @@ def _reuse(records: Sequence[Record]) -> Reuse:
 
 def _change(values: list[tuple[float | None, float | None]]) -> Change | None:
     both = [(old, new) for old, new in values if old is not None and new is not None]
-    baseline, candidate = distribution(old for old, _ in both), distribution(new for _, new in both)
+    baseline = distribution(old for old, _ in both)
+    candidate = distribution(new for _, new in both)
     difference = distribution(new - old for old, new in both)
-    if baseline and candidate and difference:
-        return Change(baseline, candidate, difference, sum(new < old for old, new in both) / len(both))
-    return None
+    if not (baseline and candidate and difference):
+        return None
+    lower_count = sum(new < old for old, new in both)
+    return Change(baseline, candidate, difference, lower_share=lower_count / len(both))

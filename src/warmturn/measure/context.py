@@ -11,12 +11,16 @@ from warmturn.trace.reshape import keep_requests, scale_lengths
 
 
 def too_long(trace: Trace, context_tokens: int) -> set[str]:
-    """The ids of the requests whose prompt and answer do not fit."""
-    return {each.request_id for each in trace.requests if each.input_length + each.output_length > context_tokens}
+    """Returns the ids of the requests whose prompt and answer do not fit."""
+    return {
+        request.request_id
+        for request in trace.requests
+        if request.input_length + request.output_length > context_tokens
+    }
 
 
 def leave_out_too_long(trace: Trace, load: LoadSettings, context_tokens: int | None) -> Trace:
-    """Only if `load` asks for it. Lengths count as --length-scale will make them, and are returned unscaled."""
+    """Does so only if `load` asks. Lengths count as --length-scale will make them, and are returned unscaled."""
     if not load.leave_out_too_long:
         return trace
     if context_tokens is None:
@@ -29,8 +33,8 @@ def leave_out_too_long(trace: Trace, load: LoadSettings, context_tokens: int | N
     )
     if not left_out:
         return trace
-    kept = {each.request_id: each for family in trace.families() for each in _relinked(family, left_out)}
-    requests = [kept.get(each.request_id, each) for each in trace.requests]
+    kept = {request.request_id: request for family in trace.families() for request in _relinked(family, left_out)}
+    requests = [kept.get(request.request_id, request) for request in trace.requests]
     return keep_requests(replace_fields(trace, requests=requests), kept)
 
 

@@ -50,7 +50,7 @@ class _Progress:
 
 @dataclass(slots=True)
 class Exchange:
-    """Times are from `time.monotonic`. Counts are the server's."""
+    """One request and its answer so far. Times are from `time.monotonic`, and counts are the server's."""
 
     sent_s: float
     api: Api = COMPLETIONS
@@ -88,12 +88,12 @@ class Exchange:
 
     @property
     def output_tokens(self) -> int | None:
-        """Never the number of chunks, which may hold any number of tokens."""
+        """Chunks are never counted in its place, since one may hold any number of tokens."""
         return self.usage.output_tokens or len(self.token_ids) or None
 
     @property
     def retry_after_s(self) -> float | None:
-        """Only of a refusal that says when to come back, in seconds or as a date."""
+        """When a refusal says to come back, in seconds or as a date. None for any other answer."""
         if self.status not in _REFUSALS:
             return None
         value = self.headers.get("retry-after", "")
@@ -104,7 +104,7 @@ class Exchange:
 
     @property
     def held_s(self) -> float | None:
-        """At our router's gate."""
+        """How long our router's gate held the request."""
         held_ms = _amount(self.headers.get(headers.WAITED_MS, ""))
         return None if held_ms is None else min(held_ms / 1000, self.latency_s)
 
@@ -122,7 +122,7 @@ class Exchange:
 
     @property
     def tpot_s(self) -> float | None:
-        """Over the tokens that came after the first chunk. Those in one piece say nothing about their pace."""
+        """It counts the tokens after the first chunk. Those that came in one piece say nothing about their pace."""
         span_s = (self.last_token_s or 0) - (self.first_token_s or 0)
         if not (span_s > 0 and self._opening and self.output_tokens):
             return None
@@ -130,6 +130,7 @@ class Exchange:
         return span_s / later_tokens if later_tokens > 0 else None
 
     def _tokens_in(self, opening: _Progress, output_tokens: int) -> int:
+        """Returns how many tokens came together with the first."""
         if 0 < opening.tokens < output_tokens:
             return opening.tokens
         # With only text to go by, a chunk has its share of the characters, and every chunk has a token.
@@ -138,7 +139,7 @@ class Exchange:
         return max(1, min(max(by_share, opening.chunks), most))
 
     def take(self, payload: bytes, now_s: float) -> None:
-        """An event of a stream, or else the whole answer."""
+        """Reads one event of a stream, or else the whole answer."""
         event = self.api.read_event(payload) if self.is_streamed else self.api.read_answer(payload)
         has_tokens = self._take_repeated(event) if self.api is GENERATE else self._take_output(event, now_s)
         if event.usage:
@@ -200,6 +201,7 @@ class Exchange:
 
 
 def _amount(text: str) -> float | None:
+    """Returns a header's number, if it is a finite one and not negative."""
     try:
         amount = float(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""A session with its sub-agents, and its turns, while a run sends them."""
+"""A family is a session with its sub-agents. These are the states of families and turns while a run sends them."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,8 +9,8 @@ from warmturn.trace.steady import name_in_round
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Course:
-    """Where a family starts in the trace. In a closed loop, many follow the same one."""
+class FamilyTemplate:
+    """Where a family starts in the trace. In a closed loop, many families follow the same template."""
 
     root_session: str
     # The turns that wait for no other, each with its time from the family's start. The earliest comes first.
@@ -19,8 +19,8 @@ class Course:
     is_under_way: bool = False
 
 
-class Fate(Enum):
-    GOES_ON = auto()
+class FamilyState(Enum):
+    ACTIVE = auto()
     GIVEN_UP = auto()
     # It was under way, and the server had no room for it. So it would never have begun.
     LEFT_OUT = auto()
@@ -28,11 +28,11 @@ class Fate(Enum):
 
 @dataclass(eq=False, slots=True)
 class Family:
-    course: Course
+    template: FamilyTemplate
     start_s: float = 0.0
-    # Of a closed loop, which sends the trace again and again. Any other load has only round 0.
+    # A closed loop sends the trace again and again, in rounds. Any other load has only round 0.
     round_number: int = 0
-    fate: Fate = Fate.GOES_ON
+    state: FamilyState = FamilyState.ACTIVE
     # The ids of the turns that were sent or skipped.
     played: list[str] = field(default_factory=list)
     # Turns whose time is known, and which have not ended.
@@ -64,18 +64,20 @@ class DueTurn:
 
     @property
     def parent_session_id(self) -> str | None:
-        """Of a sub-agent, however deep: the session at the top of its family."""
-        root = self.family.course.root_session
+        """The session at the top of a sub-agent's family, however deep it is. None for that session itself."""
+        root = self.family.template.root_session
         return None if root == self.request.session_id else self.family.name(root)
 
     @property
     def is_newcomer(self) -> bool:
-        course = self.family.course
-        return not course.is_under_way and self.request is course.openings[0][0]
+        template = self.family.template
+        first_request, _ = template.openings[0]
+        return self.request is first_request and not template.is_under_way
 
     @property
     def may_wait(self) -> bool:
-        return self.family.is_admitted or not self.family.course.is_under_way
+        """A session from before the run has to be let in at once, or it would never have begun."""
+        return self.family.is_admitted or not self.family.template.is_under_way
 
     @property
     def is_cut_off(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from warmturn.measure.families import DueTurn
 from warmturn.measure.hints import routing_key
-from warmturn.measure.prompts import Part, seed_of
+from warmturn.measure.prompts import PromptPart, seed_of
 from warmturn.measure.settings import Habit
 from warmturn.measure.workload import Workload
 from warmturn.trace.model import Trace
@@ -36,6 +36,7 @@ class SessionKeys:
     def __init__(self, trace: Trace, salt: int, are_shared: bool, header_mode: str) -> None:
         self._salt = salt
         self._header_mode = header_mode
+        # By the session's id in the trace.
         self._names: dict[str, _Names] = {}
         session_of = {request.request_id: request.session_id for request in trace.requests}
         families = sorted(trace.families(), key=lambda family: family[0].arrival_s)
@@ -47,6 +48,7 @@ class SessionKeys:
                 if request.session_id not in self._names:
                     parent = self._names[session_of[request.after]].own if request.after else root
                     self._names[request.session_id] = _Names(request.session_id, parent, root)
+        # By the name that is sent: how many sessions have it, and how many turns.
         self._sharers = Counter(names.own for names in self._names.values())
         self._turn_counts = Counter(self._names[request.session_id].own for request in trace.requests)
         # The sessions sent so far, by the name that our router gives a worker. A shared id names none of them.
@@ -66,8 +68,8 @@ class SessionKeys:
     def headers_of(self, turn: DueTurn) -> dict[str, str]:
         names = self._names[turn.request.session_id]
         key = self.key_of(turn)
-        parent = names.parent and self._key(names.parent, turn)
-        root = names.root and self._key(names.root, turn)
+        parent = self._key(names.parent, turn) if names.parent else None
+        root = self._key(names.root, turn) if names.root else None
         named: dict[str, str | None]
         if self._header_mode == "none":
             named = {}
@@ -89,7 +91,7 @@ class SessionKeys:
 class SideCall:
     """A request under a session's id that is no part of its conversation."""
 
-    pieces: list[tuple[Part, int]]
+    pieces: list[tuple[PromptPart, int]]
     output_length: int
 
 
@@ -119,8 +121,8 @@ class SideCalls:
         shared_tokens = int(shared_share * input_length)
         # No request's id has this seed, whatever the trace calls them.
         salt = seed_of(kind, self._salt)
-        shared = Part(None, 0, None, salt)
-        own = Part(None, shared_tokens, None, seed_of(turn.request_id, salt))
+        shared = PromptPart(base=None, start=0, answer=None, seed=salt)
+        own = PromptPart(base=None, start=shared_tokens, answer=None, seed=seed_of(turn.request_id, salt))
         pieces = [(shared, shared_tokens), (own, input_length)] if shared_tokens else [(own, input_length)]
         return SideCall(pieces, self._scaled(output_tokens, turn.request.output_length))
 

@@ -41,9 +41,12 @@ class PoolPoller:
             "give the router's --admin-key, or set WARMTURN_ADMIN_KEY",
         )
         self._client = client
-        self._read = self._from_sglang if server.model.engine == "sglang" else self._from_vllm
         if server.model.warmturn:
             self._read = self._from_our_worker
+        elif server.model.engine == "sglang":
+            self._read = self._from_sglang
+        else:
+            self._read = self._from_vllm
         answering = [worker for worker in server.workers if worker.target_index is not None] or server.workers
         self._urls = {worker.name: worker.url for worker in answering} or {"server": server.url}
         self._session_names = session_names
@@ -53,7 +56,8 @@ class PoolPoller:
             require(sample.error is None, f"--pool-poll-interval-s cannot be honoured: {sample.error}")
 
     async def poll(self, elapsed_s: float) -> list[PoolSample]:
-        t_unix, states = time.time(), await asyncio.gather(*map(self._state, self._urls.values()))
+        t_unix = time.time()
+        states = await asyncio.gather(*map(self._state, self._urls.values()))
         return [
             PoolSample(elapsed_s=elapsed_s, t_unix=t_unix, worker=worker, **asdict(state))
             for worker, state in zip(self._urls, states, strict=True)
@@ -69,7 +73,8 @@ class PoolPoller:
         info = await get_if_served(self._client, f"{url}/server_info", ServerInfo)
         if info is None:
             return PoolState(error=f"{url} does not describe its pool")
-        names, sessions = self._session_names, None
+        names = self._session_names
+        sessions = None
         if names is not None and (listed := await get_if_served(self._client, f"{url}/kv/sessions", SessionList)):
             sessions = {_named_in_trace(name, names): tokens for name, tokens in listed.resident_tokens.items()}
         return PoolState(
@@ -82,8 +87,8 @@ class PoolPoller:
         )
 
     async def _from_sglang(self, url: str) -> PoolState:
-        told = await get_if_served(self._client, url + LOADS_PATH, RankLoads)
-        ranks = told.loads if told else []
+        report = await get_if_served(self._client, url + LOADS_PATH, RankLoads)
+        ranks = report.loads if report else []
         capacity_tokens = sum(rank.max_total_num_tokens for rank in ranks)
         if not capacity_tokens:
             return PoolState(error=f"{url} does not describe its load")
@@ -99,7 +104,8 @@ class PoolPoller:
         shares = [sample.value for sample in metrics.samples("vllm:kv_cache_usage_perc")]
         if not shares:
             return PoolState(error=f"{url}/metrics has no KV usage of vLLM's")
-        running, waiting = metrics.total("vllm:num_requests_running"), metrics.total("vllm:num_requests_waiting")
+        running = metrics.total("vllm:num_requests_running")
+        waiting = metrics.total("vllm:num_requests_waiting")
         return PoolState(
             running_requests=None if running is None else int(running),
             waiting_requests=None if waiting is None else int(waiting),

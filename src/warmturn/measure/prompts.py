@@ -39,7 +39,9 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class PromptPart:
+    """What one request adds to the first `start` tokens of the prompt of `base`: an answer if any, then filler."""
+
     base: str | None
     start: int
     answer: Answer | None
@@ -50,11 +52,11 @@ class PromptFormat(Protocol):
     @property
     def api(self) -> Api: ...
 
-    def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
-        """What a request's body says about its prompt."""
+    def fields(self, pieces: list[tuple[PromptPart, int]]) -> dict[str, object]:
+        """Returns the fields of a request's body that hold its prompt."""
 
     def output_fields(self, tokens: int, stream: bool) -> dict[str, object]:
-        """What it says to get an answer of just that length."""
+        """Returns the fields that ask for an answer of just that length."""
 
     def answer_in(self, exchange: Exchange) -> Answer | None: ...
 
@@ -64,10 +66,10 @@ class PromptTree:
         self._requests = {request.request_id: request for request in trace.requests}
         self._salt = salt
         self._answers: dict[str, Answer | None] = {}
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, PromptPart] = {}
 
     def of_round(self, round_number: int) -> "PromptTree":
-        """The same requests with other filler, and no answers yet."""
+        """Returns a tree of the same requests with other filler, and no answers yet."""
         tree = copy(self)
         tree._salt = seed_of(str(round_number), self._salt)
         tree._answers = {}
@@ -77,8 +79,8 @@ class PromptTree:
     def note_answer(self, request_id: str, answer: Answer | None) -> None:
         self._answers[request_id] = answer
 
-    def pieces(self, request: TraceRequest) -> list[tuple[Part, int]]:
-        """The parts that make up a prompt, from its start, each with the position where it gives way to the next."""
+    def pieces(self, request: TraceRequest) -> list[tuple[PromptPart, int]]:
+        """Returns the parts of a prompt from its start, each with the position where it gives way to the next."""
         pieces = []
         owner: str | None = request.request_id
         end = request.input_length
@@ -91,20 +93,22 @@ class PromptTree:
         return pieces[::-1]
 
     def carried_tokens(self, request: TraceRequest) -> int | None:
-        """How much of the answer before it this prompt holds. None where the trace gives it none to carry."""
+        """Returns how much of the answer before it a prompt holds, or None if the trace gives it none to carry."""
         if self._answered_before(request) is None:
             return None
         part = self._part(request.request_id)
         return min(part.answer.tokens, request.input_length - part.start) if part.answer else 0
 
-    def _part(self, request_id: str) -> Part:
-        """Fixed at first use. If another prompt needs it before the answer has come, filler stands in for good."""
+    def _part(self, request_id: str) -> PromptPart:
+        """A part is fixed at its first use. If the answer has not come by then, filler stands in for good."""
         if request_id not in self._parts:
-            request, seed = self._requests[request_id], seed_of(request_id, self._salt)
+            request = self._requests[request_id]
+            seed = seed_of(request_id, self._salt)
             if before := self._answered_before(request):
-                part = Part(before.request_id, before.input_length, self._answers.get(before.request_id), seed)
+                answer = self._answers.get(before.request_id)
+                part = PromptPart(base=before.request_id, start=before.input_length, answer=answer, seed=seed)
             else:
-                part = Part(request.shares_with, request.shared_tokens, None, seed)
+                part = PromptPart(base=request.shares_with, start=request.shared_tokens, answer=None, seed=seed)
             self._parts[request_id] = part
         return self._parts[request_id]
 
@@ -120,7 +124,9 @@ class IdPrompts:
 
     def __init__(self, vocab_size: int | None) -> None:
         end = min(_FILLER_IDS.stop, vocab_size or _FILLER_IDS.stop)
-        self._filler_ids = range(_FILLER_IDS.start if end > 2 * _FILLER_IDS.start else 0, end)
+        # A tiny vocabulary has too few ids to leave any out.
+        start = _FILLER_IDS.start if end > 2 * _FILLER_IDS.start else 0
+        self._filler_ids = range(start, end)
         self._spelt_filler = _spelt(self._filler_ids)
 
     def filler(self, seed: int, count: int) -> list[int]:
@@ -128,13 +134,16 @@ class IdPrompts:
         token_ids: list[int] = (choices + self._filler_ids.start).tolist()
         return token_ids
 
-    def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
-        seeds = np.repeat(np.array([part.seed for part, _ in pieces], np.uint64), [e - p.start for p, e in pieces])
-        spelt = self._spelt_filler.take(draw(seeds + counters(len(seeds)), len(self._filler_ids)))
+    def fields(self, pieces: list[tuple[PromptPart, int]]) -> dict[str, object]:
+        part_seeds = np.array([part.seed for part, _ in pieces], np.uint64)
+        token_seeds = np.repeat(part_seeds, [end - part.start for part, end in pieces])
+        choices = draw(token_seeds + counters(len(token_seeds)), len(self._filler_ids))
+        spelt = self._spelt_filler.take(choices)
         for part, end in pieces:
             if part.answer and part.answer.token_ids is not None:
                 carried = part.answer.token_ids[: end - part.start]
                 spelt[part.start : part.start + len(carried)] = carried
+        # The padding goes, and the last comma.
         prompt = b"[%s]" % spelt.tobytes().translate(None, b"\0")[:-1]
         return {"prompt": msgspec.Raw(prompt)}
 
@@ -156,5 +165,5 @@ def seed_of(name: str, salt: int) -> int:
 
 
 def draw(numbers: NDArray[np.uint64], choices: int) -> NDArray[np.int64]:
-    """For each number one below `choices`, by a product since a remainder costs a division."""
+    """Returns for each number a random one below `choices`. It multiplies, since a remainder costs a division."""
     return ((scramble(numbers) >> np.uint64(32)).view(np.int64) * choices) >> 32

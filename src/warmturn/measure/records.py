@@ -141,7 +141,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     failed: int
     # Answered, but with fewer output tokens than asked for, or from a truncated prompt.
     cut_short: int = 0
-    # By a simulation, as longer than the context. They are not among the requests, and count as missed.
+    # Turns that a simulation skipped, as longer than the context. They are not among the requests, and count as missed.
     skipped: int = 0
     # Turns that an interrupted run had yet to send or to finish. They count as missed too.
     unfinished: int = 0
@@ -155,7 +155,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     left_out: int = 0
     # Pauses that were cut to `max_think_s`. None where the run did not count them.
     pauses_cut: int | None = None
-    # Title calls too. They are not among the requests. One that was cut short has failed.
+    # Title calls count as side calls. Neither kind is among the requests. One that was cut short has failed.
     side_calls: int = 0
     side_calls_failed: int = 0
     sessions: int
@@ -204,10 +204,8 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     @property
     def has_waits(self) -> bool:
-        waits = self.waits
-        return bool(
-            self.sessions_left_out or self.abandoned or (waits and waits.newcomers_waited + waits.follow_ups_waited)
-        )
+        waited_count = self.waits.newcomers_waited + self.waits.follow_ups_waited if self.waits else 0
+        return bool(waited_count or self.sessions_left_out or self.abandoned)
 
     @property
     def can_be_ranked(self) -> bool:

@@ -15,7 +15,7 @@ from warmturn.measure.exchange import Exchange
 from warmturn.measure.families import DueTurn
 from warmturn.measure.habits import SessionKeys, SideCall, SideCalls
 from warmturn.measure.hints import Hinter
-from warmturn.measure.prompts import Part, PromptFormat, PromptTree
+from warmturn.measure.prompts import PromptFormat, PromptPart, PromptTree
 from warmturn.measure.records import Record
 from warmturn.measure.retries import Attempts
 from warmturn.measure.schedule import Schedule
@@ -39,8 +39,8 @@ class Sender:
     # Decides the filler. Runs with different salts share no prefix.
     salt: int
 
-    async def send(self, turn: DueTurn, pieces: list[tuple[Part, int]], output_tokens: int) -> Exchange:
-        """The turn's own request, or a side call that goes with it."""
+    async def send(self, turn: DueTurn, pieces: list[tuple[PromptPart, int]], output_tokens: int) -> Exchange:
+        """Sends the turn's own request, or a side call that goes with it."""
         prompt_fields = self.prompt_format.fields(pieces)
         output_fields = self.prompt_format.output_fields(output_tokens, self.stream)
         body = msgspec.json.encode({"model": self.server.model.id, **prompt_fields, **output_fields})
@@ -60,7 +60,8 @@ class Sender:
         url = self.server.url_of(self.prompt_format.api.path)
         exchange = await self.client.generate(url, body, sent_headers, on_first_token)
         if hint.on_end:
-            hint.on_end(None if exchange.error else exchange.output_tokens or output_tokens)
+            written_tokens = exchange.output_tokens or output_tokens
+            hint.on_end(None if exchange.error else written_tokens)
         return exchange
 
 
@@ -124,7 +125,7 @@ class Replay:
         for successor in successors:
             tasks.create_task(self._play(successor, tasks))
 
-    async def _send_until_let_in(self, turn: DueTurn, pieces: list[tuple[Part, int]]) -> Exchange:
+    async def _send_until_let_in(self, turn: DueTurn, pieces: list[tuple[PromptPart, int]]) -> Exchange:
         """Returns the last exchange, with times that count from the first."""
         schedule = self._schedule
         while True:
@@ -150,7 +151,7 @@ class Replay:
             await asyncio.sleep(due_s - self.elapsed_s)
 
     async def _send_on_the_side(self, call: SideCall, turn: DueTurn) -> None:
-        """No turn waits for it or for its slot, so it only adds load. It is counted if its turn is due in time."""
+        """No turn waits for a side call or for its slot, so it only adds load. It counts if its turn does."""
         is_counted = turn.due_s >= self._pacing.recorded_from_s
         if is_counted:
             self._side_calls.sent_count += 1

@@ -11,6 +11,7 @@ class Attempts:
 
     def __init__(self, max_retries: int) -> None:
         self._max_retries = max_retries
+        # The first send brings it to 0.
         self.retries = -1
         self.has_given_up = False
         self.first_sent_s = 0.0

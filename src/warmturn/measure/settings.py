@@ -145,3 +145,6 @@ class TargetSettings:
     def __post_init__(self) -> None:
         require_not_negative(self, "slo_ttft_s", "slo_ttft_prefill_factor")
         require_positive(self, "slo_tpot_ms", "max_mean_latency_s")
+
+    def ttft_limit_s(self, ideal_prefill_s: float) -> float:
+        return self.slo_ttft_s + self.slo_ttft_prefill_factor * ideal_prefill_s

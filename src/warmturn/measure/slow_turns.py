@@ -18,14 +18,16 @@ class SlowTurn:
     wait_s: float
     # By phase, in order. They add up to the wait.
     phases_s: dict[str, float]
+    # What it found cached and why, as a sentence.
     cache: str
 
 
 def slowest_turns(records: Sequence[Record], count: int) -> list[SlowTurn]:
-    return [
-        SlowTurn(record, _wait_s(record), _phases_s(record), _describe_cache(record, _turn_before(record, records)))
-        for record in heapq.nlargest(count, records, key=_wait_s)
-    ]
+    turns = []
+    for record in heapq.nlargest(count, records, key=_wait_s):
+        cache = _describe_cache(record, _turn_before(record, records))
+        turns.append(SlowTurn(record, _wait_s(record), _phases_s(record), cache))
+    return turns
 
 
 def _wait_s(record: Record) -> float:
@@ -42,12 +44,15 @@ def _phases_s(record: Record) -> dict[str, float]:
         "queued": sum(leg.compute_wait_s for leg in legs),
         "prefill": sum(leg.prefill_s for leg in legs),
     }
-    return phases_s | {"other" if legs else "server": max(0.0, _wait_s(record) - sum(phases_s.values()))}
+    # A server that reports no legs has all its time under one name.
+    rest = "other" if legs else "server"
+    phases_s[rest] = max(0.0, _wait_s(record) - sum(phases_s.values()))
+    return phases_s
 
 
 def _turn_before(record: Record, records: Sequence[Record]) -> Record | None:
-    earlier = (each for each in records if each.session_id == record.session_id and each.turn < record.turn)
-    return max(earlier, key=lambda each: each.turn, default=None)
+    earlier = (other for other in records if other.session_id == record.session_id and other.turn < record.turn)
+    return max(earlier, key=lambda other: other.turn, default=None)
 
 
 def _slack_tokens(record: Record) -> float:
@@ -65,7 +70,7 @@ def _describe_cache(record: Record, before: Record | None) -> str:
     else:
         described = f"No miss: {_why_new(record, before)}"
     preemptions = sum(leg.preemptions for leg in record.legs or ())
-    return described + f". Preemptions: {preemptions}" * bool(preemptions)
+    return f"{described}. Preemptions: {preemptions}" if preemptions else described
 
 
 def _why_new(record: Record, before: Record | None) -> str:

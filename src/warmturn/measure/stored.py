@@ -10,11 +10,11 @@ from warmturn.common.files import Companion, prepare_companion, write_json, writ
 from warmturn.common.lines import load_document, open_lines
 from warmturn.measure.records import FORMAT_VERSION, SUMMARY_SUFFIX, Record, Run, Summary, Unsent, summary_path
 from warmturn.measure.settings import TargetSettings
-from warmturn.measure.summary import judged, summarise
+from warmturn.measure.summary import summarise, with_verdict
 
 
 class _StatedSettings(Struct):
-    """Those that a report prints."""
+    """The settings that a report prints."""
 
     model: str
     trace: str | None
@@ -31,7 +31,7 @@ class _StatedSettings(Struct):
 
 
 def records_path_of(path: Path) -> Path:
-    """From a run's records, its summary or its folder."""
+    """Takes a run's records, its summary or its folder."""
     return path / "metrics.jsonl" if path.is_dir() else path.with_name(path.name.removesuffix(SUMMARY_SUFFIX))
 
 
@@ -59,7 +59,7 @@ def load_run(path: Path) -> Run:
     records = load_records(records_path)
     if len(records) == summary.requests:
         # The stored verdict may be from a release that overlooked turns which were skipped or cut short.
-        return Run(judged(summary, records, targets), records)
+        return Run(with_verdict(summary, records, targets), records)
     # A run that was killed has only the summary that it wrote at its start.
     summary = summarise(
         records,

@@ -54,13 +54,14 @@ def summarise(
     is_virtual = any(profile.engine == SIMULATED_ENGINE for profile in profiles)
     lateness = distribution(record.lateness_s for record in records)
     output_tokens = total(record.output_tokens for record in answered)
+    have_prompts_drifted = _have_drifted((record.input_length, record.prompt_tokens) for record in answered)
+    have_answers_drifted = _have_drifted((record.output_length, record.output_tokens) for record in answered)
     summary = Summary(
         label=label,
         simulated=any(profile.engine in ("timed", SIMULATED_ENGINE) for profile in profiles),
         partial=partial,
         client_fell_behind=lateness is not None and lateness.p99 > MAX_LATENESS_S,
-        lengths_drifted=_have_drifted((record.input_length, record.prompt_tokens) for record in answered)
-        or _have_drifted((record.output_length, record.output_tokens) for record in answered),
+        lengths_drifted=have_prompts_drifted or have_answers_drifted,
         lengths_unchecked=any(record.output_tokens is None for record in answered),
         turns_without_answer=sum(record.carried_tokens == 0 for record in answered),
         requests=len(records),
@@ -86,7 +87,7 @@ def summarise(
         latency_s=distribution(record.latency_s for record in answered),
         lateness_s=lateness,
         slip_s=distribution(record.slip_s for record in records),
-        ttft_from_schedule_s=distribution(each.lateness_s + each.ttft_s for each in answered if each.ttft_s),
+        ttft_from_schedule_s=distribution(record.lateness_s + record.ttft_s for record in answered if record.ttft_s),
         latency_from_schedule_s=distribution(record.latency_from_schedule_s for record in answered),
         time_to_content_s=distribution(record.time_to_content_s for record in answered),
         longest_chunk_gap_s=distribution(record.longest_chunk_gap_s for record in answered),
@@ -114,11 +115,11 @@ def summarise(
         settings=settings,
         versions={"warmturn": __version__, "python": platform.python_version()} | versions,
     )
-    return judged(summary, records, targets)
+    return with_verdict(summary, records, targets)
 
 
-def judged(summary: Summary, records: Sequence[Record], targets: TargetSettings) -> Summary:
-    """With its share on target, its goodput and whether it was sustained. Every turn that was owed counts."""
+def with_verdict(summary: Summary, records: Sequence[Record], targets: TargetSettings) -> Summary:
+    """Adds the share on target, the goodput and whether the load was sustained. Every turn that was owed counts."""
     is_text = summary.settings.get("prompt_format") in TEXT_FORMATS
     answered = [record for record in records if record.error is None]
     summary = replace(summary, cut_short=sum(is_cut_short(record, is_text) for record in answered))
@@ -147,12 +148,12 @@ def is_good(record: Record, targets: TargetSettings, is_text: bool = False) -> b
     """Waiting in the client counts against a turn, or a concurrency limit could hide a queue."""
     if record.error is not None or record.ttft_s is None or is_cut_short(record, is_text):
         return False
-    ttft_limit_s = targets.slo_ttft_s + targets.slo_ttft_prefill_factor * (record.ideal_prefill_s or 0)
-    return record.lateness_s + record.ttft_s <= ttft_limit_s and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
+    meets_ttft = record.lateness_s + record.ttft_s <= targets.ttft_limit_s(record.ideal_prefill_s or 0)
+    return meets_ttft and 1000 * (record.tpot_s or 0) <= targets.slo_tpot_ms
 
 
 def is_cut_short(record: Record, is_text: bool) -> bool:
-    """The server wrote fewer tokens than it was asked for, or read only a part of the prompt."""
+    """Says whether the server wrote fewer tokens than it was asked for, or read only a part of the prompt."""
     if record.output_tokens is not None and record.output_tokens < record.output_length:
         return True
     slack_tokens = _TEXT_SLACK_TOKENS + _TEXT_SLACK_SHARE * record.input_length if is_text else 0
@@ -160,9 +161,10 @@ def is_cut_short(record: Record, is_text: bool) -> bool:
 
 
 def _have_drifted(lengths: Iterable[tuple[int, int | None]]) -> bool:
-    """From pairs of a length in the trace and the server's count of it."""
+    """Takes pairs of a length in the trace and the server's count of it."""
     counted = [(meant, got) for meant, got in lengths if got is not None]
-    return sum(abs(got - meant) for meant, got in counted) > MAX_LENGTH_DRIFT * sum(meant for meant, _ in counted)
+    drift_tokens = sum(abs(got - meant) for meant, got in counted)
+    return drift_tokens > MAX_LENGTH_DRIFT * sum(meant for meant, _ in counted)
 
 
 def _ended_s(record: Record) -> float:

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeAlias
 
 from warmturn.measure.records import Summary
@@ -37,11 +38,12 @@ class SweepPoint:
     # One for each seed.
     summaries: list[Summary]
 
-    def spread(self, figure_of: Callable[[Summary], float | None]) -> SeedMean | None:
-        figures = [figure for each in self.summaries if (figure := figure_of(each)) is not None]
+    def mean_of(self, figure_of: Callable[[Summary], float | None]) -> SeedMean | None:
+        figures = [figure for figure in map(figure_of, self.summaries) if figure is not None]
         if not figures:
             return None
-        return SeedMean(statistics.fmean(figures), statistics.stdev(figures) if len(figures) > 1 else None)
+        deviation = statistics.stdev(figures) if len(figures) > 1 else None
+        return SeedMean(statistics.fmean(figures), deviation)
 
 
 @dataclass(frozen=True)
@@ -54,51 +56,61 @@ class Sweep:
 
 
 def varied_settings(summaries: Sequence[Summary]) -> list[dict[str, Value]]:
-    """For each run, what a sweep set and every setting in which the runs differ."""
-    stated = [{name: each.settings[name] for name in each.settings if name not in _NO_CHOICES} for each in summaries]
-    every = [_as_values(settings | _set_by_sweep(each)) for settings, each in zip(stated, summaries, strict=True)]
-    swept = dict.fromkeys(name for each in summaries for name in _set_by_sweep(each))
-    names = dict.fromkeys([*swept, *_NAMED_FIRST, *(name for each in every for name in each)])
-    varied = [name for name in names if name in swept or len({each.get(name) for each in every}) > 1]
-    return [{name: each.get(name) for name in varied} for each in every]
+    """Returns for each run what a sweep set, and every setting in which the runs differ."""
+    settings = list(map(_choices_of, summaries))
+    swept = _swept_names(summaries)
+    names = dict.fromkeys([*swept, *_NAMED_FIRST, *chain.from_iterable(settings)])
+    varied = [name for name in names if name in swept or _differs(name, settings)]
+    return [{name: own.get(name) for name in varied} for own in settings]
 
 
 def sweep_of(summaries: Sequence[Summary]) -> Sweep | None:
-    """Runs that `sweep` made, or that were made one by one at several loads or seeds. None for any others."""
+    """Returns runs as curves if `sweep` made them, or if they were made one by one at several loads or seeds."""
     # A run against a bare URL does not say what served it, so it cannot be told which curve it is on.
-    whole = [each for each in summaries if not each.partial and each.settings.get("mechanism")]
-    settings = varied_settings(whole)
-    swept = dict.fromkeys(name for each in whole for name in _set_by_sweep(each))
-    if len(whole) < 2 or len({each.simulated for each in whole}) > 1:
+    whole = [summary for summary in summaries if not summary.partial and summary.settings.get("mechanism")]
+    if len(whole) < 2 or len({summary.simulated for summary in whole}) > 1:
         return None
-    differing = [name for name in settings[0] if len({each[name] for each in settings}) > 1]
+    settings = varied_settings(whole)
+    swept = _swept_names(whole)
+    differing = [name for name in settings[0] if _differs(name, settings)]
     if not swept and not {*LOADS, SEED}.intersection(differing):
         return None
+
     axis = _axis([name for name in differing if name != SEED and (name in swept or name in LOADS)], settings)
-    others = [name for name in differing if name not in (axis, SEED) and (name != WARM_UP or name in swept)]
-    # In one sweep all else follows from what it varied, as a card's name does from --hardware.
-    is_one_sweep = bool(swept) and len({str(each.settings.get(SWEEP_ID)) for each in whole}) == 1
-    parting = [name for name in others if name in swept] if is_one_sweep else _telling_apart(others, settings)
-    curves = _curves(whole, settings, axis, parting)
-    seeds = [[each.settings.get(SEED) for each in point.summaries] for curve in curves.values() for point in curve]
-    if any(len(set(map(str, each))) < len(each) for each in seeds):
+    others = [name for name in differing if name not in (axis, SEED)]
+    sweep_ids = {str(summary.settings.get(SWEEP_ID)) for summary in whole}
+    if swept and len(sweep_ids) == 1:
+        # In one sweep all else follows from what it varied, as a card's name does from --hardware.
+        curve_settings = [name for name in others if name in swept]
+    else:
+        curve_settings = _telling_apart([name for name in others if name != WARM_UP or name in swept], settings)
+    curves = _curves(whole, settings, axis, curve_settings)
+    if any(map(_repeats_a_seed, chain.from_iterable(curves.values()))):
         return None
-    varied = list(dict.fromkeys([*filter(None, [axis]), *parting, *[SEED] * (SEED in differing)]))
+
+    varied = [axis, *curve_settings] if axis else list(curve_settings)
+    if SEED in differing:
+        varied.append(SEED)
     return Sweep(whole, varied, axis, curves)
 
 
 def describe(settings: dict[str, Value]) -> str:
-    """Mechanisms and policies speak for themselves."""
-    return ", ".join(
-        str(value) if name in ("mechanism", "policy") and value else f"{name.replace('_', '-')} {spell(value)}"
-        for name, value in settings.items()
-    )
+    parts = []
+    for name, value in settings.items():
+        # Mechanisms and policies speak for themselves.
+        if name in ("mechanism", "policy") and value:
+            parts.append(str(value))
+        else:
+            parts.append(f"{name.replace('_', '-')} {format_value(value)}")
+    return ", ".join(parts)
 
 
-def spell(value: Value) -> str:
+def format_value(value: Value) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return "unset" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return "unset" if value is None else str(value)
 
 
 def is_number(value: Value) -> bool:
@@ -110,8 +122,23 @@ def _set_by_sweep(summary: Summary) -> dict[str, Any]:
     return varied if isinstance(varied, dict) else {}
 
 
-def _as_values(settings: dict[str, Any]) -> dict[str, Value]:
-    return {name: _as_value(value) for name, value in settings.items()}
+def _swept_names(summaries: Sequence[Summary]) -> list[str]:
+    return list(dict.fromkeys(name for summary in summaries for name in _set_by_sweep(summary)))
+
+
+def _choices_of(summary: Summary) -> dict[str, Value]:
+    stated = {name: value for name, value in summary.settings.items() if name not in _NO_CHOICES}
+    return {name: _as_value(value) for name, value in (stated | _set_by_sweep(summary)).items()}
+
+
+def _differs(name: str, settings: list[dict[str, Value]]) -> bool:
+    return len({own.get(name) for own in settings}) > 1
+
+
+def _repeats_a_seed(point: SweepPoint) -> bool:
+    """Such runs differ in something that their settings do not say, so their mean would mean nothing."""
+    seeds = {str(summary.settings.get(SEED)) for summary in point.summaries}
+    return len(seeds) < len(point.summaries)
 
 
 def _as_value(value: Any) -> Value:
@@ -121,32 +148,36 @@ def _as_value(value: Any) -> Value:
 
 
 def _axis(names: list[str], settings: list[dict[str, Value]]) -> str | None:
-    numeric = [name for name in names if all(is_number(each[name]) for each in settings)]
-    return next(iter([*(name for name in LOADS if name in names), *numeric, *names]), None)
+    """Prefers a load, then any setting that is a number."""
+    loads = [name for name in LOADS if name in names]
+    numeric = [name for name in names if all(is_number(own[name]) for own in settings)]
+    return next(chain(loads, numeric, names), None)
 
 
 def _telling_apart(candidates: list[str], settings: list[dict[str, Value]]) -> list[str]:
-    """Each candidate that tells runs apart which those before it do not."""
+    """Returns each candidate that tells runs apart which those before it do not."""
     chosen: list[str] = []
 
     def kind_count(names: list[str]) -> int:
-        return len({tuple(each[name] for name in names) for each in settings})
+        return len({tuple(own[name] for name in names) for own in settings})
 
     for name in candidates:
         if kind_count([*chosen, name]) > kind_count(chosen):
-            chosen = [*chosen, name]
+            chosen.append(name)
     return chosen
 
 
 def _curves(
-    summaries: list[Summary], settings: list[dict[str, Value]], axis: str | None, parting: list[str]
+    summaries: list[Summary], settings: list[dict[str, Value]], axis: str | None, curve_settings: list[str]
 ) -> dict[str, list[SweepPoint]]:
     places: defaultdict[str, defaultdict[Value, list[Summary]]] = defaultdict(lambda: defaultdict(list))
     for summary, own in zip(summaries, settings, strict=True):
-        curve = describe({name: own[name] for name in parting}) or "all runs"
+        curve = describe({name: own[name] for name in curve_settings}) or "all runs"
         places[curve][own[axis] if axis else None].append(summary)
-    curves = {curve: [SweepPoint(*each) for each in points.items()] for curve, points in places.items()}
-    if axis and all(is_number(each[axis]) for each in settings):
+    curves = {}
+    for curve, by_place in places.items():
+        curves[curve] = [SweepPoint(place, seeds) for place, seeds in by_place.items()]
+    if axis and all(is_number(own[axis]) for own in settings):
         for points in curves.values():
             points.sort(key=lambda point: float(point.place or 0))
     return curves

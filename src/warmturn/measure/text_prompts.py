@@ -13,7 +13,7 @@ from warmturn.common.chains import counters
 from warmturn.common.errors import require
 from warmturn.measure.client import COUNTED_STREAMING, STREAMING, Client
 from warmturn.measure.exchange import Exchange
-from warmturn.measure.prompts import EXACT_OUTPUT, Answer, Part, draw
+from warmturn.measure.prompts import EXACT_OUTPUT, Answer, PromptPart, draw
 from warmturn.measure.servers import Server
 from warmturn.measure.settings import ClientSettings
 from warmturn.wire.apis import CHAT, MESSAGES, RESPONSES, Api
@@ -25,7 +25,8 @@ _WORDS = np.frombuffer(
     b" set top try war win yes yet air",
     np.uint32,
 )
-_SHORT_WORDS, _LONG_WORDS = 8, 72
+_SHORT_WORDS = 8
+_LONG_WORDS = 72
 _REFUSED = (400, 422)
 _APIS = {"chat": CHAT, "messages": MESSAGES, "responses": RESPONSES}
 
@@ -41,16 +42,20 @@ class TextPrompts:
     opening_tokens: float = 0.0
     turn_tokens: float = 0.0
 
-    def fields(self, pieces: list[tuple[Part, int]]) -> dict[str, object]:
+    def fields(self, pieces: list[tuple[PromptPart, int]]) -> dict[str, object]:
         texts: list[list[str]] = [[]]
         position = self.opening_tokens
         for part, end in pieces:
             if part.answer:
                 share = min(1.0, (end - part.start) / part.answer.tokens)
-                texts += [[part.answer.text[: max(1, round(share * len(part.answer.text)))]], []]
+                characters = max(1, round(share * len(part.answer.text)))
+                # The assistant's message, and the start of the user's next.
+                texts.append([part.answer.text[:characters]])
+                texts.append([])
                 position += share * part.answer.tokens + self.turn_tokens
             # A message is never empty. What that or the template overshoots, later parts make up for.
-            count = max(round((end - position) / self.tokens_per_word), 0 if texts[-1] else 1)
+            least_count = 0 if texts[-1] else 1
+            count = max(round((end - position) / self.tokens_per_word), least_count)
             texts[-1].append(_words(part.seed, count))
             position += count * self.tokens_per_word
         return self.fields_of(["".join(text) for text in texts])
@@ -88,7 +93,7 @@ class TextPrompts:
 
 
 async def measure_text_costs(client: Client, server: Server, sending: ClientSettings, salt: int) -> TextPrompts:
-    """One request at a time, and all over before a run's clock starts."""
+    """Finds what words and messages cost on a server. Its requests are over before a run's clock starts."""
     prompts = TextPrompts(api=_APIS[sending.prompt_format], moves_marks="moving-marks" in sending.habit)
     url = server.url_of(prompts.api.path)
 
@@ -104,9 +109,12 @@ async def measure_text_costs(client: Client, server: Server, sending: ClientSett
     require(short.status == 200, f"{url} fails a small request: {short.error}")
     long = await ask(_LONG_WORDS)
     three = await ask(*[_SHORT_WORDS] * 3)
-    if not (short.prompt_tokens and three.prompt_tokens and (long.prompt_tokens or 0) > short.prompt_tokens):
+    # A server that does not count, or counts nonsense, is left with a token a word.
+    if not (short.prompt_tokens and long.prompt_tokens and three.prompt_tokens):
         return prompts
-    tokens_per_word = ((long.prompt_tokens or 0) - short.prompt_tokens) / (_LONG_WORDS - _SHORT_WORDS)
+    if long.prompt_tokens <= short.prompt_tokens:
+        return prompts
+    tokens_per_word = (long.prompt_tokens - short.prompt_tokens) / (_LONG_WORDS - _SHORT_WORDS)
     message_tokens = _SHORT_WORDS * tokens_per_word
     return replace(
         prompts,

@@ -3,14 +3,13 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 
 from warmturn.common.statistics import distribution
 from warmturn.measure.records import Record, Waits
 
 
 def waits_of(records: Sequence[Record], resolution_s: float) -> Waits | None:
-    """None for records that do not tell newcomers apart. Times within `resolution_s` of each other have no order."""
+    """Returns None for records that do not tell newcomers apart. Times within `resolution_s` have no order."""
     if not records or any(record.is_newcomer is None for record in records):
         return None
     newcomers = [record for record in records if record.is_newcomer]
@@ -30,15 +29,21 @@ def waits_of(records: Sequence[Record], resolution_s: float) -> Waits | None:
 
 
 def _count_passed(newcomers: Sequence[Record], resolution_s: float) -> int:
-    """Those that still waited when one that came later was let in."""
+    """Counts the newcomers that still waited when one that came later was let in."""
     let_in = sorted((record for record in newcomers if record.error is None), key=lambda record: record.sent_s)
     came_s = [record.sent_s for record in let_in]
-    # For each of them, the first entry among it and those that came after it.
-    first_entries_s = [*reversed(list(accumulate(map(_wait_ended_s, reversed(let_in)), min))), math.inf]
-    return sum(
-        first_entries_s[bisect_right(came_s, record.sent_s + resolution_s)] < _wait_ended_s(record) - resolution_s
-        for record in newcomers
-    )
+    # For each of those, the first entry among it and all that came after it.
+    first_entries_s = [math.inf]
+    for record in reversed(let_in):
+        first_entries_s.append(min(first_entries_s[-1], _wait_ended_s(record)))
+    first_entries_s.reverse()
+
+    passed_count = 0
+    for record in newcomers:
+        first_later = bisect_right(came_s, record.sent_s + resolution_s)
+        if first_entries_s[first_later] < _wait_ended_s(record) - resolution_s:
+            passed_count += 1
+    return passed_count
 
 
 def _wait_ended_s(record: Record) -> float:

@@ -32,7 +32,7 @@ class Pacing:
     end_s: float = math.inf
 
     def due_s(self, request: TraceRequest, answered_s: float) -> float:
-        """From the start of the run. `answered_s` is when the request's predecessor ended."""
+        """Returns when a request is due, from the start of the run. `answered_s` is when its predecessor ended."""
         if self.time_scale is None:
             return answered_s
         if request.after and self.uses_think_time and request.think_s is not None:
@@ -40,8 +40,10 @@ class Pacing:
         return max(answered_s, request.arrival_s / self.time_scale)
 
     def slip_s(self, request: TraceRequest, due_s: float) -> float | None:
-        is_on_record = self.time_scale and not self.uses_think_time
-        return max(0.0, due_s - request.arrival_s / (self.time_scale or 1)) if is_on_record else None
+        """Returns how long after its recorded time a request is due. None unless recorded times are followed."""
+        if not self.time_scale or self.uses_think_time:
+            return None
+        return max(0.0, due_s - request.arrival_s / self.time_scale)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Workload:
     trace: Trace
     pacing: Pacing
     length_scale: float
-    # Of the trace's turns, by --leave-out-too-long.
+    # How many of the trace's turns --leave-out-too-long took out.
     left_out: int = 0
     max_retries: int = USUAL_MAX_RETRIES
     # With one, the trace's sessions all start at 0, and agents draw from them as the run goes.
@@ -63,7 +65,7 @@ class Workload:
 
     @property
     def turn_count(self) -> int | None:
-        """The most that can be sent. In a closed loop that is up to the server."""
+        """The most turns that can be sent. In a closed loop that is up to the server."""
         return None if self.loop else len(self.trace.requests)
 
     @property
@@ -72,18 +74,18 @@ class Workload:
 
     @cached_property
     def turns_to_record(self) -> int:
-        """Those that a server which took no time would be sent after the warm-up and before the end."""
+        """How many turns a server that took no time would be sent, after the warm-up and before the end."""
         if self.loop:
             return 0
         due_s: dict[str | None, float] = {None: 0.0}
         for request in self.trace.requests:
             due_s[request.request_id] = self.pacing.due_s(request, due_s[request.after])
         del due_s[None]
-        return sum(self.pacing.recorded_from_s <= each < self.pacing.end_s for each in due_s.values())
+        return sum(self.pacing.recorded_from_s <= time_s < self.pacing.end_s for time_s in due_s.values())
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for runs that are given the same requests on the same schedule."""
+        """It is equal for runs that are given the same requests on the same schedule."""
         pacing = self.pacing
         if not self.pauses_cut:
             # Limits that cut nothing are all alike. A live run's own stands for them where it is one of them.
@@ -151,20 +153,27 @@ def prepare_workload(trace: Trace, load: LoadSettings, context_tokens: int | Non
     if load.request_limit is not None:
         trace = first_requests(trace, load.request_limit)
     length_scale = load.length_scale or 1.0
-    scaled = scale_lengths(trace, length_scale)
-    return Workload(scaled, pacing_of(trace, load), length_scale, left_out, load.max_retries, loop)
+    return Workload(
+        trace=scale_lengths(trace, length_scale),
+        pacing=pacing_of(trace, load),
+        length_scale=length_scale,
+        left_out=left_out,
+        max_retries=load.max_retries,
+        loop=loop,
+    )
 
 
 def sessions_per_hour(trace: Trace, load: LoadSettings) -> float:
-    """Of a steady load. For a closed loop it is an estimate."""
+    """Returns the rate of a steady load. For a closed loop it is an estimate."""
     return load.session_rate or session_mix(trace, load).sessions_per_hour(load.agents or 0)
 
 
 def _to_draw_from(trace: Trace, load: LoadSettings) -> Trace:
     family_count = len(trace.families())
     hours = (load.unrecorded_s + (load.steady_s or 0)) / 3600
+    turn_count = hours * sessions_per_hour(trace, load) * len(trace.requests) / family_count
     require(
-        hours * sessions_per_hour(trace, load) * len(trace.requests) / family_count <= MAX_STEADY_TURNS,
+        turn_count <= MAX_STEADY_TURNS,
         f"these agents and this duration make over {MAX_STEADY_TURNS} turns: lower --agents or --steady-s",
     )
     return start_families_at(trace, [0.0] * family_count)
@@ -172,10 +181,13 @@ def _to_draw_from(trace: Trace, load: LoadSettings) -> Trace:
 
 def _on_one_clock(trace: Trace, load: LoadSettings) -> Trace:
     families = trace.families()
-    starts_s = [min(request.arrival_s for request in family) if trace.has_common_clock else 0.0 for family in families]
     if load.session_rate is not None:
         generator = random.Random(load.seed)
         starts_s = list(accumulate(generator.expovariate(load.session_rate / 3600) for _ in families))
+    elif trace.has_common_clock:
+        starts_s = [min(request.arrival_s for request in family) for family in families]
+    else:
+        starts_s = [0.0] * len(families)
     first_s = min(starts_s)
     return start_families_at(trace, [start_s - first_s for start_s in starts_s])
 

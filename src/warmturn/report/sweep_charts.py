@@ -1,6 +1,6 @@
 """A sweep's goodput and attainment against its load, with error bars."""
 
-from warmturn.measure.sweeps import SeedMean, Sweep, Value, is_number, spell
+from warmturn.measure.sweeps import SeedMean, Sweep, Value, format_value, is_number
 from warmturn.report.axes import Axis, axis_from_zero, linear_axis, number_label, share_label
 from warmturn.report.charts import HALF_WIDTH, Chart, colour_of, legend_of, shortened
 from warmturn.report.svg import MARK_SHAPES, Plot, svg_of
@@ -27,7 +27,7 @@ def _draw(sweep: Sweep, figure: Figure) -> str | None:
         offset = 0.6 * ((index + 0.5) / len(sweep.curves) - 0.5)
         curves.append([])
         for point in points:
-            if seeds := point.spread(figure.of):
+            if seeds := point.mean_of(figure.of):
                 x = float(point.place or 0) if are_numbers else places.index(point.place) + offset
                 curves[-1].append((x, seeds))
     if not any(curves):
@@ -61,5 +61,5 @@ def _x_axis(setting: str, places: list[Value]) -> Axis:
         padding = (max(numbers) - min(numbers)) / 20
         least_step = 1 if all(number.is_integer() for number in numbers) else 0
         return linear_axis(min(numbers) - padding, max(numbers) + padding, number_label, title, least_step)
-    labels = [shortened(spell(place), _LONGEST_TICK) if setting else "" for place in places]
+    labels = [shortened(format_value(place), _LONGEST_TICK) if setting else "" for place in places]
     return Axis(-0.5, len(places) - 0.5, dict(enumerate(labels)), title)

@@ -55,7 +55,7 @@ def _name(sweep: Sweep, curve: str, point: SweepPoint) -> str:
 
 
 def _row(sweep: Sweep, curve: str, point: SweepPoint) -> Row:
-    cells = [Cell(_spell(figure, point.spread(figure.of))) for figure in _FIGURES]
+    cells = [Cell(_spell(figure, point.mean_of(figure.of))) for figure in _FIGURES]
     return Row(_name(sweep, curve, point), [Cell(str(len(point.summaries))), *cells])
 
 
@@ -74,7 +74,7 @@ def _verdict(sweep: Sweep) -> str | None:
         return None
     contenders: dict[str, SeedMean] = {}
     for curve, points in sweep.curves.items():
-        spreads = {_name(sweep, curve, each): spread for each in points if (spread := each.spread(GOODPUT.of))}
+        spreads = {_name(sweep, curve, each): spread for each in points if (spread := each.mean_of(GOODPUT.of))}
         best_first = sorted(spreads.items(), key=lambda each: -each[1].mean)
         contenders |= best_first[:1] if len(sweep.curves) > 1 else best_first
     if len(contenders) < 2 or any(each.deviation is None for each in contenders.values()):

@@ -41,7 +41,7 @@ class TrialMonitor:
         self._targets = targets
         self._most_misses = (1 - attainment) * len(workload.trace.requests)
         self._most_recent_misses = (1 - attainment / 2) * collapse_turns
-        self._most_waiters = MOST_WAITED_SHARE * len(self._schedule.courses)
+        self._most_waiters = MOST_WAITED_SHARE * len(self._schedule.templates)
         self._collapse_turns = collapse_turns
         # The places in `records` of the misses among the last `collapse_turns`.
         self._recent_misses: deque[int] = deque()
@@ -63,12 +63,12 @@ class TrialMonitor:
     @property
     def waited_share(self) -> float:
         """The share of the measured sessions that waited, with those given up or left out before that time."""
-        given_up = {family.course.root_session for family in self._schedule.given_up}
+        given_up = {family.template.root_session for family in self._schedule.given_up}
         left_out = self._schedule.sessions_left_out
         sessions = len(self._sessions | given_up) + left_out
         if self.is_lost:
             # Many of those that were let in have had no time to show.
-            sessions = max(sessions, sum(course.is_under_way for course in self._schedule.courses))
+            sessions = max(sessions, sum(template.is_under_way for template in self._schedule.templates))
         return (len(self._waiters | given_up) + left_out) / max(sessions, 1)
 
     @property
