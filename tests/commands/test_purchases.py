@@ -210,10 +210,10 @@ def test_equal_tp_sizes_plain_models_and_stock_vllm_are_still_launched(capsys):
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
-        ("--users 0", 2, "--users is from 1"),
+        ("--users 0", 2, "--users must be from 1"),
         ("--users 5 --busiest-hour", 2, "excludes --busiest-hour"),
         ("--users 5 --gpu-budget 8", 2, "excludes --gpu-budget"),
-        ("--users 5 --direct-workers 2", 2, "leave them out"),
+        ("--users 5 --direct-workers 2", 2, "leave out --prefill-workers"),
         ("--users 5 --gpu-hour-price nan", 2, "above 0"),
         ("--users 5 --hardware h100 --hardware h200 --gpu-hour-price 2", 2, "not 1 for 2"),
         ("--users 5 --hardware h100 --hardware h100", 2, "twice"),
