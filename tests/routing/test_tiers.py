@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 from support.cores import prompt, reserved, serve
 
+from warmturn.routing.bounds import Bound
 from warmturn.routing.capabilities import VLLM_PLUGIN
 from warmturn.routing.config import Mechanism
 from warmturn.routing.latency_model import Fetched, LatencyModel
 from warmturn.routing.model import Outcome, Role, RouteKind, WorkerSpec
 from warmturn.routing.policies.base import Policy
-from warmturn.routing.pressure import Bound, Pressure
+from warmturn.routing.pressure import Pressure
 from warmturn.routing.router import Router
 from warmturn.routing.settings import RoutingSettings
 from warmturn.wire.apis import Usage

@@ -19,9 +19,9 @@ from warmturn.jobs.simulated.simulate import ModelRun
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import load_run
 from warmturn.modelling.fleet_model import model_fleet
+from warmturn.routing.bounds import Bound
 from warmturn.routing.config import Mechanism
 from warmturn.routing.gate import Patience, Verdict
-from warmturn.routing.pressure import Bound
 from warmturn.sim.capacity import LoadTest, Search, TrialLength
 from warmturn.worker.settings import ModelSettings
 

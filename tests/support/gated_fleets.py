@@ -57,6 +57,12 @@ class Fleet:
         assert self.has_gone(turn)
         self.end(turn, queued_s)
 
+    def call_aside(self, session, subject):
+        """A short request under the session's id, which is no part of its conversation."""
+        turn = self.router.identify(prompt_of(f"{session} {subject}", 1), session, self.now_s)
+        self._follow(self.gate.arrive(turn, self.now_s))
+        self.end(turn)
+
     def fill(self):
         """With sessions that are past their youth."""
         while self.has_gone(turn := self.send(f"resident-{len(self.residents)}", patience=Patience.LEAVES)):

@@ -16,6 +16,8 @@ _TAIL_SHARE = 0.1
 _MAX_ABANDONED_TAILS = 8
 # Engines keep whole blocks only, so they never had all of it.
 _LOST_SHARE = 0.9
+# A prompt under this share of its session's conversation is a side call, such as one to have a page summed up.
+SIDE_CALL_SHARE = 0.2
 
 
 class Mark(Struct, frozen=True, gc=False):

@@ -13,7 +13,7 @@ from itertools import count, islice
 
 from msgspec import Struct
 
-from warmturn.routing.conversation import Conversation, Session
+from warmturn.routing.conversation import SIDE_CALL_SHARE, Conversation, Session
 from warmturn.routing.load import Loads
 from warmturn.routing.model import Prompt
 from warmturn.routing.openings import FirstPrompts, Overlaps
@@ -24,8 +24,6 @@ MAX_CONVERSATIONS = 50_000
 _IDLE_LIMIT_S = 3600.0
 # A session may have any number. Past the most recent so many, they are looked up by key.
 _CONVERSATIONS_SEARCHED = 32
-# Lengths are still rough estimates after a restart. A prompt under this share of a conversation is a side call.
-_LEAST_RECALLED_SHARE = 0.2
 
 # A name holds the key at which the first prompt ended, so a restarted router can tell the conversation again.
 _NO_SESSION = "unnamed"
@@ -36,6 +34,7 @@ class Identity(Struct, frozen=True, gc=False):
     conversation: Conversation
     # For a fork: the conversation of its session that it branches off, if any.
     parent: Conversation | None = None
+    is_side_call: bool = False
 
 
 class Conversations:
@@ -217,7 +216,10 @@ class Conversations:
                 if parent in (each, each.replaced_by):
                     each.replaced_by = conversation
         conversation.opening_tokens = prompt.tokens_in(overlaps.opening_keys(ignoring=parent.name if parent else None))
-        return Identity(conversation, parent)
+        # One whose first turn is still in flight has only live tokens.
+        longest_tokens = max(max(each.tokens, each.live_tokens) for each in _most_recent(session))
+        is_side_call = parent is None and prompt.tokens < SIDE_CALL_SHARE * longest_tokens
+        return Identity(conversation, parent, is_side_call)
 
     def _new_name(self, session: Session, prompt: Prompt) -> str:
         name = None if session.conversations else session.name
@@ -282,7 +284,7 @@ def _goes_on(conversation: Conversation, prompt: Prompt) -> bool:
     if conversation.running_turns:
         return False
     if conversation.recalled_key is None:
-        return prompt.tokens >= _LEAST_RECALLED_SHARE * conversation.recalled_tokens
+        return prompt.tokens >= SIDE_CALL_SHARE * conversation.recalled_tokens
     return conversation.recalled_key in prompt.keys
 
 

@@ -11,9 +11,11 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from warmturn.routing.bounds import Bound
 from warmturn.routing.conversation import Conversation
 from warmturn.routing.pausing import Pausing
-from warmturn.routing.pressure import Bound, GateShare, Pressure
+from warmturn.routing.peer_gates import GateShare
+from warmturn.routing.pressure import Pressure
 from warmturn.routing.router import Router
 from warmturn.routing.teams import EVERYONE, Team
 from warmturn.routing.turn import Turn
@@ -122,7 +124,7 @@ class Gate:
             paused_total=self._pausing.total,
             binds=pressure.binds,
             pressures={bound: pressure.of(bound) for bound in Bound},
-            demand=pressure.with_more(waiting + len(self._pausing)),
+            demand=pressure.demand(waiting + len(self._pausing)),
         )
 
     def held_turns(self) -> Iterator[tuple[Turn, float, bool]]:
@@ -144,7 +146,7 @@ class Gate:
 
     def note_adopted(self, conversation: Conversation) -> None:
         """Another router has served it, and counts it from now on."""
-        self._pressure.working_set.discount(conversation.name)
+        self._pressure.working_set.discount(conversation)
         if conversation.session.name:
             self._admit(conversation.session.name)
 
@@ -167,7 +169,7 @@ class Gate:
         return None
 
     def _resume_paused(self, now_s: float) -> Iterator[Verdict]:
-        free_lanes = self._pressure.free_lanes(now_s) if self._pausing else 0
+        free_lanes = self._pressure.bounds.free_lanes(now_s) if self._pausing else 0
         for turn, pause in self._pausing.in_order():
             if pause.goes_on(now_s, has_room=self._pressure.current < 1, has_lane=free_lanes > 0):
                 continue
@@ -207,7 +209,7 @@ class Gate:
         return patience is not Patience.WAITS and not self._held and self._has_room(_PASSING_PRESSURE)
 
     def _is_open(self, now_s: float) -> bool:
-        if self._pressure.peers_waiting_tokens:
+        if self._pressure.peers.waiting_tokens:
             # Or those who come here would pass a line at another router.
             return self._has_room()
         return self._pressure.presumed < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S

@@ -9,7 +9,8 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-from warmturn.routing.pressure import LATE_S, Pressure
+from warmturn.routing.bounds import LATE_S
+from warmturn.routing.pressure import Pressure
 from warmturn.routing.router import Router
 from warmturn.routing.turn import Turn
 from warmturn.routing.working_set import own_tokens
@@ -59,7 +60,7 @@ class Pausing:
         must_yield = self._must_yield(turn, now_s)
         needs_room = must_yield or self._needs_room(turn, now_s)
         needs_lane = cold_prefill_s > LATE_S
-        may_wait = needs_room or (needs_lane and self._pressure.free_lanes(now_s) <= 0)
+        may_wait = needs_room or (needs_lane and self._pressure.bounds.free_lanes(now_s) <= 0)
         if must_yield or (may_wait and self._is_cold(turn)):
             return Pause(now_s, now_s + LONGEST_PAUSE_S - cold_prefill_s, needs_room, needs_lane)
         return None
@@ -69,7 +70,7 @@ class Pausing:
         self.total += 1
         if pause.needs_room:
             # Or everyone who follows would be paused for the same excess.
-            self._pressure.working_set.discount(turn.conversation.name)
+            self._pressure.working_set.discount(turn.conversation)
 
     def remove(self, turn: Turn, now_s: float) -> None:
         """A client that hangs up gets its slice too, or its retry would begin the wait anew."""

@@ -76,6 +76,7 @@ class Router:
             number=conversation.turns,
             number_in_session=conversation.session.turns,
             parent=identity.parent,
+            is_side_call=identity.is_side_call,
         )
 
     def reserve(self, turn: Turn, now_s: float) -> Route:
@@ -84,7 +85,8 @@ class Router:
         Raises `NoRoute`.
         """
         eligible = self._eligible(turn, now_s)
-        self.latency.note_prompt(turn.prompt.tokens)
+        if not turn.is_side_call:
+            self.latency.note_prompt(turn.prompt.tokens)
         # It is not to be priced against its own tokens.
         self.conversations.set_live(turn.conversation, None)
         lookup = self.caches.look_up(turn.prompt, turn.conversation)

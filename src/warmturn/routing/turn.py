@@ -36,6 +36,8 @@ class Turn:
     number_in_session: int
     # For a fork: the conversation that it branches off.
     parent: Conversation | None
+    # A short fork beside its session's work. It says nothing of how long turns are, and nothing will follow it.
+    is_side_call: bool
     team: Team = EVERYONE
     reservation: Reservation | None = None
     has_first_token: bool = False

@@ -6,6 +6,7 @@ It includes those of other routers, as they last reported them.
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
+from warmturn.routing.conversation import Conversation, Session
 from warmturn.routing.conversations import MAX_CONVERSATIONS
 from warmturn.routing.teams import Team, TeamTokens
 from warmturn.routing.turn import Turn
@@ -32,6 +33,14 @@ class _Resting(NamedTuple):
     team: Team
 
 
+class _Allowance(NamedTuple):
+    """The room that is kept for a young session to grow, for as long as this conversation of it counts."""
+
+    conversation: Conversation
+    tokens: int
+    team: Team
+
+
 class WorkingSet:
     def __init__(self) -> None:
         self.tokens = 0
@@ -42,11 +51,13 @@ class WorkingSet:
         self.typical_tokens = 0.0
         self._turns = 0
         # Of recent sessions, how many sent a first turn and a second.
-        self._first_turns = self._second_turns = 0.0
-        # Each turn's allowance for growth.
-        self._running: dict[Turn, int] = {}
-        # By conversation, the least recently answered first.
-        self._resting: OrderedDict[str, _Resting] = OrderedDict()
+        self._first_turns = 0.0
+        self._second_turns = 0.0
+        self._running: set[Turn] = set()
+        # The least recently answered first.
+        self._resting: OrderedDict[Conversation, _Resting] = OrderedDict()
+        # One for a session, however many conversations it opens.
+        self._allowances: dict[Session, _Allowance] = {}
         self._peers_by_team: list[tuple[Team, int]] = []
         self._peers_running_tokens = 0
 
@@ -72,37 +83,44 @@ class WorkingSet:
 
     def start(self, turn: Turn, will_grow: bool) -> int:
         """Returns the tokens that it is counted with."""
-        self.discount(turn.conversation.name)
+        self.discount(turn.conversation)
         tokens = own_tokens(turn)
+        self._running.add(turn)
+        self.running_tokens += tokens
+        self._add(turn.team, tokens)
+        if turn.is_side_call:
+            return tokens
+
         self._turns = min(self._turns + 1, _TURNS_FOR_TYPICAL)
         self.typical_tokens += (tokens - self.typical_tokens) / self._turns
         self._count_sessions(turn.number_in_session)
-        allowance = self._allowance(tokens, turn.number_in_session) if will_grow else 0
-        self._running[turn] = allowance
-        self.running_tokens += tokens
-        self._add(turn.team, tokens + allowance)
-        return tokens + allowance
+        allowed_tokens = self._tokens_to_grow(tokens, turn.number_in_session) if will_grow else 0
+        self._set_allowance(turn, allowed_tokens)
+        return tokens + allowed_tokens
 
     def end(self, turn: Turn, now_s: float) -> None:
-        allowance = self._running.pop(turn, None)
-        if allowance is None:
+        if turn not in self._running:
             return
+        self._running.remove(turn)
         tokens = own_tokens(turn)
         self.running_tokens -= tokens
-        self._remove(turn.team, tokens + allowance)
+        self._remove(turn.team, tokens)
         if turn.has_first_token:
-            self._rest(turn, tokens + allowance + (turn.usage.output_tokens or 0), now_s)
+            self._rest(turn, tokens + (turn.usage.output_tokens or 0), now_s)
+        else:
+            self._end_allowance_of(turn.conversation)
 
-    def discount(self, conversation_name: str) -> None:
-        if resting := self._resting.pop(conversation_name, None):
-            self._remove(resting.team, resting.tokens)
+    def discount(self, conversation: Conversation) -> None:
+        """Keep no more room for it between its turns."""
+        self._end_rest(conversation)
+        self._end_allowance_of(conversation)
 
     def expire(self, before_s: float) -> None:
         while self._resting:
-            name, resting = next(iter(self._resting.items()))
+            conversation, resting = next(iter(self._resting.items()))
             if resting.answered_s > before_s and len(self._resting) <= MAX_CONVERSATIONS:
                 return
-            self.discount(name)
+            self.discount(conversation)
 
     def _count_sessions(self, number_in_session: int) -> None:
         if number_in_session == 1:
@@ -111,7 +129,7 @@ class WorkingSet:
         elif number_in_session == 2:
             self._second_turns += 1
 
-    def _allowance(self, tokens: int, number_in_session: int) -> int:
+    def _tokens_to_grow(self, tokens: int, number_in_session: int) -> int:
         if number_in_session >= _YOUNG_TURNS:
             return 0
         share = 1 - number_in_session / _YOUNG_TURNS
@@ -120,10 +138,28 @@ class WorkingSet:
             share *= min(1.0, 2 * self._second_turns / self._first_turns)
         return int(share * max(0.0, _GROWN_SIZE * self.typical_tokens - tokens))
 
+    def _set_allowance(self, turn: Turn, tokens: int) -> None:
+        session = turn.conversation.session
+        if earlier := self._allowances.get(session):
+            self._end_allowance_of(earlier.conversation)
+        if tokens:
+            self._allowances[session] = _Allowance(turn.conversation, tokens, turn.team)
+            self._add(turn.team, tokens)
+
+    def _end_allowance_of(self, conversation: Conversation) -> None:
+        allowance = self._allowances.get(conversation.session)
+        if allowance and allowance.conversation is conversation:
+            del self._allowances[conversation.session]
+            self._remove(allowance.team, allowance.tokens)
+
     def _rest(self, turn: Turn, tokens: int, now_s: float) -> None:
-        self.discount(turn.conversation.name)
-        self._resting[turn.conversation.name] = _Resting(now_s, tokens, turn.team)
+        self._end_rest(turn.conversation)
+        self._resting[turn.conversation] = _Resting(now_s, tokens, turn.team)
         self._add(turn.team, tokens)
+
+    def _end_rest(self, conversation: Conversation) -> None:
+        if resting := self._resting.pop(conversation, None):
+            self._remove(resting.team, resting.tokens)
 
     def _add(self, team: Team, tokens: int) -> None:
         self.tokens += tokens

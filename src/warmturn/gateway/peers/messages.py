@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from warmturn.routing.adoption import Standing
 from warmturn.routing.load import SharedLoad
-from warmturn.routing.pressure import GateShare
+from warmturn.routing.peer_gates import GateShare
 
 REPORT_PATH = "/peers/v1/report"
 
