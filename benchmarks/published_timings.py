@@ -1,4 +1,4 @@
-"""The cost model beside timings that others have published. docs/planning.md credits them.
+"""The cost model beside timings that others have published. docs/benchmarks.md credits them.
 
 python benchmarks/published_timings.py
 """

@@ -9,7 +9,7 @@ from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
 from warmturn.cost.dtypes import DataTypes
 from warmturn.cost.estimate import ServerConfig
-from warmturn.cost.hardware import achieved
+from warmturn.cost.hardware import achieved, bundled_constants
 from warmturn.cost.lookup import find_profile
 from warmturn.cost.quantization import kv_cache_dtype_in
 
@@ -184,6 +184,16 @@ def test_eight_bit_weights_multiply_faster_only_with_eight_bit_activations(check
     saved_s = 68.45e9 / flops[16] - 68.45e9 / flops[multiplied_bits]
     assert wide.per_token_s - narrow.per_token_s == pytest.approx(saved_s, rel=0.01)
     assert narrow.weights_s == pytest.approx(wide.weights_s / 2, rel=0.02)
+    quantising_s = 160 * bundled_constants().overheads.quantised_s if multiplied_bits == 8 else 0
+    assert narrow.fixed_s - wide.fixed_s == pytest.approx(quantising_s)
+
+
+def test_a_card_without_eight_bit_arithmetic_spends_no_time_on_quantising_activations(checkpoint):
+    wide, narrow = (
+        find_profile("a100", checkpoint(files), ServerConfig(tp_size=4)).step_times for files in ({}, declared(FP8))
+    )
+    assert (narrow.fixed_s, narrow.per_token_s) == (wide.fixed_s, wide.per_token_s)
+    assert narrow.weights_s < 0.6 * wide.weights_s
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import json
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -25,6 +26,7 @@ from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.trace.load import load_trace
+from warmturn.wire.info import StepTimes
 from warmturn.worker.settings import ModelSettings
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -39,10 +41,18 @@ LOWEST_OF_A_MISS = -0.25
 
 
 @pytest.fixture(scope="module")
-def simulated(tmp_path_factory):
-    """From the calibration's points, so that the fit is judged too."""
-    estimate = find_profile("h100", CALIBRATION.model, ServerConfig()).step_times
-    times = fit_step_times(estimate, CALIBRATION.points, CALIBRATION.max_step_tokens)
+def times():
+    """From the calibration's points, so that the fit is judged too.
+
+    The estimate that the fit starts from is recorded as well. Another start moves the step times by about 0.1%, and
+    at the knees that alone moves the error of the median TTFT between -13% and -20%.
+    """
+    estimate = msgspec.json.decode((RECORDED / "estimate.json").read_bytes(), type=StepTimes)
+    return fit_step_times(estimate, CALIBRATION.points, CALIBRATION.max_step_tokens)
+
+
+@pytest.fixture(scope="module")
+def simulated(times, tmp_path_factory):
     hardware = tmp_path_factory.mktemp("accuracy") / "calibration.json"
     write_json(hardware, replace(CALIBRATION, step_times=replace(times, echo_share=CALIBRATION.step_times.echo_share)))
     model = ModelSettings(engine="vllm", model_path=CALIBRATION.model, dtype="bfloat16", hardware=str(hardware))
@@ -82,6 +92,14 @@ def test_the_error_against_real_vllm_is_bounded_from_both_sides(simulated, load,
 @pytest.mark.parametrize("load", LIVE)
 def test_the_cache_keeps_what_real_vllms_did(simulated, load):
     assert simulated(load)["reused_share"] == pytest.approx(LIVE[load]["reused_share"], abs=0.015)
+
+
+def test_a_fit_from_the_bundled_estimate_ends_where_the_recorded_one_does(times):
+    step_tokens = CALIBRATION.max_step_tokens
+    estimate = find_profile("h100", CALIBRATION.model, ServerConfig()).step_times
+    refitted = fit_step_times(estimate, CALIBRATION.points, step_tokens)
+    for point in CALIBRATION.points:
+        assert predict_s(refitted, point, step_tokens) == pytest.approx(predict_s(times, point, step_tokens), rel=0.005)
 
 
 def test_the_bundled_h200_is_near_its_measured_decodes_and_appends():

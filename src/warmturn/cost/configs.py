@@ -13,7 +13,7 @@ from warmturn.cost.quantization import with_quantization
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Of a checkpoint that also takes images, the language model alone."""
-    inner = next(filter(None, map(config.get, ("text_config", "llm_config", "language_config"))), None)
+    inner = config.get("text_config") or config.get("llm_config") or config.get("language_config")
     if not isinstance(inner, dict):
         return config
     return inner | {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
@@ -22,7 +22,11 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 @cache
 def bundled_configs() -> dict[str, dict[str, Any]]:
     listed = msgspec.toml.decode(Path(__file__).with_name("configs.toml").read_bytes(), type=dict[str, dict[str, Any]])
-    return {name: listed.get(config.pop("shape_of", ""), {}) | config for name, config in listed.items()}
+    configs = {}
+    for name, config in listed.items():
+        shape = listed.get(config.pop("shape_of", ""), {})
+        configs[name] = shape | config
+    return configs
 
 
 def find_config(model_path: str) -> dict[str, Any] | None:
@@ -32,7 +36,8 @@ def find_config(model_path: str) -> dict[str, Any] | None:
     """
     path = Path(model_path)
     if not path.exists():
-        bundled = {name.lower(): config for name, config in bundled_configs().items()}.get(model_path.lower())
+        by_name = {name.lower(): config for name, config in bundled_configs().items()}
+        bundled = by_name.get(model_path.lower())
         return with_quantization(bundled, None) if bundled else None
     file = path / "config.json" if path.is_dir() else path
     require(file.is_file(), f"{model_path} has no config.json: name a checkpoint's folder")

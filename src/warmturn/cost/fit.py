@@ -1,4 +1,4 @@
-"""Step times from measurements."""
+"""Fits a worker's `StepTimes` to the points that `calibrate` measured."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,21 +17,26 @@ _FITTED = [name for name in StepTimes.__struct_fields__ if name.endswith("_s")]
 # Being a factor of e from the estimate costs as much as this relative error in one point. So what the points cannot
 # tell apart stays near the estimate.
 _PULL_OF_ESTIMATE = 0.02
-_ROUNDS, _FOLDS = 60, 5
+_ROUNDS = 60
+_FOLDS = 5
+# For slopes by finite differences.
+_NUDGE = 0.01
 
 
 @dataclass(frozen=True)
 class _Fit:
-    """A lone request for one token is launched sooner than any turn, so only the mixed points set a turn's floor.
+    """Step times for a lone request, and for turns that are served together. Only `least_prefill_s` differs.
 
-    Nothing is launched behind it, which its token would wait for, and the one before has left the host's caches warm.
+    A lone request for one token ends sooner than any real turn: its token waits for no later launch, and the request
+    before it has left the host's caches warm. So only the mixed points set the least time of a turn's prefill.
     """
 
     lone: StepTimes
     served: StepTimes
 
     def predict_s(self, point: Point, step_tokens: int) -> float:
-        return predict_s(self.lone if point.kind == "prefill" else self.served, point, step_tokens)
+        times = self.lone if point.kind == "prefill" else self.served
+        return predict_s(times, point, step_tokens)
 
 
 def predict_s(times: StepTimes, point: Point, step_tokens: int) -> float:
@@ -42,12 +47,13 @@ def predict_s(times: StepTimes, point: Point, step_tokens: int) -> float:
         prefill_s = prefill_seconds(times, point.cached_tokens, point.new_tokens, step_tokens)
         return intake_seconds(times, prompt_tokens) + prefill_s
     decode_s = decode_seconds(times, point.batch, point.batch_tokens)
-    chunks = [(point.batch_tokens // point.batch, 1)] * point.batch + [(point.cached_tokens, point.new_tokens)]
+    decodes = [(point.batch_tokens // point.batch, 1)] * point.batch
+    chunks = [*decodes, (point.cached_tokens, point.new_tokens)]
     mixed_s = step_seconds(times, chunks, prompt_tokens, decode_s)
     if point.kind == "mixed_step":
         return mixed_s
-    # It comes in the middle of a pass, on average.
-    waited_steps = 0.5 + times.has_async_scheduling
+    # On average it comes in the middle of a pass. With async scheduling it is too late for the next one too.
+    waited_steps = 1.5 if times.has_async_scheduling else 0.5
     return front_end_seconds(times, prompt_tokens) + waited_steps * decode_s + mixed_s
 
 
@@ -59,10 +65,10 @@ def fit_step_times(estimate: StepTimes, points: Sequence[Point], step_tokens: in
 
 def cross_validate(estimate: StepTimes, points: Sequence[Point], step_tokens: int) -> list[Point]:
     """Each point with what a fit to the other four fifths makes of it."""
-    fits = [
-        _fit(estimate, [each for index, each in enumerate(points) if index % _FOLDS != fold], step_tokens)
-        for fold in range(_FOLDS)
-    ]
+    fits = []
+    for fold in range(_FOLDS):
+        others = [each for index, each in enumerate(points) if index % _FOLDS != fold]
+        fits.append(_fit(estimate, others, step_tokens))
     return [
         replace(each, predicted_s=fits[index % _FOLDS].predict_s(each, step_tokens))
         for index, each in enumerate(points)
@@ -71,13 +77,18 @@ def cross_validate(estimate: StepTimes, points: Sequence[Point], step_tokens: in
 
 def least_squares(errors: Callable[[_Vector], _Vector], count: int, rounds: int) -> _Vector:
     """The `count` unknowns with the least squared errors, by Levenberg-Marquardt from zero."""
-    unknowns, damping, nudges = np.zeros(count), 1.0, np.eye(count)
+    unknowns = np.zeros(count)
+    identity = np.eye(count)
+    damping = 1.0
     for _ in range(rounds):
-        now = errors(unknowns)
-        slopes = np.stack([(errors(unknowns + 0.01 * nudge) - now) / 0.01 for nudge in nudges], axis=1)
-        tried = unknowns - np.linalg.solve(slopes.T @ slopes + damping * nudges, slopes.T @ now).clip(-1, 1)
-        if (errors(tried) ** 2).sum() < (now**2).sum():
-            unknowns, damping = tried, damping / 3
+        residuals = errors(unknowns)
+        slopes = [(errors(unknowns + _NUDGE * axis) - residuals) / _NUDGE for axis in identity]
+        jacobian = np.stack(slopes, axis=1)
+        step = np.linalg.solve(jacobian.T @ jacobian + damping * identity, jacobian.T @ residuals)
+        tried = unknowns - step.clip(-1, 1)
+        if (errors(tried) ** 2).sum() < (residuals**2).sum():
+            unknowns = tried
+            damping /= 3
         else:
             damping *= 4
     return unknowns
@@ -88,7 +99,7 @@ def _fit(estimate: StepTimes, points: Sequence[Point], step_tokens: int) -> _Fit
     measured_s = np.array([point.measured_s for point in points])
     scale = np.median(measured_s / [predict_s(estimate, point, step_tokens) for point in points])
     guess = _with_every_term(estimate)
-    # The last is what a turn's floor has above a lone request's.
+    # The last unknown is what a turn's `least_prefill_s` has above a lone request's.
     start_s = scale * np.array([*(getattr(guess, name) for name in _FITTED), guess.least_prefill_s / 10])
 
     def fit_at(logs: _Vector) -> _Fit:
@@ -98,15 +109,14 @@ def _fit(estimate: StepTimes, points: Sequence[Point], step_tokens: int) -> _Fit
 
     def errors(logs: _Vector) -> _Vector:
         fit = fit_at(logs)
-        return np.concatenate(
-            [np.log([fit.predict_s(each, step_tokens) for each in points] / measured_s), _PULL_OF_ESTIMATE * logs]
-        )
+        predicted_s = np.array([fit.predict_s(each, step_tokens) for each in points])
+        return np.concatenate([np.log(predicted_s / measured_s), _PULL_OF_ESTIMATE * logs])
 
     return fit_at(least_squares(errors, len(start_s), _ROUNDS))
 
 
 def _with_every_term(estimate: StepTimes) -> StepTimes:
-    """A term cannot grow from nothing, nor a floor that nothing touches."""
+    """The fit multiplies, so it cannot raise a term from 0. Nor can it move a least time that no point is near."""
     step_s = decode_seconds(estimate, 1, 0)
     return replace(
         estimate,

@@ -12,7 +12,7 @@ from warmturn.cost.dtypes import DataTypes, Dtype, types_of_kv_size
 from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import achieved
 from warmturn.cost.profile import CostProfile, load_profile
-from warmturn.cost.quantization import quantization_of
+from warmturn.cost.quantization import Quantization, quantization_of
 
 USUAL_HARDWARE = "h100"
 # What is simulated, and what sets a TTFT target, where no model is named.
@@ -57,7 +57,8 @@ def types_of(profile: CostProfile) -> DataTypes:
     config = find_config(profile.model)
     if config is None:
         return DataTypes()
-    return types_of_kv_size(profile.kv_bytes_per_token / architecture_of(config, profile.model).kv_bytes_per_token(1))
+    kv_elements = architecture_of(config, profile.model).kv_bytes_per_token(element_bytes=1)
+    return types_of_kv_size(profile.kv_bytes_per_token / kv_elements)
 
 
 def types_in_words(profile: CostProfile) -> str:
@@ -66,9 +67,16 @@ def types_in_words(profile: CostProfile) -> str:
     config = find_config(profile.model)
     found = quantization_of(config) if config else None
     if found and found.bits != 16:
-        widths = f"{found.expert_bits}- and {found.bits}" if found.expert_bits else found.bits
-        types = replace(types, quantization=types.quantization or (f"{widths}-bit" if found.bits else "quantised"))
+        types = replace(types, quantization=types.quantization or _widths_in_words(found))
     return str(types)
+
+
+def _widths_in_words(quantization: Quantization) -> str:
+    if not quantization.bits:
+        return "quantised"
+    if quantization.expert_bits:
+        return f"{quantization.expert_bits}- and {quantization.bits}-bit"
+    return f"{quantization.bits}-bit"
 
 
 def find_profile(
@@ -89,7 +97,9 @@ def find_timed_profile(
     hardware: str | None, model_path: str, dtype: Dtype, link_gb_per_s: float | None
 ) -> tuple[CostProfile, Dtype]:
     """With the type of a timed worker's pages. Left at `auto`, it is a calibration's."""
-    measured = types_of(load_calibration(hardware)) if hardware and is_calibration(hardware) else DataTypes()
+    measured = DataTypes()
+    if hardware and is_calibration(hardware):
+        measured = types_of(load_calibration(hardware))
     require(measured.precision.kv > 1, f"{hardware} was measured with 8-bit KV, which timed workers lack: simulate it")
     types = DataTypes(dtype=measured.dtype if dtype == "auto" else dtype, quantization=measured.quantization)
     profile = find_profile(hardware, model_path, ServerConfig(types=types), link_gb_per_s)
@@ -102,7 +112,8 @@ def _require_as_measured(hardware: str, profile: CostProfile, model_path: str, s
     require(
         server.tp_size == profile.tp_size, f"{hardware} was measured at TP size {profile.tp_size}, not {server.tp_size}"
     )
-    types, precision = types_of(profile), server.types.precision
+    types = types_of(profile)
+    precision = server.types.precision
     require(
         precision == types.precision,
         f"{hardware} holds only for the data types that it measured: {types}, not {precision}",

@@ -21,9 +21,12 @@ _Rate = Annotated[float, Meta(ge=1, le=1e18)]
 
 
 class Point(Struct, frozen=True, kw_only=True):
-    """One measurement: the TTFT of a lone request, or the time between tokens in a batch.
+    """One measurement.
 
-    Or of a request beside a batch of decodes: its TTFT, or the step in which it is served with them.
+    prefill: the TTFT of a lone request.
+    decode: the time between tokens in a batch.
+    mixed_prefill: the TTFT of a request beside a batch of decodes.
+    mixed_step: the step in which that request is served with them.
     """
 
     kind: Literal["prefill", "decode", "mixed_prefill", "mixed_step"]
@@ -79,7 +82,7 @@ class CostProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return f"{self.link_bytes_per_s / 1e9:.3g} GB/s after {self.link_latency_s * 1e3:.3g} ms, {origin}"
 
 
-class _SpeltRight(Struct):
+class _KnownCoefficients(Struct):
     """Workers may tell each other of new coefficients, but in a file an unknown one is a misspelling."""
 
     step_times: dict[str, float | bool]
@@ -91,7 +94,7 @@ class _SpeltRight(Struct):
 
 def load_profile(path: Path) -> CostProfile:
     profile = load_document(path, CostProfile, FORMAT_VERSION)
-    load_document(path, _SpeltRight, FORMAT_VERSION)
+    load_document(path, _KnownCoefficients, FORMAT_VERSION)
     least_bytes = (profile.block_tokens or 64) * profile.kv_bytes_per_token
     require(profile.cache_bytes >= least_bytes, f"{path}: `cache_bytes` cannot hold one block")
     return profile

@@ -1,4 +1,8 @@
-"""How long forward passes take, from their coefficients."""
+"""How long forward passes take, from their coefficients.
+
+A pass has a part that its sequences share, which is the weights, and each sequence's own part, which is chiefly its
+attention. Under data parallelism the own parts run side by side. docs/planning.md has the formulas.
+"""
 
 import math
 from collections.abc import Iterable
@@ -9,9 +13,9 @@ from warmturn.wire.info import StepTimes
 def step_seconds(
     times: StepTimes, chunks: Iterable[tuple[int, int]], admitted_tokens: int = 0, last_step_s: float = 0.0
 ) -> float:
-    """A pass over pairs of cached and new token counts, from the end of one that took `last_step_s`.
+    """One pass, from the end of the last, which took `last_step_s`. A chunk is a sequence's cached and new tokens.
 
-    `admitted_tokens` are the whole prompts of the requests that have their first pass in it.
+    `admitted_tokens` are the whole prompts of the requests for which this is the first pass.
     """
     decodes = prefills = prefill_tokens = 0
     decodes_own_s = prefills_own_s = longest_own_s = 0.0
@@ -21,21 +25,29 @@ def step_seconds(
             decodes_own_s += _decode_own_s(times, cached)
         else:
             own_s = _prefill_own_s(times, cached, new)
-            prefills, prefill_tokens = prefills + 1, prefill_tokens + new
-            prefills_own_s, longest_own_s = prefills_own_s + own_s, max(longest_own_s, own_s)
+            prefills += 1
+            prefill_tokens += new
+            prefills_own_s += own_s
+            longest_own_s = max(longest_own_s, own_s)
+    # One prefill cannot be divided among data-parallel ranks.
     own_s = decodes_own_s / times.dp_size + max(prefills_own_s / times.dp_size, longest_own_s)
     device_s = _shared_s(times, decodes, prefills, prefill_tokens) + own_s
     if decodes and times.draft_tokens:
         # The engine counts one token for each decode, so they take only that token's share of their time.
         decoding_s = _shared_s(times, decodes) + decodes_own_s / times.dp_size
         device_s -= decoding_s * (1 - 1 / times.tokens_per_step)
-    launch_start_s = times.per_admitted_token_s * admitted_tokens - last_step_s * times.has_async_scheduling
+    launch_start_s = times.per_admitted_token_s * admitted_tokens
+    if times.has_async_scheduling:
+        # The host began on this pass when the device began the last.
+        launch_start_s -= last_step_s
     launch_s = times.least_prefill_s if prefills else 0.0
-    return max(max(launch_start_s, 0.0) + device_s, launch_start_s + launch_s)
+    device_end_s = max(launch_start_s, 0.0) + device_s
+    host_end_s = launch_start_s + launch_s
+    return max(device_end_s, host_end_s)
 
 
 def decode_seconds(times: StepTimes, batch: int, context_tokens: int, steps: int = 1) -> float:
-    """Passes of decodes alone, over so many tokens of context in all. Each adds a token to every sequence."""
+    """Passes of decodes alone, over `context_tokens` in all. Each pass adds a token to every sequence."""
     mean_context_tokens = context_tokens + batch * (steps - 1) / 2
     own_s = batch * _decode_own_s(times, mean_context_tokens / batch) / times.dp_size
     return steps * (_shared_s(times, batch) + own_s) / times.tokens_per_step
@@ -48,8 +60,10 @@ def decode_share_seconds(times: StepTimes, batch: int, prompt_tokens: int, outpu
 
 def prefill_seconds(times: StepTimes, cached_tokens: int, new_tokens: int, step_tokens: int | None = None) -> float:
     """Alone on a worker: in one pass, or in chunks."""
-    end, step = cached_tokens + new_tokens, step_tokens or max(new_tokens, 1)
-    return sum(step_seconds(times, [(start, min(step, end - start))]) for start in range(cached_tokens, end, step))
+    end = cached_tokens + new_tokens
+    chunk_tokens = step_tokens or max(new_tokens, 1)
+    starts = range(cached_tokens, end, chunk_tokens)
+    return sum(step_seconds(times, [(start, min(chunk_tokens, end - start))]) for start in starts)
 
 
 def intake_seconds(times: StepTimes, prompt_tokens: int) -> float:
@@ -62,7 +76,6 @@ def front_end_seconds(times: StepTimes, prompt_tokens: int) -> float:
 
 
 def _decode_own_s(times: StepTimes, cached: float) -> float:
-    """A sequence's own part of a pass is chiefly its attention."""
     seconds = times.per_context_token_s * cached
     if times.window_tokens:
         seconds += times.per_window_token_s * min(cached, times.window_tokens)
@@ -71,16 +84,21 @@ def _decode_own_s(times: StepTimes, cached: float) -> float:
 
 def _prefill_own_s(times: StepTimes, cached: int, new: int) -> float:
     # Attention is bound by arithmetic or by memory, not by both.
-    seconds = max(times.per_attended_pair_s * new * (cached + new / 2), times.per_context_token_s * cached)
+    pairs = new * (cached + new / 2)
+    seconds = max(times.per_attended_pair_s * pairs, times.per_context_token_s * cached)
     if times.window_tokens:
+        # These come before the window is full. Each of the others attends to a whole window.
         filling = min(new, max(0, times.window_tokens - cached))
-        seconds += times.per_window_pair_s * (filling * (cached + filling / 2) + (new - filling) * times.window_tokens)
+        window_pairs = filling * (cached + filling / 2) + (new - filling) * times.window_tokens
+        seconds += times.per_window_pair_s * window_pairs
     return seconds + times.per_own_token_s * new
 
 
 def _shared_s(times: StepTimes, decodes: int, prefills: int = 0, prefill_tokens: int = 0) -> float:
     tokens = prefill_tokens + decodes * (1 + times.draft_tokens)
-    reading_s = times.weights_s + times.experts_s * (1 - (1 - times.expert_share) ** tokens)
+    share_of_experts_read = 1 - (1 - times.expert_share) ** tokens
+    reading_s = times.weights_s + times.experts_s * share_of_experts_read
     # Reading weights and multiplying by them overlap, though not fully where they take about as long.
     layers_s = math.hypot(reading_s, times.per_token_s * tokens)
-    return times.fixed_s + layers_s + times.per_sequence_s * (decodes + prefills) + times.drafting_s * bool(decodes)
+    drafting_s = times.drafting_s if decodes else 0.0
+    return times.fixed_s + layers_s + times.per_sequence_s * (decodes + prefills) + drafting_s

@@ -9,7 +9,7 @@ ERRORS_FILE = Path(__file__).with_name("errors.toml")
 
 
 class TrustRow(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Relative errors, without their signs, over so many measured rows."""
+    """Relative errors, without their signs, on this many measured rows."""
 
     rows: int
     tpot_p50: float

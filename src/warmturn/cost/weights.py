@@ -8,14 +8,16 @@ from warmturn.cost.architecture.parts import Architecture
 from warmturn.cost.dtypes import QUANTIZATIONS, DataTypes
 from warmturn.cost.quantization import Quantization, activation_bits_of, quantization_of
 
-# A byte for each 16 weights, or for each 32 or more.
-_NVFP4_SCALE_BITS, _USUAL_SCALE_BITS = 0.5, 0.25
+# For each 4-bit weight. NVFP4 has a byte of scale for 16 weights, and other formats one for 32 or more.
+_NVFP4_SCALE_BITS = 0.5
+_USUAL_SCALE_BITS = 0.25
 
 
 @dataclass(frozen=True)
 class Width:
-    # With their scales.
+    # Of a weight, with its share of a scale.
     stored_bits: float
+    # Of what it is multiplied by.
     activation_bits: int
 
     def bytes_of(self, parameters: float) -> float:
@@ -40,7 +42,8 @@ class Widths:
 
 
 def widths_of(model: Architecture, config: dict[str, Any], types: DataTypes, model_path: str) -> Widths:
-    wide = Width(8 * types.precision.activations, 8 * types.precision.activations)
+    dtype_bits = 8 * types.precision.activations
+    wide = Width(dtype_bits, dtype_bits)
     found = _quantization(model, quantization_of(config), types.quantization, model_path)
     if found is None or found.bits == 16:
         return Widths(wide, wide, wide, wide)
@@ -78,4 +81,5 @@ def _width(bits: int, found: Quantization) -> Width:
     if bits == 8:
         return Width(8, max(8, found.activation_bits))
     is_nvfp4 = any(name in found.quant_method.lower() for name in ("nvfp4", "modelopt", "mixed"))
-    return Width(bits + (_NVFP4_SCALE_BITS if is_nvfp4 else _USUAL_SCALE_BITS), found.activation_bits)
+    scale_bits = _NVFP4_SCALE_BITS if is_nvfp4 else _USUAL_SCALE_BITS
+    return Width(bits + scale_bits, found.activation_bits)

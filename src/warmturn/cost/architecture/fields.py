@@ -5,7 +5,7 @@ from typing import Any
 
 from warmturn.common.errors import UsageError
 
-_MOST = 2**26
+_MAX_COUNT = 2**26
 
 
 class Fields:
@@ -17,20 +17,21 @@ class Fields:
         return UsageError(f"{self._origin}: {cause}")
 
     def get(self, *names: str) -> Any:
-        """None, as JSON's null, stands for one that is not there."""
+        """The value under the first of these names that has one. JSON's null counts as none."""
         return next((self._values[name] for name in names if self._values.get(name) is not None), None)
 
     def optional(self, *names: str) -> int:
-        """0 where there is none."""
+        """A whole number, or 0 where there is none."""
         for name in names:
             value = self._values.get(name)
-            if value is not None and not (isinstance(value, int) and 0 <= value <= _MOST):
-                raise self.error(f"`{name}` must be a whole number from 0 to {_MOST}, not {str(value)[:40]}")
+            if value is not None and not (isinstance(value, int) and 0 <= value <= _MAX_COUNT):
+                raise self.error(f"`{name}` must be a whole number from 0 to {_MAX_COUNT}, not {str(value)[:40]}")
             if value:
                 return int(value)
         return 0
 
     def count(self, *names: str) -> int:
+        """A whole number that must be there."""
         if not (value := self.optional(*names)):
             raise self.error(f"the cost model needs a `{names[0]}` above 0")
         return value
@@ -45,7 +46,8 @@ class Fields:
         if not isinstance(entries, list) or not entries:
             return None
         if layer >= len(entries):
-            raise self.error(f"`{next(name for name in names if self.get(name) is entries)}` must name every layer")
+            name = next(name for name in names if self.get(name) is entries)
+            raise self.error(f"`{name}` must name every layer")
         return entries[layer]
 
     def within(self, name: str) -> "Fields":

@@ -1,5 +1,6 @@
 """Which kind of mixer and of MLP each layer has. Publishers say so in a dozen ways."""
 
+import re
 from enum import Enum, auto
 
 from warmturn.cost.architecture.fields import Fields
@@ -29,7 +30,7 @@ _MIXERS = {
 _LONE_MLPS = {"mlp": MlpKind.DENSE, "-": MlpKind.DENSE, "moe": MlpKind.EXPERTS, "E": MlpKind.EXPERTS}
 # Other fields say how such a layer selects or compresses.
 _SELECTIVE = ("sparse", "indexed", "compressed")
-# Llama 4's rhythm, where its file leaves it out.
+# Every fourth layer of Llama 4 sees the whole context, which its file may leave unsaid.
 _GLOBAL_AFTER_CHUNKS = 4
 
 
@@ -47,7 +48,10 @@ def kinds_of(fields: Fields, names: list[str], layer: int) -> tuple[MixerKind | 
     if names[layer] in _LONE_MLPS:
         return None, _LONE_MLPS[names[layer]]
     has_lone_mlps = not _LONE_MLPS.keys().isdisjoint(names)
-    return _listed_mixer(fields, names[layer]), None if has_lone_mlps else _mlp(fields, layer)
+    mixer = _listed_mixer(fields, names[layer])
+    if has_lone_mlps:
+        return mixer, None
+    return mixer, _mlp(fields, layer)
 
 
 def _listed_mixer(fields: Fields, name: str) -> MixerKind:
@@ -85,7 +89,9 @@ def _is_windowed(fields: Fields, layer: int) -> bool:
         return (layer + 1) % period > 0
     if fields.get("attention_chunk_size"):
         has_rope = fields.of_layer(layer, "no_rope_layers")
-        return bool((layer + 1) % _GLOBAL_AFTER_CHUNKS if has_rope is None else has_rope)
+        if has_rope is None:
+            return (layer + 1) % _GLOBAL_AFTER_CHUNKS > 0
+        return bool(has_rope)
     if fields.get("use_sliding_window") is not None:
         return bool(fields.get("use_sliding_window")) and layer >= fields.optional("max_window_layers")
     return bool(fields.get("sliding_window")) and not fields.get("compress_ratios")
@@ -100,7 +106,8 @@ def _is_expert_layer(fields: Fields, layer: int) -> bool:
     if (listed := fields.of_layer(layer, "mlp_layer_types", "moe_layer_freq")) is not None:
         return listed not in ("dense", 0)
     if (numbers := fields.get("moe_layers", "moe_layers_enum")) is not None:
-        return str(layer) in (numbers.split(",") if isinstance(numbers, str) else str(numbers)[1:-1].split(", "))
+        # A list, or its numbers in one string.
+        return str(layer) in re.findall(r"\d+", str(numbers))
     if period := fields.optional("expert_layer_period"):
         return layer % period == fields.optional("expert_layer_offset")
     first = fields.optional("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")

@@ -30,14 +30,19 @@ def dense_of(fields: Fields) -> Mlp:
 
 
 def experts_of(fields: Fields) -> Mlp:
-    hidden, experts, per_token = fields.count("hidden_size"), fields.count(*EXPERT_COUNT), fields.count(*_PER_TOKEN)
+    hidden = fields.count("hidden_size")
+    experts = fields.count(*EXPERT_COUNT)
+    per_token = fields.count(*_PER_TOKEN)
     if per_token > experts:
         raise fields.error("`num_experts_per_tok` is more than there are experts")
     width = fields.count("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
     # Experts may work on a projection of the hidden state.
     latent = fields.optional("moe_latent_size", "routed_expert_hidden_size")
+    router = hidden * experts
+    projections = 2 * hidden * latent
+    shared_experts = _matrices(fields) * hidden * _shared_width(fields, width)
     return Mlp(
-        common_parameters=hidden * (experts + 2 * latent + _matrices(fields) * _shared_width(fields, width)),
+        common_parameters=router + projections + shared_experts,
         experts=experts,
         experts_per_token=per_token,
         parameters_per_expert=_matrices(fields) * (latent or hidden) * width,
@@ -49,8 +54,10 @@ def _shared_width(fields: Fields, expert_width: int) -> int:
     if fields.get("enable_moe_block"):
         # The dense MLP runs beside the experts.
         return fields.count("intermediate_size")
-    # A file that has a width for its dense layers alone is Llama 4's, which counts on one shared expert.
-    shared = fields.optional("n_shared_experts", "num_shared_experts") or bool(fields.get("intermediate_size_mlp"))
+    shared = fields.optional("n_shared_experts", "num_shared_experts")
+    if not shared and fields.get("intermediate_size_mlp"):
+        # Only Llama 4's file has that key, and it leaves its one shared expert unsaid.
+        shared = 1
     return fields.optional(*_SHARED_WIDTH) or shared * expert_width
 
 

@@ -10,43 +10,53 @@ _INDEX_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lookup:
-    """A token's pass over the entries of one cache."""
+class CacheRead:
+    """How one layer reads one cache for a new token. An entry is one token's KV, or several tokens' compressed."""
 
     # Of one entry, over all its heads.
     elements: int
     kv_heads: int = 1
-    # For one token and one entry.
+    # For one new token and one entry.
     prefill_flops: int
     decode_flops: int
-    entry_tokens: int = 1
-    # A window's length, or how many an index selects.
-    most_entries: int | None = None
-    # `none` is another layer's cache.
+    tokens_per_entry: int = 1
+    # A window's length, or how many an index selects. None is the whole context.
+    max_entries: int | None = None
+    # Which entries the layer stores. With `none` it reads another layer's.
     keeps: Literal["all", "window", "none"] = "all"
-    # Every rank has all of it, and goes through all of it.
+    # It is sparse attention's index. Every rank has all of it, and goes through all of it.
     is_index: bool = False
 
-    def entry_bytes(self, element_bytes: int) -> int:
-        return self.elements + _INDEX_SCALE_BYTES if self.is_index else self.elements * element_bytes
+    @property
+    def is_selected_by_index(self) -> bool:
+        return self.max_entries is not None and self.keeps != "window"
 
-    def copies(self, tp_size: int) -> int:
-        return max(1, tp_size // self.kv_heads)
+    def entry_bytes(self, element_bytes: int, tp_size: int = 1) -> int:
+        """On all ranks together. Those beyond the KV heads keep copies."""
+        copies = max(1, tp_size // self.kv_heads)
+        if self.is_index:
+            return copies * (self.elements + _INDEX_SCALE_BYTES)
+        return copies * self.elements * element_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mixer:
-    """What carries a token's context: attention, or a recurrent state."""
+    """The half of a layer that mixes tokens: attention, or a recurrence with a state of a fixed size."""
 
     parameters: int
     heads: int
-    lookups: tuple[Lookup, ...] = ()
+    cache_reads: tuple[CacheRead, ...] = ()
+    # It has MLA.
     is_latent: bool = False
-    matrix_elements: int = 0
-    convolved_elements: int = 0
+    state_matrix_elements: int = 0
+    conv_state_elements: int = 0
+
+    @property
+    def is_recurrent(self) -> bool:
+        return not self.cache_reads
 
     def state_bytes(self, element_bytes: int) -> int:
-        return self.matrix_elements * _STATE_ELEMENT_BYTES + self.convolved_elements * element_bytes
+        return self.state_matrix_elements * _STATE_ELEMENT_BYTES + self.conv_state_elements * element_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +75,19 @@ class Architecture:
     vocab_size: int
     context_tokens: int
     has_tied_embedding: bool
-    # Looked up for each layer, beside the embedding.
+    # Of per-layer embeddings, which are looked up and not multiplied.
     table_parameters: int
     layer_count: int
     mixers: tuple[Mixer, ...]
     mlps: tuple[Mlp, ...]
 
+    @property
+    def block_count(self) -> int:
+        return len(self.mixers) + len(self.mlps)
+
     @cached_property
-    def lookups(self) -> list[Lookup]:
-        return [lookup for mixer in self.mixers for lookup in mixer.lookups]
+    def cache_reads(self) -> list[CacheRead]:
+        return [read for mixer in self.mixers for read in mixer.cache_reads]
 
     @cached_property
     def mixer_parameters(self) -> int:
@@ -103,7 +117,8 @@ class Architecture:
     @cached_property
     def embedding_parameters(self) -> int:
         """With the head's."""
-        return self.head_parameters * (1 if self.has_tied_embedding else 2) + self.table_parameters
+        matrices = 1 if self.has_tied_embedding else 2
+        return matrices * self.head_parameters + self.table_parameters
 
     @cached_property
     def parameters(self) -> int:
@@ -111,33 +126,32 @@ class Architecture:
 
     @cached_property
     def has_state(self) -> bool:
-        return any(not mixer.lookups for mixer in self.mixers)
+        return any(mixer.is_recurrent for mixer in self.mixers)
 
     @cached_property
     def plain_kv_elements(self) -> int | None:
         """Of a token, if every layer keeps plain keys and values. Engines differ in what they keep of any other."""
-        is_plain = all(each.keeps == "all" and each.most_entries is None for each in self.lookups)
+        is_plain = all(each.keeps == "all" and each.max_entries is None for each in self.cache_reads)
         if not is_plain or self.has_state or any(mixer.is_latent for mixer in self.mixers):
             return None
-        return sum(each.elements for each in self.lookups)
+        return sum(each.elements for each in self.cache_reads)
 
     def kv_bytes_per_token(self, element_bytes: int, tp_size: int = 1) -> int:
-        """Over so many ranks, with what several of them each keep."""
-        kept = [each for each in self.lookups if each.keeps == "all"]
-        return round(sum(each.entry_bytes(element_bytes) * each.copies(tp_size) / each.entry_tokens for each in kept))
+        """On all ranks together."""
+        kept = [each for each in self.cache_reads if each.keeps == "all"]
+        return round(sum(each.entry_bytes(element_bytes, tp_size) / each.tokens_per_entry for each in kept))
 
     def window_bytes(self, element_bytes: int, tp_size: int = 1) -> int:
-        windows = [each for each in self.lookups if each.keeps == "window"]
-        return sum(
-            each.entry_bytes(element_bytes) * each.copies(tp_size) * (each.most_entries or 0) for each in windows
-        )
+        windows = [each for each in self.cache_reads if each.keeps == "window"]
+        return sum(each.entry_bytes(element_bytes, tp_size) * (each.max_entries or 0) for each in windows)
 
     def state_bytes(self, element_bytes: int) -> int:
         return sum(mixer.state_bytes(element_bytes) for mixer in self.mixers)
 
     def why_not_split(self, tp_size: int) -> str | None:
         for mixer in self.mixers:
-            kv_heads = mixer.lookups[0].kv_heads if mixer.lookups else mixer.heads
-            if mixer.heads % tp_size or (kv_heads % tp_size and tp_size % kv_heads):
+            kv_heads = mixer.heads if mixer.is_recurrent else mixer.cache_reads[0].kv_heads
+            can_split_or_copy_kv = kv_heads % tp_size == 0 or tp_size % kv_heads == 0
+            if mixer.heads % tp_size or not can_split_or_copy_kv:
                 return f"{mixer.heads} heads and {kv_heads} KV heads cannot be split among {tp_size} ranks"
         return None

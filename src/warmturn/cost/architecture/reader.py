@@ -1,5 +1,6 @@
 """From a configuration to its layers."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ def architecture_of(config: dict[str, Any], model_path: str) -> Architecture:
     if not 0 < layer_count <= _MAX_LAYERS:
         raise fields.error(f"the cost model needs a `num_hidden_layers` from 1 to {_MAX_LAYERS}")
     layers = [_layer(fields, names, layer) for layer in range(layer_count)]
-    if not names and fields.get("mamba_d_state") and all(mixer and mixer.lookups for mixer, _ in layers):
+    if not names and fields.get("mamba_d_state") and all(mixer and mixer.cache_reads for mixer, _ in layers):
         raise fields.error("the cost model does not know layers that have both attention and a state")
     table_entries = fields.optional("vocab_size_per_layer_input") * fields.optional("hidden_size_per_layer_input")
     return Architecture(
@@ -42,7 +43,7 @@ def architecture_of(config: dict[str, Any], model_path: str) -> Architecture:
 
 
 def known_architecture(config: dict[str, Any] | None) -> Architecture | None:
-    """For those who can do without."""
+    """None in place of a refusal, for callers that can do without."""
     try:
         return architecture_of(config, "") if config else None
     except UsageError:
@@ -52,39 +53,46 @@ def known_architecture(config: dict[str, Any] | None) -> Architecture | None:
 def _layer(fields: Fields, names: list[str], layer: int) -> tuple[Mixer | None, Mlp | None]:
     mixer_kind, mlp_kind = kinds_of(fields, names, layer)
     overrides = fields.within("per_layer_config")
+    # Its keys are the layers' numbers, padded with zeros or not.
     for digits in (1, 2, 3):
         fields = fields.overlaid(overrides.within(f"{layer:0{digits}}"))
     if isinstance(block := fields.of_layer(layer, "block_configs"), dict) and "ffn" in block:
         return _pruned_layer(fields, layer, fields.overlaid(Fields(block, "")))
-    mlp = mlp_kind and (experts_of(fields) if mlp_kind is MlpKind.EXPERTS else dense_of(fields))
+    mlp = None
+    if mlp_kind is MlpKind.EXPERTS:
+        mlp = experts_of(fields)
+    elif mlp_kind is MlpKind.DENSE:
+        mlp = dense_of(fields)
     if mixer_kind is None:
         return None, mlp
     if mixer_kind is MixerKind.RECURRENT:
         return recurrent_of(fields), mlp
     if mixer_kind is MixerKind.CONVOLUTION:
         return convolution_of(fields), mlp
-    return attention_of(fields, layer, names[layer] if names else "", mixer_kind is MixerKind.WINDOW), mlp
+    name = names[layer] if names else ""
+    return attention_of(fields, layer, name, is_windowed=mixer_kind is MixerKind.WINDOW), mlp
 
 
 def _pruned_layer(fields: Fields, layer: int, block: Fields) -> tuple[Mixer | None, Mlp | None]:
-    """A search has cut each layer down to its own widths, or left half of it out."""
+    """An architecture search has cut each layer down to its own widths, or left half of it out."""
     mixer = mlp = None
     if group := block.within("attention").optional("n_heads_in_group"):
         kv_heads = {"num_key_value_heads": fields.count("num_attention_heads") // group}
         mixer = attention_of(fields.overlaid(Fields(kv_heads, "")), layer, "", is_windowed=False)
     if isinstance(multiple := block.within("ffn").get("ffn_mult"), int | float) and 0 < multiple < _MAX_LAYERS:
         width = int(2 * multiple * fields.count("hidden_size") / 3)
-        mlp = dense_of(fields.overlaid(Fields({"intermediate_size": width + -width % _WIDTH_MULTIPLE}, "")))
+        rounded_up = math.ceil(width / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+        mlp = dense_of(fields.overlaid(Fields({"intermediate_size": rounded_up}, "")))
     return mixer, mlp
 
 
 def _with_a_growing_cache(fields: Fields, mixers: list[Mixer]) -> tuple[Mixer, ...]:
     """Where every layer has a window, a prefix cache keeps what lies behind them."""
-    lookups = [lookup for mixer in mixers for lookup in mixer.lookups]
-    if not lookups:
+    cache_reads = [read for mixer in mixers for read in mixer.cache_reads]
+    if not cache_reads:
         raise fields.error("the cost model does not know a model without attention")
-    if any(lookup.keeps == "all" for lookup in lookups):
+    if any(read.keeps == "all" for read in cache_reads):
         return tuple(mixers)
     return tuple(
-        replace(mixer, lookups=tuple(replace(each, keeps="all") for each in mixer.lookups)) for mixer in mixers
+        replace(mixer, cache_reads=tuple(replace(each, keeps="all") for each in mixer.cache_reads)) for mixer in mixers
     )
