@@ -49,6 +49,14 @@ def test_help_opens_with_examples_that_parse_and_a_few_flags_and_names_all_the_o
     assert others <= set(" ".join(groups).split())
 
 
+@pytest.mark.parametrize("name", ["print-launch", "print-values", "serve", "benchmark-live"])
+def test_the_fleet_of_each_example_can_be_launched(name, capsys):
+    for example in COMMANDS[name].examples:
+        if "--fleet" not in example:
+            succeed("print-launch", *example.replace("--trace sessions/", "").split())
+            assert "# router, on 127.0.0.1" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_all_describes_each_flag_once(help_of, name):
     flags = flags_of_command(COMMANDS[name])

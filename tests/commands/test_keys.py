@@ -17,7 +17,7 @@ from support.processes import run, running, wait_until_up
 
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
-from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.commands import commands_to_start
 from warmturn.fleet.keys import completed_keys
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import EngineSettings, FleetSettings
@@ -174,7 +174,7 @@ def fleet_of(engine, *hosts, command="true", **options):
 
 def commands_of(fleet, keys):
     topology = topology_of(fleet, Mechanism.KVCACHE_CENTRIC)
-    return worker_commands(topology, topology.workers, completed_keys(fleet, keys))
+    return commands_to_start(topology, topology.workers, completed_keys(fleet, keys))
 
 
 def test_several_hosts_need_a_worker_key_and_then_agree_on_a_secret(monkeypatch):

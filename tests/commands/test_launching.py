@@ -9,7 +9,7 @@ import pytest
 from support.launches import SGLANG, VLLM, vllm_fleet
 from support.processes import succeed
 
-from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.commands import commands_to_start
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
 from warmturn.fleet.topology import reserved_topology, topology_of
@@ -21,7 +21,7 @@ from warmturn.worker.settings import ModelSettings
 def test_workers_beyond_loopback_get_a_secret_that_is_never_printed(capsys):
     fleet = Fleet(hosts=(FleetSettings(host="0.0.0.0", direct_workers=2),), model=ModelSettings(engine="timed"))
     topology = topology_of(fleet, Mechanism.KVCACHE_CENTRIC)
-    (secret,) = {each.environment["WARMTURN_KV_SECRET"] for each in worker_commands(topology, topology.workers)}
+    (secret,) = {each.environment["WARMTURN_KV_SECRET"] for each in commands_to_start(topology, topology.workers)}
     succeed("print-launch", "--host", "0.0.0.0")
     script = capsys.readouterr().out
     assert len(secret) > 32 and "export the same secret" in script and "SECRET=" not in script
@@ -86,7 +86,7 @@ def test_the_router_alone_can_be_opened_and_vllm_is_given_the_workers_key(printe
     fleet = printed("--router-host 0.0.0.0")
     assert (fleet["router"]["--host"], fleet["decode-0"]["--host"]) == ("0.0.0.0", None)
     topology = reserved_topology(vllm_fleet(), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
-    commands = worker_commands(topology, topology.workers, Keys(worker_api_key="secret"))
+    commands = commands_to_start(topology, topology.workers, Keys(worker_api_key="secret"))
     assert [each.environment["VLLM_API_KEY"] for each in commands] == ["secret"] * 2
 
 

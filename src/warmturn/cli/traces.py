@@ -24,7 +24,7 @@ _Output: TypeAlias = Annotated[Path, Parameter(help="The trace to write, in our 
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SampleSettings(SampleSettings):
+class _SampleSessionsSettings(SampleSettings):
     sample_profile: Annotated[SampleProfile, Parameter(name="--profile")] = "default"
 
 
@@ -46,7 +46,7 @@ def sample_sessions(
     trace: _Source,
     output: _Output,
     seed: Annotated[int, Parameter(help="The same seed gives the same sample.")] = 0,
-    settings: Annotated[Flags[_SampleSettings], Parameter(group="Sampling")] = _SampleSettings(),
+    settings: Annotated[Flags[_SampleSessionsSettings], Parameter(group="Sampling")] = _SampleSessionsSettings(),
     verbose: groups.Verbose = False,
 ) -> None:
     from warmturn.jobs.traces import derive_trace

@@ -49,8 +49,8 @@ def worker_command(
     return builtin_command(topology, worker, own_program, key)
 
 
-def worker_commands(topology: Topology, workers: Sequence[PlacedWorker], keys: Keys | None = None) -> list[Command]:
-    """The commands of workers that are about to be started here."""
+def commands_to_start(topology: Topology, workers: Sequence[PlacedWorker], keys: Keys | None = None) -> list[Command]:
+    """Of workers on this machine. What would keep one from starting is refused now, before any has loaded a model."""
     fleet = topology.fleet
     key = own_keys(fleet, keys.worker_api_key if keys else None).worker_api_key
     commands = [worker_command(topology, worker, key=key) for worker in workers]

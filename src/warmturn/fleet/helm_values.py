@@ -73,9 +73,8 @@ def _groups(topology: Topology) -> Values:
     alike: dict[tuple[object, ...], list[PlacedWorker]] = {}
     for worker in topology.workers:
         arguments = tuple(worker.host.extra_arguments(worker.role))
-        alike.setdefault((worker.role, worker.tp_size, _gpu_count(topology.fleet, worker), arguments), []).append(
-            worker
-        )
+        kind = (worker.role, worker.tp_size, _gpu_count(topology.fleet, worker), arguments)
+        alike.setdefault(kind, []).append(worker)
     groups = {}
     counts = Counter[str]()
     for workers in alike.values():
@@ -96,6 +95,7 @@ def _pod_of(topology: Topology, on_host: PlacedWorker, address: str) -> Values:
         index=0,
         port=_HTTP_PORT,
         bootstrap_port=on_host.bootstrap_port and _BOOTSTRAP_PORT,
+        # As far apart as on the host, which leaves room for each data-parallel rank.
         event_ports=events and (_EVENTS_PORT, _EVENTS_PORT + events[1] - events[0]),
         # A container sees only its own cards.
         gpu_ids=[],

@@ -9,7 +9,7 @@ from warmturn import httpd
 from warmturn.common.errors import RunError, require
 from warmturn.common.flags import given_fields, refuse_all_but
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine
-from warmturn.fleet.commands import router_command, worker_commands
+from warmturn.fleet.commands import commands_to_start, router_command
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.keys import completed_keys, made_up_key
 from warmturn.fleet.model import Fleet
@@ -42,7 +42,7 @@ async def serve(settings: ServeSettings, fleet: Fleet, serving: ServingSettings,
         # Before the workers, which take minutes to start.
         teams_of(serving.teams, keys)
     keys = _completed_keys(fleet, serving, keys)
-    commands = worker_commands(topology, workers, keys)
+    commands = commands_to_start(topology, workers, keys)
     router = router_command(topology, fleet.routing.resolved(mechanism), serving, keys)
     folder = new_run_folder(settings.output_root)
     with Supervisor(folder) as supervisor:

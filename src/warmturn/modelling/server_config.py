@@ -58,11 +58,13 @@ def _draft_tokens(engine: str, arguments: ServerArguments) -> int:
         f"--extra-server-args: the cost model knows speculation by {', '.join(_DRAFT_METHODS)}, "
         f"and not by {arguments.draft_method[:40]!r}: give one of those, or leave it out",
     )
-    by_verified = arguments.verified_tokens and arguments.verified_tokens - 1
-    tokens = arguments.draft_tokens or by_verified or _DEFAULT_DRAFT_TOKENS[engine]
-    require(
-        by_verified in (None, tokens), "--speculative-num-draft-tokens must be one more than --speculative-num-steps"
-    )
+    tokens = arguments.draft_tokens or _DEFAULT_DRAFT_TOKENS[engine]
+    if arguments.verified_tokens:
+        tokens = arguments.verified_tokens - 1
+        require(
+            tokens > 0 and arguments.draft_tokens in (None, tokens),
+            "--speculative-num-draft-tokens must be one more than --speculative-num-steps",
+        )
     require(
         tokens <= _MAX_DRAFT_TOKENS,
         f"--extra-server-args: the cost model knows up to {_MAX_DRAFT_TOKENS} draft tokens, not {tokens}: give fewer",

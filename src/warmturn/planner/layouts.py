@@ -36,9 +36,7 @@ _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
 _NO_LIMIT = -1
 
 
-class _Workers(NamedTuple):
-    """Those of one role."""
-
+class _RoleWorkers(NamedTuple):
     number: int = 0
     parallelism: Parallelism = Parallelism()
 
@@ -46,9 +44,9 @@ class _Workers(NamedTuple):
 class _Split(NamedTuple):
     """A budget's GPUs among the roles, in the order of `ROLES`."""
 
-    prefill: _Workers = _Workers()
-    decode: _Workers = _Workers()
-    direct: _Workers = _Workers()
+    prefill: _RoleWorkers = _RoleWorkers()
+    decode: _RoleWorkers = _RoleWorkers()
+    direct: _RoleWorkers = _RoleWorkers()
 
     @property
     def worker_count(self) -> int:
@@ -166,7 +164,7 @@ def _expert_choices(fleet: Fleet, split: _Split) -> tuple[bool, ...]:
 def _splits(fleet: Fleet, mechanism: Mechanism) -> Iterator[_Split]:
     host = fleet.hosts[0]
     if host.names_workers:
-        yield _Split(*(_Workers(host.worker_count(role), Parallelism(host.tp_size(role))) for role in ROLES))
+        yield _Split(*(_RoleWorkers(host.worker_count(role), Parallelism(host.tp_size(role))) for role in ROLES))
         return
     budget = host.gpu_budget
     most_gpus = 1 if fleet.model.is_ours else min(budget, gpus_per_node(fleet))
@@ -174,10 +172,10 @@ def _splits(fleet: Fleet, mechanism: Mechanism) -> Iterator[_Split]:
     if mechanism is not Mechanism.PD_DISAGGREGATION:
         for direct in choices["direct"]:
             if count := min(budget // gpus_in(fleet, "direct", direct), MAX_LOCAL_WORKERS):
-                yield _Split(direct=_Workers(count, direct))
+                yield _Split(direct=_RoleWorkers(count, direct))
     for share, prefill, decode in product(_PREFILL_SHARES.get(mechanism, ()), choices["prefill"], choices["decode"]):
         prefill_gpus = gpus_in(fleet, "prefill", prefill)
         prefill_count = max(1, round(share * budget / prefill_gpus))
         decode_count = (budget - prefill_count * prefill_gpus) // gpus_in(fleet, "decode", decode)
         if decode_count > 0 and prefill_count + decode_count <= MAX_LOCAL_WORKERS:
-            yield _Split(prefill=_Workers(prefill_count, prefill), decode=_Workers(decode_count, decode))
+            yield _Split(prefill=_RoleWorkers(prefill_count, prefill), decode=_RoleWorkers(decode_count, decode))

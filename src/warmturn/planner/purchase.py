@@ -146,6 +146,7 @@ class PurchaseSearch:
             found.sort(key=lambda each: each.outlay)
             offers = [self._offer(each, test) for each in found]
             offers[0] = msgspec.structs.replace(offers[0], upgrades=self._upgrades(found[0]))
+        # The cheapest.
         card = found[0].card
         simulated = found[0].sized.simulated
         model = card.model_of(simulated)

@@ -24,8 +24,7 @@ def builtin_command(topology: Topology, worker: PlacedWorker, program: Sequence[
         # Its peers' cards stay visible, or it could not map their pools.
         model = replace(model, device=f"cuda:{worker.gpu_ids[0]}")
     elif model.engine == "builtin" and model.device in ("auto", "cuda") and len(sharers) > worker.host.gpu_budget:
-        cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(worker.host.gpu_budget))))
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards.split(",")[: worker.host.gpu_budget])
+        environment["CUDA_VISIBLE_DEVICES"] = _first_visible_gpus(worker.host.gpu_budget)
     settings = WorkerSettings(
         host=worker.host.host,
         port=worker.port,
@@ -41,6 +40,13 @@ def builtin_command(topology: Topology, worker: PlacedWorker, program: Sequence[
     if key:
         environment[WORKER_KEY_VARIABLE] = key
     return Command(worker.name, arguments + extra_arguments, worker.url, environment, blocks_sigterm=is_our_own)
+
+
+def _first_visible_gpus(count: int) -> str:
+    """Left alone, the workers would spread over all of them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu_ids = list(map(str, range(count))) if listed is None else listed.split(",")
+    return ",".join(gpu_ids[:count])
 
 
 def _require_own_flags(arguments: Sequence[str]) -> None:

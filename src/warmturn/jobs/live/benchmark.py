@@ -6,7 +6,7 @@ from pathlib import Path
 from warmturn.common.errors import require
 from warmturn.common.files import write_json
 from warmturn.common.network import is_this_machine
-from warmturn.fleet.commands import router_command, worker_commands
+from warmturn.fleet.commands import commands_to_start, router_command
 from warmturn.fleet.keys import completed_keys
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.supervisor import Supervisor
@@ -45,7 +45,7 @@ class _Contender:
 
 
 @dataclass(frozen=True)
-class _Terms:
+class _SharedTerms:
     """What every contender is sent, and is judged by."""
 
     workload: Workload
@@ -65,7 +65,7 @@ class LiveBenchmark:
     runs: list[Run] = field(default_factory=list, init=False)
     page: Path | None = field(default=None, init=False)
     # Only a running worker knows its device and context, so the first fleet settles this for all.
-    _terms: _Terms | None = field(default=None, init=False)
+    _terms: _SharedTerms | None = field(default=None, init=False)
 
     async def run(self, given_keys: Keys) -> None:
         """If a later mechanism fails or is interrupted, those that have finished still get their report."""
@@ -73,11 +73,12 @@ class LiveBenchmark:
             require(
                 is_this_machine(host), f"{host} is another machine: run `serve` on each host, then `replay --fleet`"
             )
-        contenders, sample = self._contenders(), self._sample()
+        contenders = self._contenders()
+        sample = self._sample()
         self.load = live_load(sample, self.load)
         keys = keys_of_own_router(completed_keys(self.fleet, given_keys))
         for topology in map(self._reserve, contenders):
-            worker_commands(topology, topology.workers, keys)
+            commands_to_start(topology, topology.workers, keys)
         # A wrong --hardware is refused before anything starts.
         ideal_prefill_of(self.fleet, self.hardware)
         folder = new_run_folder(self.settings.output_root)
@@ -90,7 +91,8 @@ class LiveBenchmark:
                 self.page = folder / "report.html"
 
     def _contenders(self) -> list[_Contender]:
-        fleet, routing = self.fleet, self.fleet.routing
+        fleet = self.fleet
+        routing = fleet.routing
         contenders = [_Contender(mechanism.value, mechanism, routing) for mechanism in self._mechanisms()]
         # With no prefill worker, kvcache-centric is that run already.
         if (
@@ -134,13 +136,15 @@ class LiveBenchmark:
         return sample_sessions(trace, self.sampling, self.load.seed, least_sessions, least_requests)
 
     async def _run_contender(self, contender: _Contender, sample: Trace, folder: Path, keys: Keys) -> Run:
-        topology, timeout_s = self._reserve(contender), self.settings.timeout_s
-        label, mechanism = contender.label, contender.mechanism
+        topology = self._reserve(contender)
+        timeout_s = self.settings.timeout_s
+        label = contender.label
+        mechanism = contender.mechanism
         if caveat := self.fleet.caveat(mechanism):
             note(f"{mechanism}: {caveat}")
         with Supervisor(folder / label / "logs") as supervisor:
             with waiting(f"{label}: starting {len(topology.workers)} worker(s) and a router"):
-                await supervisor.start(worker_commands(topology, topology.workers, keys), timeout_s)
+                await supervisor.start(commands_to_start(topology, topology.workers, keys), timeout_s)
                 self._terms = self._terms or await self._settle_terms(sample, topology, folder, keys)
                 routing = self._routing_of(contender, self._terms.workload.length_scale)
                 await supervisor.start([router_command(topology, routing, keys=keys)], timeout_s)
@@ -158,7 +162,7 @@ class LiveBenchmark:
             routing = replace(routing, kvcache_direct_max_uncached_tokens=round(threshold * length_scale))
         return routing.resolved(contender.mechanism, length_scale)
 
-    async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _Terms:
+    async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _SharedTerms:
         async with client_for_workers(keys) as client:
             server = await describe_server(client, topology.workers[0].url)
         profile = server.model.warmturn
@@ -166,7 +170,7 @@ class LiveBenchmark:
         sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.workers))
         write_trace(leave_out_too_long(sample, load, server.context_tokens), folder / "sample.jsonl")
         workload = prepare_workload(sample, load, server.context_tokens)
-        return _Terms(workload, ideal_prefill_of(self._on_its_device(profile), self.hardware))
+        return _SharedTerms(workload, ideal_prefill_of(self._on_its_device(profile), self.hardware))
 
     def _on_its_device(self, profile: WorkerProfile | None) -> Fleet:
         """With `--device auto` settled. It is a GPU, unless a built-in worker found none."""
@@ -176,7 +180,7 @@ class LiveBenchmark:
         is_on_cpu = profile is not None and not profile.placement.startswith("cuda")
         return replace(self.fleet, model=replace(model, device="cpu" if is_on_cpu else "cuda"))
 
-    def _recording(self, label: str, terms: _Terms, routing: RoutingSettings, folder: Path) -> Recording:
+    def _recording(self, label: str, terms: _SharedTerms, routing: RoutingSettings, folder: Path) -> Recording:
         stated = asdict(self.settings) | self.fleet.settings() | asdict(routing) | asdict(self.sampling)
         return Recording(
             label=label,

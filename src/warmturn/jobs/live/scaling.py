@@ -97,7 +97,8 @@ def _largest_length_scale(sample: Trace, most_tokens: float, times: StepTimes | 
 
 def _overlapping_starts(lengths_s: list[float], seed: int) -> list[float]:
     """Random starts, each such that its session is under way at the middle of the longest one."""
-    generator, whole_s = random.Random(seed), max(lengths_s)
+    generator = random.Random(seed)
+    whole_s = max(lengths_s)
     return [
         generator.uniform(max(0, whole_s / 2 - length_s), min(whole_s / 2, whole_s - length_s))
         for length_s in lengths_s

@@ -56,7 +56,8 @@ class Calibration:
             setup = setup_of(targets, given_model_path(self.model) if settings.url else None)
             if transfer:
                 _require_same_workers(transfer, targets[0], setup)
-            profile = await self._measure(targets, setup)
+            probes = await self._measure(targets, setup)
+        profile = self._fit(targets[0], setup, probes)
         if transfer:
             profile = _with_link(profile, transfer)
         # Chosen again, since another calibration may have taken the default name meanwhile.
@@ -112,7 +113,7 @@ class Calibration:
             )
         raise UsageError(f"{target.url} does not report its {subjects}: {mend}")
 
-    async def _measure(self, targets: list[Target], setup: WorkerSetup) -> CostProfile:
+    async def _measure(self, targets: list[Target], setup: WorkerSetup) -> list[TimingProbe]:
         for target in targets:
             await target.require_reported_hits()
         with progress("calibrate", _EXPECTED_POINTS * len(targets), "points") as on_step:
@@ -128,20 +129,23 @@ class Calibration:
             ]
             for probe in probes:
                 await probe.run()
+        return probes
+
+    def _fit(self, target: Target, setup: WorkerSetup, probes: list[TimingProbe]) -> CostProfile:
         points = [point for probe in probes for point in probe.points]
         require(
             len(points) >= _LEAST_POINTS, f"only {len(points)} points were measured: raise --longest-s, or the cache"
         )
         require(
             any(point.kind == "decode" for point in points),
-            f"{targets[0].url} sends each answer in one piece: start it with --stream-interval 1, behind no proxy",
+            f"{target.url} sends each answer in one piece: start it with --stream-interval 1, behind no proxy",
         )
-        facts = targets[0].facts
+        facts = target.facts
         step_tokens = setup.max_step_tokens
         estimate = _scheduled_as(facts, _nearest(setup.estimates, points, step_tokens))
         times = fit_step_times(estimate, points, step_tokens)
         echo_s = statistics.mean(probe.per_echoed_token_s for probe in probes)
-        has_long_blocks = probes[0].block_tokens > BLOCK_TOKENS and not targets[0].profile
+        has_long_blocks = probes[0].block_tokens > BLOCK_TOKENS and not target.profile
         kv_bytes = setup.capacity_tokens * setup.kv_bytes_per_token * setup.kv_copies
         return CostProfile(
             model=setup.model_path if self.settings.url else self.model.model_path,

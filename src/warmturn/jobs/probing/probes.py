@@ -8,7 +8,7 @@ from pathlib import Path
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import require_other_files
 from warmturn.common.flags import refuse_all_but
-from warmturn.fleet.commands import worker_commands
+from warmturn.fleet.commands import commands_to_start
 from warmturn.fleet.keys import made_up_key
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
@@ -158,7 +158,7 @@ async def own_fleet(fleet: FleetSettings, model: ModelSettings, result_path: Pat
     with Supervisor(new_run_folder(result_path.with_name(f"{result_path.stem}.logs"))) as supervisor:
         with waiting(f"Starting {len(topology.workers)} worker(s)"):
             await supervisor.start(
-                worker_commands(topology, topology.workers, Keys(worker_api_key=key)), _START_TIMEOUT_S
+                commands_to_start(topology, topology.workers, Keys(worker_api_key=key)), _START_TIMEOUT_S
             )
         yield OwnFleet(topology.workers, key)
 
