@@ -21,7 +21,7 @@ class Reply:
     def __exit__(self, *exception):
         self._response.release()
 
-    async def pour_into(self, sink, relay):
+    async def stream_to(self, sink, relay):
         while content := await self.read_some():
             if not sink(content):
                 return False

@@ -34,7 +34,9 @@ AccessCheck = Callable[[web.Request], None]
 def _without_quoted_request(record: logging.LogRecord) -> bool:
     """The parser quotes the line that it could not read, which may hold a key."""
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg, record.args, record.exc_info = "a request was not valid HTTP", (), None
+        record.msg = "a request was not valid HTTP"
+        record.args = ()
+        record.exc_info = None
     return True
 
 
@@ -51,6 +53,8 @@ def event_stream() -> web.StreamResponse:
 
 
 def new_app(check_access: AccessCheck | None = None) -> web.Application:
+    """Every failure of a handler becomes an error in the shape of the API that was called."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
@@ -64,9 +68,10 @@ def new_app(check_access: AccessCheck | None = None) -> web.Application:
 
 
 def offered_keys(request: web.Request) -> tuple[str, str]:
-    """As a bearer token, and in `x-api-key`. Either may be empty."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    return bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    """OpenAI's clients send a bearer token, and Anthropic's `x-api-key`. Either may be empty."""
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    bearer = credentials.strip() if scheme.lower() == "bearer" else ""
+    return bearer, request.headers.get("x-api-key", "")
 
 
 def presents_key(request: web.Request, key: str) -> bool:
@@ -118,6 +123,7 @@ def as_api_error(request: web.Request, error: Exception) -> ApiError:
         case web.HTTPError():
             return ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
         case ConnectionResetError():
+            # nginx's status for this. Nobody receives it.
             return ApiError("The client has gone", status=499)
     log.exception("%s %s failed", request.method, request.path)
     return ApiError("Internal error; the server's log has the details", status=500)

@@ -31,7 +31,7 @@ def small_budget(monkeypatch):
 
 
 def test_large_bodies_wait_for_room_and_usual_ones_pass_them(host, small_budget, monkeypatch):
-    monkeypatch.setattr("warmturn.gateway.bodies._YIELD_INTERVAL_S", 60)
+    monkeypatch.setattr("warmturn.gateway.bodies._RELEASE_CHECK_S", 60)
     go = threading.Event()
 
     async def slow_for_images(body, headers):
@@ -51,7 +51,7 @@ def test_large_bodies_wait_for_room_and_usual_ones_pass_them(host, small_budget,
 
 
 def test_a_whole_answer_gives_up_its_retry_rather_than_keep_others_out(host, small_budget, monkeypatch):
-    monkeypatch.setattr("warmturn.gateway.bodies._YIELD_INTERVAL_S", 0.02)
+    monkeypatch.setattr("warmturn.gateway.bodies._RELEASE_CHECK_S", 0.02)
     arrived = []
 
     async def once_all_have_come(request):

@@ -53,7 +53,10 @@ class Accounts:
             )
         )
 
-    def settle(self, request: ParsedRequest, turn: Turn, attempt: Attempt, waited_s: float, pause_s: float) -> None:
+    def note_attempt(
+        self, request: ParsedRequest, turn: Turn, attempt: Attempt, waited_s: float, pause_s: float
+    ) -> None:
+        """`waited_s` was spent at the gate, and `pause_s` under the worker's backpressure."""
         route = turn.route
         answer = attempt.answer
         outcome = attempt.outcome
@@ -64,9 +67,11 @@ class Accounts:
         if attempt.first_token_s is not None:
             ttft_s = attempt.first_token_s - routed_s
             usage = answer.final_usage()
-            if outcome is Outcome.OK and answer.stream is not None and (tokens := usage.output_tokens or 0) > 1:
-                self._metrics.count_tpot(request.pool.name, (duration_s - ttft_s) / (tokens - 1))
+            later_tokens = (usage.output_tokens or 0) - 1
+            if outcome is Outcome.OK and answer.stream is not None and later_tokens > 0:
+                self._metrics.count_tpot(request.pool.name, (duration_s - ttft_s) / later_tokens)
             self._metrics.count_hit(request.pool.name, turn, usage)
+            # A stored response adds tokens that the body does not show.
             if usage.prompt_tokens and not turn.needs.needs_one_worker:
                 request.pool.estimator.learn(request.parts, usage.prompt_tokens)
             if request.may_be_stored and answer.response_id:
@@ -75,9 +80,11 @@ class Accounts:
                 self._recorder.write(request, turn, routed_s, usage, is_counted=answer.usage == usage)
         elif self._recorder:
             self._recorder.note_unserved(request, turn)
+
         self._metrics.count(request.pool.name, route, outcome, ttft_s, usage)
         if request.caller:
             self._metrics.teams.count(request.caller.team.name, request.pool.name, outcome, usage)
+
         line = LogLine(
             path=request.api.path,
             model=request.pool.name,

@@ -2,26 +2,26 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import aiohttp
 import msgspec
 import prometheus_client
 from aiohttp import web
-from msgspec.structs import replace
 
 from warmturn import __version__, httpd
 from warmturn.common.errors import UsageError
 from warmturn.common.network import require_url
 from warmturn.gateway.auth import FLUSH_PATHS, METRICS_PATH, may_see_teams
-from warmturn.gateway.dialects.base import ServerAddress, decoded
+from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.limits import Limits
 from warmturn.gateway.metrics import Metrics
 from warmturn.gateway.settings import Keys, server_url
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.gateway.worker_server import GRACE_S, WorkerServer
-from warmturn.routing.model import Role, State
-from warmturn.wire.bodies import decode_body
+from warmturn.routing.model import Role
+from warmturn.wire.bodies import decode_body, decode_or_none
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard, ModelList, WorkerEntry, WorkerList
 from warmturn.wire.kv import Port
@@ -95,7 +95,7 @@ class AdminApi:
         return {card.id: card for pool in pools for card in pool.cards() if pools.named(card.id) is pool}
 
     async def _prometheus(self, request: web.Request) -> web.Response:
-        page = prometheus_client.generate_latest(self._metrics.registry)
+        page = prometheus_client.generate_latest(self._metrics.collectors)
         if may_see_teams(request, self._keys):
             page += prometheus_client.generate_latest(self._metrics.teams)
         return web.Response(body=page, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
@@ -147,14 +147,14 @@ class AdminApi:
                 asyncio.timeout(_FLUSH_TIMEOUT_S),
                 self._registry.http.post(server.address.url + dialect.flush_path, allow_redirects=False) as reply,
             ):
-                told = decoded(await reply.read(), _FlushReply) or _FlushReply()
+                result = decode_or_none(await reply.read(), _FlushReply) or _FlushReply()
         except (aiohttp.ClientError, TimeoutError):
             return "it does not answer"
         if reply.status == 404:
             return "it has no such route: start vLLM with VLLM_SERVER_DEV_MODE=1"
         if reply.status not in (200, 400):
             return f"it answers {reply.status}"
-        if reply.status == 400 or not told.success:
+        if reply.status == 400 or not result.success:
             return "its cache is in use"
         for name in server.worker_names:
             server.router.note_emptied(name)
@@ -170,32 +170,39 @@ class AdminApi:
         routers = [pool.router for pool in self._registry.pools]
         indices = {name: index for each in routers for index, name in enumerate(each.workers.answering_names())}
         passed_over = {name for each in routers for name in each.passed_over(time.monotonic())}
-        entries = []
-        for server in servers:
-            entry = WorkerEntry(
-                name=server.name,
-                role=server.address.role,
-                url=server.address.url,
-                requests_in_flight=0,
-                profile=None,
-                state=server.state,
-                trouble=server.why_down,
-                model=server.pool.name if server.pool else None,
-            )
-            if not server.workers:
-                entries.append(entry)
-            for worker in server.workers:
-                name = worker.spec.name
-                in_flight = max(server.router.loads[name].requests, server.awaited_reads)
-                profile = worker.card.warmturn
-                ranked = replace(entry, name=name, requests_in_flight=in_flight, profile=profile)
-                if server.is_draining:
-                    left = sum(1 for _ in server.left_to_move(name))
-                    ranked = replace(ranked, sessions_to_move=left, sessions_moved=server.moved_from(name))
-                if name in passed_over:
-                    ranked = replace(ranked, state=State.DOWN, trouble="it fails turns that its peers serve")
-                entries.append(replace(ranked, target_index=indices.get(name)))
+        entries = [entry for server in servers for entry in _entries_of(server, indices, passed_over)]
         return httpd.json_response(WorkerList(entries), status)
+
+
+def _entries_of(server: WorkerServer, indices: dict[str, int], passed_over: set[str]) -> Iterator[WorkerEntry]:
+    """One for each rank, or one for a server that has yet to say which it has."""
+    address = server.address
+    if not server.workers:
+        yield WorkerEntry(
+            name=server.name,
+            role=address.role,
+            url=address.url,
+            requests_in_flight=0,
+            profile=None,
+            state=server.state,
+            trouble=server.why_down,
+        )
+    for worker in server.workers:
+        name = worker.spec.name
+        state, trouble = server.standing_of(name, passed_over)
+        yield WorkerEntry(
+            name=name,
+            role=address.role,
+            url=address.url,
+            requests_in_flight=max(server.router.loads[name].requests, server.awaited_reads),
+            profile=worker.card.warmturn,
+            target_index=indices.get(name),
+            state=state,
+            trouble=trouble,
+            model=worker.card.id,
+            sessions_to_move=sum(1 for _ in server.left_to_move(name)),
+            sessions_moved=server.moved_from(name),
+        )
 
 
 def _grace_in(request: web.Request) -> float:

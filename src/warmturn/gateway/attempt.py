@@ -23,7 +23,7 @@ from warmturn.wire import headers, sse
 from warmturn.wire.bodies import Buffers
 from warmturn.wire.errors import ApiError
 
-Taken = TypeVar("Taken")
+Result = TypeVar("Result")
 
 _RELEASE_TIMEOUT_S = 60.0
 # For an answer that shows nothing while it is generated: the slowest decoding that is not taken for a stall.
@@ -40,8 +40,8 @@ class LegFailed(Exception):
         self.response = response
 
 
-class Mended(Exception):
-    """A worker refused a field that the body now lacks."""
+class FieldRefused(Exception):
+    """A worker refused a field. It has been removed from the body, so the turn can be sent again."""
 
 
 class Attempt:
@@ -60,7 +60,7 @@ class Attempt:
         self.sent_s = time.monotonic()
         self.first_token_s: float | None = None
         self.failed_worker: str | None = None
-        self.is_mended = False
+        self.has_refused_field = False
         self._turn = turn
         self._router = router
         self._registry = registry
@@ -71,7 +71,7 @@ class Attempt:
         self._was_refused = False
         # A leg never reached its worker.
         self._has_missed_worker = False
-        # Those whose KV this turn has yet to read.
+        # The servers whose KV this turn has yet to read. None of them may be removed meanwhile.
         self._lenders: list[WorkerServer] = []
 
     @property
@@ -86,7 +86,7 @@ class Attempt:
         return Outcome.REFUSED if self._was_refused else Outcome.FAILED
 
     async def run(self) -> web.StreamResponse:
-        """Raises `LegFailed` or `Mended`."""
+        """Raises `LegFailed` or `FieldRefused`."""
         legs = self.legs
         for worker in (legs.prefill_worker, legs.worker):
             if worker and (server := self._registry.server_of.get(worker.spec.name)):
@@ -103,11 +103,11 @@ class Attempt:
             return await self._answer([await self._prefill(legs.prefill_worker, [legs])])
         except LegFailed as failure:
             self._was_refused = 400 <= failure.response.status < 500
-            self.failed_worker = await self._culprit(failure.worker)
+            self.failed_worker = await self._worker_to_blame(failure.worker)
             server = self._registry.server_of.get(failure.worker)
             if server and server.refused_thinking.learn(legs.body, failure.response):
-                self.is_mended = True
-                raise Mended from failure
+                self.has_refused_field = True
+                raise FieldRefused from failure
             raise
         finally:
             self.answer.read_ending()
@@ -115,12 +115,15 @@ class Attempt:
             if legs.prefill_worker and self.first_token_s is None:
                 self._release_hold(legs.prefill_worker)
 
-    async def _culprit(self, failed: str) -> str:
+    async def _worker_to_blame(self, failed: str) -> str:
         """A worker that failed while it read KV may be sound, and its lender not."""
         route = self.legs.route
-        is_prefill_leg = failed == route.prefill_worker
-        reader = self.legs.prefill_worker if is_prefill_leg else self.legs.worker
-        lender = route.source if is_prefill_leg else route.prefill_worker or route.source
+        if failed == route.prefill_worker:
+            reader = self.legs.prefill_worker
+            lender = route.source
+        else:
+            reader = self.legs.worker
+            lender = route.prefill_worker or route.source
         if lender is None or reader is None or not reader.dialect.fails_with_its_lender:
             return failed
         if self._was_refused or self._has_missed_worker or self.first_token_s is not None:
@@ -129,7 +132,9 @@ class Attempt:
             return lender
         # A lease may have run out. Where no other worker is left, the turn's last chance is this one without a lender.
         is_last_chance = not self._router.can_retry(self._turn, failed) and self._router.can_retry(self._turn, lender)
-        return lender if is_last_chance and await self._registry.is_up_now(failed) else failed
+        if is_last_chance and await self._registry.is_up_now(failed):
+            return lender
+        return failed
 
     async def _prefill(self, worker: RemoteWorker, handoffs: list[Legs]) -> Buffers:
         """Returns the answering leg's body."""
@@ -169,17 +174,19 @@ class Attempt:
             await asyncio.gather(prefill, answer, return_exceptions=True)
 
     async def _answer(self, bodies: list[Buffers]) -> web.StreamResponse:
-        leg = self._answering_leg = self._open_leg(self.legs.worker)
+        """Sends the answering leg. There are several bodies only where each sample has a hand-off of its own."""
+        leg = self._open_leg(self.legs.worker)
+        self._answering_leg = leg
         leg.answer = self.answer
         leg.is_waiting = self.legs.prefill_worker is None or self._prefill_reply is not None
         if not self.legs.is_streamed:
             self._allow_silence()
         if self.legs.body.is_large or not self.legs.is_streamed:
-            self.legs.body.yield_to_others(bodies, lambda: leg.reply is not None and leg.reply.is_sent)
+            self.legs.body.release_when_needed(bodies, lambda: leg.reply is not None and leg.reply.is_sent)
         try:
             return await self._send_leg(self.legs.worker, leg, bodies, self._pass_on)
         finally:
-            self.legs.body.stop_yielding()
+            self.legs.body.cancel_early_release()
             # It refers back to us, and a cycle would keep the request until a collection.
             self._answering_leg = None
 
@@ -204,6 +211,7 @@ class Attempt:
             raise self._failure(self.legs.route.worker, f"error {failure.status} in its answer", response)
 
     def _allow_silence(self) -> None:
+        """The worker may be generating with nothing to show, which is no stall."""
         output_tokens = self._turn.prompt.max_output_tokens or _USUAL_MAX_OUTPUT_TOKENS
         assert self._answering_leg is not None
         self._answering_leg.may_be_silent_until_s = time.monotonic() + _SLOWEST_TOKEN_S * output_tokens
@@ -216,7 +224,7 @@ class Attempt:
         self._answering_leg.may_be_silent_until_s = 0.0
         self._router.note_first_token(self._turn, self.first_token_s, is_timed)
         # The turn can no longer be retried.
-        self.legs.body.let_go()
+        self.legs.body.release()
 
     def _note_reads_over(self) -> None:
         while self._lenders:
@@ -226,13 +234,17 @@ class Attempt:
         name = worker.spec.name
 
         def can_be_retried() -> bool:
-            return not (self._is_last or self.legs.body.is_gone) and self._router.can_retry(self._turn, name)
+            return not (self._is_last or self.legs.body.is_released) and self._router.can_retry(self._turn, name)
 
         return OpenLeg(worker=name, prompt_tokens=self._turn.prompt.tokens, can_be_retried=can_be_retried)
 
     async def _send_leg(
-        self, worker: RemoteWorker, leg: OpenLeg, bodies: list[Buffers], take: Callable[[AnyReply], Awaitable[Taken]]
-    ) -> Taken:
+        self,
+        worker: RemoteWorker,
+        leg: OpenLeg,
+        bodies: list[Buffers],
+        read_reply: Callable[[AnyReply], Awaitable[Result]],
+    ) -> Result:
         server = self._registry.server_of.get(leg.worker)
         if server is None or server.trouble:
             self._has_missed_worker = True
@@ -243,9 +255,9 @@ class Attempt:
                 if reply.status != 200:
                     refusal = self.answer.whole(reply, await reply.read())
                     raise self._failure(leg.worker, f"HTTP {reply.status}", refusal)
-                taken = await take(reply)
+                result = await read_reply(reply)
             server.answered_legs += 1
-            return taken
+            return result
         except BrokenReply as error:
             if isinstance(error, NoConnection):
                 self._has_missed_worker = True
@@ -271,15 +283,16 @@ class Attempt:
 
     def _send(self, call: WorkerCall, on_sent: Callable[[Reply], None]) -> Coroutine[Any, Any, Reply]:
         conversation = self.legs.route.conversation
-        named = self.legs.passed_headers | {
+        request_headers = self.legs.passed_headers | {
             headers.SESSION_ID: conversation.session_id,
             headers.TURN: str(conversation.turn),
         }
         if call.worker.rank is not None:
-            named[headers.RANK] = str(call.worker.rank)
-        return self._client.post(call.worker.url, call.path, named, call.body, on_sent)
+            request_headers[headers.RANK] = str(call.worker.rank)
+        return self._client.post(call.worker.url, call.path, request_headers, call.body, on_sent)
 
     def _release_hold(self, prefill_worker: RemoteWorker) -> None:
+        """Frees the blocks that the prefill worker keeps for a reader that will not come."""
         unused_reply = self._prefill_reply if self._has_missed_worker else None
         other_reader = self._other_reader(prefill_worker) if unused_reply else None
         if call := prefill_worker.dialect.release(self.legs, unused_reply, other_reader):

@@ -39,7 +39,7 @@ def check_access(request: web.Request, keys: Keys, teams: TeamDirectory | None) 
 
 
 def may_see_teams(request: web.Request, keys: Keys) -> bool:
-    """Their names and usage, among the metrics. The teams themselves can reach that route."""
+    """Whether `/metrics` shows this caller the teams' names and usage. The teams themselves can reach that route."""
     return any(httpd.presents_key(request, key) for key in (keys.metrics_key, keys.admin_key) if key)
 
 
@@ -64,12 +64,11 @@ def _require_admin_key(request: web.Request, keys: Keys, has_client_keys: bool) 
 
 
 def _require_admin_password(request: web.Request, keys: Keys) -> None:
-    """A browser then sends it with any request, even another site's. So no route that changes something takes it."""
+    """A browser sends a password along with other sites' requests too, so only this read-only route takes one."""
     if not keys.admin_key:
         raise ApiError(_NO_ADMIN_KEY, status=403)
-    if httpd.presents_key(request, keys.admin_key) or hmac.compare_digest(
-        _password_in(request), keys.admin_key.encode()
-    ):
+    has_password = hmac.compare_digest(_password_in(request), keys.admin_key.encode())
+    if has_password or httpd.presents_key(request, keys.admin_key):
         return
     challenge = {"WWW-Authenticate": 'Basic realm="warmturn: any name, and the admin key"'}
     raise ApiError("The admin key is missing or wrong", status=401).with_headers(challenge)
@@ -77,8 +76,10 @@ def _require_admin_password(request: web.Request, keys: Keys) -> None:
 
 def _password_in(request: web.Request) -> bytes:
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return b""
     try:
-        return base64.b64decode(encoded).partition(b":")[2] if scheme.lower() == "basic" else b""
+        return base64.b64decode(encoded).partition(b":")[2]
     except ValueError:
         return b""
 

@@ -1,4 +1,4 @@
-"""A client's body: read within the limits, rid of the fields that are not a client's to set, and let go early."""
+"""A client's body: read within the limits, rid of the fields that are not a client's to set, and released early."""
 
 import asyncio
 import mmap
@@ -24,7 +24,7 @@ from warmturn.wire.bodies import (
 from warmturn.wire.errors import ApiError
 
 _UPLOAD_TIMEOUT_S = 120.0
-_YIELD_INTERVAL_S = 1.0
+_RELEASE_CHECK_S = 1.0
 
 _ROUTER_FIELDS = frozenset(
     # They name hosts for a worker to contact, or choose a rank.
@@ -41,24 +41,24 @@ _EXTRA_ARGUMENTS = "vllm_xargs"
 
 
 class RequestBody:
-    """The only holder of a body's bytes, so `let_go` frees them."""
+    """The only holder of a body's bytes, so `release` frees them."""
 
     def __init__(self, limits: Limits, team: str | None) -> None:
         self.fields: Fields = {}
-        self.is_gone = False
+        self.is_released = False
         self._limits = limits
         self._team = team
         self._content: bytes | memoryview = b""
         self._is_changed = False
         self._budget: Budget | None = None
         self._taken_bytes = 0
-        self._yielding: asyncio.TimerHandle | None = None
+        self._release_timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.let_go()
+        self.release()
 
     @property
     def is_large(self) -> bool:
@@ -106,35 +106,39 @@ class RequestBody:
         for name in self.fields.keys() & names:
             self.set(name, without_attachment_names(decode_body(self.fields[name], object)))
 
-    def let_go(self) -> None:
-        self.stop_yielding()
-        self.is_gone = True
+    def release(self) -> None:
+        self.cancel_early_release()
+        self.is_released = True
         self.fields = {}
         self._content = b""
         self._keep_only(0)
 
-    def yield_to_others(self, sent: list[Buffers], is_sent: Callable[[], bool]) -> None:
-        """A whole answer or a long queue can take minutes. Being able to retry is not worth refusing others for."""
+    def release_when_needed(self, sent: list[Buffers], is_sent: Callable[[], bool]) -> None:
+        """Releases the body, and the copies in `sent`, once it has been sent and other requests wait for its room.
 
-        def look() -> None:
+        A whole answer or a long queue can take minutes. Being able to retry is not worth refusing others for.
+        """
+
+        def check() -> None:
             if self._budget and self._budget.has_waiters and is_sent():
                 for body in sent:
                     body.clear()
-                self.let_go()
+                self.release()
             else:
-                self.yield_to_others(sent, is_sent)
+                self.release_when_needed(sent, is_sent)
 
-        self._yielding = asyncio.get_running_loop().call_later(_YIELD_INTERVAL_S, look)
+        self._release_timer = asyncio.get_running_loop().call_later(_RELEASE_CHECK_S, check)
 
-    def stop_yielding(self) -> None:
-        if self._yielding:
-            self._yielding.cancel()
-            self._yielding = None
+    def cancel_early_release(self) -> None:
+        if self._release_timer:
+            self._release_timer.cancel()
+            self._release_timer = None
 
     async def _read_usual(self, request: web.Request) -> None:
         """Bytes are charged as they arrive, so that slow uploads do not take the room of others."""
         stream = request.content
-        budget = self._budget = self._limits.usual_bodies
+        budget = self._limits.usual_bodies
+        self._budget = budget
         parts = []
         deadline_s = asyncio.get_running_loop().time() + _UPLOAD_TIMEOUT_S
         while part := stream.read_nowait() or await _next_part(stream, deadline_s):
@@ -147,23 +151,31 @@ class RequestBody:
         self._content = b"".join(parts)
 
     async def _read_large(self, request: web.Request, first_parts: list[bytes], most_bytes: int) -> None:
+        """Room for all of it is taken at once, or half-read bodies could fill the budget and wait for each other."""
         await self._limits.take(self._limits.large_bodies, most_bytes, self._team)
         self._keep_only(0)
         self._budget = self._limits.large_bodies
         self._taken_bytes = most_bytes
         # Unlike the heap, a mapping goes back to the system when it is freed.
         mapping = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE)
+        while first_parts:
+            _append(mapping, first_parts.pop(0))
         deadline_s = asyncio.get_running_loop().time() + _UPLOAD_TIMEOUT_S
-        while part := first_parts.pop(0) if first_parts else await _next_part(request.content, deadline_s):
-            if mapping.tell() + len(part) > most_bytes:
-                raise body_too_large()
-            mapping.write(part)
+        while part := await _next_part(request.content, deadline_s):
+            _append(mapping, part)
         self._content = memoryview(mapping)[: mapping.tell()]
 
     def _keep_only(self, size: int) -> None:
+        """Gives the rest of what was taken back to the budget."""
         if self._budget and size < self._taken_bytes:
             self._budget.give_back(self._taken_bytes - size, self._team)
             self._taken_bytes = size
+
+
+def _append(mapping: mmap.mmap, part: bytes) -> None:
+    if mapping.tell() + len(part) > len(mapping):
+        raise body_too_large()
+    mapping.write(part)
 
 
 async def _next_part(stream: StreamReader, deadline_s: float) -> bytes:

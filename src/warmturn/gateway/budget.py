@@ -34,14 +34,17 @@ class Budget:
         self._grant()
 
     def is_over_half(self, team: str | None) -> bool:
-        """Of what is open to this team. While it uses little of its own part, what others do is not its concern."""
+        """Whether half of what is open to this team is taken. Never while it uses under half of its own reserve."""
         own = self.taken_by.get(team, 0)
         reserve = self._reserves.get(team, 0)
-        return 2 * own > reserve and 2 * (self._common_taken + min(own, reserve)) > self._common + reserve
+        if 2 * own <= reserve:
+            return False
+        return 2 * (self._common_taken + min(own, reserve)) > self._common + reserve
 
     def take_if_free(self, amount: int, team: str | None) -> bool:
         from_common = self._from_common(amount, team)
-        if team in self._waiting or (from_common and self._waiting) or not self._has_room(amount, from_common):
+        jumps_queue = team in self._waiting or (from_common and self._waiting)
+        if jumps_queue or not self._has_room(amount, from_common):
             return False
         self._charge(amount, from_common, team)
         return True
@@ -58,6 +61,7 @@ class Budget:
                     self._waiting[team].remove((amount, granted))
                 self._grant()
             else:
+                # It was granted just as its task was cancelled.
                 self.give_back(amount, team)
             raise
 
@@ -67,6 +71,7 @@ class Budget:
             self._grant()
 
     def _from_common(self, amount: int, team: str | None) -> int:
+        """How much of an amount lies beyond the team's reserve."""
         if not self._reserves:
             return amount
         beyond_reserve = self.taken_by.get(team, 0) - self._reserves.get(team, 0)
@@ -74,9 +79,9 @@ class Budget:
 
     def _has_room(self, amount: int, from_common: int) -> bool:
         """After the shares have changed, a reserve may be in others' hands for a while."""
-        return self.taken + amount <= self._total and (
-            not from_common or self._common_taken + from_common <= self._common
-        )
+        if self.taken + amount > self._total:
+            return False
+        return not from_common or self._common_taken + from_common <= self._common
 
     def _charge(self, amount: int, from_common: int, team: str | None) -> None:
         self.taken += amount
@@ -104,6 +109,7 @@ class Budget:
             waiters.popleft()
             self._charge(amount, from_common, team)
             granted.set_result(None)
+            # To the back of the line.
             self._waiting[team] = self._waiting.pop(team)
             return True
         return False

@@ -17,6 +17,7 @@ class Caller:
         self.team = Team(listed.name, listed.share)
         # Then nothing is lost where an engine ignores the salt.
         self.shares_every_cache = shares_every_cache
+        # Teams of one cache group get the same salt.
         cache = f"group {listed.cache_group}" if listed.cache_group else f"team {listed.name}"
         self._cache_digest = _digest(f"{secret}\n{cache}".encode(), 32)
         self._usual_salt = _digest(self._cache_digest, 16).hex()
@@ -25,7 +26,9 @@ class Caller:
 
     def cache_salt(self, own_salt: str | None) -> str:
         """A client's own salt only divides its team's cache further."""
-        return _digest(self._cache_digest + own_salt.encode(), 16).hex() if own_salt else self._usual_salt
+        if not own_salt:
+            return self._usual_salt
+        return _digest(self._cache_digest + own_salt.encode(), 16).hex()
 
     def session(self, name: str) -> str:
         return f"{self._tag}/{name}"

@@ -3,12 +3,12 @@
 import asyncio
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 import aiohttp
-import msgspec
 
 from warmturn.common.errors import require
-from warmturn.gateway.dialects.base import Dialect, Fetch, RemoteWorker, ServerAddress, Unreachable, decoded
+from warmturn.gateway.dialects.base import Dialect, Fetch, RemoteWorker, ServerAddress, Unreachable
 from warmturn.gateway.dialects.builtin import Builtin
 from warmturn.gateway.dialects.sglang import Sglang
 from warmturn.gateway.dialects.vllm_host_tier import VllmHostTier
@@ -18,21 +18,27 @@ from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.settings import RoutingSettings
-from warmturn.wire.info import ModelCard, ModelList
+from warmturn.wire.bodies import decode_or_none
+from warmturn.wire.info import EngineVersion, ModelCard, ModelList
 
 
-class _ToldRelease(msgspec.Struct):
-    version: str = ""
-    # SGLang's server in Rust has the same version, and is not known to pass the salt on.
+class _SaltSupport(NamedTuple):
+    """The servers of one engine that are known to follow `cache_salt` on every API."""
+
+    version_path: str
+    since: tuple[int, int]
     frontend: str | None = None
 
 
-# By `owned_by`: where each says its release, and the first that is known to follow `cache_salt` on every API.
-_SALTING_SINCE = {"vllm": ("/version", None, (0, 33)), "sglang": ("/server_info", "python", (1, 0))}
+# By the model card's `owned_by`.
+_SALT_SUPPORT = {
+    "vllm": _SaltSupport("/version", since=(0, 33)),
+    "sglang": _SaltSupport("/server_info", since=(1, 0), frontend="python"),
+}
 
 
 def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> Fetch:
-    """For one description. Each page is fetched once, so that the parts of it agree."""
+    """Fetches each page only once, so that the parts of one description of a server agree."""
     pages: dict[str, bytes | None] = {}
 
     async def fetch(url: str) -> bytes | None:
@@ -54,8 +60,8 @@ def fetcher(server_url: str, http: aiohttp.ClientSession, timeout_s: float) -> F
 
 
 async def discover(name: str, address: ServerAddress, engine: str | None, fetch: Fetch) -> list[RemoteWorker]:
-    """`engine` is what the user says that it is."""
-    listed = decoded(await fetch(f"{address.url}/v1/models"), ModelList)
+    """A worker for each of the server's data-parallel ranks. `engine` is `--engine`."""
+    listed = decode_or_none(await fetch(f"{address.url}/v1/models"), ModelList)
     if not (listed and listed.data):
         raise Unreachable(f"no worker answers at {address.url}: it lists no model")
     card = next((each for each in listed.data if not each.parent), listed.data[0])
@@ -82,7 +88,7 @@ async def require_salting(worker: RemoteWorker, fetch: Fetch) -> None:
 
 
 def require_able(worker: RemoteWorker, routing: RoutingSettings) -> None:
-    """To do what the routing flags ask of it."""
+    """Refuses a worker that cannot do what the routing flags ask of it."""
     spec = worker.spec
     routing.require_honoured_by(worker.card.engine)
     if routing.kvcache_prefill_priority_eviction and spec.role is Role.PREFILL:
@@ -98,12 +104,14 @@ def require_able(worker: RemoteWorker, routing: RoutingSettings) -> None:
 
 
 async def _follows_salt(worker: RemoteWorker, fetch: Fetch) -> bool:
-    if worker.card.owned_by not in _SALTING_SINCE:
+    support = _SALT_SUPPORT.get(worker.card.owned_by or "")
+    if support is None:
         return False
-    path, frontend, least = _SALTING_SINCE[worker.card.owned_by]
-    told = decoded(await fetch(worker.url + path), _ToldRelease) or _ToldRelease()
-    numbers = re.match(r"(\d{1,4})\.(\d{1,4})", told.version)
-    return told.frontend == frontend and numbers is not None and tuple(map(int, numbers.groups())) >= least
+    server = decode_or_none(await fetch(worker.url + support.version_path), EngineVersion)
+    if server is None or server.frontend != support.frontend:
+        return False
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", server.version)
+    return release is not None and (int(release[1]), int(release[2])) >= support.since
 
 
 async def _dialect_of(card: ModelCard, engine: str | None, address: ServerAddress, fetch: Fetch) -> Dialect:
@@ -117,4 +125,6 @@ async def _dialect_of(card: ModelCard, engine: str | None, address: ServerAddres
         return VllmHostTier()
     if address.bootstrap_port:
         return VllmMooncake()
-    return VllmPlugin(ports) if (ports := await plugin_ports(address, fetch)) else VllmRelayed()
+    if ports := await plugin_ports(address, fetch):
+        return VllmPlugin(ports)
+    return VllmRelayed()

@@ -43,6 +43,7 @@ class DnsSource:
             return
         self._unresolved.discard(named)
         # A host with addresses of both families is still one worker.
-        hosts = sorted({str(address[0]) for family, *_, address in found if family == found[0][0]})
+        first_family = found[0][0] if found else None
+        hosts = sorted({str(address[0]) for family, *_, address in found if family == first_family})
         if hosts:
             self._resolved[named] = [replace(named, url=str(url.with_host(host))) for host in hosts]

@@ -40,7 +40,7 @@ class Gating:
         if verdict is None:
             verdict = await self._hold(request, turn, now_s)
         if verdict.retry_after_s is not None:
-            raise self._noted(request, turn, verdict.waited_s, _fleet_full(verdict.retry_after_s))
+            raise self._note_refusal(request, turn, verdict.waited_s, _fleet_full(verdict.retry_after_s))
         self._accounts.note_admitted(request, verdict.waited_s)
         return verdict.waited_s
 
@@ -59,7 +59,7 @@ class Gating:
     def _patience(self, request: ParsedRequest) -> Patience:
         if self._is_closed or not request.is_patient:
             return Patience.LEAVES
-        # A held turn keeps its place among the requests, and its body. The other half is for those who are working.
+        # A held turn keeps its place and its body, so held turns may take only half. The rest is for running ones.
         if self._limits.requests.is_over_half(request.team_name) or request.body.is_budget_over_half:
             return Patience.RETRIES
         return Patience.WAITS
@@ -74,10 +74,10 @@ class Gating:
         finally:
             del self._held[turn]
         if verdict is None:
-            raise self._noted(request, turn, time.monotonic() - since_s, shutting_down())
+            raise self._note_refusal(request, turn, time.monotonic() - since_s, shutting_down())
         return verdict
 
-    def _noted(self, request: ParsedRequest, turn: Turn, waited_s: float, refusal: ApiError) -> ApiError:
+    def _note_refusal(self, request: ParsedRequest, turn: Turn, waited_s: float, refusal: ApiError) -> ApiError:
         self._accounts.note_unserved(request, turn, waited_s, refusal.retry_after_s)
         return refusal.with_headers(headers.waited(waited_s))
 

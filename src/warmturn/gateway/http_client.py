@@ -27,11 +27,14 @@ _EVENT_CHUNK_END = b"\n\n\r\n"
 
 @dataclass(slots=True, kw_only=True)
 class ChunkRelay:
-    """The short way for a read that is whole HTTP chunks of whole events, as nearly all are: on as it is."""
+    """The fast path of a stream, from the worker's socket straight to the client's.
+
+    Nearly every read is whole HTTP chunks of whole events. Such a read is written on as it is, and never parsed.
+    """
 
     write: Callable[[bytes], None]
     unsent_bytes: Callable[[], int]
-    # A read with this in it takes the long way.
+    # A read that has these bytes in it is parsed after all.
     mark: bytes
     # The last few reads, and how many events have passed.
     recent: deque[bytes]
@@ -73,7 +76,10 @@ class Reply(asyncio.Protocol):
         self._changed: asyncio.Future[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
         self._failure: Exception | None = None
-        self._is_whole = self._has_length = self._is_reusable = False
+        self._is_whole = False
+        # Without a length or chunks, the body ends with the connection.
+        self._has_length = False
+        self._is_reusable = False
         self._head_bytes = 0
 
     def __enter__(self) -> "Reply":
@@ -81,7 +87,10 @@ class Reply(asyncio.Protocol):
 
     def __exit__(self, *exception: object) -> None:
         # The parser refers back to us, and a cycle would keep the request's buffers until a collection.
-        self._parser = self._sink = self._relay = self._open_relay = None
+        self._parser = None
+        self._sink = None
+        self._relay = None
+        self._open_relay = None
         self._parts.clear()
         if self._is_reusable and not (self._transport.is_closing() or self._transport.get_write_buffer_size()):
             self._transport.resume_reading()
@@ -98,24 +107,27 @@ class Reply(asyncio.Protocol):
     def give_up(self) -> None:
         self._fail(BrokenReply("it stopped answering"))
 
-    def take(self) -> bool:
-        """Out of the idle ones. False if it is closing."""
+    def reuse(self) -> bool:
+        """Stops an idle connection from expiring. False if it is closing already."""
         if self._expiry:
             self._expiry.cancel()
         return not self._transport.is_closing()
 
-    async def ask(self, head: bytes, body: Buffers, on_sent: Callable[["Reply"], None]) -> "Reply":
-        """Returns with the answer's headers."""
-        self.status = self._head_bytes = 0
+    async def send(self, head: bytes, body: Buffers, on_sent: Callable[["Reply"], None]) -> "Reply":
+        """Returns once the answer's headers have come."""
+        self.status = 0
+        self._head_bytes = 0
         self.content_type = "application/octet-stream"
         self.passed_headers = {}
-        self._is_whole = self._has_length = self._is_reusable = False
+        self._is_whole = False
+        self._has_length = False
+        self._is_reusable = False
         self._parser = httptools.HttpResponseParser(self)
         try:
             self._transport.writelines([head, *body])
             on_sent(self)
             while not self.status:
-                await self._change()
+                await self._until_changed()
         except BaseException:
             self.__exit__()
             raise
@@ -124,23 +136,23 @@ class Reply(asyncio.Protocol):
     async def read_some(self) -> bytes:
         """Empty at the end."""
         while not (self._parts or self._is_whole):
-            await self._change()
-        return self._taken()
+            await self._until_changed()
+        return self._take_parts()
 
     async def read(self) -> bytes:
         while not self._is_whole:
-            await self._change()
-        return self._taken()
+            await self._until_changed()
+        return self._take_parts()
 
-    async def pour_into(self, sink: Callable[[bytes], bool], relay: ChunkRelay | None) -> bool:
+    async def stream_to(self, sink: Callable[[bytes], bool], relay: ChunkRelay | None) -> bool:
         """Gives the sink all that the relay does not take. True at the end, or False once the sink says it is full."""
         self._sink = sink
         self._relay = relay
         self._open_relay = relay if self._is_between_chunks else None
         self._transport.resume_reading()
-        self._pour()
+        self._feed_sink()
         while self._sink is not None and not self._is_whole:
-            await self._change()
+            await self._until_changed()
         return self._is_whole and not self._parts
 
     async def unless_broken(self, waiting: Awaitable[None]) -> None:
@@ -149,10 +161,12 @@ class Reply(asyncio.Protocol):
         task.add_done_callback(lambda _: self._wake())
         try:
             while not (task.done() or self._is_whole):
-                await self._change()
+                await self._until_changed()
             await task
         finally:
             task.cancel()
+
+    # asyncio's callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -183,7 +197,7 @@ class Reply(asyncio.Protocol):
             self._open_relay = self._relay if self._is_between_chunks else None
             if not self.status and self._head_bytes > _MAX_HEAD_BYTES:
                 raise BrokenReply("its headers do not end")
-            self._pour()
+            self._feed_sink()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail(BrokenReply("its answer is not HTTP"))
         except Exception as error:
@@ -196,7 +210,10 @@ class Reply(asyncio.Protocol):
             self._idle.remove(self)
         if self.status and not (self._has_length or error or self._failure):
             self._is_whole = True
-        self._fail((BrokenReply if self._head_bytes else _ClosedUnanswered)("it closed the connection"))
+        failure = BrokenReply if self._head_bytes else _ClosedUnanswered
+        self._fail(failure("it closed the connection"))
+
+    # The parser's callbacks.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
@@ -208,6 +225,7 @@ class Reply(asyncio.Protocol):
             self.passed_headers[name.decode()] = value.decode()
 
     def on_headers_complete(self) -> None:
+        # A status under 200 is only an interim answer.
         if self._parser and (status := self._parser.get_status_code()) >= 200:
             self.status = status
 
@@ -216,14 +234,19 @@ class Reply(asyncio.Protocol):
             self._is_whole = True
             self._is_reusable = self._parser.should_keep_alive()
 
-    def _pour(self) -> None:
+    # Between those callbacks and the task that waits.
+
+    def _feed_sink(self) -> None:
         if self._sink is None or not self._parts:
             return
-        if not self._sink(self._taken()):
-            self._sink = self._relay = self._open_relay = None
+        if not self._sink(self._take_parts()):
+            # The client is slow, so TCP is left to hold the worker back.
+            self._sink = None
+            self._relay = None
+            self._open_relay = None
             self._transport.pause_reading()
 
-    def _taken(self) -> bytes:
+    def _take_parts(self) -> bytes:
         content = b"".join(self._parts)
         self._parts.clear()
         return content
@@ -237,7 +260,7 @@ class Reply(asyncio.Protocol):
         if self._changed and not self._changed.done():
             self._changed.set_result(None)
 
-    async def _change(self) -> None:
+    async def _until_changed(self) -> None:
         if self._failure:
             raise self._failure
         self._changed = asyncio.get_running_loop().create_future()
@@ -272,20 +295,20 @@ class HttpClient:
         try:
             if reused := self._reused(url):
                 try:
-                    return await reused.ask(head, body, on_sent)
+                    return await reused.send(head, body, on_sent)
                 except _ClosedUnanswered:
                     if not body:
-                        # It has been let go meanwhile.
+                        # The body has been released meanwhile, so it cannot be sent again.
                         raise
             connection = await self._connect(url)
-            return await connection.ask(head, body, on_sent)
+            return await connection.send(head, body, on_sent)
         finally:
             body.clear()
 
     def _reused(self, url: str) -> Reply | None:
         idle = self._idle.get(url)
         while idle:
-            if (reply := idle.pop()).take():
+            if (reply := idle.pop()).reuse():
                 return reply
         return None
 

@@ -12,6 +12,7 @@ import zmq.asyncio
 
 from warmturn.routing.kv_events import KvEventIndex
 from warmturn.routing.router import Router
+from warmturn.wire.bodies import UNREADABLE
 from warmturn.wire.events import END_OF_REPLAY, KvEvent, KvEventBatch
 from warmturn.wire.info import KvEventSource
 from warmturn.wire.kv import Tier
@@ -59,6 +60,7 @@ class EventFollower:
         self._take(sequence, batch)
 
     async def _replay(self, is_history: bool = False) -> None:
+        """Asks for the batches that we lack. `is_history` is for those from before we began to follow."""
         if self._source.replay_endpoint is None:
             return
         with self._connected(zmq.DEALER, self._source.replay_endpoint) as replay, suppress(TimeoutError):
@@ -67,6 +69,7 @@ class EventFollower:
                 # Python 3.11's `wait_for` loses a cancellation that comes with a result, and the router would not stop.
                 async with asyncio.timeout(_REPLAY_SILENCE_S):
                     frames = await replay.recv_multipart()
+                # It stands where a batch has its sequence number.
                 if END_OF_REPLAY in frames[-2:-1]:
                     return
                 self._take(*_read(frames), is_history)
@@ -87,20 +90,23 @@ class EventFollower:
         if event.medium == Tier.DISK and self._router.workers.specs[self._worker].disk_capacity_tokens:
             return
         place = event.medium, event.group_idx or 0
+        # A copy to a lower tier does not name its session.
         is_copy = event.session_id is None and event.medium not in (None, Tier.DEVICE)
-        if event.type == "BlockStored" and is_copy:
-            self._index.copy(event.block_hashes, place)
-        elif event.type == "BlockStored":
-            losses = self._index.store(
-                event.session_id, event.parent_block_hash, event.block_hashes, event.block_size, place
-            )
-            self._router.note_losses(self._worker, losses)
-        elif event.type == "BlockRemoved":
-            self._router.note_losses(self._worker, self._index.remove(event.block_hashes, place))
-        elif event.type == "AllBlocksCleared" and is_history:
-            self._forget()
-        elif event.type == "AllBlocksCleared":
-            self._note_empty()
+        match event.type:
+            case "BlockStored" if is_copy:
+                self._index.copy(event.block_hashes, place)
+            case "BlockStored":
+                losses = self._index.store(
+                    event.session_id, event.parent_block_hash, event.block_hashes, event.block_size, place
+                )
+                self._router.note_losses(self._worker, losses)
+            case "BlockRemoved":
+                self._router.note_losses(self._worker, self._index.remove(event.block_hashes, place))
+            case "AllBlocksCleared" if is_history:
+                # An old flush says nothing of the turns that the router has served since.
+                self._forget()
+            case "AllBlocksCleared":
+                self._note_empty()
 
     def _forget(self) -> None:
         """The router goes back to its own estimate."""
@@ -126,8 +132,8 @@ class EventFollower:
 
 
 def _read(frames: list[bytes]) -> tuple[int, KvEventBatch | None]:
-    """One that cannot be read becomes a gap."""
+    """A batch and its sequence number. One that cannot be read becomes a gap in the sequence."""
     try:
         return int.from_bytes(frames[-2], "big"), _decoder.decode(frames[-1])
-    except (IndexError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (IndexError, *UNREADABLE):
         return -1, None

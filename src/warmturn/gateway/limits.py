@@ -53,6 +53,7 @@ class Limits:
         return RequestPlace(self, team)
 
     async def take(self, budget: Budget, amount: int, team: str | None) -> None:
+        """Waits in the queue if there is no room. Raises a 429 if the queue is full, or takes too long."""
         if budget.take_if_free(amount, team):
             return
         came_s = time.monotonic()
@@ -120,6 +121,7 @@ class RequestPlace:
         self._is_aside = True
 
     async def step_back(self) -> None:
+        """No other router took the request after all."""
         await self._limits.take(self._limits.requests, 1, self._team)
         self._limits.relayed_count -= 1
         self._is_aside = False

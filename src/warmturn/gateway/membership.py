@@ -61,19 +61,25 @@ class Membership:
     def _reconcile(self) -> None:
         for address in self._servers.keys() - self._members.keys():
             self._remove(self._servers.pop(address))
-        to_greet = []
+        to_identify = []
         for address, is_ready in self._members.items():
             is_new = address not in self._servers
-            if server := self._enrol(address) if is_new else self._servers[address]:
-                if is_new or (is_ready and not server.is_ready):
-                    to_greet.append(server)
-                server.set_ready(is_ready)
+            if is_new:
+                self._register(address)
+            server = self._servers.get(address)
+            if server is None:
+                continue
+            if is_new or (is_ready and not server.is_ready):
+                to_identify.append(server)
+            server.set_ready(is_ready)
         if self._is_first_set:
             self._is_first_set = False
-            self._registry.in_background(self._greet(to_greet)).add_done_callback(lambda _: self._has_begun.set())
+            task = self._registry.in_background(self._identify(to_identify))
+            task.add_done_callback(lambda _: self._has_begun.set())
         else:
-            for server in to_greet:
-                self._registry.in_background(self._greet([server]))
+            # One by one, so that a silent server does not hold the others up.
+            for server in to_identify:
+                self._registry.in_background(self._identify([server]))
         if len(self._servers) < len(self._members) and not self._retrying:
             self._retrying = self._registry.in_background(self._retry())
 
@@ -82,16 +88,15 @@ class Membership:
         self._registry.remove(server, f"{self._source.name} no longer lists it")
         server.may_stay = was_in_service
 
-    def _enrol(self, address: ServerAddress) -> WorkerServer | None:
-        """Its URL may still be that of a server which is leaving."""
+    def _register(self, address: ServerAddress) -> None:
+        """This fails while the URL is still that of a server which is leaving, and is then tried again."""
         try:
-            self._servers[address] = self._take_back(address) or self._registry.enrol(address)
+            self._servers[address] = self._take_back(address) or self._registry.register(address)
         except UsageError as error:
             log.debug("not added yet: %s", error)
-        return self._servers.get(address)
 
     def _take_back(self, address: ServerAddress) -> WorkerServer | None:
-        """It would otherwise get no turn until its longest answer had ended and its sessions had moved."""
+        """A server that is listed again while it drains would otherwise get no turn until it had left and rejoined."""
         for server in self._registry.servers.values():
             if server.may_stay and server.address == address:
                 log.info("%s stays, since %s lists it again", server.name, self._source.name)
@@ -99,9 +104,9 @@ class Membership:
                 return server
         return None
 
-    async def _greet(self, servers: list[WorkerServer]) -> None:
+    async def _identify(self, servers: list[WorkerServer]) -> None:
         """One that does not belong is only listed as down. A stray pod must not stop every router."""
-        for server, refusal in (await self._registry.greet(servers)).items():
+        for server, refusal in (await self._registry.identify(servers)).items():
             server.set_trouble(str(refusal))
 
     async def _retry(self) -> None:

@@ -62,10 +62,10 @@ class TeamMetrics(Collector):
 
 
 class Metrics(Collector):
-    def __init__(self, workers: WorkerRegistry, limits: Limits, has_gate: bool) -> None:
-        self.registry = CollectorRegistry()
+    def __init__(self, registry: WorkerRegistry, limits: Limits, has_gate: bool) -> None:
+        self.collectors = CollectorRegistry()
         self.teams = TeamMetrics(limits)
-        self._workers = workers
+        self._registry = registry
         self._limits = limits
         self._attempts: Counter[tuple[str, str, str, str]] = Counter()
         self._tokens: Counter[tuple[str, str, str]] = Counter()
@@ -76,27 +76,27 @@ class Metrics(Collector):
             "From routing a turn to its first token.",
             ["model", "route"],
             buckets=_FIRST_BYTE_BUCKETS_S,
-            registry=self.registry,
+            registry=self.collectors,
         )
         tpots = Histogram(
             "warmturn_time_per_output_token_seconds",
             "Each streamed answer's mean, after its first token.",
             ["model"],
             buckets=_TPOT_BUCKETS_S,
-            registry=self.registry,
+            registry=self.collectors,
         )
         waits = Histogram(
             "warmturn_gate_wait_seconds",
             "For which the gate held each request, however that ended.",
             ["model"],
             buckets=_WAIT_BUCKETS_S,
-            registry=self.registry if has_gate else None,
+            registry=self.collectors if has_gate else None,
         )
         # Looking labels up takes a lock, and longer than the observation.
         self._first_bytes_of = cache(first_bytes.labels)
         self._tpots_of = cache(tpots.labels)
         self._waits_of = cache(waits.labels)
-        self.registry.register(self)
+        self.collectors.register(self)
 
     def count_wait(self, model: str, waited_s: float) -> None:
         self._waits_of(model).observe(waited_s)
@@ -144,19 +144,19 @@ class Metrics(Collector):
         yield GaugeMetricFamily("warmturn_open_requests", "Requests being served.", self._limits.requests.taken)
         yield GaugeMetricFamily("warmturn_queued_requests", "Requests waiting to be.", self._limits.queued_count)
         yield CounterMetricFamily("warmturn_turned_away", "Requests that got a 429.", self._limits.turned_away_count)
-        if reports := {pool.name: pool.gate.report(now_s) for pool in self._workers.pools if pool.gate}:
+        if reports := {pool.name: pool.gate.report(now_s) for pool in self._registry.pools if pool.gate}:
             yield from _gate_metrics(reports)
 
     def _worker_metrics(self, now_s: float) -> Iterator[Metric]:
         in_flight = GaugeMetricFamily("warmturn_worker_requests", "Legs in flight.", labels=["model", "worker"])
         is_up = GaugeMetricFamily("warmturn_worker_up", "1 while it takes turns.", labels=["model", "worker"])
-        for pool in self._workers.pools:
+        for pool in self._registry.pools:
             router = pool.router
             passed_over = router.passed_over(now_s)
             for name in router.loads:
                 in_flight.add_metric([pool.name, name], router.loads.own(name).requests)
                 is_up.add_metric([pool.name, name], router.workers.states[name] is State.UP and name not in passed_over)
-        for server in self._workers.servers.values():
+        for server in self._registry.servers.values():
             if server.pool is None:
                 is_up.add_metric(["", server.name], 0)
         yield from (in_flight, is_up)
@@ -165,7 +165,7 @@ class Metrics(Collector):
         by_worker = ["model", "worker"]
         sizes = GaugeMetricFamily("warmturn_worker_cache_tokens", "What its largest tier holds.", labels=by_worker)
         fills = GaugeMetricFamily("warmturn_worker_cache_fill", "The share for live conversations.", labels=by_worker)
-        for pool in self._workers.pools:
+        for pool in self._registry.pools:
             pool.router.conversations.expire(now_s)
             for name, spec in pool.router.workers.specs.items():
                 if capacity_tokens := spec.any_tier_capacity_tokens:
@@ -174,7 +174,7 @@ class Metrics(Collector):
         yield from (sizes, fills)
 
     def _forget_gone_workers(self, now_s: float) -> None:
-        gone = {worker for _, _, worker, _ in self._attempts} - self._workers.workers.keys()
+        gone = {worker for _, _, worker, _ in self._attempts} - self._registry.workers.keys()
         self._gone_since_s = {worker: self._gone_since_s.get(worker, now_s) for worker in gone}
         for labels in list(self._attempts):
             _, _, worker, _ = labels

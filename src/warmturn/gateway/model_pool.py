@@ -45,7 +45,7 @@ class ModelPool:
         self.idle_moves = NotedMoves(self.router)
         self.estimator = TokenEstimator()
         self.workers: dict[str, RemoteWorker] = {}
-        # Of all its workers, up or not. The first has its other names and its adapters too.
+        # What `refresh` gathers from all its workers, up or not. `names` has other names and adapters too.
         self.names: frozenset[str] = frozenset([name])
         self.adapters: frozenset[str] = frozenset()
         self.shows_billing_line = False
@@ -74,7 +74,7 @@ class ModelPool:
                 cards.setdefault(card.id, replace(card, max_model_len=shortest, warmturn_last_flush=None))
         return list(cards.values())
 
-    def sum_up_workers(self) -> None:
+    def refresh(self) -> None:
         workers = self.workers.values()
         self.names = frozenset([self.name]).union(*(worker.names for worker in workers))
         self.adapters = frozenset(name for worker in workers for name in worker.spec.adapters)
@@ -82,7 +82,7 @@ class ModelPool:
         self.takes_any_name = any(worker.dialect.takes_any_model_name for worker in workers)
 
     def explain_limits(self) -> None:
-        """Once, unless they change."""
+        """Logs what these workers cannot do together. Each limit is logged when it begins to hold."""
         limits = self._decode_limits() + self._kv_format_limits()
         for limit in limits:
             if limit not in self._explained:
@@ -99,7 +99,7 @@ class ModelPool:
             raise UsageError(f"no prefill worker of {self.name} can hand off: {_mismatch(*pairs[0])}")
 
     def explain_cold_leaving(self) -> None:
-        """Once, when a worker that has sessions first leaves without them."""
+        """Logs, once, why a worker that leaves cannot hand its sessions over."""
         if self._has_explained_cold_leaving:
             return
         self._has_explained_cold_leaving = True

@@ -8,9 +8,9 @@ from math import inf
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.expected_models import LONGEST_NAME, ExpectedModels
 from warmturn.gateway.model_pool import ModelPool
-from warmturn.gateway.prompts import text_in
 from warmturn.gateway.settings import ServingSettings
 from warmturn.routing.config import RouterConfig
+from warmturn.wire.bodies import text_in
 from warmturn.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class ModelPools:
         return iter(self._pools.values())
 
     def named(self, name: str) -> ModelPool | None:
-        """By any name that its workers list."""
+        """The pool with a worker that lists this name."""
         return self._by_name.get(name)
 
     def servable(self) -> frozenset[str]:
@@ -38,16 +38,16 @@ class ModelPools:
         return frozenset(pool.name for pool in self if pool.can_serve)
 
     def pool_of(self, model: str) -> ModelPool:
-        """For a worker that is about to join it."""
+        """Creates the pool if need be, for a worker that is about to join it."""
         if model not in self._pools:
             self._pools[model] = ModelPool(model, self._config, self._probe_interval_s)
             log.info("serving the model %s", model)
         return self._pools[model]
 
     def note_change(self, pool: ModelPool) -> None:
-        """Of its workers, or of their names. A pool goes with its last worker."""
+        """The pool's workers have changed, or their names have. A pool goes with its last worker."""
         old_names = pool.names
-        pool.sum_up_workers()
+        pool.refresh()
         if not pool.workers:
             del self._pools[pool.name]
             log.warning("the model %s has no worker left", pool.name)

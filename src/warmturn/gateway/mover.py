@@ -44,7 +44,8 @@ class Mover:
                 busy_pools = [pool for pool in self._pools if pool.idle_moves.may_have_work(now_s)]
                 for pool in busy_pools:
                     for move in pool.idle_moves.begin(now_s):
-                        target, source = pool.workers[move.target], pool.workers[move.source]
+                        target = pool.workers[move.target]
+                        source = pool.workers[move.source]
                         tasks.create_task(self._carry_out(pool, move, target, source))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_S if busy_pools else None):
@@ -62,15 +63,14 @@ class Mover:
 
     async def _take(self, target: RemoteWorker, source: RemoteWorker, turn: SessionTurn) -> Taken:
         call = target.dialect.take(target, source, turn)
-        named = {"Content-Type": "application/json"}
+        request_headers = {"Content-Type": "application/json"}
         if target.rank is not None:
-            named[headers.RANK] = str(target.rank)
+            request_headers[headers.RANK] = str(target.rank)
+        url = target.url + call.path
         try:
             async with (
                 asyncio.timeout(_TAKE_TIMEOUT_S),
-                self._http.post(
-                    target.url + call.path, data=b"".join(call.body), headers=named, allow_redirects=False
-                ) as reply,
+                self._http.post(url, data=b"".join(call.body), headers=request_headers, allow_redirects=False) as reply,
             ):
                 content = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -11,7 +13,7 @@ from msgspec import Struct
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.callers import Caller, current_caller
 from warmturn.gateway.model_pool import ModelPool
-from warmturn.gateway.prompts import is_one_sequence, is_true, text_in
+from warmturn.gateway.prompts import is_one_sequence
 from warmturn.gateway.stored_responses import StoredResponses
 from warmturn.gateway.worker_registry import WorkerRegistry
 from warmturn.routing.model import Prompt
@@ -21,8 +23,10 @@ from warmturn.wire.apis import GENERATE, RESPONSES, Api
 from warmturn.wire.apis.content import BILLING_LINE
 from warmturn.wire.apis.openings import opening_key
 from warmturn.wire.apis.prompts import PromptParts, PromptReader
-from warmturn.wire.bodies import Fields, fields_within, opens_with
+from warmturn.wire.bodies import Fields, fields_within, is_given, is_true, text_in
 from warmturn.wire.errors import ApiError
+
+_Result = TypeVar("_Result")
 
 _PASSED_HEADERS = (
     "anthropic-version",
@@ -53,10 +57,10 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     prompt: Prompt
     session: str | None
     parent_session: str | None
-    # It would rather be held at the gate than refused at once.
+    # The client would rather be held at the gate than refused at once.
     is_patient: bool
     needs: Needs
-    # The one that its stored response belongs to.
+    # The conversation that its `previous_response_id` belongs to.
     conversation: str | None
 
     @property
@@ -86,8 +90,7 @@ class RequestParser:
             _respell_model(body, needs)
         salt = _salt_of(body.fields, pool, needs)
         if body.is_large:
-            loop = asyncio.get_running_loop()
-            parts = await loop.run_in_executor(self._large_body_thread, _read, api, body, salt, self._large_body_reader)
+            parts = await self._off_loop(_read, api, body, salt, self._large_body_reader)
         else:
             parts = _read(api, body, salt, self._reader)
         is_streamed = is_true(body.fields, "stream")
@@ -117,25 +120,24 @@ class RequestParser:
         self._reader.forget(request.parts)
 
     async def split(self, body: RequestBody) -> None:
+        """Splits the body into its top-level fields, unless that has been done."""
         if body.fields:
             return
         if body.is_large:
-            await asyncio.get_running_loop().run_in_executor(self._large_body_thread, body.parse)
+            await self._off_loop(body.parse)
         else:
             body.parse()
 
     async def opening_key(self, api: Api, body: RequestBody) -> bytes:
-        """Of a body that has been split."""
+        """The body must have been split."""
         if body.is_large:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._large_body_thread, opening_key, api, body.fields
-            )
+            return await self._off_loop(opening_key, api, body.fields)
         return opening_key(api, body.fields)
 
     async def needs_of(
         self, body: RequestBody, caller: Caller | None, target_index: str | None = None
     ) -> tuple[ModelPool, Needs, str | None]:
-        """With the model that it is for, and the conversation that its stored response belongs to."""
+        """Returns the request's model, what it needs of a worker, and the conversation of its stored response."""
         fields = body.fields
         previous_id = text_in(fields, "previous_response_id")
         stored = await self._stored_responses.find(previous_id, caller) if previous_id else None
@@ -150,14 +152,19 @@ class RequestParser:
             target=None if target_index is None else _target_worker(target_index, pool),
             is_one_sequence=is_one_sequence(fields),
         )
-        return pool, needs, stored.conversation if stored else None
+        conversation = stored.conversation if stored else None
+        return pool, needs, conversation
+
+    def _off_loop(self, function: Callable[..., _Result], *arguments: object) -> Awaitable[_Result]:
+        return asyncio.get_running_loop().run_in_executor(self._large_body_thread, function, *arguments)
 
 
 def salt_for_team(body: RequestBody, caller: Caller) -> None:
     """The router's keys and the workers' both follow this field."""
-    if "cache_salt" in body.fields and not any(opens_with(body.fields["cache_salt"], first) for first in (b'"', b"n")):
+    own_salt = text_in(body.fields, "cache_salt")
+    if own_salt is None and is_given(body.fields, "cache_salt"):
         raise ApiError("`cache_salt` must be one string", param="cache_salt")
-    body.set("cache_salt", caller.cache_salt(text_in(body.fields, "cache_salt")))
+    body.set("cache_salt", caller.cache_salt(own_salt))
 
 
 def _session_name(given: str | None, caller: Caller | None) -> str | None:
@@ -188,7 +195,9 @@ def _salt_of(fields: Fields, pool: ModelPool, needs: Needs) -> bytes:
     salt = f"{needs.adapter or ''}{text_in(fields, 'previous_response_id') or ''}".encode()
     if pool.shows_billing_line and "system" in fields:
         billing_line = _BILLING_LINE.search(memoryview(fields["system"]), 0, _BILLING_LINE_BYTES)
-        salt += billing_line[0] if billing_line else b""
+        # SGLang leaves this line in the prompt, so prompts that differ in it share no KV.
+        if billing_line:
+            salt += billing_line[0]
     return salt
 
 
@@ -200,7 +209,7 @@ def _read(api: Api, body: RequestBody, salt: bytes, reader: PromptReader) -> Pro
 
 
 def _target_worker(index: str, pool: ModelPool) -> str:
-    by_index = {str(index): name for index, name in enumerate(pool.router.workers.answering_names())}
+    by_index = {str(number): name for number, name in enumerate(pool.router.workers.answering_names())}
     if index not in by_index:
         raise ApiError(f"{headers.TARGET_WORKER} must be from 0 to {len(by_index) - 1}")
     return by_index[index]

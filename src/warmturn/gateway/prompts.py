@@ -2,13 +2,10 @@
 
 import re
 
-import msgspec
-
 from warmturn.common.chains import ATTACHMENT_TOKENS, TEXT_BYTES_PER_TOKEN
 from warmturn.routing.model import Prompt
-from warmturn.wire.apis.base import count_in
 from warmturn.wire.apis.prompts import PromptParts
-from warmturn.wire.bodies import Fields, decode_body, opens_with
+from warmturn.wire.bodies import Fields, count_in
 
 _BATCH = re.compile(rb'\[\s*["\[]')
 # The estimates follow about the last hundred turns, weighted by length.
@@ -56,14 +53,3 @@ class TokenEstimator:
 def is_one_sequence(fields: Fields) -> bool:
     is_batch = "prompt" in fields and _BATCH.match(memoryview(fields["prompt"]))
     return not is_batch and count_in(fields, "n") in (None, 1)
-
-
-def is_true(fields: Fields, name: str) -> bool:
-    return name in fields and fields[name] == msgspec.Raw(b"true")
-
-
-def text_in(fields: Fields, name: str) -> str | None:
-    """A field of another type is left for the worker to refuse."""
-    if name in fields and opens_with(fields[name], b'"'):
-        return decode_body(fields[name], str)
-    return None

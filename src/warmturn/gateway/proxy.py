@@ -14,7 +14,7 @@ from aiohttp import web
 
 from warmturn.common.errors import UsageError
 from warmturn.gateway.accounts import Accounts
-from warmturn.gateway.attempt import Attempt, LegFailed, Mended
+from warmturn.gateway.attempt import Attempt, FieldRefused, LegFailed
 from warmturn.gateway.bodies import RequestBody
 from warmturn.gateway.callers import current_team_name
 from warmturn.gateway.dialects.base import Legs
@@ -68,11 +68,10 @@ class Proxy:
         async with self._limits.place(team) as place:
             with RequestBody(self._limits, team) as body:
                 await body.read(http_request)
-                if (
-                    self._forwarder
-                    and (relayed := await self._forwarder.forward(http_request, body, place)) is not None
-                ):
-                    return relayed
+                if self._forwarder:
+                    relayed = await self._forwarder.forward(http_request, body, place)
+                    if relayed is not None:
+                        return relayed
                 request = await self._parser.parse(http_request, APIS[http_request.path], body, arrived_s)
                 now_s = time.monotonic()
                 turn = request.pool.router.identify(
@@ -106,20 +105,22 @@ class Proxy:
                     break
                 message = f"The request cannot be served: {error}"
                 raise ApiError(message, status=503).with_headers(headers.waited(waited_s)) from error
+            is_last = len(errors) + 1 == self._max_attempts
             try:
-                return await self._attempt(request, turn, waited_s, is_last=len(errors) + 1 == self._max_attempts)
-            except Mended:
+                return await self._attempt(request, turn, waited_s, is_last)
+            except FieldRefused:
+                # This does not count as an attempt.
                 continue
             except LegFailed as failure:
                 if failure.response.status in RETRY_STATUSES:
                     failure.response.headers.setdefault("Retry-After", str(SHORTEST_RETRY_AFTER_S))
                 errors.append(failure.response)
-                if request.body.is_gone or _is_clients_fault(failure, request.pool.router):
+                if request.body.is_released or _is_clients_fault(failure, request.pool.router):
                     return failure.response
         return errors[0]
 
     async def _attempt(self, request: ParsedRequest, turn: Turn, waited_s: float, is_last: bool) -> web.StreamResponse:
-        """Raises `LegFailed` or `Mended` while the client has been sent nothing."""
+        """Raises `LegFailed` or `FieldRefused` while the client has been sent nothing."""
         router = request.pool.router
         pause_s = await self._ask_worker(turn, router) if router.config.asks_worker_first else 0.0
         if request.caller and request.api is RESPONSES:
@@ -135,9 +136,9 @@ class Proxy:
                 raise
             cause = str(failure)
         finally:
-            self._accounts.settle(request, turn, attempt, waited_s, pause_s)
-            # Nobody is to blame for a refusal that has been mended.
-            outcome = Outcome.ABANDONED if attempt.is_mended else attempt.outcome
+            self._accounts.note_attempt(request, turn, attempt, waited_s, pause_s)
+            # A worker that only refused a field is not to blame.
+            outcome = Outcome.ABANDONED if attempt.has_refused_field else attempt.outcome
             router.release(turn, outcome, time.monotonic(), answer.final_usage(), attempt.failed_worker)
         # This waits for the client, so the worker has been released first.
         return await answer.end_with(ApiError(cause, status=502))
@@ -146,7 +147,10 @@ class Proxy:
         """For worker admission and for backpressure. Returns the seconds for which the turn was held back."""
         config = router.config
         paused_s = 0.0
-        while (answer := await self._admission(turn)) and (pause_s := backpressure_s(config, answer, paused_s)):
+        while answer := await self._admission(turn):
+            pause_s = backpressure_s(config, answer, paused_s)
+            if not pause_s:
+                break
             await asyncio.sleep(pause_s)
             paused_s += pause_s
         if answer and config.asks_for_admission:
@@ -183,11 +187,11 @@ def _is_clients_fault(failure: LegFailed, router: Router) -> bool:
 
 
 def _route_headers(route: Route, pause_s: float) -> dict[str, str]:
-    named = {headers.ROUTE: route.kind.value, headers.REASON: route.reason.value, headers.WORKER: route.worker}
+    fields = {headers.ROUTE: route.kind.value, headers.REASON: route.reason.value, headers.WORKER: route.worker}
     if route.prefill_worker:
-        named[headers.PREFILL_WORKER] = route.prefill_worker
+        fields[headers.PREFILL_WORKER] = route.prefill_worker
     if route.source:
-        named[headers.SOURCE_WORKER] = route.source
+        fields[headers.SOURCE_WORKER] = route.source
     if pause_s:
-        named[headers.PAUSE_MS] = f"{1000 * pause_s:.0f}"
-    return named
+        fields[headers.PAUSE_MS] = f"{1000 * pause_s:.0f}"
+    return fields

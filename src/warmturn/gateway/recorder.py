@@ -31,7 +31,7 @@ _HEADER = msgspec.json.encode(ServedHeader(FORMAT_VERSION))
 
 
 class _Tries(msgspec.Struct, frozen=True, gc=False):
-    first_came_s: float
+    first_arrived_s: float
     last_ended_s: float
 
 
@@ -44,16 +44,18 @@ class Recorder:
         self._file.seek(0)
         opening = self._file.read(len(_HEADER))
         require(opening in (b"", _HEADER), f"{path} exists, and is not an earlier --record in this version's format")
-        # The line break closes whatever a full disk tore.
-        self._file.write(b"\n" + _HEADER + b"\n" if opening else _HEADER + b"\n")
+        if opening:
+            # This closes any line that a full disk tore.
+            self._file.write(b"\n")
+        self._file.write(_HEADER + b"\n")
 
     def close(self) -> None:
         self._file.close()
 
     def note_unserved(self, request: ParsedRequest, turn: Turn) -> None:
         """If it is sent again, the time between was no pause of its user's."""
-        first_came_s = self._take_first_coming(request, turn)
-        self._unserved[_retry_key(request, turn)] = _Tries(first_came_s, time.monotonic())
+        first_arrived_s = self._pop_first_arrival_s(request, turn)
+        self._unserved[_retry_key(request, turn)] = _Tries(first_arrived_s, time.monotonic())
         if len(self._unserved) > _MAX_UNSERVED:
             self._unserved.popitem(last=False)
 
@@ -62,13 +64,16 @@ class Recorder:
             return
         parts = request.parts
         duration_s = time.monotonic() - routed_s
-        waited_s = routed_s - self._take_first_coming(request, turn)
+        waited_s = routed_s - self._pop_first_arrival_s(request, turn)
         assert turn.reservation is not None
         # The format has equal blocks, and a prompt has parts of any size. A block takes the key of the part it ends in.
         part_ends = parts.text_bytes + _ATTACHMENT_BYTES * parts.attachments
         known_keys = turn.reservation.lookup.known_keys
+        # Earlier lines have the blocks of the keys that the router knew. The last of those is repeated, as the link.
         first_block = max(0, part_ends.item(known_keys - 1) // _BLOCK_BYTES - 1) if known_keys else 0
-        blocks = np.arange(first_block, part_ends.item(-1) // _BLOCK_BYTES if len(part_ends) else 0, dtype=np.uint64)
+        end_block = part_ends.item(-1) // _BLOCK_BYTES if len(part_ends) else 0
+        blocks = np.arange(first_block, end_block, dtype=np.uint64)
+        # Adding its number keeps the blocks of one part apart.
         keys = parts.keys[np.searchsorted(part_ends, (blocks + 1) * _BLOCK_BYTES)] + blocks
         session = turn.conversation.session.name or turn.conversation.name
         # Models share no cache, so in the trace they share no block and no session.
@@ -101,10 +106,10 @@ class Recorder:
             self._file.truncate(0)
             self._file.write(_HEADER + b"\n" + line)
 
-    def _take_first_coming(self, request: ParsedRequest, turn: Turn) -> float:
+    def _pop_first_arrival_s(self, request: ParsedRequest, turn: Turn) -> float:
         tries = self._unserved.pop(_retry_key(request, turn), None)
         if tries and request.arrived_s - tries.last_ended_s < _LONGEST_RETRY_GAP_S:
-            return tries.first_came_s
+            return tries.first_arrived_s
         return request.arrived_s
 
 

@@ -21,7 +21,7 @@ _MALFORMED = (msgspec.DecodeError, ValueError, RecursionError, LookupError, Type
 
 
 class Samples:
-    """Of a chat or a completion. If one fails, that is the whole answer, and the others are aborted."""
+    """The samples of a chat or a completion. If one fails, that is the whole answer, and the others are aborted."""
 
     def __init__(self, sends: Sequence[Send]) -> None:
         self.status = 0
@@ -69,7 +69,8 @@ class Samples:
         self.content_type = first.content_type
         self.passed_headers = first.passed_headers
         if self.status == 200 and self.content_type == sse.CONTENT_TYPE:
-            self._reading = {asyncio.create_task(each.read_some()): at for at, each in enumerate(self._replies)}
+            for sample, reply in enumerate(self._replies):
+                self._reading[asyncio.create_task(reply.read_some())] = sample
         return self
 
     async def read(self) -> bytes:
@@ -90,7 +91,7 @@ class Samples:
                 joined += self._take(self._reading.pop(task), task.result())
         return joined
 
-    async def pour_into(self, sink: Callable[[bytes], bool], relay: ChunkRelay | None) -> bool:
+    async def stream_to(self, sink: Callable[[bytes], bool], relay: ChunkRelay | None) -> bool:
         """Nothing can go by the relay, since every event is rewritten."""
         while content := await self.read_some():
             if not sink(content):
@@ -134,7 +135,9 @@ class _StreamJoiner:
             return b"" if self._unfinished else self._ending()
         event: Json = msgspec.json.decode(payload, type=Json)
         if "id" in event:
-            self._id = event["id"] = self._id or event["id"]
+            # The client sees one answer, under the first id that came.
+            self._id = self._id or event["id"]
+            event["id"] = self._id
         if event.get("usage") and not event.get("choices"):
             self._usage_events[sample] = event
             return b""
@@ -183,5 +186,7 @@ def _add_output(counts: Json, more: Json) -> None:
 
 def _discard(task: asyncio.Task[object]) -> None:
     """Lets go of the connection, if the task has come to one."""
-    if not (task.cancelled() or task.exception()) and isinstance(reply := task.result(), Reply):
+    if task.cancelled() or task.exception():
+        return
+    if isinstance(reply := task.result(), Reply):
         reply.__exit__()

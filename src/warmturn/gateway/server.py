@@ -41,7 +41,7 @@ from warmturn.gateway.peers.messages import REPORT_PATH
 from warmturn.gateway.peers.metrics import PeerMetrics
 from warmturn.gateway.proxy import Proxy
 from warmturn.gateway.recorder import Recorder
-from warmturn.gateway.request_ids import name_answer, name_request
+from warmturn.gateway.request_ids import add_request_id, assign_request_id
 from warmturn.gateway.settings import GatewaySettings, Keys, ServingSettings, server_url
 from warmturn.gateway.status import StatusPage
 from warmturn.gateway.stored_responses import StoredResponses
@@ -82,7 +82,7 @@ def run_gateway(settings: GatewaySettings, serving: ServingSettings, routing: Ro
         async with serving_gateway(settings, serving, routing, keys, listener) as gateway:
             # Otherwise every full collection walks all that has been imported, with streams waiting.
             gc.freeze()
-            url = url_of(settings.listen_at[0], port_of(listener), "https" if serving.tls_cert else "http")
+            url = url_of(settings.listen_at[0], port_of(listener), serving.scheme)
             log.info("routing %s at %s", routing.only_mechanism(), url)
             if await httpd.until_signalled() == signal.SIGTERM:
                 log.info("draining %d requests; SIGINT ends them", gateway.limits.requests.taken)
@@ -102,6 +102,7 @@ async def _until_interrupted() -> None:
 async def serving_gateway(
     settings: GatewaySettings, serving: ServingSettings, routing: RoutingSettings, keys: Keys, listener: socket.socket
 ) -> AsyncIterator[Gateway]:
+    """Builds a router's parts and serves on `listener`. They are closed in the reverse order."""
     addresses = _addresses(settings)
     serving_tls, worker_tls = _tls(serving)
     _require_workable(settings, addresses, routing, keys)
@@ -117,17 +118,12 @@ async def serving_gateway(
         stack.push_async_callback(registry.close)
         if teams:
             registry.in_background(teams.follow_file())
-        if source := await _membership_source(settings, serving, addresses, registry.pools.expected, stack):
-            await Membership(source, registry).start()
-        else:
-            await registry.start(addresses)
-        await registry.until_recalled()
-        if not registry.workers:
-            log.warning("no worker is up yet, so turns get a 503")
+        source = await _membership_source(settings, serving, addresses, registry.pools.expected, stack)
+        await _find_workers(registry, source, addresses)
 
         metrics = Metrics(registry, limits, config.has_gate)
         if settings.selector:
-            metrics.registry.register(PodMetrics(registry))
+            metrics.collectors.register(PodMetrics(registry))
         stored_responses = StoredResponses(registry)
         parser = stack.enter_context(closing(RequestParser(registry, stored_responses)))
         recorder = stack.enter_context(closing(Recorder(serving.record))) if serving.record else None
@@ -135,41 +131,64 @@ async def serving_gateway(
             stack.push_async_callback(asyncio.to_thread, tracing.close)
         accounts = Accounts(metrics, recorder, stored_responses, tracing)
         gating = Gating(limits, accounts)
-        routers = forwarder = None
+
+        routers = None
+        forwarder = None
         if settings.has_peers and keys.admin_key:
-            # Neither of these has the workers' key.
+            # Neither of these clients has the workers' key.
             peers_http = await stack.enter_async_context(_control_session({}, worker_tls))
-            peers_client = stack.enter_context(closing(HttpClient({}, worker_tls, _SILENCE_S, (headers.OWN_PREFIX,))))
+            peers_client = HttpClient({}, worker_tls, _SILENCE_S, (headers.OWN_PREFIX,))
+            stack.callback(peers_client.close)
             routers = RouterGroup(
                 keys.admin_key, registry, limits, stored_responses, peers_http, serving.health_timeout_s
             )
-            lists = await router_lists(settings, "https" if serving_tls else "http", stack)
+            lists = await router_lists(settings, serving.scheme, stack)
             stack.push_async_callback(routers.close)
             forwarder = Forwarder(routers, registry.pools, parser, peers_client)
-            metrics.registry.register(PeerMetrics(forwarder))
+            metrics.collectors.register(PeerMetrics(forwarder))
+
         proxy = Proxy(registry, limits, parser, gating, client, accounts, forwarder, serving.max_attempts)
         passthrough = Passthrough(registry, limits, parser, stored_responses, serving.max_attempts)
 
-        def receive(request: web.Request) -> None:
-            name_request(request)
-            check_access(request, keys, teams)
-
-        app = httpd.new_app(receive)
-        app.on_response_prepare.append(name_answer)
+        app = _new_app(keys, teams, routers)
         handle_turn = tracing.traced(proxy.handle) if tracing else proxy.handle
         app.add_routes(web.post(path, handle_turn) for path in APIS)
         app.add_routes(passthrough.routes())
         app.add_routes(AdminApi(registry, limits, metrics, keys).routes())
         app.add_routes(StatusPage(registry, limits, metrics, routers).routes())
-        if routers:
-            app.on_response_prepare.append(routers.name_router)
-            app.router.add_post(REPORT_PATH, routers.answer_question)
         await stack.enter_async_context(httpd.serving(app, give_up_on_silence(listener, _SILENCE_S), serving_tls))
-        # While the server can still answer those that are held.
+        # This runs before the server closes, so that turns at the gate still get their answer.
         stack.callback(gating.close)
         if routers:
             await routers.start(lists)
         yield Gateway(limits, registry, gating, routers)
+
+
+async def _find_workers(
+    registry: WorkerRegistry, source: MembershipSource | None, addresses: list[ServerAddress]
+) -> None:
+    if source:
+        await Membership(source, registry).start()
+    else:
+        await registry.start(addresses)
+    await registry.until_recalled()
+    if not registry.workers:
+        log.warning("no worker is up yet, so turns get a 503")
+
+
+def _new_app(keys: Keys, teams: TeamDirectory | None, routers: RouterGroup | None) -> web.Application:
+    """With what every route has: a request id, the check of its key, and among several routers this one's id."""
+
+    def receive(request: web.Request) -> None:
+        assign_request_id(request)
+        check_access(request, keys, teams)
+
+    app = httpd.new_app(receive)
+    app.on_response_prepare.append(add_request_id)
+    if routers:
+        app.on_response_prepare.append(routers.add_router_id)
+        app.router.add_post(REPORT_PATH, routers.answer_question)
+    return app
 
 
 def _require_workable(
@@ -218,15 +237,18 @@ def _addresses(settings: GatewaySettings) -> list[ServerAddress]:
 
 
 def _tls(settings: ServingSettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
-    """For clients, and toward workers."""
+    """The context for serving clients, and the one for reaching workers."""
     serving = None
+    to_workers = None
     try:
         if settings.tls_cert:
             serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             serving.load_cert_chain(settings.tls_cert, settings.tls_key)
-        return serving, ssl.create_default_context(cafile=settings.worker_ca) if settings.worker_ca else None
+        if settings.worker_ca:
+            to_workers = ssl.create_default_context(cafile=settings.worker_ca)
     except OSError as error:
         raise UsageError(f"--tls-cert, --tls-key or --worker-ca cannot be used: {error}") from error
+    return serving, to_workers
 
 
 def _control_session(authorization: dict[str, str], tls: ssl.SSLContext | None) -> aiohttp.ClientSession:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from warmturn.common.errors import flag_name, given_or, require, require_not_negative, require_ports, require_positive
+from warmturn.common.errors import given_or, require, require_not_negative, require_ports, require_positive
 from warmturn.common.flags import naming_flag, refuse_given
 from warmturn.common.network import LOOPBACK, checked_key, require_url
 from warmturn.wire.kv import EngineName
@@ -61,6 +61,10 @@ class ServingSettings:
             require(all(alias), f"--model-alias takes PATTERN=MODEL, such as 'claude-*=Qwen/Qwen3-8B', not {given!r}")
 
     @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
+
+    @property
     def aliases(self) -> list[tuple[str, str]]:
         return [(pattern, model) for pattern, _, model in (each.partition("=") for each in self.model_alias)]
 
@@ -104,12 +108,8 @@ class GatewaySettings:
         require_ports(self, "port")
         self._check_selector()
         self._check_peers()
-        for name, role in (("bootstrap_port", "prefill"), ("host_tier_port", "direct")):
-            ports, count = getattr(self, name), len(getattr(self, f"{role}_url"))
-            require(
-                len(ports) in (0, min(1, count), count) and all(0 < port < 65536 for port in ports),
-                f"{flag_name(name)} takes one port for all {role} workers, or one for each --{role}-url",
-            )
+        _require_port_for_each(self.bootstrap_port, "--bootstrap-port", len(self.prefill_url), "prefill")
+        _require_port_for_each(self.host_tier_port, "--host-tier-port", len(self.direct_url), "direct")
         for name in ("prefill_url", "decode_url", "direct_url", "peer_url"):
             for url in getattr(self, name):
                 with naming_flag(name):
@@ -148,6 +148,16 @@ class GatewaySettings:
     @property
     def listen_at(self) -> tuple[str, int]:
         return self.host or LOOPBACK, given_or(self.port, USUAL_PORT)
+
+
+def _require_port_for_each(ports: tuple[int, ...], flag: str, worker_count: int, role: str) -> None:
+    if not ports:
+        return
+    is_right_count = worker_count > 0 and len(ports) in (1, worker_count)
+    require(
+        is_right_count and all(0 < port < 65536 for port in ports),
+        f"{flag} takes one port for all {role} workers, or one for each --{role}-url",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -81,20 +81,18 @@ class StatusPage:
         passed_over = pool.router.passed_over(now_s)
         workers = []
         for name, worker in pool.workers.items():
-            state = pool.router.workers.states[name]
-            trouble = self._registry.server_of[name].why_down
-            if name in passed_over:
-                state, trouble = State.DOWN, "it fails turns that its peers serve"
-            workers.append(
-                _WorkerRow(pool.router.workers.specs[name], worker.url, state, trouble, pool.router.loads[name])
-            )
+            state, trouble = self._registry.server_of[name].standing_of(name, passed_over)
+            spec = pool.router.workers.specs[name]
+            workers.append(_WorkerRow(spec, worker.url, state, trouble, pool.router.loads[name]))
         gate = pool.gate.report(now_s) if pool.gate else None
         return _ModelSection(pool.name, workers, gate, _held_in(pool, now_s), self._metrics.reused_share(pool.name))
 
 
 def _held_in(pool: ModelPool, now_s: float) -> list[_HeldRow]:
+    if pool.gate is None:
+        return []
     rows = []
-    for turn, came_s, is_paused in pool.gate.held_turns() if pool.gate else ():
+    for turn, came_s, is_paused in pool.gate.held_turns():
         session = turn.conversation.session.name
         if session and turn.team.name:
             session = given_session(session)
@@ -105,6 +103,5 @@ def _held_in(pool: ModelPool, now_s: float) -> list[_HeldRow]:
 @cache
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader("warmturn.gateway", ".")
-    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
-        "status.html"
-    )
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template("status.html")

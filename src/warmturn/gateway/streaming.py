@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
 from warmturn import httpd
@@ -18,12 +17,12 @@ from warmturn.gateway.http_client import BrokenReply, ChunkRelay
 from warmturn.gateway.samples import AnyReply
 from warmturn.wire import sse
 from warmturn.wire.apis import Api, Event, Usage
+from warmturn.wire.bodies import UNREADABLE
 from warmturn.wire.errors import ApiError
 
 # After its last token a stream has no more events than this, even in the Responses API.
 _CLOSING_EVENTS = 8
 _USAGE_MARK = b'"prompt_tokens"'
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class ClientAnswer:
@@ -51,7 +50,7 @@ class ClientAnswer:
 
     @property
     def event_count(self) -> int:
-        """Those that have gone to the client."""
+        """How many events have gone to the client."""
         return self._sent_events + (self._relay.event_count if self._relay else 0)
 
     def final_usage(self) -> Usage:
@@ -62,6 +61,7 @@ class ClientAnswer:
         return self.usage.merged(Usage(output_tokens=max(0, self.event_count - self._tokenless_events)))
 
     def whole(self, reply: AnyReply, content: bytes) -> web.Response:
+        """For an answer that is not streamed, or a worker's refusal."""
         if reply.status == 200:
             content = self._capped(content)
             self._note(read_leniently(self._api.read_answer, content))
@@ -97,7 +97,8 @@ class ClientAnswer:
     async def pass_on(self, first: bytes, reply: AnyReply) -> web.StreamResponse:
         """Reads only as fast as the client does."""
         request = self._request
-        stream = self.stream = httpd.event_stream()
+        stream = httpd.event_stream()
+        self.stream = stream
         stream.headers.update(self._headers | reply.passed_headers)
         await stream.prepare(request)
         # This write sends the headers too. From here on, bytes go straight to the socket.
@@ -109,7 +110,7 @@ class ClientAnswer:
                 mark=_USAGE_MARK,
                 recent=self._recent,
             )
-        while not await reply.pour_into(self._send, self._relay):
+        while not await reply.stream_to(self._send, self._relay):
             await reply.unless_broken(request.writer.drain())
         rest = self._for_client(bytes(self._unfinished))
         self.read_ending()
@@ -125,14 +126,18 @@ class ClientAnswer:
         return self.stream
 
     def read_ending(self) -> None:
-        """Also when the client hangs up, as some do on seeing the last event. Each event is read only once."""
+        """Reads the events after the last token, for the usage and for how the stream ended.
+
+        It is also called when the client hangs up, as some do on seeing the last event. No event is read twice.
+        """
         closing = []
         payloads = (payload for content in reversed(self._recent) for payload in _last_payloads(content))
         for payload in islice(payloads, _CLOSING_EVENTS):
             closing.append(read_leniently(self._api.read_event, payload))
             if closing[-1].has_token or closing[-1].is_opening:
                 break
-            self._tokenless_events += payload != sse.DONE
+            if payload != sse.DONE:
+                self._tokenless_events += 1
         for event in reversed(closing):
             self._note(event)
         self._recent.clear()
@@ -147,6 +152,7 @@ class ClientAnswer:
         return not self._request.protocol.writing_paused
 
     def _for_client(self, content: bytes) -> bytes:
+        """Counts the events in whole lines, and returns what the client is to get of them."""
         if self.most_cached_tokens is not None:
             content = self._capped(content)
         self._recent.append(content)
@@ -160,7 +166,7 @@ class ClientAnswer:
         mark = content.rfind(_USAGE_MARK)
         start = content.rfind(b"\n", 0, mark) + 1
         line, _, after = content[start:].partition(b"\n")
-        event = read_leniently(self._api.read_event, line.removeprefix(b"data:"))
+        event = read_leniently(self._api.read_event, line.removeprefix(sse.DATA))
         if event.usage is None or event.has_token or event.finish_reason or event.failure:
             return content
         return content[:start] + after.lstrip(b"\r\n")
@@ -194,23 +200,23 @@ def read_leniently(read: Callable[[bytes], Event], content: bytes) -> Event:
     """What the router cannot read may still mean something to the client."""
     try:
         return read(content)
-    except _UNREADABLE:
+    except UNREADABLE:
         return Event()
 
 
 def _payloads(content: bytes) -> Iterator[bytes]:
     start = 0
     while (end := content.find(b"\n", start)) >= 0:
-        if content.startswith(b"data:", start):
-            yield content[start + len(b"data:") : end].strip()
+        if content.startswith(sse.DATA, start):
+            yield content[start + len(sse.DATA) : end].strip()
         start = end + 1
 
 
 def _last_payloads(content: bytes) -> Iterator[bytes]:
-    """From the end."""
+    """The payloads of `data:` lines, the last first."""
     end = len(content)
     while end > 0:
         start = content.rfind(b"\n", 0, end) + 1
-        if content.startswith(b"data:", start, end):
-            yield content[start + len(b"data:") : end].strip()
+        if content.startswith(sse.DATA, start, end):
+            yield content[start + len(sse.DATA) : end].strip()
         end = start - 1

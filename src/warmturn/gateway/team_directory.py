@@ -56,7 +56,8 @@ class TeamDirectory:
 
     def _take(self, teams: list[ListedTeam]) -> None:
         groups = {team.cache_group for team in teams}
-        self.keeps_caches_apart = len(teams) > 1 and (len(groups) > 1 or None in groups)
+        are_one_group = len(groups) == 1 and None not in groups
+        self.keeps_caches_apart = len(teams) > 1 and not are_one_group
         callers = {}
         for team in teams:
             caller = Caller(team, self._keys.worker_api_key or "", not self.keeps_caches_apart)
@@ -66,7 +67,7 @@ class TeamDirectory:
         log.info("read %d team(s) with %d key(s) from %s", len(teams), len(callers), self._path)
 
     def _stamp(self) -> tuple[int, ...]:
-        """Of what the path now leads to. Kubernetes changes a Secret by turning a link."""
+        """Changes with the file that the path leads to. Kubernetes updates a Secret by swapping a symlink."""
         try:
             status = self._path.stat()
         except OSError:
@@ -75,7 +76,7 @@ class TeamDirectory:
 
 
 def teams_of(path: Path, keys: Keys) -> list[ListedTeam]:
-    """With `--api-key`, unless the file gives that to a team."""
+    """The file's teams. `--api-key` becomes a key of the default team, unless the file gives it to another."""
     listed = load_teams(path, {"the admin key": keys.admin_key, "the metrics key": keys.metrics_key})
     if not keys.api_key or any(keys.api_key in team.keys for team in listed):
         return listed

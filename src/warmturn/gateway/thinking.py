@@ -10,10 +10,9 @@ import re
 from aiohttp import web
 
 from warmturn.gateway.bodies import RequestBody
-from warmturn.gateway.prompts import text_in
 from warmturn.gateway.streaming import read_leniently
 from warmturn.wire.apis import MESSAGES
-from warmturn.wire.bodies import fields_within
+from warmturn.wire.bodies import fields_within, text_in
 
 log = logging.getLogger(__name__)
 

@@ -62,8 +62,8 @@ class Tracing:
         return handle
 
     def note_wait(self, waited_s: float, outcome: str) -> None:
-        """One that has just ended."""
-        self._ended("gate", waited_s, trace.SpanKind.INTERNAL, {"warmturn.outcome": outcome}).end()
+        """For a wait at the gate that has just ended."""
+        self._backdated_span("gate", waited_s, trace.SpanKind.INTERNAL, {"warmturn.outcome": outcome}).end()
 
     def note_attempt(self, line: LogLine) -> None:
         attributes = {
@@ -76,24 +76,26 @@ class Tracing:
         for name in ("team", "turn", "outcome", "route", "reason", *workers, "first_byte_s"):
             attributes[f"warmturn.{name}"] = getattr(line, name)
         known = {name: value for name, value in attributes.items() if value is not None}
-        span = self._ended("attempt", line.duration_s, trace.SpanKind.CLIENT, known)
+        span = self._backdated_span("attempt", line.duration_s, trace.SpanKind.CLIENT, known)
         if line.outcome == Outcome.FAILED:
             span.set_status(trace.StatusCode.ERROR)
         span.end()
 
-    def _ended(self, name: str, took_s: float, kind: trace.SpanKind, attributes: dict[str, str | int]) -> trace.Span:
+    def _backdated_span(
+        self, name: str, took_s: float, kind: trace.SpanKind, attributes: dict[str, str | int]
+    ) -> trace.Span:
         started_ns = time.time_ns() - round(1e9 * took_s)
         return self._tracer.start_span(name, kind=kind, attributes=attributes, start_time=started_ns)
 
     def _with_own_parent(self, request: web.Request) -> web.Request:
         """Workers and other routers get its `traceparent`, so that their spans come under this one."""
-        named = request.headers.copy()
+        request_headers = request.headers.copy()
         for name, value in request.headers.items():
             if not value.isprintable():
                 # aiohttp cannot copy bytes that are no UTF-8.
-                named[name] = headers.header_safe(value)
-        self._propagator.inject(named)
-        return request.clone(headers=named)
+                request_headers[name] = headers.header_safe(value)
+        self._propagator.inject(request_headers)
+        return request.clone(headers=request_headers)
 
 
 def _resource() -> Resource:

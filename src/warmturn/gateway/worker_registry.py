@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 MAX_SERVERS = 4096
 
 _DRAIN_POLL_S = 0.05
-_GREETING_TIMEOUT_S = 10.0
+_IDENTIFY_TIMEOUT_S = 10.0
 _QUICK_CHECK_S = 1.0
 _RECALL_POLL_S = 0.002
 _RECALL_TIMEOUT_S = 10.0
@@ -65,7 +65,7 @@ class WorkerRegistry:
         # No name is given twice, so that logs and metrics never join two servers' histories.
         self._numbers = {role: count() for role in Role}
         self._watches: dict[WorkerServer, asyncio.Task[None]] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._followers: dict[str, asyncio.Task[None]] = {}
         # Workers whose conversations have yet to be learnt.
         self._recalling: set[str] = set()
@@ -74,8 +74,8 @@ class WorkerRegistry:
 
     async def start(self, addresses: Sequence[ServerAddress]) -> None:
         """Servers that are down join later. One that can never belong is the user's mistake, and is raised."""
-        servers = [self.enrol(address) for address in addresses]
-        for refusal in (await self.greet(servers)).values():
+        servers = [self.register(address) for address in addresses]
+        for refusal in (await self.identify(servers)).values():
             raise refusal
         if not any(server.trouble for server in servers):
             for pool in self.pools:
@@ -89,22 +89,23 @@ class WorkerRegistry:
                     await asyncio.sleep(_RECALL_POLL_S)
 
     async def close(self) -> None:
-        tasks = [*self._watches.values(), *self._chores]
+        tasks = [*self._watches.values(), *self._tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The task is cancelled when the registry closes."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     def live_servers(self) -> list[WorkerServer]:
         return [server for server in self.servers.values() if not server.trouble]
 
     async def is_up_now(self, worker: str) -> bool:
-        """Without waiting for its next health check."""
+        """Asks the worker's `/health`, without waiting for its next health check."""
         server = self.server_of.get(worker)
         if server is None or server.trouble:
             return False
@@ -115,11 +116,11 @@ class WorkerRegistry:
             return False
 
     async def add(self, address: ServerAddress) -> WorkerServer:
-        server = self.enrol(address)
+        server = self.register(address)
         try:
             await self._describe(server)
         except BaseException:
-            self._dismiss(server)
+            self._unregister(server)
             raise
         return server
 
@@ -132,33 +133,24 @@ class WorkerRegistry:
         self._mover.wake()
 
     def remove(self, server: WorkerServer, cause: str, at_once: bool = False, grace_s: float = GRACE_S) -> None:
-        """It takes no new turn, and leaves when those that it has are over and its sessions have moved."""
-
-        async def leave() -> None:
-            while server.is_leaving and not server.has_drained:
-                if at_once:
-                    server.give_up_legs()
-                await asyncio.sleep(_DRAIN_POLL_S)
-            if server.is_leaving and server in self._watches:
-                moved = sum(map(server.moved_from, server.worker_names))
-                log.info("%s, at %s, is removed: %s; %d sessions moved", server.name, server.address.url, cause, moved)
-                self._dismiss(server)
-
+        """The server takes no new turn, and leaves when those that it has are over and its sessions have moved."""
         server.is_leaving = True
         self.drain(server, 0.0 if at_once else grace_s)
-        self.in_background(leave())
+        self.in_background(self._unregister_once_drained(server, cause, at_once))
 
-    async def greet(self, servers: Sequence[WorkerServer]) -> dict[WorkerServer, UsageError]:
-        """Asks what each is, without waiting for its health check. Returns why any that answered does not belong."""
-        timeout_s = min(self._serving.health_timeout_s, _GREETING_TIMEOUT_S)
+    async def identify(self, servers: Sequence[WorkerServer]) -> dict[WorkerServer, UsageError]:
+        """Asks each server what it is, without waiting for its health check. Returns why any was refused."""
+        timeout_s = min(self._serving.health_timeout_s, _IDENTIFY_TIMEOUT_S)
         answers = await asyncio.gather(*(self._discover(each, timeout_s) for each in servers), return_exceptions=True)
         refusals = {}
+        # In the order given and not that of the answers, since a worker's `target_index` follows from it.
         for server, answer in zip(servers, answers, strict=True):
             try:
                 if isinstance(answer, BaseException):
                     raise answer
                 self._accept(server, answer)
             except Unreachable as error:
+                # Unless its health check has found it up meanwhile.
                 if server.trouble:
                     server.set_trouble(str(error))
             except UsageError as error:
@@ -167,32 +159,44 @@ class WorkerRegistry:
             pool.explain_limits()
         return refusals
 
-    def enrol(self, address: ServerAddress) -> WorkerServer:
+    def register(self, address: ServerAddress) -> WorkerServer:
         """It is listed and checked from now on, and gets turns once it has said what it is."""
         require(len(self.servers) < MAX_SERVERS, f"a router has at most {MAX_SERVERS} servers")
         is_new = all(each.address.url != address.url for each in self.servers.values())
         require(is_new, f"{address.url} is a worker already")
         name = address.role.worker_name(next(self._numbers[address.role]))
         least_stall_s = max(2 * self._serving.health_interval_s, _LEAST_STALL_S)
-        server = self.servers[name] = WorkerServer(name, address, least_stall_s)
+        server = WorkerServer(name, address, least_stall_s)
+        self.servers[name] = server
         if address.model is None:
             self.pools.expected.silent_servers.add(name)
-
-        def has_live_peer() -> bool:
-            peers = (each for each in self.live_servers() if each is not server and each.pool is server.pool)
-            return any(each.address.role is address.role for each in peers)
-
-        checker = HealthChecker(server, self.http, self._serving, partial(self._describe, server), has_live_peer)
-
-        async def watch() -> None:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(checker.run())
-                tasks.create_task(watch_for_stalls(server))
-
-        self._watches[server] = asyncio.create_task(watch())
+        self._watches[server] = asyncio.create_task(self._watch(server))
         return server
 
-    def _dismiss(self, server: WorkerServer) -> None:
+    async def _watch(self, server: WorkerServer) -> None:
+        describe = partial(self._describe, server)
+        checker = HealthChecker(server, self.http, self._serving, describe, partial(self._has_live_peer, server))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(checker.run())
+            tasks.create_task(watch_for_stalls(server))
+
+    def _has_live_peer(self, server: WorkerServer) -> bool:
+        """Whether another server of the same model and role is up."""
+        peers = (each for each in self.live_servers() if each is not server and each.pool is server.pool)
+        return any(each.address.role is server.address.role for each in peers)
+
+    async def _unregister_once_drained(self, server: WorkerServer, cause: str, at_once: bool) -> None:
+        while server.is_leaving and not server.has_drained:
+            if at_once:
+                server.give_up_legs()
+            await asyncio.sleep(_DRAIN_POLL_S)
+        # It may have been taken back, or have been removed twice.
+        if server.is_leaving and server in self._watches:
+            moved = sum(map(server.moved_from, server.worker_names))
+            log.info("%s, at %s, is removed: %s; %d sessions moved", server.name, server.address.url, cause, moved)
+            self._unregister(server)
+
+    def _unregister(self, server: WorkerServer) -> None:
         if (watch := self._watches.pop(server, None)) is None:
             return
         watch.cancel()
@@ -239,12 +243,14 @@ class WorkerRegistry:
         return found
 
     def _accept(self, server: WorkerServer, found: list[RemoteWorker]) -> None:
+        """Takes in what a server has just said of itself, and marks it as up."""
         if server not in self._watches:
+            # It was removed while it was being asked.
             return
         model = found[0].card.id
         if server.pool and server.pool.name != model:
             self._leave_old_model(server, model)
-        if not server.trouble and _is_partial(found[0], server.workers[0]):
+        if not server.trouble and _has_missing_pages(found[0], server.workers[0]):
             return
         if server.trouble or _has_restarted(found[0], server.workers[0]):
             # It may have come back with other flags, or as another engine.
@@ -267,19 +273,14 @@ class WorkerRegistry:
     def _accept_worker(self, server: WorkerServer, pool: ModelPool, worker: RemoteWorker) -> None:
         name = worker.spec.name
         known = self.workers.get(name)
-        self.workers[name] = pool.workers[name] = worker
+        self.workers[name] = worker
+        pool.workers[name] = worker
         self.server_of[name] = server
         server.worker_names.add(name)
         # Its cache outlives a freeze or a broken link, but not a restart.
         may_have_restarted = worker.engine_id is None and server.trouble is not None
         if known is None or may_have_restarted or _has_restarted(worker, known):
-            pool.router.add_worker(worker.spec)
-            server.welcome(name)
-            self._mover.wake()
-            server.refused_thinking.forget()
-            self._stop_following(name)
-            self._recalling.add(name)
-            self._followers[name] = self.in_background(self._follow_cache(worker, pool.router))
+            self._start_afresh(server, pool, worker)
         elif (flush := worker.card.warmturn_last_flush) and flush.number != known.flush_count:
             pool.router.note_emptied(name, time.monotonic() - flush.age_s)
         if known is None or known.spec != worker.spec or known.names != worker.names:
@@ -288,6 +289,17 @@ class WorkerRegistry:
         if known is None:
             for listener in self.join_listeners:
                 listener(worker)
+
+    def _start_afresh(self, server: WorkerServer, pool: ModelPool, worker: RemoteWorker) -> None:
+        """For a worker that is new or has restarted. Nothing that was known of its cache still holds."""
+        name = worker.spec.name
+        pool.router.add_worker(worker.spec)
+        server.welcome(name)
+        self._mover.wake()
+        server.refused_thinking.forget()
+        self._stop_following(name)
+        self._recalling.add(name)
+        self._followers[name] = self.in_background(self._follow_cache(worker, pool.router))
 
     async def _follow_cache(self, worker: RemoteWorker, router: Router) -> None:
         """Learn which conversations it has, and from then on what it evicts, as far as its engine can tell."""
@@ -310,7 +322,7 @@ def _has_restarted(found: RemoteWorker, known: RemoteWorker) -> bool:
     return (found.engine_id, found.events) != (known.engine_id, known.events)
 
 
-def _is_partial(found: RemoteWorker, known: RemoteWorker) -> bool:
+def _has_missing_pages(found: RemoteWorker, known: RemoteWorker) -> bool:
     """A page that a busy server has failed to give is no sign of a restart."""
     if known.engine_id and not found.engine_id:
         return True

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from warmturn.gateway.dialects.base import RemoteWorker, ServerAddress
@@ -22,6 +22,8 @@ GRACE_S = 240.0
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class OpenLeg:
+    """One request that the router has open on a worker."""
+
     worker: str
     prompt_tokens: int
     can_be_retried: Callable[[], bool]
@@ -49,17 +51,17 @@ class WorkerServer:
     def __init__(self, name: str, address: ServerAddress, least_stall_s: float) -> None:
         self.name = name
         self.address = address
-        # None until it has said what it serves.
+        # None until the server has said what it serves.
         self.pool: ModelPool | None = None
         self.workers: list[RemoteWorker] = []
-        # With any rank that it had before a restart.
+        # The names of those, and of any rank that it had only before a restart.
         self.worker_names: set[str] = set()
         self.is_draining = False
-        # It is to be dismissed once it has drained.
+        # The server is removed once it has drained.
         self.is_leaving = False
-        # Only its source has sent it away, and may yet list it again.
+        # DNS or Kubernetes has removed it, and no operator. It stays if it is listed again.
         self.may_stay = False
-        # By the word of the source that named it.
+        # False while Kubernetes says that its pod is not ready.
         self.is_ready = True
         # Why it is down.
         self.trouble: str | None = "it has not answered yet"
@@ -77,9 +79,17 @@ class WorkerServer:
         assert self.pool is not None
         return self.pool.router
 
+    def standing_of(self, worker: str, passed_over: Container[str]) -> tuple[State, str | None]:
+        """A worker's state as operators see it, and why it is down. `passed_over` is `Router.passed_over`."""
+        if worker in passed_over:
+            return State.DOWN, "it fails turns that its peers serve"
+        return self.router.workers.states[worker], self.why_down
+
     @property
     def why_down(self) -> str | None:
-        return self.trouble or (None if self.is_ready else "it is not ready")
+        if self.trouble or self.is_ready:
+            return self.trouble
+        return "it is not ready"
 
     @property
     def state(self) -> State:
@@ -116,6 +126,7 @@ class WorkerServer:
         return not may_be_busy and bool(self.waiting_legs())
 
     def longest_silence_s(self) -> float:
+        """How long the server may produce no token before it counts as stalled."""
         if self.pool is None:
             return self.least_stall_s
         longest_prompt_tokens = max((leg.prompt_tokens for leg in self.waiting_legs()), default=0)
@@ -136,7 +147,7 @@ class WorkerServer:
             self._tell_router()
 
     def drain(self, grace_s: float) -> None:
-        """It takes no new turn, and for so long hands its sessions over."""
+        """The server takes no new turn, and has `grace_s` to hand its sessions over."""
         self.is_draining = True
         self.may_stay = False
         self._tell_router()
@@ -148,13 +159,15 @@ class WorkerServer:
                 pool.explain_cold_leaving()
 
     def undrain(self) -> None:
-        self.is_draining = self.is_leaving = self.may_stay = False
+        self.is_draining = False
+        self.is_leaving = False
+        self.may_stay = False
         self._tell_router()
         for name in self.worker_names:
             self.welcome(name)
 
     def welcome(self, worker: str) -> None:
-        """It is to take its share of the sessions."""
+        """Lets a worker take its share of the other workers' sessions."""
         if self.pool and not self.is_draining:
             self.pool.idle_moves.welcome(worker, time.monotonic() + GRACE_S)
 
@@ -162,7 +175,7 @@ class WorkerServer:
         return self.pool.idle_moves.left_to_move(worker, time.monotonic()) if self.pool else iter(())
 
     def moved_from(self, worker: str) -> int:
-        """Since it began to drain."""
+        """How many conversations the worker has handed over since it began to drain."""
         departure = self.pool.idle_moves.departures.get(worker) if self.pool else None
         return departure.moved if departure else 0
 
@@ -178,7 +191,7 @@ class WorkerServer:
             leg.give_up()
 
     def give_up_waiting_legs(self) -> None:
-        """Those that can go elsewhere."""
+        """Only those that can be retried elsewhere."""
         for leg in self.waiting_legs():
             if leg.can_be_retried():
                 leg.give_up()

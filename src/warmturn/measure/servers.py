@@ -4,14 +4,12 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import msgspec
-
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.gateway.settings import KEY_VARIABLES, Keys
 from warmturn.measure.client import Client
 from warmturn.wire.apis import APIS
-from warmturn.wire.bodies import Body
-from warmturn.wire.info import ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
+from warmturn.wire.bodies import Body, decode_or_none
+from warmturn.wire.info import EngineVersion, ModelCard, ModelList, ServerInfo, WorkerEntry, WorkerList
 from warmturn.wire.prometheus import MetricsPage
 
 _REST_POLLS = 50
@@ -26,10 +24,6 @@ _ENGINE_COUNTS = {
     "sglang:computed_tokens": ("sglang:realtime_tokens_total", {"mode": "prefill_compute"}),
     "sglang:cached_tokens": ("sglang:realtime_tokens_total", {"mode": "prefill_cache"}),
 }
-
-
-class _Version(msgspec.Struct):
-    version: str
 
 
 @dataclass(frozen=True)
@@ -132,9 +126,10 @@ def _workers_of(card: ModelCard, cards: list[ModelCard], workers: list[WorkerEnt
 
 
 async def _engine_version(client: Client, url: str, engine: str) -> dict[str, str]:
+    path = "/version" if engine == "vllm" else "/server_info"
     # A router's workers may be out of this client's reach.
     with suppress(UsageError):
-        if found := await get_if_served(client, url + ("/version" if engine == "vllm" else "/server_info"), _Version):
+        if found := await get_if_served(client, url + path, EngineVersion):
             return {engine: found.version}
     return {}
 
@@ -165,10 +160,7 @@ async def get_if_served(client: Client, url: str, kind: type[Body]) -> Body | No
         status != 401,
         f"{url} answers 401: give the right {flag_name(client.key_name)}, or set {KEY_VARIABLES[client.key_name]}",
     )
-    try:
-        return msgspec.json.decode(content, type=kind) if status == 200 else None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
+    return decode_or_none(content, kind) if status == 200 else None
 
 
 async def read_metrics(client: Client, url: str) -> MetricsPage:

@@ -63,8 +63,11 @@ _LONGEST_SESSION_NAME = 256
 
 
 def named_session(headers: Mapping[str, str]) -> str | None:
+    """A sub-agent of Claude Code is a session of its own, as `session/agent`."""
     session = _given_session(headers)
-    return f"{session}/{headers[AGENT_ID]}" if session and headers.get(AGENT_ID) else session
+    if session and (agent := headers.get(AGENT_ID)):
+        return f"{session}/{agent}"
+    return session
 
 
 def named_parent(headers: Mapping[str, str]) -> str | None:
@@ -76,7 +79,7 @@ def named_parent(headers: Mapping[str, str]) -> str | None:
 
 
 def named_family(headers: Mapping[str, str]) -> str | None:
-    """What an agent and its sub-agents have in common."""
+    """A name that an agent and its sub-agents share, so that one router serves them all."""
     session = _given_session(headers)
     if session and session == headers.get(_THREAD_ID):
         return headers.get(_THREADS_SESSION_ID) or headers.get(_PARENT_THREAD_ID) or session

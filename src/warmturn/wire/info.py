@@ -126,6 +126,14 @@ class ModelCard(Struct, frozen=True):
         return _ENGINES_BY_OWNER.get(self.owned_by)
 
 
+class EngineVersion(Struct, frozen=True):
+    """vLLM's `/version`, or that part of SGLang's `/server_info`."""
+
+    version: str
+    # SGLang's server in Rust has the same version as the one in Python.
+    frontend: str | None = None
+
+
 class ModelList(Struct, frozen=True):
     data: list[ModelCard]
     object: str = "list"

@@ -25,7 +25,8 @@ class MetricsPage:
         return sum(values) if values else None
 
 
-def count_in(labels: Mapping[str, str], name: str) -> int | None:
+def count_label(labels: Mapping[str, str], name: str) -> int | None:
+    """A label that is a positive whole number. vLLM writes `None` for one that it lacks."""
     text = labels.get(name, "")
     return int(text) if re.fullmatch(r"[1-9][0-9]{0,11}", text) else None
 
@@ -35,14 +36,14 @@ def vllm_capacity_tokens(cache: Mapping[str, str], rank_count: int) -> int:
 
     Its blocks are summed over the ranks, and overstate a hybrid model's cache. So its figure in tokens comes first.
     """
-    blocks = (count_in(cache, "num_gpu_blocks") or 0) // max(1, rank_count)
-    return count_in(cache, "kv_cache_size_tokens") or blocks * (count_in(cache, "block_size") or 0)
+    blocks = (count_label(cache, "num_gpu_blocks") or 0) // max(1, rank_count)
+    return count_label(cache, "kv_cache_size_tokens") or blocks * (count_label(cache, "block_size") or 0)
 
 
 def vllm_host_tokens(page: MetricsPage, rank: int, rank_count: int) -> int:
-    """Of either of its own connectors. They say so from the first step, and until then this is 0."""
+    """The host tier of either of vLLM's offloading connectors. It is 0 until the engine's first step."""
     tiers = _labels_of(page, "vllm:kv_offload_config_info", rank)
-    stated = max((count_in(labels, "cpu_kv_cache_size_tokens") or 0 for labels in tiers), default=0)
+    stated = max((count_label(labels, "cpu_kv_cache_size_tokens") or 0 for labels in tiers), default=0)
     return stated or _simple_offload_tokens(page, "cpu", rank, rank_count)
 
 
@@ -51,7 +52,7 @@ def vllm_disk_tokens(page: MetricsPage, rank: int, rank_count: int) -> int:
 
 
 def sglang_host_tokens(page: MetricsPage, rank: int) -> int:
-    """Of its hierarchical cache. Each TP rank may report the same pool."""
+    """The host tier of SGLang's hierarchical cache. Each TP rank may report the same pool."""
     pools = page.samples("sglang:hicache_host_total_tokens")
     own = (pool.value for pool in pools if pool.labels.get("dp_rank", "0") == str(rank))
     return int(max((tokens for tokens in own if 0 < tokens < 2**53), default=0))
@@ -60,12 +61,16 @@ def sglang_host_tokens(page: MetricsPage, rank: int) -> int:
 def _simple_offload_tokens(page: MetricsPage, backend: str, rank: int, rank_count: int) -> int:
     """That connector counts blocks, which hold as many tokens as the device's do."""
     tiers = [each for each in _labels_of(page, "vllm:simple_kv_offload_info", rank) if each.get("backend") == backend]
-    caches = _labels_of(page, "vllm:cache_config_info", rank) if tiers else []
+    if not tiers:
+        return 0
+    caches = _labels_of(page, "vllm:cache_config_info", rank)
     if not caches:
         return 0
-    device_blocks = (count_in(caches[0], "num_gpu_blocks") or 0) // rank_count
-    tier_blocks = count_in(tiers[0], "capacity_blocks") or 0
-    return tier_blocks * vllm_capacity_tokens(caches[0], rank_count) // device_blocks if device_blocks else 0
+    device_blocks = (count_label(caches[0], "num_gpu_blocks") or 0) // rank_count
+    if not device_blocks:
+        return 0
+    tier_blocks = count_label(tiers[0], "capacity_blocks") or 0
+    return tier_blocks * vllm_capacity_tokens(caches[0], rank_count) // device_blocks
 
 
 def _labels_of(page: MetricsPage, name: str, rank: int) -> list[dict[str, str]]:

@@ -5,6 +5,7 @@ import msgspec
 CONTENT_TYPE = "text/event-stream"
 # An event may echo the ids of the longest prompt.
 MAX_EVENT_BYTES = 128 * 2**20
+DATA = b"data:"
 JSON_EVENT = b"data: {"
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -29,5 +30,6 @@ class EventSplitter:
                 raise ValueError(f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
             return []
         *lines, rest = b"".join(self._unfinished_line).split(b"\n")
-        self._unfinished_line, self._unfinished_bytes = [rest], len(rest)
-        return [line[5:].strip() for line in lines if line.startswith(b"data:")]
+        self._unfinished_line = [rest]
+        self._unfinished_bytes = len(rest)
+        return [line.removeprefix(DATA).strip() for line in lines if line.startswith(DATA)]

@@ -12,7 +12,7 @@ from warmturn.common.network import url_of
 from warmturn.gateway.bodies import RequestBody
 from warmturn.routing.model import Role, Route, WorkerSpec
 from warmturn.wire.apis import GENERATE, Api
-from warmturn.wire.bodies import Body, Buffers, Fields, fields_within, split_fields
+from warmturn.wire.bodies import Buffers, Fields, decode_or_none, fields_within, split_fields
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission, SessionTurn, Taken
@@ -138,18 +138,18 @@ class Dialect(ABC):
         return {}
 
     def take(self, worker: RemoteWorker, source: RemoteWorker, conversation: SessionTurn) -> WorkerCall:
-        """What has it fetch a conversation by name. Only for an engine that `takes`."""
+        """The call that has `worker` fetch a conversation from `source`. Only for an engine that `takes`."""
         raise NotImplementedError
 
     def taken_in(self, reply: bytes) -> Taken | None:
         """None if the worker has ignored that call."""
-        return decoded(reply, Taken)
+        return decode_or_none(reply, Taken)
 
     def direct_body(self, legs: Legs) -> Buffers:
         return legs.body.encoded()
 
     def handoffs(self, legs: Legs) -> list[Legs]:
-        """Those that the turn needs. Only with concurrent legs may they be several."""
+        """The hand-offs that the turn needs. Only a dialect that `is_concurrent` may return several."""
         return [legs]
 
     @abstractmethod
@@ -161,10 +161,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def release(self, legs: Legs, unused_reply: bytes | None, other_reader: RemoteWorker | None) -> WorkerCall | None:
-        """What frees the hold of a turn that never began. The reply is given only if its ticket reached nobody."""
+        """The call that frees a failed turn's blocks on its prefill worker.
+
+        `unused_reply` is that worker's reply, if its ticket reached nobody.
+        """
 
 
 def one_token(legs: Legs) -> dict[str, object]:
+    """The request's body for a leg that only prefills: not streamed, and with one token of output."""
     body = without(legs.body.fields, _ANSWER_FIELDS)
     limit = {legs.api.length_field: 1}
     if legs.api is not GENERATE:
@@ -178,7 +182,7 @@ def without(fields: Fields | dict[str, object], names: tuple[str, ...]) -> dict[
 
 
 def ticket_in(prefill_reply: bytes) -> msgspec.Raw:
-    """Without one the answering worker would quietly compute the prompt again."""
+    """The reply's `kv_transfer_params`. Without them the answering worker would quietly prefill again."""
     try:
         ticket = split_fields(prefill_reply)[PARAMS_FIELD]
     except (ApiError, KeyError):
@@ -195,22 +199,19 @@ def admission_from_load(tokens: int, available_tokens: int, waiting_requests: in
     return Admission(has_room, available_tokens, None, transfers, pause_ms)
 
 
-def decoded(content: bytes | None, kind: type[Body]) -> Body | None:
-    try:
-        return msgspec.json.decode(content or b"", type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
-
-
 def event_source(server_url: str, port: int, replay_port: int | None, topic: str) -> KvEventSource:
-    """On the server's own host, whatever it says that it has bound."""
+    """The endpoints are on the server's own host, since the address that it has bound may be a wildcard."""
     host = URL(server_url).host or ""
-    return KvEventSource(url_of(host, port, "tcp"), url_of(host, replay_port, "tcp") if replay_port else None, topic)
+    replay_endpoint = url_of(host, replay_port, "tcp") if replay_port else None
+    return KvEventSource(url_of(host, port, "tcp"), replay_endpoint, topic)
 
 
 def port_in(endpoint: str | None) -> int | None:
-    port = (endpoint or "").rpartition(":")[2]
-    return int(port) if port.isdecimal() and (endpoint or "").startswith("tcp://") else None
+    """The port of a ZeroMQ endpoint, if that is on TCP."""
+    if not (endpoint and endpoint.startswith("tcp://")):
+        return None
+    port = endpoint.rpartition(":")[2]
+    return int(port) if port.isdecimal() else None
 
 
 def rank_name(name: str, rank: int, rank_count: int) -> str:

@@ -12,7 +12,6 @@ from warmturn.gateway.dialects.base import (
     RemoteWorker,
     ServerAddress,
     WorkerCall,
-    decoded,
     event_source,
     one_token,
     port_in,
@@ -20,7 +19,7 @@ from warmturn.gateway.dialects.base import (
 )
 from warmturn.routing import capabilities
 from warmturn.routing.model import KvFormat, WorkerSpec
-from warmturn.wire.bodies import Buffers, encode_fields, split_fields
+from warmturn.wire.bodies import Buffers, decode_or_none, encode_fields, split_fields
 from warmturn.wire.info import ModelCard, ServerInfo
 from warmturn.wire.kv import Admission, HoldName, KvTransferParams, SessionList, SessionTurn
 
@@ -42,21 +41,21 @@ class Builtin(Dialect):
                 block_size=profile.block_tokens,
             ),
         )
-        info = decoded(await fetch(f"{address.url}/server_info"), ServerInfo)
-        told = info.kv_events if info else None
+        info = decode_or_none(await fetch(f"{address.url}/server_info"), ServerInfo)
+        publisher = info.kv_events if info else None
         events = None
-        if told and (port := port_in(told.endpoint)):
-            events = event_source(address.url, port, port_in(told.replay_endpoint), told.topic)
-            events = msgspec.structs.replace(events, password=told.password)
+        if publisher and (port := port_in(publisher.endpoint)):
+            events = event_source(address.url, port, port_in(publisher.replay_endpoint), publisher.topic)
+            events = msgspec.structs.replace(events, password=publisher.password)
         engine_id = card.warmturn_engine_id
         return [RemoteWorker(spec=spec, url=address.url, card=card, dialect=self, engine_id=engine_id, events=events)]
 
     async def admission(self, worker: RemoteWorker, conversation: str, tokens: int, fetch: Fetch) -> Admission | None:
         query = urlencode({"session_id": conversation, "tokens": tokens})
-        return decoded(await fetch(f"{worker.url}/kv/admission?{query}"), Admission)
+        return decode_or_none(await fetch(f"{worker.url}/kv/admission?{query}"), Admission)
 
     async def resident_sessions(self, worker: RemoteWorker, fetch: Fetch) -> dict[str, int]:
-        listed = decoded(await fetch(f"{worker.url}/kv/sessions"), SessionList)
+        listed = decode_or_none(await fetch(f"{worker.url}/kv/sessions"), SessionList)
         return listed.resident_tokens if listed else {}
 
     def take(self, worker: RemoteWorker, source: RemoteWorker, conversation: SessionTurn) -> WorkerCall:

@@ -20,7 +20,6 @@ from warmturn.gateway.dialects.base import (
     Unreachable,
     WorkerCall,
     admission_from_load,
-    decoded,
     event_source,
     rank_name,
     without,
@@ -28,8 +27,7 @@ from warmturn.gateway.dialects.base import (
 from warmturn.routing import capabilities
 from warmturn.routing.model import KvFormat, Role, WorkerSpec
 from warmturn.wire.apis import CHAT, COMPLETIONS
-from warmturn.wire.apis.base import count_in
-from warmturn.wire.bodies import Buffers, decode_body, encode_fields
+from warmturn.wire.bodies import Buffers, count_in, decode_body, decode_or_none, encode_fields
 from warmturn.wire.errors import ApiError
 from warmturn.wire.info import KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
@@ -53,7 +51,7 @@ class _Events(msgspec.Struct):
         return event_source(url, self.endpoint_port_base + rank, replay_base and replay_base + rank, self.topic)
 
 
-class _ServerInfo(RankCounts):
+class _SglangInfo(RankCounts):
     max_total_num_tokens: int = USUAL_CAPACITY_TOKENS
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int = 8998
@@ -93,7 +91,7 @@ class Sglang(Dialect):
         if (content := await fetch(f"{address.url}/server_info")) is None:
             raise Unreachable(f"{address.url}/server_info answers with an error")
         try:
-            info = msgspec.json.decode(content, type=_ServerInfo)
+            info = msgspec.json.decode(content, type=_SglangInfo)
         except msgspec.DecodeError as error:
             raise UsageError(f"{address.url}/server_info cannot be read: {error}") from error
         role = _ROLES.get(info.disaggregation_mode or "", Role.DIRECT)
@@ -103,17 +101,18 @@ class Sglang(Dialect):
         rank_count = info.rank_count
         keeps_cache = role is not Role.DECODE or info.disaggregation_decode_enable_radix_cache
         capacity_tokens = info.max_total_num_tokens if keeps_cache else 0
-        able = replace(capabilities.SGLANG, evicts_by_priority=info.radix_eviction_policy == "priority")
+        own_capabilities = replace(capabilities.SGLANG, evicts_by_priority=info.radix_eviction_policy == "priority")
         bootstrap = URL(address.url).with_port(address.bootstrap_port or info.disaggregation_bootstrap_port)
         has_host_tier = keeps_cache and info.enable_hierarchical_cache
-        page = MetricsPage((await fetch(f"{address.url}/metrics") or b"") if has_host_tier else b"")
+        metrics = await fetch(f"{address.url}/metrics") if has_host_tier else None
+        page = MetricsPage(metrics or b"")
         return [
             RemoteWorker(
                 spec=WorkerSpec(
                     rank_name(name, rank, rank_count),
                     role,
                     capacity_tokens,
-                    able,
+                    own_capabilities,
                     host_capacity_tokens=sglang_host_tokens(page, rank),
                     kv_format=info.kv_format,
                 ),
@@ -129,8 +128,10 @@ class Sglang(Dialect):
         ]
 
     async def admission(self, worker: RemoteWorker, conversation: str, tokens: int, fetch: Fetch) -> Admission | None:
-        told = decoded(await fetch(worker.url + LOADS_PATH), RankLoads)
-        for load in told.loads if told else ():
+        reply = decode_or_none(await fetch(worker.url + LOADS_PATH), RankLoads)
+        if reply is None:
+            return None
+        for load in reply.loads:
             if (load.dp_rank or 0) == (worker.rank or 0):
                 available_tokens = load.max_total_num_tokens - load.num_used_tokens
                 return admission_from_load(
@@ -142,7 +143,7 @@ class Sglang(Dialect):
         return legs.body.encoded(_addressed_to(legs.worker, legs))
 
     def handoffs(self, legs: Legs) -> list[Legs]:
-        """Its samples would share one room. It refuses that, from 1.0."""
+        """One for each of `n` samples. They would otherwise share a bootstrap room, which SGLang 1.0 refuses."""
         count = count_in(legs.body.fields, "n") or 1
         if count == 1 or legs.api not in (CHAT, COMPLETIONS):
             return [legs]
@@ -151,7 +152,7 @@ class Sglang(Dialect):
         return [msgspec.structs.replace(legs, sample=each, transfer_id=secrets.token_hex(16)) for each in range(count)]
 
     def prefill_body(self, legs: Legs) -> Buffers:
-        """It limits itself to one token. Whole, so that its failure is a status."""
+        """A prefill worker stops after one token by itself. Unstreamed, so that a failure shows in the status."""
         assert legs.prefill_worker is not None
         body = without(legs.body.fields, ("stream", "stream_options", "request_id"))
         if legs.route.prefill_priority is not None:

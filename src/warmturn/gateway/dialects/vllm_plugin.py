@@ -13,13 +13,12 @@ from warmturn.gateway.dialects.base import (
     RemoteWorker,
     ServerAddress,
     WorkerCall,
-    decoded,
     ticket_in,
 )
 from warmturn.gateway.dialects.vllm_relayed import VllmRelayed
 from warmturn.routing import capabilities
 from warmturn.routing.model import KvFormat
-from warmturn.wire.bodies import Buffers, split_fields
+from warmturn.wire.bodies import Buffers, decode_or_none, split_fields
 from warmturn.wire.info import ModelCard
 from warmturn.wire.kv import PLUGIN_HOST_METRIC, PLUGIN_PORT_METRIC, KvTransferParams, SessionTurn, Taken
 from warmturn.wire.prometheus import MetricsPage
@@ -45,9 +44,9 @@ class VllmPlugin(VllmRelayed):
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:
         host = URL(address.url).host or ""
         page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")
-        host_tokens = int(
-            max((each.value for each in page.samples(PLUGIN_HOST_METRIC) if each.value < 2**53), default=0)
-        )
+        # The bound leaves out infinity and NaN.
+        host_sizes = [int(sample.value) for sample in page.samples(PLUGIN_HOST_METRIC) if 0 <= sample.value < 2**53]
+        host_tokens = max(host_sizes, default=0)
         return [
             replace(
                 worker,
@@ -65,7 +64,7 @@ class VllmPlugin(VllmRelayed):
         return WorkerCall(worker, "/v1/completions", [msgspec.json.encode(body)])
 
     def taken_in(self, reply: bytes) -> Taken | None:
-        answer = decoded(reply, _TakeAnswer)
+        answer = decode_or_none(reply, _TakeAnswer)
         return answer.kv_transfer_params if answer else None
 
     def direct_body(self, legs: Legs) -> Buffers:
@@ -82,13 +81,13 @@ class VllmPlugin(VllmRelayed):
     def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
         assert legs.prefill_worker is not None
         # A worker that listens on every address does not know which one its peers reach.
-        named: dict[str, object] = {
+        added: dict[str, object] = {
             "remote_host": URL(legs.prefill_worker.url).host,
             "session": legs.route.conversation,
         }
         if legs.route.retired:
-            named["retire"] = legs.route.retired
-        return split_fields(ticket_in(prefill_reply)) | named
+            added["retire"] = legs.route.retired
+        return split_fields(ticket_in(prefill_reply)) | added
 
 
 def _pull(legs: Legs) -> KvTransferParams:

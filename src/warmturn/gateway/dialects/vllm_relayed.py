@@ -18,7 +18,6 @@ from warmturn.gateway.dialects.base import (
     ServerAddress,
     WorkerCall,
     admission_from_load,
-    decoded,
     event_source,
     one_token,
     port_in,
@@ -28,10 +27,10 @@ from warmturn.gateway.dialects.base import (
 )
 from warmturn.routing import capabilities
 from warmturn.routing.model import KvFormat, WorkerSpec
-from warmturn.wire.bodies import Buffers, encode_fields
-from warmturn.wire.info import KvEventSource, ModelCard
+from warmturn.wire.bodies import Buffers, decode_or_none, encode_fields
+from warmturn.wire.info import EngineVersion, KvEventSource, ModelCard
 from warmturn.wire.kv import Admission
-from warmturn.wire.prometheus import MetricsPage, count_in, vllm_capacity_tokens, vllm_disk_tokens, vllm_host_tokens
+from warmturn.wire.prometheus import MetricsPage, count_label, vllm_capacity_tokens, vllm_disk_tokens, vllm_host_tokens
 
 HOLD: dict[str, object] = {"do_remote_decode": True, "do_remote_prefill": False}
 
@@ -49,10 +48,6 @@ class _Publisher(msgspec.Struct):
         return event_source(url, port, port_in(self.replay_endpoint), self.topic) if port else None
 
 
-class _Version(msgspec.Struct):
-    version: str
-
-
 class VllmRelayed(Dialect):
     # NIXL relays the prefill worker's own count. The Mooncake connectors do not.
     counts_transfers_as_hits = True
@@ -61,39 +56,39 @@ class VllmRelayed(Dialect):
 
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:
         page = MetricsPage(await fetch(f"{address.url}/metrics") or b"")
-        if any(
-            sample.value == 0 for sample in page.samples(_SLEEP_METRIC) if sample.labels.get("sleep_state") == "awake"
-        ):
+        if _is_asleep(page):
             raise Asleep(f"{address.url} says that it is asleep")
-        ranks = {sample.labels.get("engine"): sample.labels for sample in page.samples("vllm:cache_config_info")}
-        started = page.total("process_start_time_seconds")
-        counted = page.total("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
-        stated = [vllm_capacity_tokens(labels, len(ranks)) for labels in ranks.values()] or [0]
-        capacities = [tokens or USUAL_CAPACITY_TOKENS for tokens in stated]
-        publishers = decoded(await fetch(f"{address.url}/kv_event_sources"), dict[int, _Publisher]) or {}
-        told = decoded(await fetch(f"{address.url}/version"), _Version)
-        kv_format = self._kv_format(card, told.version if told else None, next(iter(ranks.values()), {}))
-        return [
-            RemoteWorker(
-                spec=WorkerSpec(
-                    rank_name(name, rank, len(capacities)),
-                    address.role,
-                    capacity,
-                    capabilities.VLLM,
-                    host_capacity_tokens=vllm_host_tokens(page, rank, len(capacities)),
-                    disk_capacity_tokens=vllm_disk_tokens(page, rank, len(capacities)),
-                    kv_format=kv_format,
-                ),
+        caches = _cache_configs(page)
+        rank_count = len(caches)
+        publishers = decode_or_none(await fetch(f"{address.url}/kv_event_sources"), dict[int, _Publisher]) or {}
+        server = decode_or_none(await fetch(f"{address.url}/version"), EngineVersion)
+        release = server.version if server else None
+        # vLLM has no id that changes with each start, so the time of its start stands in for one.
+        started_unix = page.total("process_start_time_seconds")
+        counted_tokens = _counted_tokens(page)
+        workers = []
+        for rank, cache in enumerate(caches):
+            spec = WorkerSpec(
+                rank_name(name, rank, rank_count),
+                address.role,
+                vllm_capacity_tokens(cache, rank_count) or USUAL_CAPACITY_TOKENS,
+                capabilities.VLLM,
+                host_capacity_tokens=vllm_host_tokens(page, rank, rank_count),
+                disk_capacity_tokens=vllm_disk_tokens(page, rank, rank_count),
+                kv_format=self._kv_format(card, release, cache),
+            )
+            worker = RemoteWorker(
+                spec=spec,
                 url=address.url,
                 card=card,
                 dialect=self,
-                rank=rank if len(capacities) > 1 else None,
-                engine_id=str(started) if started else None,
-                counted_tokens=int(counted) if counted is not None and math.isfinite(counted) else None,
+                rank=rank if rank_count > 1 else None,
+                engine_id=str(started_unix) if started_unix else None,
+                counted_tokens=counted_tokens,
                 events=publishers[rank].source(address.url) if rank in publishers else None,
             )
-            for rank, capacity in enumerate(capacities)
-        ]
+            workers.append(worker)
+        return workers
 
     async def admission(self, worker: RemoteWorker, conversation: str, tokens: int, fetch: Fetch) -> Admission | None:
         page = MetricsPage(await fetch(f"{worker.url}/metrics") or b"")
@@ -134,7 +129,7 @@ class VllmRelayed(Dialect):
             engine_release=release,
             weights=card.root,
             data_type=cache.get("cache_dtype"),
-            block_size=count_in(cache, "block_size"),
+            block_size=count_label(cache, "block_size"),
         )
 
     def _hold(self, legs: Legs) -> object:
@@ -142,3 +137,21 @@ class VllmRelayed(Dialect):
 
     def _ticket(self, legs: Legs, prefill_reply: bytes) -> object:
         return ticket_in(prefill_reply)
+
+
+def _is_asleep(page: MetricsPage) -> bool:
+    awake = (sample for sample in page.samples(_SLEEP_METRIC) if sample.labels.get("sleep_state") == "awake")
+    return any(sample.value == 0 for sample in awake)
+
+
+def _cache_configs(page: MetricsPage) -> list[dict[str, str]]:
+    """One for each data-parallel rank. A server that reports none is taken to have one rank."""
+    by_rank = {sample.labels.get("engine"): sample.labels for sample in page.samples("vllm:cache_config_info")}
+    return list(by_rank.values()) or [{}]
+
+
+def _counted_tokens(page: MetricsPage) -> int | None:
+    total = page.total("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
+    if total is None or not math.isfinite(total):
+        return None
+    return int(total)

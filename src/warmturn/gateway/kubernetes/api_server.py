@@ -20,7 +20,7 @@ _PAGE_PODS = 250
 _ANSWER_TIMEOUT_S = 5.0
 
 
-class Absent(Exception):
+class ApiServerUnavailable(Exception):
     """The API server gave no whole answer, and may give one later."""
 
 
@@ -29,7 +29,7 @@ class PodEvent(msgspec.Struct):
     object: Pod
 
 
-class _Event(msgspec.Struct):
+class _WatchLine(msgspec.Struct):
     type: str
     object: msgspec.Raw
 
@@ -38,13 +38,13 @@ class _Failure(msgspec.Struct):
     message: str
 
 
-class _PageMetadata(msgspec.Struct, rename={"version": "resourceVersion", "rest": "continue"}):
+class _ListMetadata(msgspec.Struct, rename={"version": "resourceVersion", "rest": "continue"}):
     version: str
     rest: str = ""
 
 
-class _Page(msgspec.Struct):
-    metadata: _PageMetadata
+class _PodList(msgspec.Struct):
+    metadata: _ListMetadata
     items: list[Pod]
 
 
@@ -66,7 +66,7 @@ class ApiServer:
                     asyncio.timeout(_ANSWER_TIMEOUT_S),
                     await self._get(limit=_PAGE_PODS, _continue=rest) as reply,
                 ):
-                    page = msgspec.json.decode(await reply.read(), type=_Page)
+                    page = msgspec.json.decode(await reply.read(), type=_PodList)
             pods += page.items
             rest = page.metadata.rest
             if not rest:
@@ -93,7 +93,7 @@ class ApiServer:
         require(reply.status != 400, f"{self._flag} {self._selector!r} is not a label selector: {cause}")
         require(reply.status != 401, f"the Kubernetes API server at {self._url} does not accept our credentials")
         require(reply.status != 403, f"{self._flag} needs a Role that may list and watch pods: {cause}")
-        raise Absent(f"{self._url} answers {reply.status}: {cause}")
+        raise ApiServerUnavailable(f"{self._url} answers {reply.status}: {cause}")
 
     @contextmanager
     def _blaming_the_server(self) -> Iterator[None]:
@@ -102,11 +102,11 @@ class ApiServer:
         except aiohttp.ClientConnectorCertificateError as error:
             raise UsageError(f"the certificate of {self._url} is not trusted: {error.certificate_error}") from error
         except aiohttp.ClientConnectorError as error:
-            raise Absent(f"{self._url}: {error.os_error}") from error
+            raise ApiServerUnavailable(f"{self._url}: {error.os_error}") from error
         except aiohttp.ClientPayloadError as error:
-            raise Absent(f"{self._url}: it broke off") from error
+            raise ApiServerUnavailable(f"{self._url}: it broke off") from error
         except (aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError) as error:
-            raise Absent(f"{self._url}: {str(error) or 'it is silent'}") from error
+            raise ApiServerUnavailable(f"{self._url}: {str(error) or 'it is silent'}") from error
 
 
 @asynccontextmanager
@@ -153,7 +153,7 @@ def _require_present(kubeconfig: str) -> None:
 
 async def _events_in(reply: aiohttp.ClientResponse) -> AsyncIterator[PodEvent]:
     async for line in reply.content:
-        event = msgspec.json.decode(line, type=_Event)
+        event = msgspec.json.decode(line, type=_WatchLine)
         if event.type == "ERROR":
             # As when our version is too old. The next list mends that.
             return

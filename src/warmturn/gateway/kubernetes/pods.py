@@ -90,6 +90,7 @@ class Pod(msgspec.Struct, frozen=True):
 def holders(pods: Iterable[Pod]) -> list[Pod]:
     """Those that hold their address now. One that is stuck terminating may show the address of its successor."""
     addressed = [pod for pod in pods if pod.has_address]
+    # Of the pods at one address, the last in this order wins.
     addressed.sort(key=lambda pod: (not pod.is_terminating, pod.is_ready, pod.metadata.creation_timestamp))
     # On their node's own network, pods differ only by their ports.
     by_place = {pod.url() or pod.metadata.uid: pod for pod in addressed}

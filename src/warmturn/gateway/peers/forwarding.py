@@ -1,4 +1,4 @@
-"""Sending a turn on to the router whose turn it is, and relaying the answer."""
+"""Sending a turn on to the router that owns its session, and relaying the answer."""
 
 from collections import Counter
 
@@ -11,11 +11,11 @@ from warmturn.gateway.model_pools import ModelPools
 from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.peers.group import RouterGroup
 from warmturn.gateway.peers.link import PeerLink
-from warmturn.gateway.prompts import text_in
 from warmturn.gateway.request_ids import current_request_id
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.wire import headers, sse
 from warmturn.wire.apis import APIS
+from warmturn.wire.bodies import text_in
 from warmturn.wire.errors import ApiError
 
 # They are of one connection, or of a body that has since been decoded.
@@ -41,7 +41,8 @@ class Forwarder:
             if request_id := request.headers.get(headers.PEER_REQUEST_ID):
                 current_request_id.set(request_id)
             return None
-        owners = await self._with_its_model(await self._owners(request, body), body)
+        owners = await self._owners(request, body)
+        owners = await self._with_its_model(owners, body)
         if not owners:
             return None
         place.step_aside()
@@ -53,23 +54,24 @@ class Forwarder:
                 self.outcomes["failed"] += 1
                 if isinstance(error, NoConnection):
                     link.set_trouble(str(error))
-            if body.is_gone:
+            if body.is_released:
                 raise ApiError("The router that had this request has stopped; send it again", status=503)
         await place.step_back()
         return None
 
     async def _owners(self, request: web.Request, body: RequestBody) -> list[PeerLink]:
+        """The routers to offer the turn to, in order. Empty if this one is its owner."""
         if not self.group.peers():
             return []
         if family := headers.named_family(request.headers):
-            return self.group.ahead_of_us(family.encode(errors="surrogateescape"))
+            return self.group.owners_before_us(family.encode(errors="surrogateescape"))
         await self._parser.split(body)
         if response_id := text_in(body.fields, "previous_response_id"):
-            return await self.group.knower_of(response_id[:_MAX_RESPONSE_ID_LENGTH])
-        return self.group.ahead_of_us(await self._parser.opening_key(APIS[request.path], body))
+            return await self.group.peers_with_response(response_id[:_MAX_RESPONSE_ID_LENGTH])
+        return self.group.owners_before_us(await self._parser.opening_key(APIS[request.path], body))
 
     async def _with_its_model(self, owners: list[PeerLink], body: RequestBody) -> list[PeerLink]:
-        """One that lacks it would refuse a turn that this router can serve, or have another model answer it."""
+        """Leaves out the owners that have no worker for the turn's model, if this router has one."""
         own_models = self._pools.servable()
         if all(link.report and own_models <= link.report.models for link in owners):
             return owners
@@ -81,12 +83,12 @@ class Forwarder:
         return [link for link in owners if link.report and pool.name in link.report.models]
 
     async def _relay(self, link: PeerLink, request: web.Request, body: RequestBody) -> web.StreamResponse | None:
-        """None if it takes no turns after all. Raises `BrokenReply` only while the client has been sent nothing."""
+        """None if the peer takes no turns after all. Raises `BrokenReply` only before the answer begins."""
         if link.report is None:
             return None
         router_id = link.report.router_id
         answer = ClientAnswer(request, APIS[request.path], {}, hides_usage=False)
-        named = _passed_headers(request) | {
+        request_headers = _passed_headers(request) | {
             headers.PEER_SIGNATURE: self.group.signer.sign("turn", router_id.encode()),
             headers.PEER_REQUEST_ID: current_request_id.get(),
         }
@@ -98,11 +100,11 @@ class Forwarder:
             link.relays[reply] = False
 
         # The owner's gate may hold it for minutes.
-        body.yield_to_others([content], lambda: bool(sent) and sent[-1].is_sent)
+        body.release_when_needed([content], lambda: bool(sent) and sent[-1].is_sent)
         try:
-            with await self._client.post(link.url, request.path, named, content, note_sent) as reply:
-                told = reply.passed_headers
-                if told.get(headers.ROUTER) != router_id or headers.DRAINING in told:
+            with await self._client.post(link.url, request.path, request_headers, content, note_sent) as reply:
+                has_restarted = reply.passed_headers.get(headers.ROUTER) != router_id
+                if has_restarted or headers.DRAINING in reply.passed_headers:
                     return None
                 return await self._pass_on(link, reply, answer, body)
         except BrokenReply as error:
@@ -111,7 +113,7 @@ class Forwarder:
             self.outcomes["failed"] += 1
             failure = ApiError(f"The router {router_id} failed: {error}", status=502)
         finally:
-            body.stop_yielding()
+            body.cancel_early_release()
             for each in sent:
                 link.relays.pop(each, None)
         return await answer.end_with(failure)
@@ -126,15 +128,14 @@ class Forwarder:
         first = await answer.until_first_token(reply, on_generating=lambda: None)
         self.outcomes["relayed"] += 1
         link.relays[reply] = True
-        body.let_go()
+        body.release()
         return await answer.pass_on(first, reply)
 
 
 def _passed_headers(request: web.Request) -> dict[str, str]:
     """The client's key among them, from which the owner knows its team."""
-    names = {name.lower() for name in request.headers} - _NOT_PASSED
-    values = map(request.headers.__getitem__, names)
-    return {
-        name: value if value.isprintable() else headers.header_safe(value)
-        for name, value in zip(names, values, strict=True)
-    }
+    passed = {}
+    for name in {name.lower() for name in request.headers} - _NOT_PASSED:
+        value = request.headers[name]
+        passed[name] = value if value.isprintable() else headers.header_safe(value)
+    return passed

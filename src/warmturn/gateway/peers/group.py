@@ -1,4 +1,4 @@
-"""The routers, this one among them: who is up, whose turn a session is, and the exchange of their reports."""
+"""The routers, this one among them: which are up, which owns a session, and the exchange of their reports."""
 
 import asyncio
 import logging
@@ -55,7 +55,7 @@ class RouterGroup:
         self._give_up_s = give_up_s
         self._own_signature = self.signer.sign("turn", self.own_id.encode())
         self._followers: dict[PeerLink, asyncio.Task[None]] = {}
-        self._chores: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self._unasked: set[PeerLink] = set()
         self._has_list = False
 
@@ -74,22 +74,23 @@ class RouterGroup:
         up.pop(self.own_id, None)
         return up
 
-    def ahead_of_us(self, key: bytes) -> list[PeerLink]:
-        """Those whose turn it is before it is this router's, in order. By rendezvous hashing."""
+    def owners_before_us(self, key: bytes) -> list[PeerLink]:
+        """The peers that rank above this router for a key, the highest first. By rendezvous hashing."""
 
         def rank(router_id: str) -> int:
             return xxhash.xxh3_64_intdigest(router_id.encode() + key)
 
         # The peers do not count the load of a router that is not on their list.
         own_rank = rank(self.own_id) if self.is_listed and self.takes_turns else -1
-        ranks = {link: rank(each) for each, link in self.peers().items() if link.report and link.report.takes_turns}
-        return sorted((link for link in ranks if ranks[link] > own_rank), key=ranks.__getitem__, reverse=True)
+        ranks = {link: rank(router_id) for router_id, link in self.peers().items() if link.takes_turns}
+        higher = [link for link in ranks if ranks[link] > own_rank]
+        return sorted(higher, key=ranks.__getitem__, reverse=True)
 
-    async def knower_of(self, response_id: str) -> list[PeerLink]:
-        """Nobody, if this router knows the response or none does."""
+    async def peers_with_response(self, response_id: str) -> list[PeerLink]:
+        """The peers that know a stored response. Empty if this router knows it itself."""
         if self._stored_responses.knows(response_id):
             return []
-        peers = [link for link in self.peers().values() if link.report and link.report.takes_turns]
+        peers = [link for link in self.peers().values() if link.takes_turns]
         answers = await asyncio.gather(*(link.knows_response(response_id) for link in peers))
         return [link for link, knows in zip(peers, answers, strict=True) if knows]
 
@@ -100,7 +101,7 @@ class RouterGroup:
             raise _not_a_peer()
         return True
 
-    async def name_router(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def add_router_id(self, request: web.Request, response: web.StreamResponse) -> None:
         """A relayed answer has its owner's id already."""
         response.headers.setdefault(headers.ROUTER, self.own_id)
 
@@ -115,7 +116,7 @@ class RouterGroup:
 
     async def start(self, lists: AsyncIterator[Collection[str]]) -> None:
         """`lists` gives every router's URL, at first and whenever they change. This router must be listening."""
-        self._chores = [asyncio.create_task(self._follow_lists(lists)), asyncio.create_task(self._warn_if_unlisted())]
+        self._tasks = [asyncio.create_task(self._follow_lists(lists)), asyncio.create_task(self._warn_if_unlisted())]
         with suppress(TimeoutError):
             async with asyncio.timeout(2 * SILENCE_S):
                 await self.has_caught_up.wait()
@@ -123,18 +124,19 @@ class RouterGroup:
         log.info("this is the router %s, and %d other(s) are up", self.own_id, len(self.peers()))
 
     async def close(self) -> None:
-        tasks = [*self._chores, *self._followers.values()]
+        tasks = [*self._tasks, *self._followers.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def linger(self) -> None:
-        """Until the peers have read of this router's last turns."""
+        """Waits until the peers have read of this router's last turns."""
         if self.peers():
             await asyncio.sleep(3 * EXCHANGE_S)
 
     def _report_for(self, question: Question) -> Report:
         if question.router_id != self.own_id:
+            # The asker has yet to learn our id, or means a router that had this address before.
             return Report(router_id=self.own_id)
         if question.response_id is not None:
             return Report(router_id=self.own_id, knows_response=self._stored_responses.knows(question.response_id))
@@ -148,11 +150,12 @@ class RouterGroup:
             for url in self.links.keys() - urls:
                 self._remove(self.links.pop(url))
             for url in set(urls) - self.links.keys():
-                link = self.links[url] = PeerLink(url, self._http, self.signer)
+                link = PeerLink(url, self._http, self.signer)
+                self.links[url] = link
                 self._unasked.add(link)
                 self._followers[link] = asyncio.create_task(self._follow(link))
             self._has_list = True
-            self._note_asked(None)
+            self._check_caught_up()
 
     def _remove(self, link: PeerLink) -> None:
         self._followers.pop(link).cancel()
@@ -161,6 +164,7 @@ class RouterGroup:
         self._take_loads()
 
     async def _follow(self, link: PeerLink) -> None:
+        """Reads a listed router's reports, unless it turns out to be this one."""
         while link.router_id != self.own_id:
             try:
                 report = await link.read_report()
@@ -176,11 +180,11 @@ class RouterGroup:
                 # Its last report would otherwise stand for ever.
                 log.exception("a report from %s could not be taken in", link.url)
             self._take_loads()
-            self._note_asked(link)
+            self._unasked.discard(link)
+            self._check_caught_up()
             await asyncio.sleep(EXCHANGE_S)
 
-    def _note_asked(self, link: PeerLink | None) -> None:
-        self._unasked -= {link}
+    def _check_caught_up(self) -> None:
         if self._has_list and not self._unasked:
             self.has_caught_up.set()
 

@@ -12,16 +12,16 @@ _ENTRY_BYTES = 1024
 _PAGE_BYTES = 2**19
 
 
-class _Noted(NamedTuple):
+class _Record(NamedTuple):
     number: int
     answered_s: float
     entry: JournalEntry
     is_own: bool
-    # The places of its workers that this router has yet to meet.
+    # The ids of its workers that this router has yet to meet.
     unmet: frozenset[str]
 
 
-class Page(NamedTuple):
+class JournalPage(NamedTuple):
     entries: list[tuple[float, JournalEntry]]
     through: int
     has_more: bool
@@ -30,47 +30,48 @@ class Page(NamedTuple):
 class Journal:
     def __init__(self) -> None:
         # By model and conversation, the lowest number first.
-        self._noted: OrderedDict[tuple[str, str], _Noted] = OrderedDict()
+        self._records: OrderedDict[tuple[str, str], _Record] = OrderedDict()
         self._number = 0
         self._bytes = 0
 
     def note(self, entry: JournalEntry, answered_s: float, is_own: bool, unmet: frozenset[str] = frozenset()) -> bool:
-        """False for one that is no news."""
+        """Returns False for a peer's entry that is no newer than the one that we have."""
         key = entry.model, entry.standing.conversation
-        if known := self._noted.get(key):
+        if known := self._records.get(key):
             if not is_own and (known.answered_s >= answered_s or known.entry == entry):
                 return False
-            self._bytes -= _size_of(self._noted.pop(key).entry)
+            self._bytes -= _size_of(self._records.pop(key).entry)
         self._number += 1
-        self._noted[key] = _Noted(self._number, answered_s, entry, is_own, unmet)
+        self._records[key] = _Record(self._number, answered_s, entry, is_own, unmet)
         self._bytes += _size_of(entry)
         while self._bytes > MAX_BYTES:
-            self._bytes -= _size_of(self._noted.popitem(last=False)[1].entry)
+            self._bytes -= _size_of(self._records.popitem(last=False)[1].entry)
         return True
 
-    def note_met(self, place: str) -> list[tuple[float, JournalEntry]]:
+    def note_met(self, worker_id: str) -> list[tuple[float, JournalEntry]]:
         """Returns the entries that came before their worker did, each with the time of its answer."""
-        waiting = {key: noted for key, noted in self._noted.items() if place in noted.unmet}
-        for key, noted in waiting.items():
-            self._noted[key] = noted._replace(unmet=noted.unmet - {place})
-        return [(noted.answered_s, noted.entry) for noted in waiting.values()]
+        waiting = {key: record for key, record in self._records.items() if worker_id in record.unmet}
+        for key, record in waiting.items():
+            self._records[key] = record._replace(unmet=record.unmet - {worker_id})
+        return [(record.answered_s, record.entry) for record in waiting.values()]
 
     def own_entry(self, model: str, conversation: str) -> JournalEntry | None:
-        noted = self._noted.get((model, conversation))
-        return noted.entry if noted and noted.is_own else None
+        record = self._records.get((model, conversation))
+        return record.entry if record and record.is_own else None
 
-    def page(self, after: int, with_others: bool, now_s: float) -> Page:
+    def page(self, after: int, with_others: bool, now_s: float) -> JournalPage:
         """A router that is catching up gets the others' entries too, since their routers may be gone."""
-        unread = list(takewhile(lambda noted: noted.number > after, reversed(self._noted.values())))
+        # The newest first, so that `pop` gives the oldest.
+        unread = list(takewhile(lambda record: record.number > after, reversed(self._records.values())))
         entries = []
         page_bytes = 0
         while unread and page_bytes < _PAGE_BYTES:
-            noted = unread.pop()
-            after = noted.number
-            if noted.is_own or with_others:
-                entries.append((now_s - noted.answered_s, noted.entry))
-                page_bytes += _size_of(noted.entry)
-        return Page(entries, after, has_more=bool(unread))
+            record = unread.pop()
+            after = record.number
+            if record.is_own or with_others:
+                entries.append((now_s - record.answered_s, record.entry))
+                page_bytes += _size_of(record.entry)
+        return JournalPage(entries, after, has_more=bool(unread))
 
 
 def _size_of(entry: JournalEntry) -> int:

@@ -37,6 +37,10 @@ class PeerLink:
         self._read_through = 0
         self._is_catching_up = True
 
+    @property
+    def takes_turns(self) -> bool:
+        return self.report is not None and self.report.takes_turns
+
     async def read_report(self) -> Report:
         """Raises `NoReport`. The first question to a router, or to its successor, only finds out its id."""
         report = await self._ask()
@@ -97,7 +101,9 @@ class PeerLink:
             raise NoReport("it is no warmturn router, or has no --peer-url or --peer-selector")
         signature = self._signer.sign("report", question.nonce + content)
         if not is_same(reply.headers.get(headers.PEER_SIGNATURE, ""), signature):
-            raise NoReport("it has another admin key" if reply.status in (200, 403) else f"it answers {reply.status}")
+            if reply.status in (200, 403):
+                raise NoReport("it has another admin key")
+            raise NoReport(f"it answers {reply.status}")
         try:
             return msgspec.msgpack.decode(content, type=Report)
         except msgspec.DecodeError as error:

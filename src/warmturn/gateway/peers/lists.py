@@ -12,8 +12,14 @@ async def router_lists(settings: GatewaySettings, scheme: str, stack: AsyncExitS
     if settings.peer_selector is None:
         return _once({server_url(url) for url in settings.peer_url})
     watcher = await stack.enter_async_context(PodWatcher(settings.peer_selector, settings.namespace, "--peer-selector"))
-    # Also those that are terminating, or not ready. Their turns still load the workers, and each says if it takes more.
-    return ({url for pod in holders(pods) if (url := pod.url(scheme))} async for pods in watcher.changes())
+    return _pod_urls(watcher, scheme)
+
+
+async def _pod_urls(watcher: PodWatcher, scheme: str) -> AsyncIterator[Collection[str]]:
+    """Also of pods that are terminating or not ready. Their turns still load the workers."""
+    async for pods in watcher.changes():
+        urls = (pod.url(scheme) for pod in holders(pods))
+        yield set(filter(None, urls))
 
 
 async def _once(urls: Collection[str]) -> AsyncIterator[Collection[str]]:

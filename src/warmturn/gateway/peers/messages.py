@@ -33,7 +33,7 @@ class JournalEntry(Struct, frozen=True, kw_only=True, gc=False):
     model: str
     standing: Standing
     keys: bytes
-    # By their places.
+    # By URL and rank.
     worker: str
     prefill_worker: str | None
 
@@ -45,7 +45,7 @@ class Report(Struct, frozen=True, kw_only=True):
     models: frozenset[str] = frozenset()
     # Every model that it has heard of, and how many seconds ago. No other may answer for one of these.
     seen_models: dict[str, float] = {}
-    # What this router alone has put on each worker, by its place, and on each model's gate.
+    # What this router alone has put on each worker, by its URL and rank, and on each model's gate.
     loads: dict[str, SharedLoad] = {}
     shares: dict[str, GateShare] = {}
     # The oldest first, each with its age in seconds. `has_more` follow the one numbered `through`.

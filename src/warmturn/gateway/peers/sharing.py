@@ -1,4 +1,4 @@
-"""Between the routing cores and the reports. Each router has its own names for workers, so reports go by place."""
+"""Between the routing cores and the reports. Each router has its own names for workers, so reports use an id."""
 
 import time
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from warmturn.routing.turn import Turn
 
 _KEY_TYPE = np.dtype("<u8")
 
-# This router's name for each worker, by its model and its place.
-_NamesByPlace = dict[tuple[str, str], str]
+# This router's name for each worker, by its model and its id.
+_NamesById = dict[tuple[str, str], str]
 
 
 class Sharing:
@@ -39,8 +39,8 @@ class Sharing:
             model=pool.name,
             standing=Standing.after(turn),
             keys=turn.prompt.keys.astype(_KEY_TYPE).tobytes(),
-            worker=_place_of(home),
-            prefill_worker=_place_of(prefill_worker) if prefill_worker else None,
+            worker=_id_of(home),
+            prefill_worker=_id_of(prefill_worker) if prefill_worker else None,
         )
         self._journal.note(entry, now_s, is_own=True)
 
@@ -52,9 +52,7 @@ class Sharing:
             pool.router.conversations.expire(now_s)
             self._note_moves(pool, now_s)
         page = self._journal.page(question.after, question.is_catching_up, now_s)
-        loads = {
-            _place_of(worker): pool.router.loads.own(name) for pool in pools for name, worker in pool.workers.items()
-        }
+        loads = {_id_of(worker): pool.router.loads.own(name) for pool in pools for name, worker in pool.workers.items()}
         return Report(
             router_id=router_id,
             takes_turns=takes_turns,
@@ -73,24 +71,24 @@ class Sharing:
         if not report.entries:
             return
         now_s = time.monotonic()
-        names = self._names_by_place()
+        names = self._names_by_id()
         for age_s, entry in report.entries:
             # Routers hear of a new worker at different moments, and a report is never sent twice.
-            places = filter(None, (entry.worker, entry.prefill_worker))
-            unmet = frozenset(place for place in places if (entry.model, place) not in names)
+            worker_ids = filter(None, (entry.worker, entry.prefill_worker))
+            unmet = frozenset(worker_id for worker_id in worker_ids if (entry.model, worker_id) not in names)
             if self._journal.note(entry, now_s - age_s, is_own=False, unmet=unmet):
                 self._adopt(entry, now_s - age_s, names)
 
     def take_loads(self, reports: Sequence[Report]) -> None:
-        """In place of all that was taken before."""
+        """Replaces the peers' loads and gate shares that were taken before."""
         now_s = time.monotonic()
         for pool in self._registry.pools:
             router = pool.router
             for name, worker in pool.workers.items():
                 # One that is leaving this router waits for this router's turns alone.
                 counted = reports if router.workers.states[name] is State.UP else ()
-                place = _place_of(worker)
-                total = total_of(report.loads[place] for report in counted if place in report.loads)
+                worker_id = _id_of(worker)
+                total = total_of(report.loads[worker_id] for report in counted if worker_id in report.loads)
                 router.loads.set_peers_part(name, total, now_s)
             if pool.gate:
                 pool.gate.set_peers([report.shares[pool.name] for report in reports if pool.name in report.shares])
@@ -100,15 +98,15 @@ class Sharing:
             conversation = pool.idle_moves.untold.popleft()
             entry = self._journal.own_entry(pool.name, conversation.name)
             if entry and (home := pool.workers.get(conversation.home or "")):
-                self._journal.note(replace(entry, worker=_place_of(home)), now_s, is_own=True)
+                self._journal.note(replace(entry, worker=_id_of(home)), now_s, is_own=True)
 
     def _adopt_waiting(self, worker: RemoteWorker) -> None:
-        if waiting := self._journal.note_met(_place_of(worker)):
-            names = self._names_by_place()
+        if waiting := self._journal.note_met(_id_of(worker)):
+            names = self._names_by_id()
             for answered_s, entry in waiting:
                 self._adopt(entry, answered_s, names)
 
-    def _adopt(self, entry: JournalEntry, answered_s: float, names: _NamesByPlace) -> None:
+    def _adopt(self, entry: JournalEntry, answered_s: float, names: _NamesById) -> None:
         pool = self._registry.pools.named(entry.model)
         home = names.get((entry.model, entry.worker))
         if pool is None or home is None:
@@ -119,9 +117,10 @@ class Sharing:
         if conversation and pool.gate:
             pool.gate.note_adopted(conversation)
 
-    def _names_by_place(self) -> _NamesByPlace:
-        return {(worker.card.id, _place_of(worker)): name for name, worker in self._registry.workers.items()}
+    def _names_by_id(self) -> _NamesById:
+        return {(worker.card.id, _id_of(worker)): name for name, worker in self._registry.workers.items()}
 
 
-def _place_of(worker: RemoteWorker) -> str:
+def _id_of(worker: RemoteWorker) -> str:
+    """The same at every router."""
     return worker.url if worker.rank is None else f"{worker.url} rank {worker.rank}"

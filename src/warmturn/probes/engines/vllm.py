@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from warmturn.common.errors import UsageError
 from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
-from warmturn.wire.prometheus import MetricsPage, count_in, vllm_capacity_tokens
+from warmturn.wire.prometheus import MetricsPage, count_label, vllm_capacity_tokens
 
 _SPECULATION = "speculative decoding"
 
@@ -79,7 +79,7 @@ class VllmInspector(Inspector):
             kv_cache_dtype=cache["cache_dtype"],
             capacity_tokens=capacity_tokens,
             context_tokens=self._card.max_model_len,
-            block_tokens=count_in(cache, "block_size"),
+            block_tokens=count_label(cache, "block_size"),
         )
         dp_size = len(caches)
         unmodelled = [_SPECULATION] if _speculates(metrics) else []

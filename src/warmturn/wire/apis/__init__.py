@@ -27,8 +27,10 @@ APIS: dict[str, Api] = {api.path: api for api in (CHAT, COMPLETIONS, GENERATE, M
 
 
 def api_at(path: str) -> Api:
-    """Whose errors the caller of any path expects."""
-    return MESSAGES if path.startswith(MESSAGES.path) else APIS.get(path, CHAT)
+    """The API in whose shape the caller of a path expects errors."""
+    if path.startswith(MESSAGES.path):
+        return MESSAGES
+    return APIS.get(path, CHAT)
 
 
 def api_of(field_names: Container[str]) -> Api:
@@ -37,4 +39,6 @@ def api_of(field_names: Container[str]) -> Api:
         return MESSAGES if "system" in field_names else CHAT
     if "input" in field_names:
         return RESPONSES
-    return GENERATE if "text" in field_names or "input_ids" in field_names else COMPLETIONS
+    if "text" in field_names or "input_ids" in field_names:
+        return GENERATE
+    return COMPLETIONS

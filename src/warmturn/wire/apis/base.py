@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from warmturn.wire import sse
-from warmturn.wire.bodies import Fields
+from warmturn.wire.bodies import Fields, count_in
 from warmturn.wire.errors import ApiError
 
 TokenCount = Annotated[int, Meta(ge=0, lt=2**53)]
@@ -100,12 +100,14 @@ class Api(ABC):
     def read_event(self, payload: bytes) -> Event:
         """`payload` is what follows `data:`."""
 
-    @abstractmethod
     def read_answer(self, content: bytes) -> Event:
-        """Of an answer that is not streamed."""
+        """An answer that is not streamed. In most APIs it has the shape of an event."""
+        event = self.read_event(content)
+        event.is_last = True
+        return event
 
     def read_usage(self, logged: object) -> Usage:
-        """Of a usage that a logger took out of its answer, and may have spelt in strings."""
+        """A usage object from a request log, whose numbers may be strings."""
         return msgspec.convert(logged, self.usage_fields, strict=False).as_usage()
 
     def max_output_tokens(self, fields: Fields) -> int | None:
@@ -118,13 +120,8 @@ class Api(ABC):
         return sse.encode_event(self.error_body(error))
 
 
-def count_in(fields: Fields, name: str) -> int | None:
-    digits = bytes(fields.get(name, b""))
-    return int(digits) if digits.isdigit() and len(digits) < 10 else None
-
-
 def failure_from(error: Any) -> ApiError:
-    """From any API's error object. One that names no cause is the worker's fault."""
+    """Reads any API's error object. An error that names no cause is the worker's fault."""
     if not isinstance(error, dict):
         return ApiError(str(error), status=502)
     message = str(error.get("message") or "The worker reported an error")
@@ -137,6 +134,8 @@ def failure_from(error: Any) -> ApiError:
 
 
 def _larger(earlier: int | None, later: int | None) -> int | None:
-    if earlier is None or later is None:
-        return later if earlier is None else earlier
+    if earlier is None:
+        return later
+    if later is None:
+        return earlier
     return max(earlier, later)

@@ -1,8 +1,7 @@
 """OpenAI's chat completions."""
 
-from warmturn.wire.apis.base import count_in
 from warmturn.wire.apis.completions import Completions
-from warmturn.wire.bodies import Fields
+from warmturn.wire.bodies import Fields, count_in
 
 
 class Chat(Completions):

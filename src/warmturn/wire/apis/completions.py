@@ -74,11 +74,6 @@ class Completions(Api):
             event.failure = failure_from(f"The answer was cut short, with the reason {event.finish_reason}")
         return event
 
-    def read_answer(self, content: bytes) -> Event:
-        event = self.read_event(content)
-        event.is_last = True
-        return event
-
 
 def _add_choice(event: Event, choice: _OpenAiChoice) -> None:
     message = choice.delta or choice.message or _NO_MESSAGE

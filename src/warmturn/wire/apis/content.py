@@ -31,7 +31,7 @@ class NamedAttachment(Attachment):
 
 
 def visible_content(value: Any) -> Iterator[bytes | Attachment]:
-    """Of a decoded message, content block, list of tools or system prompt."""
+    """`value` is a decoded message, content block, list of tools or system prompt."""
     if isinstance(value, str):
         if value.startswith(BILLING_LINE):
             value = value.partition("\n")[2]
@@ -47,13 +47,15 @@ def visible_content(value: Any) -> Iterator[bytes | Attachment]:
 
 
 def without_attachment_names(value: Any) -> Any:
+    """A copy in which no attachment has a `uuid`."""
     if isinstance(value, list):
         return list(map(without_attachment_names, value))
     if not isinstance(value, dict):
         return value
     if _is_attachment(value):
         return {key: each for key, each in value.items() if key != "uuid"}
-    return {key: each if key in _VERBATIM_KEYS else without_attachment_names(each) for key, each in value.items()}
+    nested = value.keys() - _VERBATIM_KEYS
+    return value | {key: without_attachment_names(value[key]) for key in nested}
 
 
 def _visible_in_object(value: dict[str, Any]) -> Iterator[bytes | Attachment]:

@@ -13,10 +13,9 @@ from warmturn.wire.apis.base import (
     TokenCount,
     Usage,
     UsageFields,
-    count_in,
     failure_from,
 )
-from warmturn.wire.bodies import Fields, fields_within
+from warmturn.wire.bodies import Fields, count_in, fields_within
 
 
 class _GenerationCounts(UsageFields):
@@ -62,11 +61,6 @@ class Generate(Api):
                 event.finish_reason = str(counts.finish_reason.get("type"))
             if event.finish_reason in FAILED_FINISH_REASONS:
                 event.failure = failure_from(counts.finish_reason)
-        return event
-
-    def read_answer(self, content: bytes) -> Event:
-        event = self.read_event(content)
-        event.is_last = True
         return event
 
     def max_output_tokens(self, fields: Fields) -> int | None:

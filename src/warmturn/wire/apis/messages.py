@@ -33,7 +33,7 @@ class _AnthropicUsage(UsageFields):
 
 
 class _ContentBlock(Struct, gc=False):
-    """Or a delta to one, or to the message."""
+    """A content block, or a delta to a block or to the message."""
 
     text: str | None = None
     thinking: str | None = None
@@ -69,20 +69,22 @@ class Messages(Api):
         if payload == sse.DONE:
             # Some releases of vLLM send it after `message_stop`.
             return Event()
-        told = _decode_event(payload)
+        sent = _decode_event(payload)
         event = Event(
-            is_opening=told.type in _OPENING_EVENTS,
-            has_token=told.type == "content_block_delta",
-            is_last=told.type == "message_stop",
+            is_opening=sent.type in _OPENING_EVENTS,
+            has_token=sent.type == "content_block_delta",
+            is_last=sent.type == "message_stop",
         )
-        if told.delta:
-            event.text = told.delta.text or ""
-            event.reasoning = told.delta.thinking or ""
-            event.finish_reason = told.delta.stop_reason
-        if usage := told.message.usage if told.message else told.usage:
+        if sent.delta:
+            event.text = sent.delta.text or ""
+            event.reasoning = sent.delta.thinking or ""
+            event.finish_reason = sent.delta.stop_reason
+        # `message_start` has it within the message, and `message_delta` beside it.
+        usage = sent.message.usage if sent.message else sent.usage
+        if usage:
             event.usage = usage.as_usage()
-        if told.error:
-            event.failure = failure_from(told.error)
+        if sent.error:
+            event.failure = failure_from(sent.error)
         return event
 
     def read_answer(self, content: bytes) -> Event:

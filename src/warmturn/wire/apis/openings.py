@@ -20,6 +20,7 @@ def opening_key(api: Api, fields: Fields) -> bytes:
     if name is None:
         plain = {each: fields[each] for each in api.prompt_fields if each in fields}
         return PromptReader().read(api, plain).keys[:1].tobytes()
+    # Read as any prompt is, so that a cache mark that moves between turns does not change the key.
     first = Raw(msgspec.json.encode([_first_message(fields[name])]))
     return PromptReader().read(api, {name: first}).keys[-1:].tobytes()
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from warmturn.common.chains import CHAIN_PART_BYTES, KeyChain, chain_of_bytes, chain_of_digests
 from warmturn.wire.apis.base import Api
 from warmturn.wire.apis.content import NamedAttachment, visible_content
-from warmturn.wire.bodies import Fields, decode_body, opens_with
+from warmturn.wire.bodies import Fields, decode_body, is_given, opens_with
 from warmturn.wire.errors import ApiError
 
 # Each parsed value costs memory and time, whatever its bytes. Commas stand for values, as they are quick to count.
@@ -57,9 +57,9 @@ class PromptReader:
 
     def read(self, api: Api, fields: Fields, salt: bytes = b"") -> PromptParts:
         """Prompts with different salts share no key."""
-        salts = [bytes(fields[name]) for name in _SALT_FIELDS if name in fields and not _is_null(fields[name])]
+        salts = [bytes(fields[name]) for name in _SALT_FIELDS if is_given(fields, name)]
         seed = xxhash.xxh3_64_intdigest(b"".join([salt, *salts]))
-        given = [name for name in api.prompt_fields if name in fields and not _is_null(fields[name])]
+        given = [name for name in api.prompt_fields if is_given(fields, name)]
         if given and given[0] in _PLAIN_FIELDS:
             return _read_plain(fields[given[0]], fields, seed)
         packed: list[bytes] = []
@@ -73,7 +73,7 @@ class PromptReader:
         return _chained(packed, seed, learnt)
 
     def forget(self, prompt: PromptParts) -> None:
-        """What only this prompt has brought, so that a flood of those that are refused leaves nothing behind."""
+        """Drops the messages that this prompt added, so that a flood of refused prompts leaves nothing behind."""
         for digest in prompt.learnt:
             if (parts := self._memo.pop(digest, None)) is not None:
                 self._memo_bytes -= len(parts) + _MEMO_ENTRY_BYTES
@@ -96,6 +96,7 @@ class PromptReader:
 
 
 def _chained(packed: list[bytes], seed: int, learnt: list[int]) -> PromptParts:
+    """`packed` has what `_parts_of` gave for each message."""
     parts = np.frombuffer(b"".join(packed), np.uint64).reshape(-1, 4)
     totals = parts.cumsum(axis=0)
     _, text_bytes, attachments, named_attachments = totals[-1].tolist() if len(parts) else (0, 0, 0, 0)
@@ -135,12 +136,13 @@ def _read_plain(prompt: Raw, fields: Fields, seed: int) -> PromptParts:
     if opens_with(prompt, b'"'):
         content = decode_body(prompt, str).encode()
     else:
+        # Token ids, which are counted by their commas and not decoded.
         content = bytes(prompt).translate(None, b"[] \t\r\n")
         if content[:1].isdigit():
             exact_tokens = content.count(b",") + 1
     attachment_count = 0
     for name in _GENERATE_ATTACHMENTS:
-        if name in fields and not _is_null(fields[name]):
+        if is_given(fields, name):
             # Where the text refers to them is not known, so they come first.
             seed = xxhash.xxh3_64_intdigest(fields[name], seed)
             attachment_count += _element_count(fields[name])
@@ -163,7 +165,3 @@ def _element_count(value: Raw) -> int:
 def _require_few_values(value: Raw) -> None:
     if len(value) > MAX_COMMAS and np.count_nonzero(np.frombuffer(value, np.uint8) == ord(",")) > MAX_COMMAS:
         raise ApiError(f"The prompt has more than {MAX_COMMAS} commas", status=413)
-
-
-def _is_null(value: Raw) -> bool:
-    return opens_with(value, b"n")

@@ -76,21 +76,21 @@ class Responses(Api):
     def read_event(self, payload: bytes) -> Event:
         if payload == sse.DONE:
             return Event()
-        told = _decode_event(payload)
-        event = Event(is_opening=told.type in _OPENING_EVENTS, is_last=told.type in _LAST_EVENTS)
-        if told.type.endswith(".delta") and isinstance(told.delta, str):
+        sent = _decode_event(payload)
+        event = Event(is_opening=sent.type in _OPENING_EVENTS, is_last=sent.type in _LAST_EVENTS)
+        if sent.type.endswith(".delta") and isinstance(sent.delta, str):
             event.has_token = True
-            if told.type == "response.output_text.delta":
-                event.text = told.delta
-            elif told.type.startswith("response.reasoning"):
-                event.reasoning = told.delta
-        if told.response:
-            event.response_id = told.response.id
+            if sent.type == "response.output_text.delta":
+                event.text = sent.delta
+            elif sent.type.startswith("response.reasoning"):
+                event.reasoning = sent.delta
+        if sent.response:
+            event.response_id = sent.response.id
             if event.is_last:
-                _add_ending(event, told.response)
-        if told.error:
-            event.failure = failure_from(told.error)
-        elif told.type == "error" or (told.type == "response.failed" and not event.failure):
+                _add_ending(event, sent.response)
+        if sent.error:
+            event.failure = failure_from(sent.error)
+        elif sent.type == "error" or (sent.type == "response.failed" and not event.failure):
             event.failure = failure_from(msgspec.json.decode(payload))
         return event
 
