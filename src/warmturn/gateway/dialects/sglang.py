@@ -51,7 +51,7 @@ class _Events(msgspec.Struct):
         return event_source(url, self.endpoint_port_base + rank, replay_base and replay_base + rank, self.topic)
 
 
-class _SglangInfo(RankCounts):
+class _SglangServer(RankCounts):
     max_total_num_tokens: int = USUAL_CAPACITY_TOKENS
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int = 8998
@@ -91,7 +91,7 @@ class Sglang(Dialect):
         if (content := await fetch(f"{address.url}/server_info")) is None:
             raise Unreachable(f"{address.url}/server_info answers with an error")
         try:
-            info = msgspec.json.decode(content, type=_SglangInfo)
+            info = msgspec.json.decode(content, type=_SglangServer)
         except msgspec.DecodeError as error:
             raise UsageError(f"{address.url}/server_info cannot be read: {error}") from error
         role = _ROLES.get(info.disaggregation_mode or "", Role.DIRECT)

@@ -12,7 +12,7 @@ from warmturn.wire.errors import ApiError
 from warmturn.wire.info import ModelCard
 
 
-class _BootstrapRank(msgspec.Struct):
+class _MooncakeRank(msgspec.Struct):
     engine_id: str
 
 
@@ -20,7 +20,7 @@ class VllmMooncake(VllmRelayed):
     async def describe(self, name: str, address: ServerAddress, card: ModelCard, fetch: Fetch) -> list[RemoteWorker]:
         bootstrap_url = str(URL(address.url).origin().with_scheme("http").with_port(address.bootstrap_port))
         try:
-            ranks = msgspec.json.decode(await fetch(f"{bootstrap_url}/query") or b"", type=dict[str, _BootstrapRank])
+            ranks = msgspec.json.decode(await fetch(f"{bootstrap_url}/query") or b"", type=dict[str, _MooncakeRank])
             return [
                 replace(worker, bootstrap_url=bootstrap_url, engine_id=ranks[str(worker.rank or 0)].engine_id)
                 for worker in await super().describe(name, address, card, fetch)

@@ -12,7 +12,7 @@ _ENTRY_BYTES = 1024
 _PAGE_BYTES = 2**19
 
 
-class _Record(NamedTuple):
+class _JournalRecord(NamedTuple):
     number: int
     answered_s: float
     entry: JournalEntry
@@ -30,7 +30,7 @@ class JournalPage(NamedTuple):
 class Journal:
     def __init__(self) -> None:
         # By model and conversation, the lowest number first.
-        self._records: OrderedDict[tuple[str, str], _Record] = OrderedDict()
+        self._records: OrderedDict[tuple[str, str], _JournalRecord] = OrderedDict()
         self._number = 0
         self._bytes = 0
 
@@ -42,7 +42,7 @@ class Journal:
                 return False
             self._bytes -= _size_of(self._records.pop(key).entry)
         self._number += 1
-        self._records[key] = _Record(self._number, answered_s, entry, is_own, unmet)
+        self._records[key] = _JournalRecord(self._number, answered_s, entry, is_own, unmet)
         self._bytes += _size_of(entry)
         while self._bytes > MAX_BYTES:
             self._bytes -= _size_of(self._records.popitem(last=False)[1].entry)
