@@ -7,7 +7,7 @@ from warmturn.cost.lookup import types_in_words
 from warmturn.cost.profile import CostProfile, Point
 from warmturn.report.section import Cell, Row, Section, cell, format_seconds
 
-_SECTIONS = {
+_HEADINGS = {
     "prefill": "prefill",
     "decode": "decode",
     "mixed_prefill": "prefill beside decodes",
@@ -20,6 +20,9 @@ def calibration_section(profile: CostProfile) -> Section:
     link = profile.link_in_words
     if not profile.is_link_measured:
         link += ": --transfer measures it"
+    row_groups = {}
+    for kind, heading in _HEADINGS.items():
+        row_groups[heading] = [_row(point) for point in profile.points if point.kind == kind]
     return Section(
         title=f"Calibration: {profile.model} on {profile.hardware}, {profile.origin}",
         verdict=f"On points left out of the fit, it is off by {statistics.mean(errors):.1%} on average, "
@@ -32,11 +35,7 @@ def calibration_section(profile: CostProfile) -> Section:
             "Host tier": f"{profile.host_bytes_per_s / 1e9:.3g} GB/s, assumed",
         },
         columns=["", "measured", "left out of the fit", "error"],
-        row_groups={
-            title: rows
-            for kind, title in _SECTIONS.items()
-            if (rows := [_row(point) for point in profile.points if point.kind == kind])
-        },
+        row_groups=row_groups,
     )
 
 
@@ -49,7 +48,7 @@ def _row(point: Point) -> Row:
         "mixed_prefill": f"TTFT, {prefill}, {beside}",
         "mixed_step": f"Step, {prefill}, {beside}",
     }[point.kind]
-    times = [cell(each, format_seconds) for each in (point.measured_s, point.predicted_s)]
+    times = [cell(seconds, format_seconds) for seconds in (point.measured_s, point.predicted_s)]
     return Row(name, [*times, Cell(f"{_error(point):+.0%}")])
 
 

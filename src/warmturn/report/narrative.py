@@ -1,6 +1,6 @@
 """What was run, what came of it, and what the figures cannot show, in sentences."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from warmturn.measure.comparison import TIE_RATIO
@@ -13,25 +13,31 @@ TIMED_CAVEAT = "Timed workers compute nothing: every time and every byte here co
 VIRTUAL_CAVEAT = "Simulated: the router and the scheduler are the real ones, and every time comes from a cost model."
 
 _NOTABLE_SLIP_S = 1.0
+# Only some mechanisms have these, so the other runs do not disagree by lacking them.
 _FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
 
 
 def title(summaries: Sequence[Summary]) -> str:
-    kind = "Timed workers, simulated speeds" if any(each.simulated for each in summaries) else "Live run"
-    kind = "Simulation" if all(map(_is_virtual, summaries)) else kind
-    return f"{kind}: {', '.join(dict.fromkeys(each.settings['model'] for each in summaries))}"
+    if all(map(_is_virtual, summaries)):
+        kind = "Simulation"
+    elif any(summary.simulated for summary in summaries):
+        kind = "Timed workers, simulated speeds"
+    else:
+        kind = "Live run"
+    models = dict.fromkeys(summary.settings["model"] for summary in summaries)
+    return f"{kind}: {', '.join(models)}"
 
 
 def _is_virtual(summary: Summary) -> bool:
-    return any(each.profile and each.profile.engine == SIMULATED_ENGINE for each in summary.workers)
+    return any(worker.profile and worker.profile.engine == SIMULATED_ENGINE for worker in summary.workers)
 
 
 def verdict(summaries: Sequence[Summary]) -> str | None:
     # From the schedule, or a client that held requests back would flatter its server.
     means_s = {
-        each.label: each.latency_from_schedule_s.mean
-        for each in summaries
-        if each.latency_from_schedule_s and each.can_be_ranked
+        summary.label: summary.latency_from_schedule_s.mean
+        for summary in summaries
+        if summary.latency_from_schedule_s and summary.can_be_ranked
     }
     if len(means_s) < 2:
         return None
@@ -46,11 +52,15 @@ def verdict(summaries: Sequence[Summary]) -> str | None:
 
 
 def facts(summaries: Sequence[Summary]) -> dict[str, str]:
-    """Once where the runs agree, and for each where they do not."""
-    stated, merged = [_facts_of(summary) for summary in summaries], dict[str, str]()
-    for name in dict.fromkeys(name for each in stated for name in each):
-        by_label = {summary.label: each[name] for summary, each in zip(summaries, stated, strict=True) if name in each}
-        if len(set(by_label.values())) == 1 and (len(by_label) == len(summaries) or name in _FACTS_OF_SOME_RUNS):
+    """States a fact once where the runs agree on it, and for each run where they do not."""
+    by_name: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for summary in summaries:
+        for name, fact in _facts_of(summary).items():
+            by_name[name][summary.label] = fact
+    merged = {}
+    for name, by_label in by_name.items():
+        holds_for_all = len(by_label) == len(summaries) or name in _FACTS_OF_SOME_RUNS
+        if holds_for_all and len(set(by_label.values())) == 1:
             merged[name] = next(iter(by_label.values()))
         else:
             merged |= {f"{name}, {label}": fact for label, fact in by_label.items()}
@@ -59,14 +69,14 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
 
 def shared_facts(summaries: Sequence[Summary]) -> dict[str, str]:
     first, *others = map(_facts_of, summaries)
-    return {name: fact for name, fact in first.items() if all(each.get(name) == fact for each in others)}
+    return {name: fact for name, fact in first.items() if all(other.get(name) == fact for other in others)}
 
 
 def _facts_of(summary: Summary) -> dict[str, str]:
     settings = summary.settings
-    pace = (
-        f"time scale {settings['time_scale']:g}, {settings['timing']} timing" if settings["time_scale"] else "unpaced"
-    )
+    pace = "unpaced"
+    if settings["time_scale"]:
+        pace = f"time scale {settings['time_scale']:g}, {settings['timing']} timing"
     source = settings["trace"] or "generated agent trace"
     stated = {
         "Workload": f"{source}: {summary.sessions} sessions, {summary.turns} turns",
@@ -78,23 +88,12 @@ def _facts_of(summary: Summary) -> dict[str, str]:
         stated["Left out"] = f"{summary.left_out} of the trace's turns, as longer than the context"
     if habits := settings.get("habit"):
         stated["Habits"] = ", ".join(sorted(set(habits)))
-    engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
-    profiles = [worker.profile for worker in summary.workers if worker.profile]
+
     if settings.get("session_rate"):
         stated["Load"] = f"{settings['session_rate']:g} sessions an hour"
     if settings.get("agents"):
         stated["Load"] = f"a closed loop of {settings['agents']} agents"
-    if _is_virtual(summary):
-        stated["Workers"] = _describe_workers(summary)
-        stated["Costs"] = str(settings.get("cost_origin"))
-    elif profiles:
-        places = ", ".join(f"{each.name} on {each.profile.placement}" for each in summary.workers if each.profile)
-        weights = ", random weights" if profiles[0].random_weights else ""
-        stated["Workers"] = f"{places} ({profiles[0].hardware}; {profiles[0].dtype}{weights})"
-    elif summary.workers:
-        stated["Workers"] = ", ".join(each.name for each in summary.workers) + "".join(f" ({each})" for each in engines)
-    elif url := settings.get("router_url"):
-        stated["Server"] = f"{engines[0]} at {url}" if engines else str(url)
+    stated |= _facts_of_servers(summary)
     if policy := settings.get("policy"):
         stated["Policy"] = str(policy)
     if (threshold := settings.get("kvcache_direct_max_uncached_tokens")) is not None:
@@ -106,6 +105,23 @@ def _facts_of(summary: Summary) -> dict[str, str]:
         f"TPOT within {settings['slo_tpot_ms']:g} ms"
     )
     return stated
+
+
+def _facts_of_servers(summary: Summary) -> dict[str, str]:
+    if _is_virtual(summary):
+        return {"Workers": _describe_virtual_workers(summary), "Costs": str(summary.settings.get("cost_origin"))}
+    if described := [(worker.name, worker.profile) for worker in summary.workers if worker.profile]:
+        places = ", ".join(f"{name} on {profile.placement}" for name, profile in described)
+        _, first = described[0]
+        weights = ", random weights" if first.random_weights else ""
+        return {"Workers": f"{places} ({first.hardware}; {first.dtype}{weights})"}
+    engines = [f"{name} {summary.versions[name]}" for name in ("vllm", "sglang") if name in summary.versions]
+    if summary.workers:
+        names = ", ".join(worker.name for worker in summary.workers)
+        return {"Workers": names + "".join(f" ({engine})" for engine in engines)}
+    if url := summary.settings.get("router_url"):
+        return {"Server": f"{engines[0]} at {url}" if engines else str(url)}
+    return {}
 
 
 def _describe_pauses(summary: Summary) -> str:
@@ -125,20 +141,21 @@ def _describe_allowance(summary: Summary) -> str:
     return allowance if any(worker.profile for worker in summary.workers) else ""
 
 
-def _describe_workers(summary: Summary) -> str:
-    kinds = Counter(
-        f"{each.role} on {each.profile.hardware}, with {each.profile.capacity_tokens:,} tokens"
-        + f" and {each.profile.host_capacity_tokens:,} on the host" * bool(each.profile.host_capacity_tokens)
-        for each in summary.workers
-        if each.profile
-    )
+def _describe_virtual_workers(summary: Summary) -> str:
+    kinds = Counter[str]()
+    for worker in summary.workers:
+        if profile := worker.profile:
+            kind = f"{worker.role} on {profile.hardware}, with {profile.capacity_tokens:,} tokens"
+            if profile.host_capacity_tokens:
+                kind += f" and {profile.host_capacity_tokens:,} on the host"
+            kinds[kind] += 1
     return "; ".join(f"{count} {kind}" for kind, count in kinds.items())
 
 
 def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
-    """About the workers and the workload, and not about how a run went."""
+    """Returns the caveats about the workers and the workload, and none about how a run went."""
     found = []
-    if any(each.simulated for each in summaries):
+    if any(summary.simulated for summary in summaries):
         found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else TIMED_CAVEAT)
     # Timed workers compute nothing, so they take no turns.
     profiles = [worker.profile for worker in summaries[0].workers if worker.profile]
@@ -157,29 +174,36 @@ def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
 
 def caveats(summaries: Sequence[Summary]) -> list[str]:
     found = origin_caveats(summaries)
-    found += dict.fromkeys(_cut_pauses(each) for each in summaries if each.pauses_cut)
-    for each in summaries:
-        found += _doubts_about_the_client(each)
-        found += _turns_not_served(each)
-        if each.sessions_left_out:
-            found.append(
-                f"{each.label}: {each.sessions_left_out} sessions that were under way at the start were refused, and "
-                "left out: they would never have begun. They count for nothing, so the load was lighter than asked."
-            )
-        if each.side_calls_failed:
-            found.append(
-                f"{each.label}: {each.side_calls_failed} of {each.side_calls} side calls failed or were cut short, "
-                "which made the load lighter."
-            )
-        if each.failed_pulls:
-            found.append(f"{each.label}: {each.failed_pulls} pulls failed, and their tokens were computed again.")
-        if each.preemptions:
-            found.append(f"{each.label}: memory ran short, and requests were preempted {each.preemptions} times.")
-        if each.sustained is False and not each.turns_not_served and not each.sessions_left_out:
-            limit_s = each.settings["max_mean_latency_s"]
-            found.append(f"{each.label} did not sustain this load: its mean latency is above {limit_s:g} s.")
-        if len(summaries) > 1 and not each.can_be_ranked:
-            found.append(f"{each.label} is not ranked, since it is not known to have served every request in full.")
+    found += dict.fromkeys(_cut_pauses(summary) for summary in summaries if summary.pauses_cut)
+    for summary in summaries:
+        found += _doubts_about_the_client(summary)
+        found += _turns_not_served(summary)
+        found += _troubles(summary)
+        if len(summaries) > 1 and not summary.can_be_ranked:
+            found.append(f"{summary.label} is not ranked, since it is not known to have served every request in full.")
+    return found
+
+
+def _troubles(summary: Summary) -> list[str]:
+    label = summary.label
+    found = []
+    if summary.sessions_left_out:
+        found.append(
+            f"{label}: {summary.sessions_left_out} sessions that were under way at the start were refused, and "
+            "left out: they would never have begun. They count for nothing, so the load was lighter than asked."
+        )
+    if summary.side_calls_failed:
+        found.append(
+            f"{label}: {summary.side_calls_failed} of {summary.side_calls} side calls failed or were cut short, "
+            "which made the load lighter."
+        )
+    if summary.failed_pulls:
+        found.append(f"{label}: {summary.failed_pulls} pulls failed, and their tokens were computed again.")
+    if summary.preemptions:
+        found.append(f"{label}: memory ran short, and requests were preempted {summary.preemptions} times.")
+    if summary.sustained is False and not summary.turns_not_served and not summary.sessions_left_out:
+        limit_s = summary.settings["max_mean_latency_s"]
+        found.append(f"{label} did not sustain this load: its mean latency is above {limit_s:g} s.")
     return found
 
 
@@ -191,7 +215,7 @@ def _cut_pauses(summary: Summary) -> str:
 
 
 def _turns_not_served(summary: Summary) -> list[str]:
-    """Each of these counts as a missed turn."""
+    """Returns a sentence for each way in which turns were not served. All of them count as missed."""
     given_up = summary.waits.newcomers_gave_up + summary.waits.follow_ups_gave_up if summary.waits else 0
     counts = {
         "failed. Times cover only the others.": summary.failed - given_up,
@@ -203,11 +227,14 @@ def _turns_not_served(summary: Summary) -> list[str]:
         "were never sent or never finished, and count as missed.": summary.unfinished,
         "were put past the end of the run by late answers, and count as missed.": summary.pushed_out,
     }
-    return [f"{summary.label}: {count} of {summary.turns} turns {fate}" for fate, count in counts.items() if count]
+    return [
+        f"{summary.label}: {count} of {summary.turns} turns {outcome}" for outcome, count in counts.items() if count
+    ]
 
 
 def _doubts_about_the_client(summary: Summary) -> list[str]:
-    found, tokens = [], summary.tokens
+    tokens = summary.tokens
+    found = []
     if summary.partial:
         found.append("the run was stopped before its end.")
     if summary.client_fell_behind and summary.lateness_s:

@@ -14,7 +14,7 @@ MOST_DETAILED_RUNS = 12
 
 
 def arrange(runs: Sequence[Run]) -> tuple[Sweep | None, list[list[Run]]]:
-    """The sweep among them, and the groups to set side by side. Many runs of a sweep are shown only as its curves."""
+    """Returns any sweep, and the groups to set side by side. Many runs of a sweep are shown only as curves."""
     sweep = sweep_of([run.summary for run in runs])
     if sweep and len(runs) > MOST_DETAILED_RUNS:
         swept = set(map(id, sweep.summaries))
@@ -23,7 +23,7 @@ def arrange(runs: Sequence[Run]) -> tuple[Sweep | None, list[list[Run]]]:
 
 
 def run_sections(runs: Sequence[Run]) -> list[Section]:
-    """For the terminal."""
+    """Returns what the terminal shows of some runs."""
     sweep, groups = arrange(runs)
     sections = [sweep_section(sweep)] if sweep else []
     for group in groups:

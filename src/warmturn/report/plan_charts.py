@@ -2,7 +2,7 @@
 
 from warmturn.report.axes import axis_from_zero, linear_axis, number_label, share_label
 from warmturn.report.charts import FULL_WIDTH, Chart, legend_of
-from warmturn.report.plans import format_rate
+from warmturn.report.section import format_rate
 from warmturn.report.svg import MARK_SHAPES, Plot, svg_of
 from warmturn.sim.ranking import Ranked, Ranking
 

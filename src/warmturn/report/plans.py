@@ -12,7 +12,7 @@ from warmturn.cost.lookup import USUAL_HARDWARE
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.settings import LIVE_MAX_THINK_S, LoadSettings, TargetSettings
 from warmturn.report.narrative import VIRTUAL_CAVEAT
-from warmturn.report.section import Cell, Row, Section
+from warmturn.report.section import Cell, Row, Section, format_rate
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.causes import GATE
 from warmturn.sim.ranking import DiskGain, Ranked, Ranking
@@ -48,7 +48,7 @@ def plan_section(ranking: Ranking) -> Section:
         },
         caveats=caveats,
         columns=["", "sessions an hour", "in shorter runs", "of the winner", "mean latency", "bound by"],
-        row_groups={"": [_row(each, winner, settings) for each in ranking.candidates]},
+        row_groups={"": [_row(candidate, winner, settings) for candidate in ranking.candidates]},
     )
 
 
@@ -77,10 +77,9 @@ def _changes_to_trace(ranking: Ranking) -> list[str]:
 
 
 def _how_to_check(ranking: Ranking) -> str:
-    settings = ranking.settings | {
-        "session_rate": format_rate(ranking.candidates[0].sessions_per_hour).replace(",", "")
-    }
-    # A live run would otherwise cut them.
+    settings = dict(ranking.settings)
+    settings["session_rate"] = format_rate(ranking.candidates[0].sessions_per_hour).replace(",", "")
+    # A live run would otherwise cut the long pauses.
     if settings["max_think_s"] is None and (ranking.longest_pause_s or 0) > LIVE_MAX_THINK_S:
         settings["max_think_s"] = math.ceil(ranking.longest_pause_s or 0)
     words = [shlex.join(["--model-path", settings["model"], "--hardware", settings["hardware"] or USUAL_HARDWARE])]
@@ -110,7 +109,7 @@ def _verdict(ranking: Ranking) -> str:
             f"{winner.in_words} serves the most: {rate}{binds}. That was run for only {hours}: "
             f"to know what it sustains for a working day, give --confirm-turns {needed_turns}."
         )
-    ties = [each.in_words for each in ranking.candidates if each.ties_with_winner]
+    ties = [candidate.in_words for candidate in ranking.candidates if candidate.ties_with_winner]
     return f"{verdict} It ties with {'; '.join(ties)}." if ties else verdict
 
 
@@ -122,9 +121,10 @@ def _on_disk_tier(gain: DiskGain | None) -> list[str]:
         return [f"Without its {tier}, it meets the targets at no load that was tried."]
     ratio = gain.with_disk / gain.without_disk
     effect = "a tie" if 1 / TIE_RATIO <= ratio <= TIE_RATIO else f"{ratio:.2f} times as many"
-    with_disk, without_disk = map(format_rate, (gain.with_disk, gain.without_disk))
-    rates = f"{with_disk} sessions an hour against {without_disk} without, which is {effect}"
-    return [f"Its {tier} gives {rates}." if gain.is_planned else f"A {tier} (--disk-cache-bytes) would give {rates}."]
+    rates = f"{format_rate(gain.with_disk)} sessions an hour against {format_rate(gain.without_disk)} without"
+    if gain.is_planned:
+        return [f"Its {tier} gives {rates}, which is {effect}."]
+    return [f"A {tier} (--disk-cache-bytes) would give {rates}, which is {effect}."]
 
 
 def _on_waiting(settings: dict[str, Any]) -> str:
@@ -141,9 +141,12 @@ def _binding(candidate: Ranked) -> str:
 
 
 def _bound_by(candidate: Ranked) -> str:
-    gate = candidate.gate_bound and f"{GATE} ({candidate.gate_bound})"
-    other = None if candidate.binds == GATE else candidate.binds
-    return ", ".join(filter(None, (gate, other)))
+    bounds = []
+    if candidate.gate_bound:
+        bounds.append(f"{GATE} ({candidate.gate_bound})")
+    if candidate.binds and candidate.binds != GATE:
+        bounds.append(candidate.binds)
+    return ", ".join(bounds)
 
 
 def _row(candidate: Ranked, winner: Ranked, settings: dict[str, Any]) -> Row:
@@ -158,7 +161,7 @@ def _row(candidate: Ranked, winner: Ranked, settings: dict[str, Any]) -> Row:
     ]
     cells = [
         Cell(_figure(candidate), is_best),
-        Cell(_spread(candidate.by_seed)),
+        Cell(_range_over_seeds(candidate.by_seed)),
         Cell("tie" if candidate.ties_with_winner else share),
         Cell(f"{passed[-1].mean_latency_s:.1f} s" if passed else ""),
         Cell(_bound_by(candidate)),
@@ -174,15 +177,9 @@ def _figure(candidate: Ranked) -> str:
     return figure if candidate.day_trials else f"about {figure}"
 
 
-def _spread(by_seed: Sequence[float]) -> str:
-    if not by_seed:
+def _range_over_seeds(rates: Sequence[float]) -> str:
+    if not rates:
         return "screened only"
-    return (
-        f"{format_rate(min(by_seed))} to {format_rate(max(by_seed))}" if len(by_seed) > 1 else format_rate(by_seed[0])
-    )
-
-
-def format_rate(sessions_per_hour: float) -> str:
-    """To three figures."""
-    digits = 2 - math.floor(math.log10(sessions_per_hour)) if sessions_per_hour else 0
-    return f"{round(sessions_per_hour, digits):,.{max(0, digits)}f}"
+    if len(rates) == 1:
+        return format_rate(rates[0])
+    return f"{format_rate(min(rates))} to {format_rate(max(rates))}"

@@ -1,14 +1,24 @@
 """Each probe's result in words and figures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 from warmturn.common.units import format_bytes
 from warmturn.measure.summary import MAX_LATENESS_S
 from warmturn.probes.facts import WorkerFacts
-from warmturn.probes.results import EvictionResult, InterferenceResult, LinkFit, Probed, ProbeResult, TransferResult
+from warmturn.probes.results import (
+    EvictionResult,
+    InterferenceResult,
+    LinkFit,
+    Probed,
+    ProbeResult,
+    TransferResult,
+    TransferSize,
+    Window,
+)
+from warmturn.report.grouping import grouped
 from warmturn.report.narrative import TIMED_CAVEAT
-from warmturn.report.section import Cell, Row, Section, cell, format_seconds, format_share
+from warmturn.report.section import Cell, Formatter, Row, Section, cell, format_count, format_seconds, format_share
 
 _RATE = "{:,.2f}".format
 _FEWEST_DECODES = 5
@@ -16,14 +26,7 @@ _FEWEST_DECODES = 5
 
 def group_probes(results: Sequence[ProbeResult]) -> list[list[ProbeResult]]:
     """Eviction results of the same prompts, model, types and hardware stand side by side. Every other stands alone."""
-    groups: list[list[ProbeResult]] = []
-    for result in results:
-        fitting = next((group for group in groups if all(_are_comparable(each, result) for each in group)), None)
-        if fitting is None:
-            groups.append([result])
-        else:
-            fitting.append(result)
-    return groups
+    return grouped(results, _are_comparable)
 
 
 def _are_comparable(one: ProbeResult, other: ProbeResult) -> bool:
@@ -46,95 +49,98 @@ def _rate_of(fit: LinkFit) -> str:
 
 
 def _transfer(result: TransferResult) -> Section:
-    rows = [
-        Row(
-            f"{size.input_tokens:,}",
-            [
-                cell(size.n_ok),
-                *(
-                    cell(getattr(size, f"transfer_s_{name}"), format_seconds)
-                    for name in ("mean", "p50", "p90", "min", "max")
-                ),
-                cell(size.gb_per_s, _RATE),
-                cell(size.followup_s_p50, format_seconds),
-            ],
-        )
-        for size in result.summary
-    ]
     verdict = None
     if fit := result.fit:
         verdict = f"Fitted: {format_seconds(fit.latency_s)} for any hand-off, then {_rate_of(fit)}."
         if pull := result.pull_fit:
             verdict += f" The pull alone: {format_seconds(pull.latency_s)}, then {_rate_of(pull)}."
-    size = f"{format_bytes(result.kv_bytes_per_token)} of KV a token" if result.kv_bytes_per_token else None
-    counted = all(row.pulled_tokens is not None for row in result.raw if row.ok)
-    applying = {
-        "The model's KV size is unknown here: give --kv-bytes-per-token for GB/s.": size is None,
-        "No plain request checked the destination's cache afterwards.": not result.verified,
-        "The destination does not say what it pulled, so a silent recompute would pass for a transfer.": (
-            not counted and result.form != "concurrent"
-        ),
-    }
-    failure = next((row.error for row in result.raw if row.error), None)
+
+    handoff = [f"{result.form} form"]
+    if result.transport:
+        handoff.append(result.transport)
+    if result.kv_bytes_per_token:
+        handoff.append(f"{format_bytes(result.kv_bytes_per_token)} of KV a token")
+    facts = _servers(result)
+    facts["Hand-off"] = ", ".join(handoff)
+    facts["Times"] = 'the destination\'s whole one-token request. "Cached" is the same with nothing to pull'
+
+    caveats = _caveats(result, "hand-offs", (row.error for row in result.raw))
+    if not result.kv_bytes_per_token:
+        caveats.append("The model's KV size is unknown here: give --kv-bytes-per-token for GB/s.")
+    if not result.verified:
+        caveats.append("No plain request checked the destination's cache afterwards.")
+    are_pulls_counted = all(row.pulled_tokens is not None for row in result.raw if row.ok)
+    if not are_pulls_counted and result.form != "concurrent":
+        caveats.append("The destination does not say what it pulled, so a silent recompute would pass for a transfer.")
     return Section(
         title=_title("KV transfer", [result]),
         verdict=verdict,
-        facts=_servers(result)
-        | {
-            "Hand-off": ", ".join(filter(None, (f"{result.form} form", result.transport, size))),
-            "Times": 'the destination\'s whole one-token request. "Cached" is the same with nothing to pull',
-        },
-        caveats=_caveats(result, f"hand-offs failed: {failure}") + [text for text, does in applying.items() if does],
+        facts=facts,
+        caveats=caveats,
         columns=["Tokens", "OK", "Mean", "p50", "p90", "Min", "Max", "GB/s", "Cached"],
-        row_groups={"": rows},
+        row_groups={"": list(map(_transfer_row, result.summary))},
     )
+
+
+def _transfer_row(size: TransferSize) -> Row:
+    cells = [
+        cell(size.n_ok),
+        cell(size.transfer_s_mean, format_seconds),
+        cell(size.transfer_s_p50, format_seconds),
+        cell(size.transfer_s_p90, format_seconds),
+        cell(size.transfer_s_min, format_seconds),
+        cell(size.transfer_s_max, format_seconds),
+        cell(size.gb_per_s, _RATE),
+        cell(size.followup_s_p50, format_seconds),
+    ]
+    return Row(f"{size.input_tokens:,}", cells)
 
 
 def _interference(result: InterferenceResult) -> Section:
     row_groups: defaultdict[str, list[Row]] = defaultdict(list)
-    doubts: dict[str, None] = {}
+    caveats = _caveats(result, "cells", (window.error for window in result.windows))
     for window in result.windows:
-        times = (window.clean_tpot_s, window.overlapped_tpot_s, window.injection_latency_s)
-        cells = [
-            cell(window.interference_index, _RATE),
-            *(cell(each.mean if each else None, format_seconds) for each in times),
-        ]
-        counts = [each.count if each else 0 for each in (window.overlapped_tpot_s, window.clean_tpot_s)]
-        cells += [cell(window.longest_chunk_gap_s, format_seconds), Cell("{} and {}".format(*counts))]
-        if window.interference_index and min(counts) < _FEWEST_DECODES:
-            doubts[f"An index that rests on fewer than {_FEWEST_DECODES} decodes is mostly noise."] = None
+        row_groups[window.variant].append(_interference_row(window))
+        if window.interference_index and min(_decode_counts(window)) < _FEWEST_DECODES:
+            caveats.append(f"An index that rests on fewer than {_FEWEST_DECODES} decodes is mostly noise.")
         if window.lateness_s and window.lateness_s.p99 > MAX_LATENESS_S:
-            doubts["The client fell behind its schedule, so its own delays are in these times."] = None
-        row_groups[window.variant].append(Row(f"{window.variant}, {window.prefill_size:,}", cells))
-    load = result.windows[0].settings if result.windows else {}
-    stated = "{decode_qps} a second, of {decode_prompt_tokens} + {decode_output_tokens} tokens, for {duration_s} s"
-    failure = next((window.error for window in result.windows if window.error), None)
+            caveats.append("The client fell behind its schedule, so its own delays are in these times.")
+
+    # A stored result may lack any of the settings.
+    load = defaultdict(str, result.windows[0].settings if result.windows else {})
+    facts = _servers(result)
+    facts["Decodes"] = (
+        f"{load['decode_qps']} a second, of {load['decode_prompt_tokens']} + {load['decode_output_tokens']} tokens, "
+        f"for {load['duration_s']} s"
+    )
+    facts["Index"] = "mean TPOT of the decodes that overlap an injection, over that of the others"
     return Section(
         title=_title("Prefill against decodes", [result]),
-        facts=_servers(result)
-        | {
-            "Decodes": stated.format_map(defaultdict(str, load)),
-            "Index": "mean TPOT of the decodes that overlap an injection, over that of the others",
-        },
-        caveats=_caveats(result, f"cells failed: {failure}") + list(doubts),
+        facts=facts,
+        caveats=list(dict.fromkeys(caveats)),
         columns=["Variant, tokens", "Index", "TPOT alone", "Overlapped", "Prefill", "Longest gap", "Decodes"],
         row_groups=row_groups,
     )
 
 
-def _eviction(results: list[EvictionResult]) -> Section:
-    def row(name: str, field: str, spell: Callable[[float], str] = format_seconds) -> Row:
-        return Row(name, [cell(getattr(result.probe, field), spell) for result in results])
+def _interference_row(window: Window) -> Row:
+    cells = [cell(window.interference_index, _RATE)]
+    for times in (window.clean_tpot_s, window.overlapped_tpot_s, window.injection_latency_s):
+        cells.append(cell(times.mean if times else None, format_seconds))
+    cells.append(cell(window.longest_chunk_gap_s, format_seconds))
+    cells.append(Cell("{} and {}".format(*_decode_counts(window))))
+    return Row(f"{window.variant}, {window.prefill_size:,}", cells)
 
-    first, config, count = results[0], defaultdict[str, int | None](int, results[0].config), "{:,.0f}".format
-    verdict = f"{first.probe.cached_prefixes} of {len(set(first.probe_indices))} probed prefixes survived."
-    if len(results) > 1:
-        survivors = ", ".join(f"{result.probe.cached_prefixes} under {result.label}" for result in results)
-        same = sum(
-            all(ids[0] and each == ids[0] for each in ids)
-            for ids in zip(*(r.output_ids for r in results), strict=False)
-        )
-        verdict = f"Prefixes that survived: {survivors}. Output ids agree in {same} of {len(first.output_ids)} probes."
+
+def _decode_counts(window: Window) -> list[int]:
+    """Returns how many decodes overlapped an injection, and how many did not."""
+    return [times.count if times else 0 for times in (window.overlapped_tpot_s, window.clean_tpot_s)]
+
+
+def _eviction(results: list[EvictionResult]) -> Section:
+    first = results[0]
+    # A stored result may lack any of the settings.
+    config = defaultdict[str, int | None](int, first.config)
     order = "newest first" if config["burst_target_index"] is None else f"all on prefix {config['burst_target_index']}"
     facts = {
         "Pressure": "{warm_prefixes} prefixes of {prefix_len} tokens, then one of {pressure_len}".format_map(config),
@@ -144,31 +150,53 @@ def _eviction(results: list[EvictionResult]) -> Section:
     for result in results:
         facts |= _servers(result, result.label if len(results) > 1 else "Server")
         requests = (*result.warm_requests, result.pressure, *result.probe_requests)
-        caveats += _caveats(result, f"requests failed: {next((each.error for each in requests if each.error), None)}")
+        caveats += _caveats(result, "requests", (request.error for request in requests))
     return Section(
         title=_title("Eviction", results),
-        verdict=None if any(result.failed for result in results) else verdict,
+        verdict=_eviction_verdict(results),
         facts=facts,
         caveats=list(dict.fromkeys(caveats)),
         columns=["", *(result.label for result in results)],
-        row_groups={
-            "Cache": [
-                Row("Capacity, in tokens", [cell(result.capacity_tokens) for result in results]),
-                row("Survival", "cache_survival_rate", format_share),
-                row("Cached tokens", "total_cached_tokens", count),
-                row("Retractions", "total_retractions", count),
-            ],
-            "Speed": [
-                *(
-                    row(f"{name} latency, {statistic}", f"{statistic}_{field}_latency_s")
-                    for name, field in (("Client", "client"), ("Server", "e2e"), ("Prefill", "prefill"))
-                    for statistic in ("mean", "p95")
-                ),
-                row("Requests a second", "request_throughput_rps", _RATE),
-                row("Output tokens a second", "output_throughput_tps", _RATE),
-            ],
-        },
+        row_groups=_eviction_rows(results),
     )
+
+
+def _eviction_verdict(results: list[EvictionResult]) -> str | None:
+    if any(result.failed for result in results):
+        return None
+    first = results[0]
+    if len(results) == 1:
+        return f"{first.probe.cached_prefixes} of {len(set(first.probe_indices))} probed prefixes survived."
+    survivors = ", ".join(f"{result.probe.cached_prefixes} under {result.label}" for result in results)
+    same_count = 0
+    for first_ids, *other_ids in zip(*(result.output_ids for result in results), strict=False):
+        if first_ids and all(ids == first_ids for ids in other_ids):
+            same_count += 1
+    return f"Prefixes that survived: {survivors}. Output ids agree in {same_count} of {len(first.output_ids)} probes."
+
+
+def _eviction_rows(results: list[EvictionResult]) -> dict[str, list[Row]]:
+    def row(name: str, field: str, formatter: Formatter = format_seconds) -> Row:
+        return Row(name, [cell(getattr(result.probe, field), formatter) for result in results])
+
+    return {
+        "Cache": [
+            Row("Capacity, in tokens", [cell(result.capacity_tokens) for result in results]),
+            row("Survival", "cache_survival_rate", format_share),
+            row("Cached tokens", "total_cached_tokens", format_count),
+            row("Retractions", "total_retractions", format_count),
+        ],
+        "Speed": [
+            row("Client latency, mean", "mean_client_latency_s"),
+            row("Client latency, p95", "p95_client_latency_s"),
+            row("Server latency, mean", "mean_e2e_latency_s"),
+            row("Server latency, p95", "p95_e2e_latency_s"),
+            row("Prefill latency, mean", "mean_prefill_latency_s"),
+            row("Prefill latency, p95", "p95_prefill_latency_s"),
+            row("Requests a second", "request_throughput_rps", _RATE),
+            row("Output tokens a second", "output_throughput_tps", _RATE),
+        ],
+    }
 
 
 def _title(kind: str, results: Sequence[ProbeResult]) -> str:
@@ -181,10 +209,18 @@ def _servers(result: ProbeResult, name: str = "Servers") -> dict[str, str]:
 
 
 def _server_in_words(server: Probed) -> str:
-    engine = " ".join(filter(None, (server.engine, server.versions.get(server.engine or ""))))
-    place = server.placement or (f"{engine} at {server.url}" if engine else server.url)
-    details = ", ".join(filter(None, [server.hardware, *(_settings_in_words(server.facts) if server.facts else [])]))
-    return f"{place} ({details})" if details else place
+    if server.placement:
+        place = server.placement
+    elif server.engine:
+        version = server.versions.get(server.engine)
+        engine = f"{server.engine} {version}" if version else server.engine
+        place = f"{engine} at {server.url}"
+    else:
+        place = server.url
+    details = [server.hardware] if server.hardware else []
+    if server.facts:
+        details += _settings_in_words(server.facts)
+    return f"{place} ({', '.join(details)})" if details else place
 
 
 def _settings_in_words(facts: WorkerFacts) -> list[str]:
@@ -200,13 +236,17 @@ def _settings_in_words(facts: WorkerFacts) -> list[str]:
     return words
 
 
-def _caveats(result: ProbeResult, failures: str) -> list[str]:
+def _caveats(result: ProbeResult, steps: str, errors: Iterable[str | None]) -> list[str]:
+    """Returns those that any probe can have. `steps` is the word for what it counts as failed."""
     places = Counter((server.url.rpartition(":")[0], server.placement) for server in result.servers if server.placement)
-    is_shared = any(count > 1 for count in places.values())
-    applying = {
-        TIMED_CAVEAT: result.simulated,
-        "The two workers share one device and take turns on it.": is_shared and not result.simulated,
-        f"{result.label} was stopped before its end.": result.partial,
-        f"{result.label}: {result.failed} {failures}": result.failed > 0,
-    }
-    return [caveat for caveat, applies in applying.items() if applies]
+    caveats = []
+    if result.simulated:
+        caveats.append(TIMED_CAVEAT)
+    elif any(count > 1 for count in places.values()):
+        caveats.append("The two workers share one device and take turns on it.")
+    if result.partial:
+        caveats.append(f"{result.label} was stopped before its end.")
+    if result.failed > 0:
+        first_error = next(filter(None, errors), None)
+        caveats.append(f"{result.label}: {result.failed} {steps} failed: {first_error}")
+    return caveats

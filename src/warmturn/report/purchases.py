@@ -5,8 +5,8 @@ import shlex
 
 from warmturn.fleet.settings import ROLES
 from warmturn.report.narrative import VIRTUAL_CAVEAT
-from warmturn.report.plans import format_rate, targets_in_words
-from warmturn.report.section import Cell, Row, Section, format_seconds
+from warmturn.report.plans import targets_in_words
+from warmturn.report.section import Cell, Row, Section, format_rate, format_seconds
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.demand import LONGEST_PAUSE_AT_WORK_S, Demand
 from warmturn.sim.purchase import (
@@ -30,7 +30,9 @@ _FEW_SESSIONS = 30
 
 
 def purchase_section(purchase: Purchase) -> Section:
-    settings, demand, best = purchase.settings, purchase.demand, purchase.offers[0]
+    settings = purchase.settings
+    demand = purchase.demand
+    best = purchase.offers[0]
     whom = f"{demand.users:,} users" if demand.users else "the busiest hour"
     facts = {
         "Workload": f"{settings['trace'] or 'generated agent trace'}, {purchase.trace_sessions:,} sessions",
@@ -47,18 +49,21 @@ def purchase_section(purchase: Purchase) -> Section:
         title=f"Simulated plan: {settings['model']} for {whom}, on {settings['engine']}",
         verdict=_verdict(best),
         facts=facts,
-        caveats=[
-            *(_upgrade(each, best, demand) for each in best.upgrades),
-            *(f"No {name}: {cause}." for name, cause in purchase.ruled_out.items()),
-            *(f"{offer.gpu}: {_basis(offer)} {_error(offer, settings['engine'])}" for offer in purchase.offers),
-            *_limits_of_ranks(purchase),
-            *_limits_of_trace(purchase),
-            VIRTUAL_CAVEAT,
-            _how_to_check(purchase),
-        ],
+        caveats=_caveats(purchase),
         columns=["", *(offer.gpu for offer in purchase.offers)],
-        row_groups=_sections(purchase),
+        row_groups=_row_groups(purchase),
     )
+
+
+def _caveats(purchase: Purchase) -> list[str]:
+    best = purchase.offers[0]
+    engine = purchase.settings["engine"]
+    caveats = [_upgrade(upgrade, best, purchase.demand) for upgrade in best.upgrades]
+    caveats += [f"No {name}: {cause}." for name, cause in purchase.ruled_out.items()]
+    caveats += [f"{offer.gpu}: {_basis(offer)} {_error(offer, engine)}" for offer in purchase.offers]
+    caveats += _limits_of_ranks(purchase)
+    caveats += _limits_of_trace(purchase)
+    return [*caveats, VIRTUAL_CAVEAT, _how_to_check(purchase)]
 
 
 def _load(demand: Demand) -> str:
@@ -79,13 +84,17 @@ def _served(sessions_per_hour: float, demand: Demand) -> str:
 
 
 def _money(amount: float) -> str:
-    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 1 else format_rate(amount)
+    if amount >= 100:
+        return f"{amount:,.0f}"
+    if amount >= 1:
+        return f"{amount:.2f}"
+    return format_rate(amount)
 
 
-def _sections(purchase: Purchase) -> dict[str, list[Row]]:
+def _row_groups(purchase: Purchase) -> dict[str, list[Row]]:
     offers = purchase.offers
     fleet = [
-        Row("GPUs", [Cell(f"{offer.gpus:,}", index == 0) for index, offer in enumerate(offers)]),
+        Row("GPUs", [Cell(f"{offer.gpus:,}", is_best=offer is offers[0]) for offer in offers]),
         Row("Hosts", [Cell(f"{offer.hosts:,}") for offer in offers]),
         Row("Workers", [Cell(offer.layout.workers_in_words) for offer in offers]),
         Row("Routing", [Cell(f"{offer.layout.mechanism}, {offer.layout.policy}") for offer in offers]),
@@ -123,7 +132,8 @@ def _upgrade(upgrade: Upgrade, best: Offer, demand: Demand) -> str:
 
 
 def _tier(upgrade: Upgrade) -> str:
-    place, size_gb = upgrade.kind.removesuffix("-tier"), upgrade.tier_bytes / 1e9
+    place = upgrade.kind.removesuffix("-tier")
+    size_gb = upgrade.tier_bytes / 1e9
     flag = f"--{place}-cache-bytes {size_gb:.0f}GB"
     if upgrade.tiers_per_worker > 1:
         flag += f", which each of its {upgrade.tiers_per_worker} data-parallel ranks takes"
@@ -192,5 +202,6 @@ def _limits_of_trace(purchase: Purchase) -> list[str]:
 def _how_to_check(purchase: Purchase) -> str:
     fleet_file = shlex.quote(purchase.settings["write_fleet"] or "FILE")
     flags = f"--fleet {fleet_file} --session-rate {purchase.demand.sessions_per_hour:g} --steady-s {WORKING_DAY_S}"
-    flags += " --leave-out-too-long" * purchase.settings["leave_out_too_long"]
+    if purchase.settings["leave_out_too_long"]:
+        flags += " --leave-out-too-long"
     return f"To try another day, give `simulate` the trace, the targets, a --seed and {flags}."

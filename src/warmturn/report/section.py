@@ -1,9 +1,12 @@
-"""One finding in words and figures, for the terminal and the page alike."""
+"""A section of a report: one finding in words and a table, for the terminal and the page alike."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 NOT_MEASURED = "n/a"
+
+Formatter = Callable[[float], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +33,34 @@ class Section:
     row_groups: dict[str, list[Row]]
 
 
-def cell(value: float | None, spell: Callable[[float], str] = "{:,.0f}".format) -> Cell:
-    return Cell(NOT_MEASURED if value is None else spell(value))
+def format_count(count: float) -> str:
+    return f"{count:,.0f}"
+
+
+def cell(value: float | None, formatter: Formatter = format_count) -> Cell:
+    return Cell(NOT_MEASURED if value is None else formatter(value))
 
 
 def format_seconds(seconds: float) -> str:
-    if abs(seconds) >= 600:
-        return f"{seconds / 60:.0f} min" if abs(seconds) < 7200 else f"{seconds / 3600:,.1f} h"
-    if abs(seconds) >= 1:
-        return f"{seconds:.2f} s" if abs(seconds) < 10 else f"{seconds:,.1f} s"
-    return f"{1000 * seconds:.0f} ms" if abs(seconds) >= 0.1 else f"{1000 * seconds:.1f} ms"
+    size = abs(seconds)
+    if size >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if size >= 600:
+        return f"{seconds / 60:.0f} min"
+    if size >= 10:
+        return f"{seconds:,.1f} s"
+    if size >= 1:
+        return f"{seconds:.2f} s"
+    if size >= 0.1:
+        return f"{1000 * seconds:.0f} ms"
+    return f"{1000 * seconds:.1f} ms"
 
 
 def format_share(share: float) -> str:
     return f"{share:.1%}"
+
+
+def format_rate(rate: float) -> str:
+    """Rounds to three significant figures, and uses no exponent."""
+    decimals = 2 - math.floor(math.log10(rate)) if rate else 0
+    return f"{round(rate, decimals):,.{max(0, decimals)}f}"

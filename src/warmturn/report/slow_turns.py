@@ -18,8 +18,11 @@ def slow_turns_section(run: Run) -> Section:
 
 def _row(turn: SlowTurn) -> Row:
     record = turn.record
-    lender = record.prefill_worker or record.source_worker
-    route = f"{record.route} on {record.worker}" + f" from {lender}" * bool(lender) if record.route else ""
+    route = ""
+    if record.route:
+        route = f"{record.route} on {record.worker}"
+        if lender := record.prefill_worker or record.source_worker:
+            route += f" from {lender}"
     phases = [
         f"{phase} {format_seconds(seconds)}"
         for phase, seconds in turn.phases_s.items()

@@ -18,13 +18,17 @@ _LEFT_OUT = ("format_version", "settings", "versions", "workers")
 
 def write_csv(runs: Sequence[Run], probes: Sequence[ProbeResult], path: Path) -> None:
     varied = varied_settings([run.summary for run in runs])
-    rows = [*map(_run_row, runs, varied), *(row for probe in probes for row in _probe_rows(probe))]
+    rows = list(map(_run_row, runs, varied))
+    for probe in probes:
+        rows += _probe_rows(probe)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
     # Quoted, so that a spreadsheet set to split at semicolons cannot start a cell inside a label.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        [list(map(_as_text, columns)), *([_as_text(row.get(column)) for column in columns] for row in rows)]
-    )
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_as_text, columns))
+    for row in rows:
+        writer.writerow(_as_text(row.get(column)) for column in columns)
+    # The byte order mark tells a spreadsheet that this is UTF-8.
     write_whole(path, text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
@@ -38,11 +42,14 @@ def _run_row(run: Run, varied: dict[str, Value]) -> dict[str, object]:
 def _probe_rows(probe: ProbeResult) -> list[dict[str, object]]:
     parts: Sequence[object]
     if isinstance(probe, TransferResult):
-        kind, parts = "transfer", [to_builtins(size) | {"fit": probe.fit} for size in probe.summary]
+        kind = "transfer"
+        parts = [to_builtins(size) | {"fit": probe.fit} for size in probe.summary]
     elif isinstance(probe, InterferenceResult):
-        kind, parts = "interference", probe.windows
+        kind = "interference"
+        parts = probe.windows
     else:
-        kind, parts = "eviction", [to_builtins(probe.probe) | {"failed": probe.failed}]
+        kind = "eviction"
+        parts = [to_builtins(probe.probe) | {"failed": probe.failed}]
     head = {"kind": kind, "label": probe.label, "model": probe.model, "simulated": probe.simulated}
     return [head | {"partial": probe.partial} | dict(_flattened(to_builtins(part))) for part in parts]
 
@@ -53,9 +60,13 @@ def _flattened(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[st
             continue
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield prefix + name, " ".join(map(str, value))
         else:
-            yield prefix + name, " ".join(map(str, value)) if isinstance(value, list) else value
+            yield prefix + name, value
 
 
 def _as_text(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+    """An apostrophe keeps a spreadsheet from running a label as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

@@ -4,7 +4,7 @@ from warmturn.measure.sweeps import SeedMean, Sweep, Value, format_value, is_num
 from warmturn.report.axes import Axis, axis_from_zero, linear_axis, number_label, share_label
 from warmturn.report.charts import HALF_WIDTH, Chart, colour_of, legend_of, shortened
 from warmturn.report.svg import MARK_SHAPES, Plot, svg_of
-from warmturn.report.sweeps import ATTAINMENT, GOODPUT, Figure
+from warmturn.report.sweeps import ATTAINMENT, GOODPUT, Metric
 
 _LOAD_NAMES = {"session_rate": "sessions an hour", "concurrency_limit": "requests in flight"}
 _LONGEST_TICK = 24
@@ -18,7 +18,7 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
     ]
 
 
-def _draw(sweep: Sweep, figure: Figure) -> str | None:
+def _draw(sweep: Sweep, metric: Metric) -> str | None:
     places = list(dict.fromkeys(point.place for points in sweep.curves.values() for point in points))
     are_numbers = all(map(is_number, places))
     curves: list[list[tuple[float, SeedMean]]] = []
@@ -27,13 +27,13 @@ def _draw(sweep: Sweep, figure: Figure) -> str | None:
         offset = 0.6 * ((index + 0.5) / len(sweep.curves) - 0.5)
         curves.append([])
         for point in points:
-            if seeds := point.mean_of(figure.of):
+            if seeds := point.mean_of(metric.of):
                 x = float(point.place or 0) if are_numbers else places.index(point.place) + offset
                 curves[-1].append((x, seeds))
     if not any(curves):
         return None
 
-    if figure is ATTAINMENT:
+    if metric is ATTAINMENT:
         y_axis = linear_axis(0, 1.04, share_label)
     else:
         highest = max(seeds.mean + (seeds.deviation or 0) for curve in curves for _, seeds in curve)

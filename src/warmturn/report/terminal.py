@@ -1,4 +1,4 @@
-"""Exhibits on standard output."""
+"""A report's sections on standard output."""
 
 from collections.abc import Iterable
 
@@ -34,11 +34,12 @@ def _table(section: Section) -> Table:
         table.add_column(_plain(column), justify="right" if index else "left", no_wrap=True)
     for rows in filter(None, section.row_groups.values()):
         for row in rows:
-            table.add_row(_plain(row.name), *(_plain(cell.text, "bold green" * cell.is_best) for cell in row.cells))
+            cells = [_plain(cell.text, "bold green" if cell.is_best else "") for cell in row.cells]
+            table.add_row(_plain(row.name), *cells)
         table.add_section()
     return table
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Neither markup nor a terminal's escape codes."""
+    """Users' text is neither markup nor a terminal's escape codes."""
     return Text("".join(character if character.isprintable() else "\ufffd" for character in text), style)

@@ -24,19 +24,23 @@ def worker_timelines(records: Sequence[Record]) -> dict[str, list[Stretch]]:
     for record in records:
         if not record.error and record.legs and record.worker and record.latency_s is not None:
             *prefill_legs, answer_leg = record.legs
-            legs_of[record.worker].append((record.sent_s + record.latency_s - _duration_s(answer_leg), answer_leg))
+            answer_start_s = record.sent_s + record.latency_s - _duration_s(answer_leg)
+            legs_of[record.worker].append((answer_start_s, answer_leg))
             if prefill_legs and record.prefill_worker:
-                legs_of[record.prefill_worker].append((record.sent_s + (record.waited_s or 0), prefill_legs[0]))
+                prefill_start_s = record.sent_s + (record.waited_s or 0)
+                legs_of[record.prefill_worker].append((prefill_start_s, prefill_legs[0]))
     return {worker: _in_lanes(legs) for worker, legs in legs_of.items()}
 
 
 def _in_lanes(legs: list[tuple[float, LegReport]]) -> list[Stretch]:
     stretches = []
+    # A heap of the lanes in use, each after the time at which it is free again.
     busy: list[tuple[float, int]] = []
     free_lanes: list[int] = []
     for start_s, leg in sorted(legs, key=lambda placed: placed[0]):
         while busy and busy[0][0] <= start_s:
-            heapq.heappush(free_lanes, heapq.heappop(busy)[1])
+            _, freed_lane = heapq.heappop(busy)
+            heapq.heappush(free_lanes, freed_lane)
         lane = heapq.heappop(free_lanes) if free_lanes else len(busy)
         heapq.heappush(busy, (start_s + _duration_s(leg), lane))
         for phase, duration_s in _phases(leg):
