@@ -150,7 +150,8 @@ class Conversation:
             self.origin = self.last.end
         self.prompt_tokens = prompt.tokens
         self.is_counted = False
-        self.output_tokens = self.recalled_tokens = 0
+        self.output_tokens = 0
+        self.recalled_tokens = 0
         self.recalled_key = None
 
     def cached_at_home(self, prompt: Prompt, indexed_keys: int) -> int:

@@ -104,12 +104,8 @@ class Conversations:
             self._forget(conversation)
 
     def set_home(self, conversation: Conversation, home: str | None, prefill_worker: str | None) -> None:
-        changes = ((conversation.home, home), (conversation.prefill_worker, prefill_worker))
-        for old, new in changes:
-            if old and old != new:
-                self._loads.edit(old).conversations -= 1
-            if new and old != new:
-                self._loads.edit(new).conversations += 1
+        self._move_count(conversation.home, home)
+        self._move_count(conversation.prefill_worker, prefill_worker)
         if home != conversation.home:
             conversation.lost_tokens = None
             if conversation.home:
@@ -188,6 +184,14 @@ class Conversations:
             prefill_worker = None if conversation.prefill_worker == worker else conversation.prefill_worker
             self.set_home(conversation, home, prefill_worker)
         self._by_home.pop(worker, None)
+
+    def _move_count(self, old_worker: str | None, new_worker: str | None) -> None:
+        if old_worker == new_worker:
+            return
+        if old_worker:
+            self._loads.edit(old_worker).conversations -= 1
+        if new_worker:
+            self._loads.edit(new_worker).conversations += 1
 
     def _identify_unnamed(self, prompt: Prompt, now_s: float) -> Identity:
         known = self._found_by_key(prompt)

@@ -61,7 +61,8 @@ class Health:
         self._suspended_until_s.pop(worker, None)
 
     def note_routed(self, worker: str, now_s: float) -> None:
-        if self._suspended_until_s.get(worker, now_s + 1) <= now_s:
+        until_s = self._suspended_until_s.get(worker)
+        if until_s is not None and until_s <= now_s:
             # This turn is the probe, and the next must wait.
             self._suspended_until_s[worker] = now_s + self._probe_interval_s
 
@@ -96,13 +97,17 @@ class Health:
         (worker,) = faults
         earlier = self._failed_on.get(prompt, ())
         if earlier is None:
+            # This prompt has been served before, so it is sound.
             self._strike(worker, 1, now_s)
-        elif worker not in earlier:
-            if not earlier:
-                self._strike(worker, 1, now_s)
-            elif len(earlier) == 1:
-                self._pardon(earlier[0])
-            self._remember(prompt, (*earlier, worker))
+            return
+        if worker in earlier:
+            return
+        if not earlier:
+            self._strike(worker, 1, now_s)
+        elif len(earlier) == 1:
+            # A second worker fails on it too, so the first was not to blame.
+            self._pardon(earlier[0])
+        self._remember(prompt, (*earlier, worker))
 
     def note_stall(self, worker: str, now_s: float) -> None:
         """Each turn that it gets would wait as long, so one is enough."""

@@ -65,9 +65,11 @@ class KvEventIndex:
         if above is None and parent is not None and chain and chain.tip.end_token < chain.stored_tokens:
             # It goes on from what is left of the stretch after its last mark.
             above = chain.tip
-        first_token, stride = above.end_token if above else 0, max(1, _STRETCH_TOKENS // max(block_tokens, 1))
+        first_token = above.end_token if above else 0
+        stride = max(1, _STRETCH_TOKENS // max(block_tokens, 1))
+        first_block = first_token // max(block_tokens, 1)
         # Stretches end at the same tokens each time, so blocks that come back from another tier find their marks.
-        cuts = [0, *range(stride - first_token // max(block_tokens, 1) % stride, len(hashes), stride), len(hashes)]
+        cuts = [0, *range(stride - first_block % stride, len(hashes), stride), len(hashes)]
         for start, end in pairwise(cuts):
             *inner, last = hashes[start:end]
             end_token = first_token + (start + len(inner) + 1) * block_tokens
@@ -122,9 +124,11 @@ class KvEventIndex:
             return None
         index = below.inner.index(code)
         end_token = below.end_token - (len(below.inner) - index) * block_tokens
-        below.parent = self._marks[block] = _BlockMark(below.parent, end_token, below.places, below.inner[:index])
+        mark = _BlockMark(below.parent, end_token, below.places, below.inner[:index])
+        self._marks[block] = mark
+        below.parent = mark
         below.inner = below.inner[index + 1 :]
-        return below.parent
+        return mark
 
     def _end_chain(self, conversation: str) -> None:
         if chain := self._chains.pop(conversation, None):

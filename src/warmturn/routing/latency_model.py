@@ -33,8 +33,10 @@ class LatencyModel:
         self._products = np.zeros((_TERMS, _TERMS))
         self._sums = np.zeros(_TERMS)
         self._pending: list[tuple[float, ...]] = []
-        self._observations = self._prompts = 0
-        self._log_scale = self._typical_tokens = 0.0
+        self._observations = 0
+        self._prompts = 0
+        self._log_scale = 0.0
+        self._typical_tokens = 0.0
         # To compute a typical prompt afresh.
         self.typical_prefill_s = 0.0
 

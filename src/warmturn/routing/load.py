@@ -73,7 +73,8 @@ class Loads(dict[str, WorkerLoad]):
         for name, amount in asdict(part).items():
             setattr(load, name, getattr(load, name) + amount - getattr(old, name))
         if not load.queued_prefill_tokens:
-            load.prefill_s = load.prefills_end_s = 0.0
+            load.prefill_s = 0.0
+            load.prefills_end_s = 0.0
         elif part.queued_prefill_tokens != old.queued_prefill_tokens:
             load.prefills_end_s = now_s + load.prefill_s
 
@@ -83,7 +84,8 @@ class Loads(dict[str, WorkerLoad]):
 
     def edit(self, worker: str) -> WorkerLoad:
         """A copy takes its place, since a policy may keep the load that it was shown."""
-        load = self[worker] = copy(self[worker])
+        load = copy(self[worker])
+        self[worker] = load
         return load
 
     def charge(self, turn: Hashable, charges: Sequence[Charge], now_s: float) -> None:
@@ -110,7 +112,8 @@ class Loads(dict[str, WorkerLoad]):
         load.queued_prefill_tokens += sign * charge.prefill_tokens
         load.prefill_s += sign * charge.prefill_s
         if not load.queued_prefill_tokens:
-            load.prefill_s = load.prefills_end_s = 0.0
+            load.prefill_s = 0.0
+            load.prefills_end_s = 0.0
         elif joins_queue:
             load.prefills_end_s += charge.prefill_s
         else:

@@ -50,12 +50,15 @@ class PrefixIndex:
 
     def track(self, worker: str, capacity_tokens: int) -> None:
         """One that is tracked already keeps what it has."""
-        self._holdings.setdefault(worker, _Holdings(capacity_tokens)).capacity_tokens = capacity_tokens
+        holdings = self._holdings.setdefault(worker, _Holdings(capacity_tokens))
+        holdings.capacity_tokens = capacity_tokens
 
     def forget(self, worker: str) -> None:
-        for node in list(self._holdings[worker].nodes) if worker in self._holdings else ():
+        if worker not in self._holdings:
+            return
+        for node in list(self._holdings[worker].nodes):
             self._remove(worker, node)
-        self._holdings.pop(worker, None)
+        del self._holdings[worker]
 
     def matches(self, prompt: Prompt) -> list[tuple[int, set[str]]]:
         """Counts of the prompt's leading keys, from the least, each with the workers that have so many."""
@@ -65,25 +68,12 @@ class PrefixIndex:
         """After a rewrite, the worker lets go first of what the conversation's last prompt had and this one has not."""
         holdings = self._holdings[worker]
         path = self._path(prompt) if holdings.capacity_tokens else []
-        left = self._take_tip(worker, conversation) if conversation else None
+        old_tip = self._take_tip(worker, conversation) if conversation else None
         if path and conversation:
-            holdings.tips[conversation] = path[-1]
-            path[-1].tip_of.add((worker, conversation))
-            # Conversations that end on one node, as when a prompt is repeated, would never be evicted with it.
-            if len(holdings.tips) > len(holdings.nodes) + _SPARE_TIPS:
-                self._take_tip(worker, next(iter(holdings.tips)))
-        below: _Node | None = None
-        for node in reversed(path):
-            if worker not in node.holders:
-                node.holders.add(worker)
-                holdings.tokens += node.tokens
-            self._touch(holdings, node)
-            if below and len(node.children) == 1 and node.holders == below.holders and not node.tip_of:
-                self._merge(node, below)
-            else:
-                below = node
-        if is_rewrite and left:
-            self._prune(worker, left)
+            self._set_tip(worker, conversation, path[-1])
+        self._hold(worker, path)
+        if is_rewrite and old_tip:
+            self._prune(worker, old_tip)
         while holdings.tokens > holdings.capacity_tokens and len(holdings.nodes) > 1:
             self._remove(worker, next(iter(holdings.nodes)))
 
@@ -116,7 +106,8 @@ class PrefixIndex:
         holdings = self._holdings[worker]
         missed_at = holdings.missed_at
         if is_hit:
-            holdings.missed_at = None if missed_at is None or used_at <= missed_at else missed_at
+            if missed_at is not None and used_at <= missed_at:
+                holdings.missed_at = None
             return
         holdings.missed_at = max(used_at, missed_at or 0)
         if missed_at is not None:
@@ -132,6 +123,29 @@ class PrefixIndex:
             if used_at >= moment:
                 return
             self._remove(worker, node)
+
+    def _hold(self, worker: str, path: list[_Node]) -> None:
+        """From the leaf up, so that a node is never evicted before those below it."""
+        holdings = self._holdings[worker]
+        below: _Node | None = None
+        for node in reversed(path):
+            if worker not in node.holders:
+                node.holders.add(worker)
+                holdings.tokens += node.tokens
+            self._touch(holdings, node)
+            # Or a conversation would leave a node for each of its turns.
+            if below and len(node.children) == 1 and node.holders == below.holders and not node.tip_of:
+                self._merge(node, below)
+            else:
+                below = node
+
+    def _set_tip(self, worker: str, conversation: str, node: _Node) -> None:
+        holdings = self._holdings[worker]
+        holdings.tips[conversation] = node
+        node.tip_of.add((worker, conversation))
+        # Conversations that end on one node, as when a prompt is repeated, would never be evicted with it.
+        if len(holdings.tips) > len(holdings.nodes) + _SPARE_TIPS:
+            self._take_tip(worker, next(iter(holdings.tips)))
 
     def _take_tip(self, worker: str, conversation: str) -> _Node | None:
         if tip := self._holdings[worker].tips.pop(conversation, None):

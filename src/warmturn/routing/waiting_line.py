@@ -67,7 +67,8 @@ class WaitingLine:
                 return None
             if not self._places:
                 self._moved_s = now_s
-            place = self._places[key] = Place(key, self._next_number)
+            place = Place(key, self._next_number)
+            self._places[key] = place
             self._next_number += 1
         self._away.pop(place.number, None)
         place.turns[turn] = now_s

@@ -72,7 +72,8 @@ class Reader:
         return pulled
 
     def _copy(self, ticket: Ticket, tables: Tables, first_token: int) -> Pulled:
-        offer, rank = ticket.offer, self._rank
+        offer = ticket.offer
+        rank = self._rank
         if offer.end_token <= first_token:
             return Pulled(first_token, 0, None)
         _require_room(rank, tables, offer.end_token)
@@ -80,7 +81,8 @@ class Reader:
         offered = {group: BlockTable.unpacked(table) for group, table in offer.tables.items()}
         # Leases spread over replicas, and so do the ranks under one lease.
         replica = zlib.crc32(offer.lease_id.encode()) + rank.index
-        ranks, tokens = peer.ranks_with(offered), range(first_token, offer.end_token)
+        ranks = peer.ranks_with(offered)
+        tokens = range(first_token, offer.end_token)
         plan = plan_copies([peer.layouts[each] for each in ranks], offered, rank.memory.layout, tables, tokens, replica)
         by_lane = {peer.lanes[ranks[index]]: copies for index, copies in plan.items()}
         try:
@@ -93,11 +95,15 @@ class Reader:
 
     def _carry_out(self, plan: dict[Lane, list[Copies]], lease_id: str) -> str | None:
         """Returns a transport's name."""
-        name, has_failed = None, threading.Event()
-        mapped, reads = [], []
+        name = None
+        has_failed = threading.Event()
+        mapped = []
+        reads = []
         try:
             for lane, copies in plan.items():
-                name, link = lane.link = lane.link or self._rank.attach(lane.card, self._terms)
+                if lane.link is None:
+                    lane.link = self._rank.attach(lane.card, self._terms)
+                name, link = lane.link
                 if isinstance(link, Mapped):
                     mapped.append((link, copies))
                 else:

@@ -38,10 +38,13 @@ def block_bytes(layout: Layout) -> int:
 
 def packed_for_host(layout: Layout, page_count: int) -> Layout:
     """So many pages, each of which holds all layers of one block of any group, in one piece."""
-    shards, page_bytes = [], block_bytes(layout)
+    shards = []
+    page_bytes = block_bytes(layout)
     offsets: Counter[str] = Counter()
     for shard in layout.shards:
-        slots, cell, strides = shard.blocks.slot_count, shard.cell_bytes, shard.strides
+        slots = shard.blocks.slot_count
+        cell = shard.cell_bytes
+        strides = shard.strides
         # It keeps the device's order of heads and slots, for long copies.
         has_heads_outside = strides.kernel_slots > 1 and strides.head_bytes >= strides.slot_bytes
         head_bytes, slot_bytes = (slots * cell, cell) if has_heads_outside else (cell, shard.heads.count * cell)
@@ -65,7 +68,8 @@ class PageCopier:
         if group not in self._device_layouts:
             # Its layers are on other pipeline stages.
             return 0
-        device_layout, host_layout = self._device_layouts[group], self._host_layouts[_HOST_PREFIX + group]
+        device_layout = self._device_layouts[group]
+        host_layout = self._host_layouts[_HOST_PREFIX + group]
         # Neighbours become one copy.
         order = move.device_pages.argsort()
         there = tables_in(Tier.HOST, {group: BlockTable(move.host_pages[order])})

@@ -37,7 +37,8 @@ class BlockHasher:
 
     def extend(self, keys: KeyChain, token_ids: TokenIds, salt: str) -> KeyChain:
         """Add the keys of the full blocks of `token_ids` that `keys` does not cover yet."""
-        first, end = len(keys), len(token_ids) // self._block_tokens
+        first = len(keys)
+        end = len(token_ids) // self._block_tokens
         if first == end:
             return keys
         key = keys[-1].item() if first else xxhash.xxh3_128_digest(self._fingerprint + salt.encode())

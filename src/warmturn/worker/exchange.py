@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 
 class KvExchange:
-    """`poke` is called on the event loop whenever a peer has changed what is pinned."""
+    """`reschedule` is called on the event loop whenever a peer has changed what is pinned."""
 
     def __init__(
         self,
@@ -41,21 +41,23 @@ class KvExchange:
         listening: socket.socket,
         secret: str,
         backend: Backend,
-        poke: Callable[[], None],
+        reschedule: Callable[[], None],
     ) -> None:
         self.pulled_bytes: Counter[str] = Counter()
         self.failed_pulls = 0
         self._scheduler = scheduler
-        self._poke = poke
+        self._reschedule = reschedule
         self._loop = asyncio.get_running_loop()
         host = listening.getsockname()[0]
-        terms = self._terms = Terms(model.fingerprint.hex(), secret=secret)
+        terms = Terms(model.fingerprint.hex(), secret=secret)
+        self._terms = terms
         rank = Rank(model.memory, backend, host=socket.gethostname() if host in ALL_ADDRESSES else host)
         self._readers = {Tier.DEVICE: Reader(terms, rank)}
         self._host_sources = []
         if model.limits.host_page_count:
             self.mover = PageCopier(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
-            host_rank, lender = rank.with_memory(self.mover.host), (reachable_host(host), port_of(listening))
+            host_rank = rank.with_memory(self.mover.host)
+            lender = (reachable_host(host), port_of(listening))
             self._host_sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
         cards = [source.card for source in self._host_sources]
@@ -136,9 +138,9 @@ class KvExchange:
         return self._call_on_loop(lend)
 
     def _call_on_loop(self, call: Callable[[], Result]) -> Result:
-        async def call_and_poke() -> Result:
+        async def call_and_reschedule() -> Result:
             result = call()
-            self._poke()
+            self._reschedule()
             return result
 
-        return asyncio.run_coroutine_threadsafe(call_and_poke(), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(call_and_reschedule(), self._loop).result()

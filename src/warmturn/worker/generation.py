@@ -96,10 +96,19 @@ class Generation:
     def work(self, chunk: Chunk, repeats: int, follows: bool) -> Work:
         sampling = self._next_rule() if chunk.samples else None
         token_ids = self._token_ids[chunk.first_token : chunk.first_token + chunk.token_count]
-        return Work(token_ids, chunk.first_token, self.request.pages, sampling, chunk.state, repeats, follows)
+        return Work(
+            token_ids=token_ids,
+            first_position=chunk.first_token,
+            pages=self.request.pages,
+            sampling=sampling,
+            state=chunk.state,
+            repeats=repeats,
+            follows=follows,
+        )
 
     def _next_rule(self) -> SamplingRule:
-        job, rule = self.job, self.job.sampling
+        job = self.job
+        rule = self.job.sampling
         if self.request.output_tokens < job.min_tokens and job.stop_ids:
             rule = replace(rule, banned_ids=(*rule.banned_ids, *job.stop_ids))
         if self.request.output_tokens == 0 and job.banned_first_ids:
@@ -127,7 +136,8 @@ class Generation:
         self._changed.set()
 
     def finish(self, leg: LegReport) -> None:
-        request, job = self.request, self.job
+        request = self.request
+        job = self.job
         if self._stop_scanner.found is None:
             self._unread.text += self._stop_scanner.held + self._detokenizer.flush()
         self._unread.ending = Ending("length" if self.matched_stop is None else "stop", self.matched_stop, leg)

@@ -21,7 +21,8 @@ class MarkerScanner:
             cut, self.found = min(hits)
         else:
             cut = min((self._start_of_partial(marker) for marker in self._markers), default=len(self.held))
-        passed, self.held = self.held[:cut], self.held[cut:]
+        passed = self.held[:cut]
+        self.held = self.held[cut:]
         return passed
 
     def _start_of_partial(self, marker: str) -> int:

@@ -63,8 +63,8 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._hasher = BlockHasher(model.fingerprint, model.limits.block_tokens)
         self._generations: dict[Request, Generation] = {}
-        self.exchange = KvExchange(model, self.scheduler, kv_listener, kv_secret, transfer_backend, self.poke)
-        self.taker = SessionTaker(self.scheduler, self.exchange, self.poke)
+        self.exchange = KvExchange(model, self.scheduler, kv_listener, kv_secret, transfer_backend, self.reschedule)
+        self.taker = SessionTaker(self.scheduler, self.exchange, self.reschedule)
         self._pulls: set[asyncio.Task[None]] = set()
         self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
@@ -74,12 +74,12 @@ class Worker:
         """Step for ever. A runner's failure ends the worker, since its pages may be half written."""
         try:
             while True:
-                self.poke()
+                self.reschedule()
                 self._may_have_work.clear()
                 if step := self.scheduler.schedule(time.monotonic(), self._most_repeats()):
                     await self._run_steps(step)
                 else:
-                    await self._sleep_until_poked()
+                    await self._wait_for_work()
         finally:
             for generation in self._generations.values():
                 generation.fail(ApiError("The worker has stopped", status=503))
@@ -95,16 +95,16 @@ class Worker:
         self.scheduler.submit(generation.request, time.monotonic())
         self._generations[generation.request] = generation
         self._announce_holder(job)
-        self.poke()
+        self.reschedule()
         try:
             yield generation
         finally:
             del self._generations[generation.request]
             self.scheduler.abort(generation.request, time.monotonic())
             self._announce_holder(job)
-            self.poke()
+            self.reschedule()
 
-    def poke(self) -> None:
+    def reschedule(self) -> None:
         """Act on a change in requests or in free pages."""
         for pull in self.scheduler.admit(time.monotonic()):
             self._start(self._pull(pull, self._generations[pull.request]), self._pulls)
@@ -119,7 +119,8 @@ class Worker:
 
     async def wait_for_hold(self, hold_id: str) -> None:
         """Return once the hold exists, or once its request has failed or is too late in coming."""
-        seen, deadline_s = False, time.monotonic() + _HOLDER_ARRIVAL_S
+        seen = False
+        deadline_s = time.monotonic() + _HOLDER_ARRIVAL_S
         with suppress(TimeoutError):
             while hold_id not in self.scheduler.tiers.holds:
                 in_progress = any(request.hold_id == hold_id for request in self._generations)
@@ -144,7 +145,7 @@ class Worker:
             self._holders_changed.set()
             self._holders_changed = asyncio.Event()
 
-    async def _sleep_until_poked(self) -> None:
+    async def _wait_for_work(self) -> None:
         deadline_s = self.scheduler.tiers.holds.next_deadline_s
         with suppress(TimeoutError):
             async with asyncio.timeout(None if deadline_s is None else deadline_s - time.monotonic()):
@@ -156,7 +157,7 @@ class Worker:
         while following := self._follow(running):
             await running.accept_tokens()
             running = following
-            self.poke()
+            self.reschedule()
         # For those that have stopped, this step was one too many.
         chunks = [
             chunk if generation.matched_stop is None else dataclasses.replace(chunk, samples=False)
@@ -194,7 +195,7 @@ class Worker:
         except Exception as error:
             log.warning("a copy between the tiers failed, so its tokens may be computed again: %s", error)
         self.scheduler.finish_move(move, time.monotonic(), has_succeeded)
-        self.poke()
+        self.reschedule()
 
     async def _pull(self, pull: Fetch, generation: Generation) -> None:
         assert generation.job.pull is not None
@@ -207,6 +208,7 @@ class Worker:
             generation.pull_error = str(error)
         else:
             block_count = pulled.end_token // self.model.limits.block_tokens - pull.first_block
-            generation.transport, generation.pulled_bytes = pulled.transport, pulled.byte_count
+            generation.transport = pulled.transport
+            generation.pulled_bytes = pulled.byte_count
         self.scheduler.finish_fetch(pull, block_count, time.monotonic())
-        self.poke()
+        self.reschedule()

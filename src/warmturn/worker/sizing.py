@@ -15,7 +15,8 @@ def engine_limits(
     layout: PageLayout, model: ModelSettings, settings: WorkerSettings, spare_bytes: int, step_tokens: int
 ) -> EngineLimits:
     """`spare_bytes` and `step_tokens` are the device's defaults."""
-    cache_bytes, state_pages = model.cache_bytes(spare_bytes), STATES_PER_REQUEST * layout.state_pages
+    cache_bytes = model.cache_bytes(spare_bytes)
+    state_pages = STATES_PER_REQUEST * layout.state_pages
     least_bytes = (state_pages + 1) * layout.page_bytes
     least = (
         f"one request, which takes {format_bytes(least_bytes)}"
@@ -27,7 +28,8 @@ def engine_limits(
         f"a KV cache of {format_bytes(max(cache_bytes, 0))} cannot hold {least}: "
         "raise --kv-cache-bytes, or free some memory",
     )
-    page_count, host_page_count = cache_bytes // layout.page_bytes, model.host_bytes // layout.page_bytes
+    page_count = cache_bytes // layout.page_bytes
+    host_page_count = model.host_bytes // layout.page_bytes
     require(host_page_count > 0 or not model.host_bytes, f"--host-cache-bytes cannot hold {least}: raise it")
     limits = EngineLimits(
         page_count=page_count,

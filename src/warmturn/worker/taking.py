@@ -17,10 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class SessionTaker:
-    def __init__(self, scheduler: Scheduler, exchange: KvExchange, poke: Callable[[], None]) -> None:
+    def __init__(self, scheduler: Scheduler, exchange: KvExchange, reschedule: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._exchange = exchange
-        self._poke = poke
+        self._reschedule = reschedule
         self._takes: set[asyncio.Task[Taken]] = set()
 
     async def take(self, session: SessionTurn, source: Address) -> Taken:
@@ -54,5 +54,5 @@ class SessionTaker:
             end_block = await self._exchange.read_in(source, intake) if intake.page_count else len(keys)
         finally:
             self._scheduler.tiers.intakes.finish(intake, end_block)
-            self._poke()
+            self._reschedule()
         return end_block

@@ -37,7 +37,8 @@ class TimedRunner:
         return False
 
     def run(self, batch: Sequence[Work]) -> list[Sampled]:
-        repeats, now_s = batch[0].repeats, time.monotonic()
+        repeats = batch[0].repeats
+        now_s = time.monotonic()
         if repeats > 1:
             seconds = decode_seconds(self._times, len(batch), sum(work.first_position for work in batch), repeats)
         else:
@@ -52,7 +53,8 @@ def _made_up_tokens(work: Work) -> list[Sampled]:
     """Each a letter that follows from the last token and its position, so every route gives the same text."""
     banned = work.sampling.banned_ids if work.sampling else ()
     letters = ([letter for letter in _ALPHABET if letter not in banned] if banned else _ALPHABET) or [0]
-    token_id, tokens = int(work.token_ids[-1]), []
+    token_id = int(work.token_ids[-1])
+    tokens = []
     for position in range(work.end_position, work.end_position + work.repeats):
         token_id = letters[xxhash.xxh3_64_intdigest(token_id.to_bytes(4, "little"), seed=position) % len(letters)]
         tokens.append(Sampled(token_id, logprob=0.0))

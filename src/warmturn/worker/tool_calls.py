@@ -47,7 +47,8 @@ class ToolCallParser:
         passed = self._scanner.push(text)
         if self._format is ToolFormat.BARE_JSON and passed.strip():
             self._is_prose = True
-            passed, self._scanner.held = passed + self._scanner.held, ""
+            passed = passed + self._scanner.held
+            self._scanner.held = ""
         return passed
 
     def finish(self) -> tuple[str, list[dict[str, Any]]]:

@@ -16,7 +16,8 @@ class CacheAware(Policy):
     load_ratio: float = 1.5
 
     def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
-        idlest, most = min(candidates, key=by_load), max(each.requests for each in candidates)
+        idlest = min(candidates, key=by_load)
+        most = max(each.requests for each in candidates)
         if most - idlest.requests > self.load_gap and most > self.load_ratio * idlest.requests:
             return idlest
         warmest = least(candidates, [each.uncached_tokens for each in candidates])
@@ -28,7 +29,8 @@ class LMetric(Policy):
     """Prefill tokens times batch size. Where it can pull, a pulled token counts for what it takes."""
 
     def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
-        speeds, tokens = situation.speeds, max(situation.prompt_tokens, 1)
+        speeds = situation.speeds
+        tokens = max(situation.prompt_tokens, 1)
         saved_share = max(0.0, 1 - speeds.pull_s(tokens) / speeds.prefill_s(0, tokens))
         scores = [
             (each.queued_prefill_tokens + each.uncached_tokens - saved_share * each.pullable_tokens)

@@ -34,14 +34,17 @@ class BlockCopy:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         sources, source_addresses, targets, target_addresses = zip(*parts, strict=True)
-        source, target = _joined(sources, source_addresses), _joined(targets, target_addresses)
+        source = _joined(sources, source_addresses)
+        target = _joined(targets, target_addresses)
         self._unit_bytes = math.gcd(_TILE_BYTES, int(np.bitwise_or.reduce(source.lengths)))
-        source, target = source.in_units(self._unit_bytes), target.in_units(self._unit_bytes)
+        source = source.in_units(self._unit_bytes)
+        target = target.in_units(self._unit_bytes)
         # In the target's order, so that short pieces from several ranks are written as long ones.
         order = target.offsets.argsort(kind="stable")
         columns = np.concatenate([source.bases, target.bases, source.offsets[order], target.offsets[order]])
         self._alignment_bytes = math.gcd(_WIDEST_ACCESS_BYTES, self._unit_bytes, int(np.bitwise_or.reduce(columns)))
-        self._base_count, self._offset_count = len(source.bases), len(order)
+        self._base_count = len(source.bases)
+        self._offset_count = len(order)
         self._columns = torch.from_numpy(columns).pin_memory().cuda(non_blocking=True)
 
     def launch(self, bases: range, source_shift: int = 0, target_shift: int = 0) -> None:

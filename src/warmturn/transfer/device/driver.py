@@ -35,7 +35,8 @@ def unpin(address: int) -> None:
 def copy_batch(sources: Integers, targets: Integers, lengths: Integers, stream: int) -> None:
     """In one call, and on the copy engines. A kernel would take multiprocessors from the forward pass."""
     arrays = [np.ascontiguousarray(each, np.int64) for each in (targets, sources, lengths)]
-    first_index, failed_index = ctypes.c_size_t(0), ctypes.c_size_t()
+    first_index = ctypes.c_size_t(0)
+    failed_index = ctypes.c_size_t()
     status = driver().cuMemcpyBatchAsync(
         *(ctypes.c_void_p(each.ctypes.data) for each in arrays), ctypes.c_size_t(len(lengths)),
         ctypes.c_void_p(_IN_STREAM_ORDER.ctypes.data), ctypes.byref(first_index), ctypes.c_size_t(1),

@@ -36,7 +36,9 @@ class MappedAllocation:
 
 def export_allocation(address: int) -> CudaIpcHandle | None:
     """None for memory that cannot be shared, such as PyTorch's expandable segments."""
-    base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _MemoryHandle()
+    base = ctypes.c_uint64()
+    size = ctypes.c_size_t()
+    handle = _MemoryHandle()
     if driver().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)):
         return None
     if driver().cuIpcGetMemHandle(ctypes.byref(handle), base):
@@ -48,7 +50,9 @@ def map_allocation(exported: CudaIpcHandle, size_bytes: int) -> MappedAllocation
     """None where the driver cannot reach it, as from another host, or it is smaller than claimed."""
     if len(exported.handle) != _HANDLE_BYTES:
         return None
-    base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _MemoryHandle.from_buffer_copy(exported.handle)
+    base = ctypes.c_uint64()
+    size = ctypes.c_size_t()
+    handle = _MemoryHandle.from_buffer_copy(exported.handle)
     if driver().cuIpcOpenMemHandle_v2(ctypes.byref(base), handle, _ENABLE_PEER_ACCESS):
         return None
     mapped = MappedAllocation(base.value, exported.offset_bytes)

@@ -23,7 +23,8 @@ from warmturn.wire.transfer import RankCard
 # Each has buffers. Later ones wait.
 _MAX_SENDS = 64
 # A step's own small copies wait behind one batch at most.
-_BATCH_COPIES, _BATCH_BYTES = 1024, 128 * 2**20
+_BATCH_COPIES = 1024
+_BATCH_BYTES = 128 * 2**20
 
 
 class DeviceMemory:

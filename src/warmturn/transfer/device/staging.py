@@ -56,7 +56,8 @@ class SideStream:
             if ready:
                 earlier.idle.synchronize()
                 yield ready
-            ready, earlier = [stage.view[:size]], stage
+            ready = [stage.view[:size]]
+            earlier = stage
         earlier.idle.synchronize()
         yield ready
 

@@ -19,7 +19,8 @@ _MAX_ADDRESS = 2**62
 
 def block_bases(blocks: Blocks, strides: Strides, tables: Tables, slots: Integers) -> Integers:
     """Where each slot is, counted from its shard's first head."""
-    pages, kernels_per_block = pages_of(blocks, tables, slots), blocks.slot_count // strides.kernel_slots
+    pages = pages_of(blocks, tables, slots)
+    kernels_per_block = blocks.slot_count // strides.kernel_slots
     if (int(pages.max()) + 1) * kernels_per_block * strides.kernel_bytes > _MAX_ADDRESS:
         raise TransferError(OUTSIDE_POOL)
     kernels, within = np.divmod(slots % blocks.slot_count, strides.kernel_slots)
@@ -38,7 +39,8 @@ def cells_of(heads: Sequence[tuple[Shard, int]], slot_count: int) -> tuple[Integ
 def selected_ranges(layout: Layout, tables: Tables, selection: Selection) -> Ranges:
     """What a peer has asked for. Whatever it says, these lie in the tables' pages."""
     shard, offsets, lengths = _selected_template(layout, selection.heads, selection.slot_count)
-    slots, kernel_slots = unpack_array(selection.first_slots, "<i8"), shard.strides.kernel_slots
+    slots = unpack_array(selection.first_slots, "<i8")
+    kernel_slots = shard.strides.kernel_slots
     if not len(slots) or slots.min() < 0 or np.any(np.diff(slots) < selection.slot_count):
         raise TransferError("a read's slots must ascend")
     if np.any(slots % kernel_slots + selection.slot_count > kernel_slots):

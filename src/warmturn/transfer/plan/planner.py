@@ -44,7 +44,8 @@ def plan_copies(
     plan: Plan = {}
     pairs_by_geometry: dict[int, list[_Pairs]] = {}
     for supply in cover(tuple(sources), target, replica):
-        given, wanted = supply.source, supply.target
+        given = supply.source
+        wanted = supply.target
         if supply.geometry not in pairs_by_geometry:
             pairs_by_geometry[supply.geometry] = _block_pairs(given, source_tables, wanted, target_tables, tokens)
         for pairs in pairs_by_geometry[supply.geometry]:
@@ -79,7 +80,8 @@ def _block_pairs(
         raise TransferError(f"the source's state is at token {table.position}, and not at {tokens.stop}")
     firsts, counts = _runs(needed, source.strides.kernel_slots, target.strides.kernel_slots)
     is_shared = owns(source.blocks, firsts, tokens.stop) & owns(target.blocks, firsts, tokens.stop)
-    firsts, counts = firsts[is_shared], counts[is_shared]
+    firsts = firsts[is_shared]
+    counts = counts[is_shared]
     pairs = []
     for count in sorted(set(counts.tolist())):
         slots = firsts[counts == count]

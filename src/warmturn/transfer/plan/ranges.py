@@ -28,7 +28,8 @@ class Ranges(Struct, frozen=True, eq=False):
 
     def base_batches(self, max_bytes: int) -> Iterator[range]:
         """Indices into `bases`, at least one at a time."""
-        step, count = max(1, max_bytes // self.bytes_per_base), len(self.bases)
+        step = max(1, max_bytes // self.bytes_per_base)
+        count = len(self.bases)
         return (range(first, min(first + step, count)) for first in range(0, count, step))
 
     def batches(self, max_bytes: int) -> Iterator["Ranges"]:
@@ -79,7 +80,8 @@ class Copies(Struct, frozen=True, eq=False):
 
     def descriptors(self, max_count: int, max_bytes: int) -> Iterator[tuple[Integers, Integers, Integers]]:
         """Batches of source offsets, target offsets and lengths. Copies that touch on both sides are merged."""
-        source, target = self.source, self.target
+        source = self.source
+        target = self.target
         base_step = max(1, min(max_count, len(source.bases), max_bytes // int(source.lengths.max())))
         row_step = max(1, min(max_count // base_step, max_bytes // (base_step * int(source.lengths.max()))))
         for first_row in range(0, len(source.lengths), row_step):

@@ -38,7 +38,8 @@ class Channel:
         # Until the peer has proved itself.
         self.max_message_bytes = _GREETING_BYTES
         self._connection = give_up_on_silence(connection, _VANISHED_PEER_S)
-        self._sent_count = self._received_count = 0
+        self._sent_count = 0
+        self._received_count = 0
 
     def __enter__(self) -> Self:
         return self

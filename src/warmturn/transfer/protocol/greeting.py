@@ -82,7 +82,8 @@ def _connect_once(address: Address, terms: Terms) -> Channel:
             )
         except (OSError, UnicodeError) as error:
             raise failure_of(error) from error
-        challenge, nonce = channel.expect(Challenge), secrets.token_bytes(_NONCE_BYTES)
+        challenge = channel.expect(Challenge)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
         _require_our_version(challenge.version)
         hello = Hello(PROTOCOL_VERSION, terms.fingerprint, nonce, _proof(terms, b"caller", challenge.nonce, nonce))
         _require_proof(channel.ask(hello, Welcome).proof, _proof(terms, b"listener", nonce, challenge.nonce))

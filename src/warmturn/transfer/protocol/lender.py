@@ -111,10 +111,12 @@ class Lender:
             check = channel.expect(Check)
 
     def _serve_lease(self, channel: Channel, ask: Ask) -> None:
-        loan, lease_id = self._lend(ask.keys, ask.hold_id), secrets.token_hex(16)
+        loan = self._lend(ask.keys, ask.hold_id)
+        lease_id = secrets.token_hex(16)
         tables = {group: table.packed() for group, table in loan.tables.items()}
         offer = PageOffer(lease_id, self._lease_s, self._ranks.epoch, loan.end_token, tables)
-        lease = self._leases[lease_id] = _Lease(loan, offer)
+        lease = _Lease(loan, offer)
+        self._leases[lease_id] = lease
         try:
             channel.send(offer)
             channel.timeout_s = self._lease_s

@@ -104,17 +104,20 @@ class Peers:
         self._known: dict[tuple[Address, str], Future[Peer]] = {}
 
     def get(self, source: Address, epoch: str) -> Peer:
-        key, ours = (source, epoch), Future[Peer]()
-        if (meeting := self._known.setdefault(key, ours)) is ours:
+        key = (source, epoch)
+        ours = Future[Peer]()
+        # Of the threads that meet a source at once, only the first connects.
+        connecting = self._known.setdefault(key, ours)
+        if connecting is ours:
             threading.Thread(target=self._watch, args=(source, epoch, ours), name="kv-watch", daemon=True).start()
-        return meeting.result()
+        return connecting.result()
 
     def close(self) -> None:
-        for meeting in self._known.copy().values():
-            if meeting.exception() is None:
-                meeting.result().watch.hang_up()
+        for connecting in self._known.copy().values():
+            if connecting.exception() is None:
+                connecting.result().watch.hang_up()
 
-    def _watch(self, source: Address, epoch: str, meeting: Future[Peer]) -> None:
+    def _watch(self, source: Address, epoch: str, connecting: Future[Peer]) -> None:
         """A mapping would keep a dead peer's whole pool alive, so the peer is forgotten when this connection ends."""
         try:
             with connect(source, self._terms) as channel, closing(LeaseChecker(source, self._terms)) as checker:
@@ -123,10 +126,10 @@ class Peers:
                     raise TransferError("the source has restarted since its offer")
                 cards = [replace(card, host=card.host or source[0]) for card in ranks.cards]
                 layouts = tuple(card.layout for card in cards)
-                meeting.set_result(Peer(layouts, list(map(Lane, cards)), checker, channel))
+                connecting.set_result(Peer(layouts, list(map(Lane, cards)), checker, channel))
                 channel.wait_for_close()
         except Exception as error:
             del self._known[source, epoch]
-            meeting.set_exception(error)
+            connecting.set_exception(error)
         else:
             del self._known[source, epoch]

@@ -122,7 +122,8 @@ class SharedMemory:
         return msgspec.msgpack.encode(self._files) if self._files else None
 
     def attach(self, peer: RankCard, terms: Terms) -> Mapped | None:
-        files, regions = handle_in(peer, self.name, _Files), []
+        files = handle_in(peer, self.name, _Files)
+        regions = []
         try:
             for descriptor, size in zip(files.descriptors, peer.layout.region_bytes, strict=True):
                 path = Path(f"/proc/{files.pid}/fd/{descriptor}")
@@ -138,7 +139,8 @@ class SharedMemory:
 
 def require_host_memory(layout: Layout) -> None:
     """A tier's pages are taken as they are first written, so a size that cannot be met would show only under load."""
-    size, memory_bytes = sum(layout.region_bytes), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    size = sum(layout.region_bytes)
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     require(
         size <= memory_bytes,
         f"--host-cache-bytes is {format_bytes(size)}, and this machine has {format_bytes(memory_bytes)}",

@@ -73,7 +73,8 @@ class LibraryTransport:
 
     def _copy(self, peer: Remote, timeout_s: float, plan: Sequence[Copies], lease_id: str) -> None:
         for copies in plan:
-            there, here = peer.addresses[copies.source.region], self._memory.addresses[copies.target.region]
+            there = peer.addresses[copies.source.region]
+            here = self._memory.addresses[copies.target.region]
             for sources, targets, lengths in copies.descriptors(MAX_DESCRIPTORS, MAX_BATCH_BYTES):
                 with self._session() as session:
                     session.read(peer, sources + there, targets + here, lengths, timeout_s)
@@ -81,7 +82,9 @@ class LibraryTransport:
     @contextmanager
     def _session(self) -> Iterator[LibrarySession]:
         with self._changed:
-            shared = self._reading = self._reading or _SharedSession(self._open_session(False))
+            if self._reading is None:
+                self._reading = _SharedSession(self._open_session(False))
+            shared = self._reading
             shared.users += 1
         has_failed = True
         try:

@@ -43,7 +43,8 @@ class ModelledMemory:
     def outgoing(self, *arguments: object, **options: object) -> NoReturn:
         raise TransferError("a timed worker has no bytes to send or receive")
 
-    incoming = copy_from = outgoing
+    incoming = outgoing
+    copy_from = outgoing
 
 
 def _take_time(plan: Sequence[Copies], bytes_per_s: float) -> None:

@@ -66,7 +66,8 @@ class NixlSession:
         return transfer
 
     def _poll(self, transfer: Any, timeout_s: float) -> str:
-        started_s, state = time.monotonic(), str(self._agent.transfer(transfer))
+        started_s = time.monotonic()
+        state = str(self._agent.transfer(transfer))
         while state == "PROC" and (waited_s := time.monotonic() - started_s) < timeout_s:
             time.sleep(0 if waited_s < _SPIN_S else _POLL_PAUSE_S)
             state = self._agent.check_xfer_state(transfer)

@@ -56,7 +56,9 @@ class BlockLender:
         writes_late: bool,
         hold_s: float = HOLD_S,
     ) -> None:
-        self.pinned_blocks = self.dropped_blocks = self.dropped_host_blocks = 0
+        self.pinned_blocks = 0
+        self.dropped_blocks = 0
+        self.dropped_host_blocks = 0
         most_tokens = max(device.block_count * groups.unit_tokens, host.capacity_tokens)
         self.sessions = SessionPrefixes(most_tokens // groups.key_tokens)
         self._groups = groups

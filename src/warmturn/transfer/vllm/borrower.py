@@ -23,7 +23,7 @@ MAX_BORROWINGS = 256
 
 
 @dataclass(frozen=True)
-class Wish:
+class PendingPull:
     source: Address
     keys: bytes
     # What the keys stand for.
@@ -36,13 +36,14 @@ class Wish:
 
 
 class _Borrowing:
-    def __init__(self, terms: Terms, wish: Wish, check: Callable[[Ticket], None]) -> None:
-        self.wish = wish
+    def __init__(self, terms: Terms, pull: PendingPull, check: Callable[[Ticket], None]) -> None:
+        self.pull = pull
         self._check = check
         self.ticket: Ticket | None = None
         self.first_token = 0
         self.is_asking = True
-        self.is_loading = self.has_lapsed = False
+        self.is_loading = False
+        self.has_lapsed = False
         self._has_succeeded = False
         self._ended = threading.Event()
         threading.Thread(target=self._keep_lease, args=(terms,), name="kv-borrower", daemon=True).start()
@@ -53,16 +54,17 @@ class _Borrowing:
 
     def _keep_lease(self, terms: Terms) -> None:
         try:
-            with Lease(terms, self.wish.source, self.wish.keys, self.wish.hold_id) as lease:
+            with Lease(terms, self.pull.source, self.pull.keys, self.pull.hold_id) as lease:
                 self._check(lease.ticket)
-                self.ticket, self.is_asking = lease.ticket, False
+                self.ticket = lease.ticket
+                self.is_asking = False
                 while not self._ended.wait(terms.lease_s):
                     # If a load begins just now, it finds the lease gone and fails.
                     if not self.is_loading:
                         log.info("a pull found no free blocks in %g s, so its lease is given up", terms.lease_s)
                         self.has_lapsed = True
                         return
-                lease.release(self.wish.drop if self._has_succeeded else None)
+                lease.release(self.pull.drop if self._has_succeeded else None)
         except TransferError as error:
             log.warning("a lease on a peer's KV failed: %s", error)
         finally:
@@ -78,7 +80,7 @@ class Borrower:
         self._layouts = layouts
         self._peers = Peers(terms)
         self._groups = groups
-        self._unasked: dict[str, Wish] = {}
+        self._unasked: dict[str, PendingPull] = {}
         self._borrowings: dict[str, _Borrowing] = {}
         self._loads: list[RequestLoad] = []
         self._failed_requests: set[str] = set()
@@ -86,27 +88,30 @@ class Borrower:
     def close(self) -> None:
         self._peers.close()
 
-    def wish(self, request_id: str, wish: Wish) -> None:
+    def add(self, request_id: str, pull: PendingPull) -> None:
         # Half of the places stay free for requests at the head of the queue.
         if len(self._borrowings) < MAX_BORROWINGS // 2:
-            self._borrowings[request_id] = self._borrow(wish)
+            self._borrowings[request_id] = self._borrow(pull)
         else:
-            self._unasked[request_id] = wish
+            self._unasked[request_id] = pull
 
     def offered_tokens(self, request_id: str, cached_tokens: int) -> int | None:
         """How many more than are cached here. None until the source has answered."""
         borrowing = self._borrowings.get(request_id)
-        if borrowing and borrowing.has_lapsed and borrowing.wish.attempts > 1:
+        if borrowing and borrowing.has_lapsed and borrowing.pull.attempts > 1:
             del self._borrowings[request_id]
-            self._unasked[request_id] = replace(borrowing.wish, hold_id=None, attempts=borrowing.wish.attempts - 1)
+            self._unasked[request_id] = replace(borrowing.pull, hold_id=None, attempts=borrowing.pull.attempts - 1)
         if request_id in self._unasked:
             if len(self._borrowings) < MAX_BORROWINGS:
                 self._borrowings[request_id] = self._borrow(self._unasked.pop(request_id))
             return None
-        if borrowing is None or borrowing.is_asking:
-            return None if borrowing else 0
-        borrowing.first_token, ticket = cached_tokens, borrowing.ticket
-        sound_ends = range(0, borrowing.wish.tokens + 1, self._groups.unit_tokens)
+        if borrowing is None:
+            return 0
+        if borrowing.is_asking:
+            return None
+        borrowing.first_token = cached_tokens
+        ticket = borrowing.ticket
+        sound_ends = range(0, borrowing.pull.tokens + 1, self._groups.unit_tokens)
         if ticket is None or ticket.end_token not in sound_ends or borrowing.has_lapsed:
             self._end(request_id, has_succeeded=False)
             return 0
@@ -136,17 +141,17 @@ class Borrower:
 
     def forget(self, request_id: str) -> None:
         """A load that has begun goes on to its end, and vLLM keeps the blocks until then."""
-        if (wish := self._unasked.pop(request_id, None)) and wish.hold_id:
+        if (pull := self._unasked.pop(request_id, None)) and pull.hold_id:
             # Only an ask ends the source's hold.
-            self._borrow(replace(wish, keys=b"")).end(has_succeeded=False)
+            self._borrow(replace(pull, keys=b"")).end(has_succeeded=False)
         if (borrowing := self._borrowings.get(request_id)) and borrowing.is_loading:
             # vLLM will not cache what arrives, so the source keeps its copy.
-            borrowing.wish = replace(borrowing.wish, drop=None)
+            borrowing.pull = replace(borrowing.pull, drop=None)
         elif borrowing:
             self._borrowings.pop(request_id).end(has_succeeded=False)
 
-    def _borrow(self, wish: Wish) -> _Borrowing:
-        return _Borrowing(self._terms, wish, self._require_sliceable)
+    def _borrow(self, pull: PendingPull) -> _Borrowing:
+        return _Borrowing(self._terms, pull, self._require_sliceable)
 
     def _require_sliceable(self, ticket: Ticket) -> None:
         """Before any block is set aside. Each start of a source is asked for its layouts once."""
@@ -157,4 +162,5 @@ class Borrower:
 
     def _end(self, request_id: str, has_succeeded: bool) -> None:
         self._borrowings.pop(request_id).end(has_succeeded)
-        self.failed_pulls += not has_succeeded
+        if not has_succeeded:
+            self.failed_pulls += 1

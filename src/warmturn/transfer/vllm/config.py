@@ -46,7 +46,8 @@ def writes_late(config: Any) -> bool:
 
 def fingerprint_of(config: Any, groups: CacheGroups) -> str:
     """A model's path differs between hosts, and one name can be given to different weights."""
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     is_dummy = config.load_config.load_format == "dummy"
     traits = {
         "model": model.served_model_name,

@@ -84,7 +84,8 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
         self._pool = gpu_block_pool
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], list[RankCard]]) -> None:
-        listening, cards = listen(self._settings.host, self._port), [metadata[rank] for rank in sorted(metadata)]
+        listening = listen(self._settings.host, self._port)
+        cards = [metadata[rank] for rank in sorted(metadata)]
         scheduler = SchedulerParts(
             self._groups,
             self._pool,
@@ -134,7 +135,8 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
         return has_work or self._figures != scheduler.figures()
 
     def take_events(self) -> list[Any]:
-        device, host = self._scheduler.device, self._scheduler.host
+        device = self._scheduler.device
+        host = self._scheduler.host
         changes = [*device.changes, *host.changes]
         events = [_event_of(change, device.hash_bytes, self._groups.unit_tokens) for change in changes]
         device.changes.clear()
@@ -153,7 +155,9 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
     # In each rank.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, settings, tp_rank = self._vllm_config, self._settings, get_tensor_model_parallel_rank()
+        config = self._vllm_config
+        settings = self._settings
+        tp_rank = get_tensor_model_parallel_rank()
         layers = _layers_of(config, self._kv_cache_config, self._groups, kv_caches)
         tp_size = config.parallel_config.tensor_parallel_size
         memory = memory_of(layers, self._kv_cache_config.num_blocks, tp_size, tp_rank)

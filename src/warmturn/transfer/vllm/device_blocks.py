@@ -44,7 +44,8 @@ class DeviceBlocks:
 
     def match(self, keys: KeyChain) -> Prefix:
         """The longest. A request's own tables would not do, since its windows and states have moved on."""
-        groups, end_token = self._groups, self._groups.tokens_of(keys)
+        groups = self._groups
+        end_token = self._groups.tokens_of(keys)
         full_blocks = {}
         for group_id, group in groups.full.items():
             cached = self._cached(group_id, groups.last_keys(keys, group.tokens).tolist())
@@ -52,7 +53,8 @@ class DeviceBlocks:
             end_token = min(end_token, len(full_blocks[group_id]) * group.tokens)
         ends = range(end_token - end_token % groups.unit_tokens, 0, -groups.unit_tokens)
         end_token = next((end for end in ends if self._has_checkpoint(keys, end)), 0)
-        tables, all_blocks = {}, []
+        tables = {}
+        all_blocks = []
         for group_id, group in (groups.full | groups.checkpointed).items():
             entries = needed_slots(group, 0, end_token)
             if group_id in full_blocks:
@@ -141,7 +143,9 @@ class DeviceBlocks:
 
     def _cached(self, group_id: int, keys: Iterable[bytes]) -> Iterator[Any]:
         """None for each that is not."""
-        find, group_ids, hash_bytes = self._pool.get_cached_block, [group_id], self.hash_bytes
+        find = self._pool.get_cached_block
+        group_ids = [group_id]
+        hash_bytes = self.hash_bytes
         for key in keys:
             found = find(key[:hash_bytes], group_ids)
             yield found[0] if found else None

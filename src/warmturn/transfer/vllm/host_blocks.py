@@ -64,7 +64,8 @@ class HostBlocks:
         return self._tables_from(0, tip.pages_from(0), tip.state_pages), partial(self.tier.cache.unpin, tip)
 
     def save(self, prefix: Prefix, session: SessionTurn | None, unpin: Callable[[bool], None]) -> None:
-        groups, page_keys = self._groups, self._page_keys(prefix.keys)
+        groups = self._groups
+        page_keys = self._page_keys(prefix.keys)
         unit_count = len(page_keys) // self._unit_pages
         pages = np.hstack([prefix.tables[group.group].pages.reshape(unit_count, -1) for group in groups.full.values()])
         last_pages = [prefix.tables[group.group].pages for group in groups.checkpointed.values()]
@@ -131,7 +132,8 @@ class HostBlocks:
 
     def _tables_from(self, first_unit: int, pages: PageIds, last_pages: PageIds) -> Tables:
         """It undoes the order that `save` has put the pages in."""
-        groups, tables = self._groups, {}
+        groups = self._groups
+        tables = {}
         units = pages.reshape(-1, self._unit_pages)
         end_token = (first_unit + len(units)) * groups.unit_tokens
         for group in groups.full.values():

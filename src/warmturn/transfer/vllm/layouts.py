@@ -45,17 +45,21 @@ def memory_of(layers: Sequence[LayerCache], block_count: int, tp_size: int, tp_r
 
 
 def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, region: int) -> Shard:
-    tensor, spec = layer.tensor, layer.spec
+    tensor = layer.tensor
+    spec = layer.spec
     require(
         tensor.dim() == 4 and tensor.stride(3) == 1 and len(tensor) % block_count == 0,
         f"our plug-in does not know the KV layout of {layer.name}: {tuple(tensor.shape)}",
     )
     kernel_count, head_count, slot_count, width = tensor.shape
     kernel_bytes, head_bytes, slot_bytes, _ = (stride * tensor.element_size() for stride in tensor.stride())
-    cell_bytes, encoding = width * tensor.element_size(), f"{tensor.dtype} by {layer.backend} on {tensor.device.type}"
+    cell_bytes = width * tensor.element_size()
+    encoding = f"{tensor.dtype} by {layer.backend} on {tensor.device.type}"
     if slot_bytes == cell_bytes:
         # Backends order such a slab as they like, whatever its shape says. So it moves whole, as one slot.
-        slot_count, cell_bytes, slot_bytes = 1, slot_count * cell_bytes, 0
+        cell_bytes *= slot_count
+        slot_count = 1
+        slot_bytes = 0
     else:
         encoding += ", token by token"
     if shapes := getattr(spec, "shapes", None):
@@ -83,7 +87,8 @@ def _shard(layer: LayerCache, block_count: int, tp_size: int, tp_rank: int, regi
 
 def _total_heads(layer: LayerCache, tp_size: int) -> int | None:
     """None unless the second axis is surely the model's heads, each of which holds all that belongs to it."""
-    spec, own_heads = layer.spec, layer.tensor.shape[1]
+    spec = layer.spec
+    own_heads = layer.tensor.shape[1]
     if not layer.is_plain_attention or spec.num_head_slots is not None:
         return None
     if spec.kv_quant_mode.name not in ("NONE", "FP8_PER_TENSOR"):

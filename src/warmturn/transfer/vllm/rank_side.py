@@ -33,7 +33,8 @@ class RankSide:
             layout = rank.memory.layout
             require(host_bytes >= block_bytes(layout), "host_cache_bytes cannot hold one block")
             self._mover = PageCopier(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
-            host_rank, host = rank.with_memory(self._mover.host), listening.getsockname()[0]
+            host_rank = rank.with_memory(self._mover.host)
+            host = listening.getsockname()[0]
             self.sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
         self._move_threads = {tier: ThreadPoolExecutor(1, "kv-move") for tier in Tier}
@@ -76,7 +77,8 @@ class RankSide:
 
     def ended_loads(self) -> tuple[set[str], set[str]]:
         """All that have ended, and those of them that failed. Each is named once, even if its request is gone."""
-        ended, failed = {request_id for request_id, (_, load) in self._loads.items() if load.done()}, set()
+        ended = {request_id for request_id, (_, load) in self._loads.items() if load.done()}
+        failed = set()
         for request_id in ended:
             figure, load = self._loads.pop(request_id)
             try:
@@ -88,8 +90,12 @@ class RankSide:
         return ended, failed
 
     def progress(self) -> Progress | None:
-        while self._barriers and ((mark := self._barriers[0][1]) is None or mark.query()):
-            self._progress.passed[self._barriers.popleft()[0]] += 1
+        while self._barriers:
+            barrier, earlier_work = self._barriers[0]
+            if earlier_work is not None and not earlier_work.query():
+                break
+            self._barriers.popleft()
+            self._progress.passed[barrier] += 1
         for number in [number for number, save in self._saves.items() if save.done()]:
             self._progress.saved[number] += 1
             if error := self._saves.pop(number).exception():

@@ -17,7 +17,7 @@ from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import block_bytes
 from warmturn.transfer.vllm.block_lender import BlockLender
-from warmturn.transfer.vllm.borrower import Borrower, Wish
+from warmturn.transfer.vllm.borrower import Borrower, PendingPull
 from warmturn.transfer.vllm.device_blocks import CacheBlock, DeviceBlocks
 from warmturn.transfer.vllm.groups import CacheGroups, keys_of
 from warmturn.transfer.vllm.host_blocks import HostBlocks
@@ -53,9 +53,11 @@ class SchedulerSide:
         scheduler: SchedulerParts,
     ) -> None:
         """Each rank has a card for its device, and then one for its host tier if there is one."""
-        cards, host_cards = [each[0] for each in rank_cards], [card for each in rank_cards for card in each[1:]]
+        cards = [each[0] for each in rank_cards]
+        host_cards = [card for each in rank_cards for card in each[1:]]
         host_pages = min((card.layout.region_bytes[0] // block_bytes(card.layout) for card in host_cards), default=0)
-        self._groups = groups = scheduler.groups
+        groups = scheduler.groups
+        self._groups = groups
         self.device = DeviceBlocks(scheduler.pool, groups, scheduler.cache_block)
         self.host = HostBlocks(groups, host_pages, len(cards))
         self.borrower = Borrower(terms, groups, [card.layout for card in cards])
@@ -107,20 +109,21 @@ class SchedulerSide:
             self.taker.begin(request.request_id, params.take, (params.remote_host, params.remote_port))
         elif params.remote_host and params.remote_port:
             keys = self._reusable_keys(request)
-            wish = Wish(
+            pull = PendingPull(
                 source=(params.remote_host, params.remote_port),
                 keys=keys.tobytes(),
                 tokens=self._groups.tokens_of(keys),
                 hold_id=params.remote_request_id if params.do_remote_prefill else None,
                 drop=session if params.drop_source else None,
             )
-            self.borrower.wish(request.request_id, wish)
+            self.borrower.add(request.request_id, pull)
 
     def offered_tokens(self, request: Any, cached_tokens: int) -> int | None:
         """Beyond those on the device, from a peer or from the host, whichever has more. None is not known yet."""
         if self.taker.holds_back(request.request_id):
             return None
-        pulled_tokens, self._host_offer = self.borrower.offered_tokens(request.request_id, cached_tokens), None
+        pulled_tokens = self.borrower.offered_tokens(request.request_id, cached_tokens)
+        self._host_offer = None
         if pulled_tokens is None or not self.host.capacity_tokens or not self.host.may_restore:
             return pulled_tokens
         keys = self.host.match(self._reusable_keys(request))

@@ -60,8 +60,10 @@ class ChatChoice:
         self._role: Json = {"role": "assistant"}
 
     def write(self, delta: Delta) -> Json:
-        choice, streamed = _choice(delta), self._request.stream
-        message, self._role = self._role | {"content": delta.text}, {}
+        choice = _choice(delta)
+        streamed = self._request.stream
+        message = self._role | {"content": delta.text}
+        self._role = {}
         if self._parser:
             message["content"] = self._parser.push(delta.text)
         if self._parser and delta.ending:

@@ -110,14 +110,13 @@ class ControlApi:
         return True
 
     async def _admission(self, request: web.Request) -> web.Response:
-        query, backlog_s = (
-            _parse_query(request, AdmissionQuery),
-            partial(prefill_seconds, self._profile.estimated_step_times, 0),
-        )
+        query = _parse_query(request, AdmissionQuery)
+        backlog_s = partial(prefill_seconds, self._profile.estimated_step_times, 0)
         return httpd.json_response(self._scheduler.admission(query.session_id, query.tokens, backlog_s))
 
     async def _sessions(self, request: web.Request) -> web.Response:
-        tiers, block_tokens = self._scheduler.tiers, self._scheduler.limits.block_tokens
+        tiers = self._scheduler.tiers
+        block_tokens = self._scheduler.limits.block_tokens
         resident = {
             name: blocks * block_tokens for name in tiers.session_ids() if (blocks := tiers.resident_blocks(name))
         }
@@ -141,7 +140,7 @@ class ControlApi:
 
     async def _release(self, request: web.Request) -> web.Response:
         released = self._scheduler.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)
-        self._worker.poke()
+        self._worker.reschedule()
         return httpd.json_response({"released": released})
 
 

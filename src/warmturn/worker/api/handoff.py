@@ -51,7 +51,8 @@ class CacheAccount:
 def account_for(
     worker: Worker, generation: Generation, leg: LegReport, asked: KvTransferParams, host: str
 ) -> CacheAccount:
-    job, legs = generation.job, [leg]
+    job = generation.job
+    legs = [leg]
     # Tokens that a prefill worker has just computed are no cache hit, although they arrived here ready.
     cached_tokens = leg.reused_tokens
     if asked.do_remote_prefill and asked.remote_leg:

@@ -65,7 +65,8 @@ class JobMaker:
         if params.do_remote_prefill and not params.names_source:
             message = "do_remote_prefill needs remote_host and remote_port, or remote_bootstrap_addr"
             raise ApiError(message, param="kv_transfer_params")
-        pull, pull_error = None, None
+        pull = None
+        pull_error = None
         if params.names_source:
             try:
                 pull = await find_source(params, session, self._http)
@@ -91,7 +92,8 @@ class JobMaker:
         )
 
     def _sampling_rule(self, output: Output) -> SamplingRule:
-        asked, defaults = output.sampling, self._model.defaults
+        asked = output.sampling
+        defaults = self._model.defaults
         rule = SamplingRule(
             temperature=given_or(asked.temperature, defaults.temperature if defaults.do_sample else 0.0),
             top_p=given_or(asked.top_p, defaults.top_p),
@@ -126,7 +128,8 @@ class JobMaker:
 
 
 def _session_of(request: web.Request, named_in_body: str | None) -> SessionTurn | None:
-    session_id, turn = headers.named_session(request.headers) or named_in_body, request.headers.get(headers.TURN, "0")
+    session_id = headers.named_session(request.headers) or named_in_body
+    turn = request.headers.get(headers.TURN, "0")
     if not session_id:
         return None
     if len(session_id) > _MAX_SESSION_ID_CHARACTERS or not session_id.isprintable():

@@ -109,14 +109,16 @@ class _OpenAiAnswer:
         }
 
     def events(self, delta: Delta) -> list[Json]:
-        event, options = self.body(delta), self._request.stream_options
+        event = self.body(delta)
+        options = self._request.stream_options
         usage = event["usage"] if options.continuous_usage_stats else event.pop("usage")
         if delta.ending and options.include_usage:
             return [event, self._head | {"choices": [], "usage": usage}]
         return [event]
 
     def body(self, delta: Delta) -> Json:
-        prompt_ids, choice = self._generation.job.prompt_ids, self._writer.write(delta)
+        prompt_ids = self._generation.job.prompt_ids
+        choice = self._writer.write(delta)
         body: Json = self._head | {"choices": [choice]}
         if self._request.return_token_ids:
             choice["token_ids"] = [sampled.token_id for sampled in delta.tokens]

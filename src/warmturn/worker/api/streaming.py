@@ -35,7 +35,8 @@ async def send_whole(
     request: web.Request, generation: Generation, body_of: Callable[[Delta], dict[str, object]]
 ) -> web.StreamResponse:
     """Here too headers go out with the first token. They are how a router learns that the prefill is over."""
-    response, whole = web.StreamResponse(headers={"Content-Type": "application/json"}), Delta()
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    whole = Delta()
     try:
         async for delta in generation.deltas():
             whole.text += delta.text

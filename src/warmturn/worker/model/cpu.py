@@ -70,7 +70,8 @@ class _Context:
         unturned = (0, layout.head_dim // 2 - decoder.cos.shape[1])
         cos = functional.pad(decoder.cos[positions, None], unturned, value=1)
         sin = functional.pad(decoder.sin[positions, None], unturned)
-        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        self._cos = torch.cat([cos, cos], -1)
+        self._sin = torch.cat([-sin, sin], -1)
         pages = pool.view(-1, layout.page_bytes // layout.element_bytes)
         self.states = BatchStates(decoder.shape, decoder.epsilon, pages, batch if layout.state_bytes else ())
 
@@ -78,7 +79,8 @@ class _Context:
         return self.states.recur(layer, projected)
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
-        layout, query_heads = self._layout, self._decoder.shape.num_attention_heads
+        layout = self._layout
+        query_heads = self._decoder.shape.num_attention_heads
         heads = qkv.view(len(qkv), -1, layout.head_dim)
         self._norm(heads[:, :query_heads], layer.query_norm)
         self._norm(heads[:, query_heads : -layout.kv_heads], layer.key_norm)

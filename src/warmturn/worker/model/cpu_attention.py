@@ -63,7 +63,8 @@ class AttentionChunk:
         for head, head_keys in enumerate(keys.float()):
             for first in range(0, count, _TILE_TOKENS):
                 tile = grouped[first : first + _TILE_TOKENS, head].contiguous()
-                size, end = len(tile), self._work.first_position + first + len(tile)
+                size = len(tile)
+                end = self._work.first_position + first + len(tile)
                 scores = multiply(tile, head_keys[:end])
                 scores[:, :, -size:].add_(self._mask[:size, None, :size])
                 shares = torch.softmax(scores, -1, out=scores).to(values.dtype)
@@ -86,7 +87,9 @@ class Decodes:
         self._padding = is_padding.expand(2, -1, layout.kv_heads, -1).flatten().nonzero()[:, 0]
 
     def attend(self, queries: Tensor, slabs: Tensor) -> Tensor:
-        count, kv_heads, head_dim = len(queries), self._layout.kv_heads, self._layout.head_dim
+        count = len(queries)
+        kv_heads = self._layout.kv_heads
+        head_dim = self._layout.head_dim
         # Padding is whatever its page last held, and a mask does not hide a NaN.
         context = slabs.index_select(0, self._slabs).view(-1, head_dim).index_fill_(0, self._padding, 0)
         keys, values = context.view(2, count, kv_heads, -1, head_dim)

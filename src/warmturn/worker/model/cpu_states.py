@@ -20,7 +20,8 @@ class _State:
     def __init__(self, shape: ModelShape, content: Tensor) -> None:
         self.content = content
         matrices, inputs = content.flatten().tensor_split([shape.state_matrix_bytes // content.element_size()])
-        heads, taps = shape.linear_num_value_heads, shape.linear_conv_kernel_dim - 1
+        heads = shape.linear_num_value_heads
+        taps = shape.linear_conv_kernel_dim - 1
         self.matrices = matrices.view(torch.float32).view(
             -1, heads, shape.linear_key_head_dim, shape.linear_value_head_dim
         )
@@ -40,7 +41,8 @@ class BatchStates:
         self._stops: list[tuple[_State, list[tuple[int, PageIds, _State]]]] = []
         for work in batch:
             assert work.state is not None
-            before, size = torch.from_numpy(work.state.before), (len(work.state.after), pages.shape[1])
+            before = torch.from_numpy(work.state.before)
+            size = (len(work.state.after), pages.shape[1])
             state = _State(shape, pages.index_select(0, before) if len(before) else pages.new_zeros(size))
             stops = [
                 (position - work.first_position, kept, _State(shape, pages.new_zeros(size)))
@@ -54,9 +56,11 @@ class BatchStates:
                 self._pages.index_copy_(0, torch.from_numpy(pages).long(), state.content)
 
     def recur(self, layer: GatedDelta, projected: Tensor) -> Tensor:
-        shape, heads = self._shape, self._shape.linear_num_value_heads
+        shape = self._shape
+        heads = self._shape.linear_num_value_heads
         inputs, gates, moves, fades = projected.split([shape.convolved_width, shape.delta_value_width, heads, heads], 1)
-        moves, fades = moves.float().sigmoid(), -layer.fade_rate * functional.softplus(fades.float() + layer.fade_bias)
+        moves = moves.float().sigmoid()
+        fades = -layer.fade_rate * functional.softplus(fades.float() + layer.fade_bias)
         outputs = []
         for first, end, (state, stops) in zip([0, *self._row_ends], self._row_ends, self._stops, strict=False):
             history = torch.cat([state.inputs[layer.index], inputs[first:end]])
@@ -65,14 +69,16 @@ class BatchStates:
             )
             assert isinstance(convolved, Tensor)
             operands = *self._heads(functional.silu(convolved)), moves[first:end].T, fades[first:end].T
-            matrix, done = state.matrices[layer.index], 0
+            matrix = state.matrices[layer.index]
+            done = 0
             for stop, _, kept in stops:
                 for start in range(done, stop, _GROUP_TOKENS):
                     outputs.append(
                         _advance(matrix, *(each[:, start : min(stop, start + _GROUP_TOKENS)] for each in operands))
                     )
                 kept.matrices[layer.index] = matrix
-                kept.inputs[layer.index], done = history[stop : stop + len(layer.convolution) - 1], stop
+                kept.inputs[layer.index] = history[stop : stop + len(layer.convolution) - 1]
+                done = stop
         normed = functional.rms_norm(
             torch.cat(outputs, 1).transpose(0, 1), layer.norm.shape, layer.norm.float(), self._epsilon
         )
@@ -80,7 +86,8 @@ class BatchStates:
 
     def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each as [value heads, tokens, width]."""
-        shape, width = self._shape, self._shape.linear_key_head_dim
+        shape = self._shape
+        width = self._shape.linear_key_head_dim
         pairs, values = convolved.tensor_split([2 * shape.delta_key_width], 1)
         pairs = pairs.unflatten(1, (-1, width))
         pairs = pairs * (pairs.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
@@ -96,7 +103,8 @@ def _advance(matrix: Tensor, queries: Tensor, keys: Tensor, values: Tensor, move
     """
     so_far = fades.cumsum(1)[:, :, None]
     # From each token to each later one, and from the start to each.
-    between, from_start = (so_far - so_far.mT).tril().exp().tril(), so_far.exp()
+    between = (so_far - so_far.mT).tril().exp().tril()
+    from_start = so_far.exp()
     wanted = moves[:, :, None] * (values - from_start * (keys @ matrix))
     overlaps = moves[:, :, None] * (keys @ keys.mT) * between
     written = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)

@@ -22,11 +22,10 @@ _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 class CudaForward:
     def __init__(self, decoder: Decoder, pool: Tensor, limits: EngineLimits) -> None:
-        shape, properties = decoder.shape, torch.cuda.get_device_properties(pool.device)
-        group, head_bytes = (
-            shape.num_attention_heads // shape.kv_heads,
-            shape.head_width * pool.element_size(),
-        )
+        shape = decoder.shape
+        properties = torch.cuda.get_device_properties(pool.device)
+        group = shape.num_attention_heads // shape.kv_heads
+        head_bytes = shape.head_width * pool.element_size()
         self._decoder = decoder
         self._pool = pool
         self._limits = limits
@@ -65,17 +64,21 @@ class CudaForward:
         return recur(self._decoder, layer, projected, self._batch.sequences, self._batch.tables, self._pool)
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
-        batch, shape, layer_pool = self._batch, self._decoder.shape, self._pool[:, :, layer.index]
+        batch = self._batch
+        shape = self._decoder.shape
+        layer_pool = self._pool[:, :, layer.index]
         rotate_and_store(self._decoder, layer, qkv, batch.positions, batch.token_pages, self._pool)
         attended = qkv.new_empty(len(qkv), shape.num_attention_heads, shape.head_width)
-        decodes, prefills = slice(batch.decode_rows), slice(batch.decode_rows, None)
+        decodes = slice(batch.decode_rows)
+        prefills = slice(batch.decode_rows, None)
         attend = partial(
             attend_tiles, layer_pool=layer_pool, tables=batch.tables, multiprocessors=self._multiprocessors
         )
         if len(batch.decode_tiles):
             attend(qkv[decodes], attended[decodes], tiles=batch.decode_tiles, tiling=self._decode_tiling)
         if len(batch.prefill_tiles):
-            qkv, own = qkv[prefills], attended[prefills]
+            qkv = qkv[prefills]
+            own = attended[prefills]
             log_sums = own.new_empty(own.shape[:2], dtype=torch.float32) if self._has_far else None
             for far in batch.far:
                 assert log_sums is not None

@@ -27,14 +27,16 @@ class Decoder:
 
     def logits(self, token_ids: Tensor, last_rows: Tensor, context: Context) -> Tensor:
         """Run every token, and return next-token logits for the rows in `last_rows`."""
-        add_and_norm, epsilon = self._operations.add_and_norm, self.epsilon
+        add_and_norm = self._operations.add_and_norm
+        epsilon = self.epsilon
         update = self._embedding.index_select(0, token_ids)
         residual = torch.zeros_like(update)
         for layer in self._layers:
             update = layer.mixer(add_and_norm(residual, update, layer.mixer_norm, epsilon), context)
             if layer is self._layers[-1]:
                 # From here on the other rows lead to nothing.
-                residual, update = residual.index_select(0, last_rows), update.index_select(0, last_rows)
+                residual = residual.index_select(0, last_rows)
+                update = update.index_select(0, last_rows)
             update = layer.mlp(add_and_norm(residual, update, layer.mlp_norm, epsilon), self._operations)
         return self._head(add_and_norm(residual, update, self._final_norm, epsilon))
 

@@ -68,7 +68,8 @@ class BatchUploader:
         prefills = [(work, table_starts[index], index) for index, work in enumerate(batch) if len(work.token_ids) > 1]
 
         last_rows = [0] * (len(batch) + padding_rows)
-        single_tokens, decode_tiles = [], []
+        single_tokens = []
+        decode_tiles = []
         for row, (work, table_start, index) in enumerate(decodes):
             position = work.first_position
             single_tokens.append((work.token_ids[0], position, work.pages[position // self._block_tokens]))
@@ -79,9 +80,12 @@ class BatchUploader:
             decode_tiles.append((row, 1, 0, 0, 0))
 
         token_columns = [np.array(single_tokens, np.int32).reshape(-1, 3).T]
-        prefill_tiles, far, first_row = [], [], 0
+        prefill_tiles = []
+        far = []
+        first_row = 0
         for work, table_start, index in prefills:
-            count, positions = len(work.token_ids), np.arange(work.first_position, work.end_position)
+            count = len(work.token_ids)
+            positions = np.arange(work.first_position, work.end_position)
             token_columns.append(np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]]))
             far_keys = []
             for piece in _cut(range(count), PIECE_TOKENS):
@@ -111,7 +115,9 @@ class BatchUploader:
             np.concatenate(tables),
         ]
         self._copied.synchronize()
-        host, views, end = self._host.numpy(), [], 0
+        host = self._host.numpy()
+        views = []
+        end = 0
         for section in sections:
             values = np.asarray(section, np.int32).ravel()
             start = -(-end // _ALIGNMENT_INTS) * _ALIGNMENT_INTS
@@ -129,7 +135,8 @@ def _cut(tokens: range, size: int) -> list[range]:
 
 def _describe_states(batch: Sequence[Work], last_rows: list[int], tables: list[PageIds]) -> list[tuple[int, ...]]:
     """As the state kernels read them. What the descriptions point to is added to `tables`."""
-    described, end = list[tuple[int, ...]](), sum(map(len, tables))
+    described = list[tuple[int, ...]]()
+    end = sum(map(len, tables))
 
     def place(integers: PageIds) -> int:
         nonlocal end

@@ -12,19 +12,22 @@ from warmturn.worker.model.layers import Experts
 
 
 def mix_experts(experts: Experts, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    (expert_count, hidden_size, inner_size), pair_count = experts.down.shape, chosen.numel()
+    expert_count, hidden_size, inner_size = experts.down.shape
+    pair_count = chosen.numel()
     sorted_experts, pairs = chosen.flatten().int().sort()
     ends = torch.searchsorted(sorted_experts, torch.arange(expert_count + 1, device=hidden.device), out_int32=True)
     # With few pairs to an expert, the time goes to reading weights, and small tiles waste less.
     is_dense = pair_count > 32 * expert_count and hidden.element_size() == 2
     rows, columns, depth, warps = (128, 128, 64, 8) if is_dense else (16, 64, 256 // hidden.element_size(), 4)
     tiles = min(pair_count, pair_count // rows + expert_count)
-    inner, outputs = hidden.new_empty(pair_count, inner_size), hidden.new_empty(pair_count, hidden_size)
+    inner = hidden.new_empty(pair_count, inner_size)
+    outputs = hidden.new_empty(pair_count, hidden_size)
     for source, weights, target, is_first in (
         (hidden, experts.gate_and_up, inner, True),
         (inner, experts.down, outputs, False),
     ):
-        width, tile_columns = target.shape[1], columns // 2 if is_first else columns
+        width = target.shape[1]
+        tile_columns = columns // 2 if is_first else columns
         _multiply[triton.cdiv(width, tile_columns), tiles](
             source, weights, target, pairs, ends, shares, experts.per_token, expert_count,
             triton.next_power_of_2(expert_count), source.shape[1], width, rows, tile_columns, depth, is_first,

@@ -26,7 +26,8 @@ class CudaOperations:
         return normed
 
     def gate(self, gate_and_up: Tensor) -> Tensor:
-        rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
+        rows = len(gate_and_up)
+        width = gate_and_up.shape[1] // 2
         gated = gate_and_up.new_empty(rows, width)
         _gate[rows, triton.cdiv(width, _GATE_TILE)](gate_and_up, gated, width, _GATE_TILE, num_warps=8)
         return gated

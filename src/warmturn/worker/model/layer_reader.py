@@ -23,7 +23,8 @@ class LayerReader:
         self._head_order = torch.cat([first, rest[: len(rest) // 2], second, rest[len(rest) // 2 :]])
 
     def layer(self, index: int) -> Layer:
-        shape, prefix = self._shape, f"model.layers.{index}"
+        shape = self._shape
+        prefix = f"model.layers.{index}"
         recurrent_before = sum(map(shape.is_recurrent, range(index)))
         return Layer(
             self.norm(f"{prefix}.input_layernorm", shape.hidden_size),
@@ -40,8 +41,12 @@ class LayerReader:
         return weight + 1 if self._shape.is_qwen3_5 else weight
 
     def _attention(self, prefix: str, index: int) -> Attention:
-        shape, order, has_bias = self._shape, self._head_order, getattr(self._config, "attention_bias", False)
-        heads, width, is_normed = shape.num_attention_heads, shape.head_width, shape.model_type.startswith("qwen3")
+        shape = self._shape
+        order = self._head_order
+        has_bias = getattr(self._config, "attention_bias", False)
+        heads = shape.num_attention_heads
+        width = shape.head_width
+        is_normed = shape.model_type.startswith("qwen3")
 
         def rows(kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
             """Of queries, keys and values, and of the output's gate, which is saved head by head with the queries."""
@@ -66,7 +71,8 @@ class LayerReader:
         )
 
     def _gated_delta(self, prefix: str, index: int) -> GatedDelta:
-        shape, heads = self._shape, self._shape.linear_num_value_heads
+        shape = self._shape
+        heads = self._shape.linear_num_value_heads
         outputs = {"qkv": shape.convolved_width, "z": shape.delta_value_width, "b": heads, "a": heads}
         taps = self._take(f"{prefix}.conv1d.weight", shape.convolved_width, 1, shape.linear_conv_kernel_dim)
         return GatedDelta(
@@ -82,13 +88,16 @@ class LayerReader:
         )
 
     def _mlp(self, prefix: str) -> GatedMlp:
-        hidden, inner = self._shape.hidden_size, self._shape.intermediate_size
+        hidden = self._shape.hidden_size
+        inner = self._shape.intermediate_size
         has_bias = getattr(self._config, "mlp_bias", False)
         gate_and_up = self._fused(prefix, hidden, has_bias, gate_proj=inner, up_proj=inner)
         return GatedMlp(gate_and_up, self._fused(prefix, inner, has_bias, down_proj=hidden))
 
     def _experts(self, prefix: str) -> Experts:
-        shape, hidden, inner = self._shape, self._shape.hidden_size, self._shape.moe_intermediate_size
+        shape = self._shape
+        hidden = self._shape.hidden_size
+        inner = self._shape.moe_intermediate_size
         names = [f"{prefix}.experts.{expert}" for expert in range(shape.experts)]
         halves = [self._take(f"{name}.{half}_proj.weight", inner, hidden) for name in names for half in ("gate", "up")]
         return Experts(

@@ -34,7 +34,8 @@ from warmturn.worker.settings import ModelSettings, WorkerSettings
 from warmturn.worker.sizing import engine_limits
 from warmturn.worker.tokenizer import ByteTokenizer, Tokenizer
 
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 8192
+_CPU_STEP_TOKENS = 256
+_GPU_STEP_TOKENS = 8192
 _CPU_CACHE_BYTES = 2 * 2**30
 # The rest of a card is for activations, CUDA graphs and the driver.
 _GPU_MEMORY_SHARE = 0.88

@@ -59,7 +59,8 @@ def attend_tiles(
     _, kv_heads, _, block_tokens, _ = layer_pool.shape
     tile_count = len(tiles) // TILE_FIELDS
     splits = min(_MAX_SPLITS, max(1, tiling.occupancy * multiprocessors // (tile_count * kv_heads)))
-    parts, log_sums = attended, None
+    parts = attended
+    log_sums = None
     if splits > 1:
         parts = attended.new_empty((tokens, query_heads, splits, head_dim), dtype=torch.float32)
         log_sums = parts.new_empty((tokens, query_heads, splits))

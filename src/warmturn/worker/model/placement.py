@@ -32,14 +32,16 @@ def claim(device_name: str, index: int, count: int) -> Placement:
     cards = torch.cuda.device_count()
     require(cards > 0, f"--device {device_name}: PyTorch finds no GPU: give --device cpu")
     if ":" in device_name:
-        card, tenants = int(device_name.split(":")[1]), count
+        card = int(device_name.split(":")[1])
+        tenants = count
         require(card < cards, f"--device {device_name}: PyTorch finds only {cards} GPU(s): give a lower number")
     else:
         card = index % cards
         tenants = len(range(card, count, cards))
     torch.cuda.set_device(card)
     dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    name, known = torch.cuda.get_device_name(card), bundled_cards()
+    name = torch.cuda.get_device_name(card)
+    known = bundled_cards()
     hardware = achieved(next((known[word] for word in name.lower().split() if word in known), known["h100"]))
     return Placement(torch.device("cuda", card), f"cuda:{card}", hardware, name, dtype, tenants)
 
@@ -49,9 +51,11 @@ def _claim_cores(index: int, count: int) -> Placement:
         cores = share_of(_physical_cores(), index, count)
         cpus = sorted(number for core in cores for number in core)
         os.sched_setaffinity(0, cpus)
-        threads, name = min(len(cores), torch.get_num_threads()), "CPU " + ",".join(map(str, cpus))
+        threads = min(len(cores), torch.get_num_threads())
+        name = "CPU " + ",".join(map(str, cpus))
     else:
-        threads, name = max(1, torch.get_num_threads() // count), "CPU, not pinned"
+        threads = max(1, torch.get_num_threads() // count)
+        name = "CPU, not pinned"
     torch.set_num_threads(threads)
     dtype = "bfloat16" if has_bfloat16_instructions() else "float32"
     hardware_name = f"{threads} {platform.machine()} CPU core{'s' if threads > 1 else ''}"

@@ -15,7 +15,8 @@ from warmturn.worker.model.layers import GatedDelta
 # The kernels spell this number out.
 SEQUENCE_FIELDS = 4
 
-_TILE_ROWS, _TILE_CHANNELS = 64, 64
+_TILE_ROWS = 64
+_TILE_CHANNELS = 64
 # Columns of one head's matrix that one warp keeps in its registers.
 _TILE_VALUES = 8
 
@@ -23,15 +24,20 @@ _TILE_VALUES = 8
 def recur(
     decoder: Decoder, layer: GatedDelta, projected: Tensor, sequences: Tensor, tables: Tensor, pool: Tensor
 ) -> Tensor:
-    shape, count, taps = decoder.shape, len(sequences) // SEQUENCE_FIELDS, len(layer.convolution)
-    channels, heads, value_dim = shape.convolved_width, shape.linear_num_value_heads, shape.linear_value_head_dim
+    shape = decoder.shape
+    count = len(sequences) // SEQUENCE_FIELDS
+    taps = len(layer.convolution)
+    channels = shape.convolved_width
+    heads = shape.linear_num_value_heads
+    value_dim = shape.linear_value_head_dim
     convolved = projected.new_empty(len(projected), channels, dtype=torch.float32)
     inputs_start = shape.state_matrix_bytes // pool.element_size() + layer.index * (taps - 1) * channels
     _convolve[triton.cdiv(channels, _TILE_CHANNELS), count](
         projected, layer.convolution, convolved, sequences, tables, pool, inputs_start, pool.stride(0),
         projected.stride(0), channels, taps, triton.next_power_of_2(taps - 1), _TILE_ROWS, _TILE_CHANNELS,
     )  # fmt: skip
-    outputs, wide_pool = convolved.new_empty(len(projected), shape.delta_value_width), pool.view(torch.float32)
+    outputs = convolved.new_empty(len(projected), shape.delta_value_width)
+    wide_pool = pool.view(torch.float32)
     _advance[value_dim // _TILE_VALUES, heads, count](
         convolved, projected[:, -2 * heads :], layer.fade_rate, layer.fade_bias, outputs, sequences, tables, wide_pool,
         layer.index, wide_pool.stride(0), projected.stride(0), shape.linear_num_key_heads, heads,
