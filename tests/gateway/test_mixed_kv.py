@@ -130,3 +130,12 @@ def test_a_fleet_in_which_no_hand_off_could_work_does_not_start(host):
     with pytest.raises(UsageError, match="prefill-0 and decode-0 cannot exchange KV"):
         host.router([prefill], [decode])
     assert complete(host.router([prefill], [decode], mechanism="pd-colo").url, "x").route == "direct"
+
+
+def test_workers_that_were_named_together_hand_off_although_their_folders_differ(host, caplog):
+    prefill = vllm(host, root="/models/m")
+    router = host.router([prefill], [vllm(host, root="/mnt/m")], mechanism="pd-disaggregation", admin_key="admin")
+    assert "prefill-0 hands off to decode-0 as the flags ask, although they differ in weights" in caplog.text
+    add(router, vllm(host, root="/mnt/m"), "decode")
+    add(router, vllm(host, root="/mnt/m-tuned"), "decode")
+    assert [route_to(router, target) for target in (0, 1, 2)] == ["prefill", "prefill", "direct"]

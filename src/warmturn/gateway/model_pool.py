@@ -1,5 +1,6 @@
 """One base model's workers, with the routing core and the gate that they share."""
 
+import dataclasses
 import logging
 from collections import deque
 from itertools import combinations, product
@@ -51,6 +52,8 @@ class ModelPool:
         self.shows_billing_line = False
         self.takes_any_name = False
         self.passthrough_count = 0
+        # Formats that the user has paired with another, each with that one.
+        self._paired_formats: dict[KvFormat, KvFormat] = {}
         self._explained: list[str] = []
         self._has_explained_cold_leaving = False
 
@@ -89,13 +92,29 @@ class ModelPool:
                 log.warning("%s: %s", self.name, limit)
         self._explained = limits
 
+    def routed_spec(self, worker: RemoteWorker) -> WorkerSpec:
+        spec = worker.spec
+        return dataclasses.replace(spec, kv_format=self._paired_formats.get(spec.kv_format, spec.kv_format))
+
+    def pair_as_named(self) -> None:
+        """For a fleet as it is first named. With no pair that looks alike, the difference is no rollout.
+
+        vLLM and SGLang show only stand-ins for their KV, such as a path. So the user may know better.
+        """
+        for prefill, decode in self._pairs_if_none_fits():
+            is_same_engine = prefill.kv_format.engine == decode.kv_format.engine
+            is_same_connector = prefill.kv_format.connector == decode.kv_format.connector
+            is_new = decode.kv_format not in self._paired_formats
+            if is_new and is_same_engine and is_same_connector and prefill.kv_format.engine in ("vllm", "sglang"):
+                self._paired_formats[decode.kv_format] = prefill.kv_format
+                message = "%s: %s hands off to %s as the flags ask, although they differ in %s"
+                log.warning(message, self.name, prefill.name, decode.name, _differences(prefill, decode))
+        for worker in self.workers.values():
+            if worker.spec.kv_format in self._paired_formats:
+                self.router.describe_anew(self.routed_spec(worker))
+
     def require_some_handoff(self) -> None:
-        """For a fleet as it is first named. With no pair that fits, that is a mistake and not a rollout."""
-        workers = self.router.workers
-        prefill_workers = [spec for spec in workers.specs.values() if workers.only_prefills(spec)]
-        answering = [spec for spec in workers.specs.values() if not workers.only_prefills(spec)]
-        pairs = list(product(prefill_workers, answering))
-        if pairs and not any(first.shares_kv_format(second) for first, second in pairs):
+        if pairs := self._pairs_if_none_fits():
             raise UsageError(f"no prefill worker of {self.name} can hand off: {_mismatch(*pairs[0])}")
 
     def explain_cold_leaving(self) -> None:
@@ -108,6 +127,14 @@ class ModelPool:
         else:
             cause = "only built-in workers and vLLM with our plug-in can hand sessions over"
         log.warning("%s: a worker that leaves takes its sessions' caches with it, since %s", self.name, cause)
+
+    def _pairs_if_none_fits(self) -> list[tuple[WorkerSpec, WorkerSpec]]:
+        """Each prefill worker with each answering one."""
+        workers = self.router.workers
+        prefill_workers = [spec for spec in workers.specs.values() if workers.only_prefills(spec)]
+        answering = [spec for spec in workers.specs.values() if not workers.only_prefills(spec)]
+        pairs = list(product(prefill_workers, answering))
+        return [] if any(first.shares_kv_format(second) for first, second in pairs) else pairs
 
     def _kv_format_limits(self) -> list[str]:
         if self.router.config.mechanism is Mechanism.PD_COLO:
@@ -130,6 +157,9 @@ class ModelPool:
         return limits
 
 
+def _differences(first: WorkerSpec, second: WorkerSpec) -> str:
+    return " and ".join(first.kv_format.differences(second.kv_format))
+
+
 def _mismatch(first: WorkerSpec, second: WorkerSpec) -> str:
-    differences = " and ".join(first.kv_format.differences(second.kv_format))
-    return f"{first.name} and {second.name} cannot exchange KV, since they differ in {differences}"
+    return f"{first.name} and {second.name} cannot exchange KV, since they differ in {_differences(first, second)}"

@@ -69,12 +69,15 @@ class WorkerRegistry:
         self._followers: dict[str, asyncio.Task[None]] = {}
         # Workers whose conversations have yet to be learnt.
         self._recalling: set[str] = set()
+        # Of the servers that were named at the start, those that have never answered.
+        self._unmet: set[WorkerServer] = set()
         self._mover = Mover(pools, http)
         self.in_background(self._mover.run())
 
     async def start(self, addresses: Sequence[ServerAddress]) -> None:
         """Servers that are down join later. One that can never belong is the user's mistake, and is raised."""
         servers = [self.register(address) for address in addresses]
+        self._unmet = set(servers)
         for refusal in (await self.identify(servers)).values():
             raise refusal
         if not any(server.trouble for server in servers):
@@ -260,6 +263,10 @@ class WorkerRegistry:
             self._accept_worker(server, server.pool, worker)
         server.workers = found
         server.set_trouble(None)
+        if self._unmet == {server}:
+            for pool in self.pools:
+                pool.pair_as_named()
+        self._unmet.discard(server)
 
     def _leave_old_model(self, server: WorkerServer, model: str) -> None:
         """Its old core can forget it only once the turns that were sent there have ended."""
@@ -284,7 +291,7 @@ class WorkerRegistry:
         elif (flush := worker.card.warmturn_last_flush) and flush.number != known.flush_count:
             pool.router.note_emptied(name, time.monotonic() - flush.age_s)
         if known is None or known.spec != worker.spec or known.names != worker.names:
-            pool.router.describe_anew(worker.spec)
+            pool.router.describe_anew(pool.routed_spec(worker))
             self.pools.note_change(pool)
         if known is None:
             for listener in self.join_listeners:
@@ -293,7 +300,7 @@ class WorkerRegistry:
     def _start_afresh(self, server: WorkerServer, pool: ModelPool, worker: RemoteWorker) -> None:
         """For a worker that is new or has restarted. Nothing that was known of its cache still holds."""
         name = worker.spec.name
-        pool.router.add_worker(worker.spec)
+        pool.router.add_worker(pool.routed_spec(worker))
         server.welcome(name)
         self._mover.wake()
         server.refused_thinking.forget()
