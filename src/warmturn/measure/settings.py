@@ -20,12 +20,13 @@ Habit: TypeAlias = Literal["moving-marks", "side-calls", "title-call", "shared-i
 @dataclass(frozen=True, kw_only=True)
 class LoadSettings:
     length_scale: float | None = None
-    """Multiply every length by this, with the sharing intact. Defaults to 1, or in `benchmark-live` to what fits."""
+    """Multiply every length by this, with the sharing intact. Defaults to 1, or to what fits the workers in
+    `benchmark-live`."""
     time_scale: float | None = None
-    """Run the trace's clock so many times faster. Defaults to 1, or in `benchmark-live` to what fits the run."""
+    """Run the trace's clock so many times faster. Defaults to 1, or to what fits the run in `benchmark-live`."""
     timing: Literal["recorded", "think"] | None = None
     """Send each turn at its recorded time, or after its recorded pause. It always waits for the turn before it.
-    Defaults to what the trace's format suggests."""
+    Defaults to the one that suits the trace's format."""
     max_think_s: float | None = None
     """Cut longer pauses to this, before --time-scale. Defaults to 300 in `replay` and `benchmark-live`, and to no limit
     in simulations."""

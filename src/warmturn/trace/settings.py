@@ -17,9 +17,9 @@ SampleProfile = Literal["default", "small-append"]
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings:
     session_sample_rate: float | None = None
-    """The share of eligible sessions to take. Defaults to 0.01, or in `benchmark-live` to what fills the run."""
+    """The share of eligible sessions to take. Defaults to 0.01, or to what fills the run in `benchmark-live`."""
     target_duration_s: float | None = None
-    """Take sessions that start within this long. Defaults to 600, and for agents' own sessions to any time."""
+    """Take sessions that start within this long. Defaults to 600, or to any time for agents' own sessions."""
     start_time_s: float = 0.0
     """Take sessions that start from this time on. In a trace without a common clock, all start at 0."""
     min_turns: int = 1
