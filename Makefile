@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install install-vllm install-kubernetes demo test test-engines test-plugin test-releases bench lint clean
+.PHONY: install install-vllm install-kubernetes demo test test-slow test-engines test-plugin test-releases bench lint clean
 
 install: $(INSTALLED)
 
@@ -23,7 +23,11 @@ install-kubernetes:
 	scripts/install-kubernetes $(KUBERNETES)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/engines
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/engines -m "not slow"
+
+# The manual's commands, installs outside the checkout, and other tests that take long.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/engines -m slow
 
 # Needs WARMTURN_VLLM and WARMTURN_SGLANG_PYTHON: see tests/support/engines.py.
 test-engines: $(INSTALLED)
