@@ -77,6 +77,7 @@ ifdef WARMTURN_TRACES
 	$(BENCH)/profile_speed.py $(AGENTS) $(MOONCAKE)
 	$(BENCH)/replay_cost.py $(MOONCAKE) $(WARMTURN_AIPERF)
 	$(BENCH)/simulator_speed.py $(MOONCAKE) $(AGENTS)
+	$(BENCH)/policy_tuning.py $(AGENTS)
 	$(BENCH)/policy_study.py $(AGENTS) $(MOONCAKE)
 	$(BENCH)/disk_tier.py $(AGENTS)
 	$(BENCH)/overload.py $(AGENTS)

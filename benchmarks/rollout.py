@@ -6,7 +6,6 @@ The workers, the sessions and the clock are those of live_routers.py. The rate i
 that as many workers sustain with these pauses. Workers are replaced one by one, at even intervals of the measured time.
 Under every router, an old one is killed only once it is no longer listed and has answered its requests.
 The gate is off, so that every row is sent the same sessions. On a busy CPU it would hold some rows' newcomers.
-The target, with moves: no failed turn, and reuse within 1 point of no rollout.
 """
 
 import argparse

@@ -34,7 +34,7 @@ _QUIET_FULLNESS = 0.8
 _BRANCHES_SEARCHED = 32
 
 
-class _Room(NamedTuple):
+class _SpareTokens(NamedTuple):
     """In tokens."""
 
     capacity: float
@@ -45,7 +45,7 @@ class _Room(NamedTuple):
         return _size_of(conversation) <= (self.for_live if conversation.live_on else self.for_quiet)
 
 
-_NO_ROOM = _Room(-1, -1, -1)
+_NO_ROOM = _SpareTokens(-1, -1, -1)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -240,14 +240,14 @@ class IdleMoves:
         homes = (self._moves[each].target if each in self._moves else each.home for each in branches)
         return next((home for home in homes if home in names), names[0])
 
-    def _most_room(self, source: str, now_s: float, adapter: str | None) -> _Room:
+    def _most_room(self, source: str, now_s: float, adapter: str | None) -> _SpareTokens:
         rooms = map(self._room, self._takers(source, adapter, now_s))
-        return _Room(*map(max, zip(_NO_ROOM, *rooms, strict=True)))
+        return _SpareTokens(*map(max, zip(_NO_ROOM, *rooms, strict=True)))
 
-    def _room(self, spec: WorkerSpec) -> _Room:
+    def _room(self, spec: WorkerSpec) -> _SpareTokens:
         capacity = spec.total_capacity_tokens
         fullness = self._fullness(spec)
-        return _Room(capacity, (1 - fullness) * capacity, (_QUIET_FULLNESS - fullness) * capacity)
+        return _SpareTokens(capacity, (1 - fullness) * capacity, (_QUIET_FULLNESS - fullness) * capacity)
 
     def _takers(self, partner: str, adapter: str | None, now_s: float) -> list[WorkerSpec]:
         """The workers that could take a conversation, among those that can exchange KV with `partner`."""

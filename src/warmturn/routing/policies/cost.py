@@ -25,7 +25,7 @@ _hit_of = attrgetter("hit")
 _is_familiar = attrgetter("is_familiar")
 
 
-class _Work(Struct, frozen=True, gc=False):
+class _PromptCost(Struct, frozen=True, gc=False):
     """What a prompt costs a worker: to fetch what exists and compute the rest, or to take it all in a hand-off."""
 
     fetch_s: float
@@ -99,12 +99,12 @@ class Cost(Policy):
         computing_s = work.fetch_s + work.prefill_s * (1.0 + self.stall * running)
         return computing_s <= self._remote_s(situation) + work.handoff_s
 
-    def _queue_s(self, worker: Candidate, work: _Work) -> float:
+    def _queue_s(self, worker: Candidate, work: _PromptCost) -> float:
         """Waiting for a sibling to compute the same prompt is free: it is no quicker elsewhere, and done only once."""
         queue_s = worker.load.prefills_end_s - worker.now_s - work.own_queue_s
         return self.queue * queue_s if queue_s > 0 else 0.0
 
-    def _on_prefill_worker_s(self, worker: Candidate, work: _Work) -> float:
+    def _on_prefill_worker_s(self, worker: Candidate, work: _PromptCost) -> float:
         return self._queue_s(worker, work) + work.fetch_s + work.prefill_s
 
     def _remote_s(self, situation: Situation) -> float:
@@ -123,19 +123,19 @@ class Cost(Policy):
 
     def _works(
         self, candidates: Sequence[Candidate], situation: Situation, opening_tokens: int = 0
-    ) -> dict[PrefixHit, _Work]:
+    ) -> dict[PrefixHit, _PromptCost]:
         """In a large fleet nearly all workers have the same hit, so each is priced once."""
         hits = set(map(_hit_of, candidates))
         # The opening counts as cached everywhere, if it is anywhere. Chasing it would pile everyone on one worker.
         opening_tokens = min(opening_tokens, max(hit.cached_tokens for hit in hits))
         return {hit: self._work(_with_opening(hit, opening_tokens), situation) for hit in hits}
 
-    def _work(self, hit: PrefixHit, situation: Situation) -> _Work:
+    def _work(self, hit: PrefixHit, situation: Situation) -> _PromptCost:
         speeds = situation.speeds
         pull_s = speeds.pull_s(hit.pullable_tokens, hit.pulls_from_host)
         pull_weight = self.pull + self.long_pull * pull_s / speeds.typical_prefill_s
         ready_tokens = hit.cached_tokens - hit.pending_tokens
-        return _Work(
+        return _PromptCost(
             fetch_s=pull_weight * pull_s + speeds.restore_s(hit.host_tokens) + speeds.disk_read_s(hit.disk_tokens),
             prefill_s=speeds.prefill_s(
                 hit.cached_tokens + hit.pullable_tokens, hit.uncached_tokens - hit.pullable_tokens

@@ -52,7 +52,7 @@ FindSession: TypeAlias = Callable[[str], Found]
 
 
 @dataclass
-class _Lease:
+class _GrantedLease:
     loan: Loan
     offer: PageOffer
     # The reader, and each rank that is sending its pages.
@@ -66,7 +66,7 @@ class Lender:
         self._find = find
         self._ranks = Ranks(secrets.token_hex(16), list(cards))
         self._lease_s = lease_s
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, _GrantedLease] = {}
         self._lock = threading.Lock()
         self._quota = Quota(_MAX_LEASES, "leases")
 
@@ -115,7 +115,7 @@ class Lender:
         lease_id = secrets.token_hex(16)
         tables = {group: table.packed() for group, table in loan.tables.items()}
         offer = PageOffer(lease_id, self._lease_s, self._ranks.epoch, loan.end_token, tables)
-        lease = _Lease(loan, offer)
+        lease = _GrantedLease(loan, offer)
         self._leases[lease_id] = lease
         try:
             channel.send(offer)
@@ -133,7 +133,7 @@ class Lender:
             self._leave(lease)
         channel.send(Receipt())
 
-    def _leave(self, lease: _Lease) -> None:
+    def _leave(self, lease: _GrantedLease) -> None:
         with self._lock:
             lease.users -= 1
             is_last = lease.users == 0

@@ -48,13 +48,13 @@ class CpuForward:
     def __call__(self, batch: Sequence[Work]) -> Tensor:
         token_ids = torch.from_numpy(np.concatenate([work.token_ids for work in batch]))
         last_rows = torch.tensor([len(work.token_ids) for work in batch]).cumsum(0) - 1
-        context = _Context(self._decoder, self._pool, self._layout, batch)
+        context = _CpuContext(self._decoder, self._pool, self._layout, batch)
         logits = self._decoder.logits(token_ids, last_rows, context)
         context.states.put_back()
         return logits
 
 
-class _Context:
+class _CpuContext:
     """One batch's attention and states."""
 
     def __init__(self, decoder: Decoder, pool: Tensor, layout: PageLayout, batch: Sequence[Work]) -> None:

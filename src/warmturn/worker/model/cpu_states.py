@@ -16,7 +16,7 @@ from warmturn.worker.runner import Work
 _GROUP_TOKENS = 64
 
 
-class _State:
+class _RecurrentState:
     def __init__(self, shape: ModelShape, content: Tensor) -> None:
         self.content = content
         matrices, inputs = content.flatten().tensor_split([shape.state_matrix_bytes // content.element_size()])
@@ -38,14 +38,14 @@ class BatchStates:
         self._pages = pages
         self._row_ends = list(accumulate(len(work.token_ids) for work in batch))
         # For each sequence, its state before, and those to be kept after so many of its rows. The last is the first.
-        self._stops: list[tuple[_State, list[tuple[int, PageIds, _State]]]] = []
+        self._stops: list[tuple[_RecurrentState, list[tuple[int, PageIds, _RecurrentState]]]] = []
         for work in batch:
             assert work.state is not None
             before = torch.from_numpy(work.state.before)
             size = (len(work.state.after), pages.shape[1])
-            state = _State(shape, pages.index_select(0, before) if len(before) else pages.new_zeros(size))
+            state = _RecurrentState(shape, pages.index_select(0, before) if len(before) else pages.new_zeros(size))
             stops = [
-                (position - work.first_position, kept, _State(shape, pages.new_zeros(size)))
+                (position - work.first_position, kept, _RecurrentState(shape, pages.new_zeros(size)))
                 for position, kept in work.state.checkpoints
             ]
             self._stops.append((state, [*stops, (len(work.token_ids), work.state.after, state)]))
