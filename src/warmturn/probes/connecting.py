@@ -27,6 +27,7 @@ _INSPECTORS: dict[str | None, type[Inspector]] = {
 async def connect(
     url: str, api_key: str | None = None, timeout_s: float = 600.0, model_name: str | None = None
 ) -> AsyncIterator[Target]:
+    """Gives the idle worker at a URL, or raises a `UsageError` that says why it cannot be measured."""
     url = url.rstrip("/").removesuffix(COMPLETIONS_PATH).removesuffix(CHAT_PATH).removesuffix("/v1")
     async with AsyncExitStack() as stack:
         # The key may be in the environment for another server, so only one that asks for a key is sent it.
@@ -38,9 +39,14 @@ async def connect(
         require(status != 401, f"{url} answers 401: give its key with --api-key, or in WARMTURN_WORKER_API_KEY")
         models = _models_in(content)
         # Other routers repeat a worker's list of models, and have a list of workers beside it.
-        is_router = models.warmturn_router or (await client.control("GET", f"{url}/workers"))[0] == 200
+        is_router = models.warmturn_router or await _lists_workers(client, url)
         require(not is_router, f"{url} is a router: name one of its workers")
         yield await _inspect(client, url, _card_of(client, url, models, model_name))
+
+
+async def _lists_workers(client: Client, url: str) -> bool:
+    status, _ = await client.control("GET", f"{url}/workers")
+    return status == 200
 
 
 async def _inspect(client: Client, url: str, card: ModelCard) -> Target:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from warmturn.common.errors import RunError, require
+from warmturn.common.errors import RunError
 from warmturn.common.statistics import distribution, total
 from warmturn.cost.architecture.reader import architecture_of
 from warmturn.cost.configs import find_config
-from warmturn.measure.exchange import Exchange
+from warmturn.measure.exchange import Exchange, MetaInfo
 from warmturn.measure.prompts import EXACT_OUTPUT, seed_of
 from warmturn.probes.results import EvictionPhase, EvictionRequest, EvictionResult
 from warmturn.probes.settings import EvictionSettings
@@ -24,12 +24,12 @@ USUAL_PRESSURE_TOKENS = 7000
 _USUAL_BURST_REQUESTS = 30
 # A probe leaves its prefix this far from the end, so a checkpoint kept only at a prompt's end cannot serve it.
 _SUFFIX_TOKENS = 16
-# That a built-in worker takes in each prefix of a hybrid model.
+# A built-in worker takes so many in each prefix of a hybrid model.
 _CHECKPOINTS = 2
 
 
 def tight_cache_tokens(settings: EvictionSettings, model_path: str, element_bytes: int) -> int:
-    """Room for the long request and about two thirds of the prefixes, or for all the prefixes before it comes."""
+    """Returns room for the long request and two thirds of the prefixes, and at least for all the prefixes."""
     state_tokens = 0
     if config := find_config(model_path):
         model = architecture_of(config, model_path)
@@ -45,8 +45,10 @@ class EvictionProbe:
         self._target = target
         self._settings = settings
         self._result: EvictionResult | None = None
-        context = target.facts.context_tokens or 2 * USUAL_PRESSURE_TOKENS
-        self._pressure_tokens = settings.pressure_len or min(USUAL_PRESSURE_TOKENS, context - settings.output_len - 8)
+        context_tokens = target.facts.context_tokens or 2 * USUAL_PRESSURE_TOKENS
+        # Engines keep a few tokens of their context to themselves.
+        fitting_tokens = context_tokens - settings.output_len - 8
+        self._pressure_tokens = settings.pressure_len or min(USUAL_PRESSURE_TOKENS, fitting_tokens)
         self._probe_output_tokens = settings.probe_output_len or settings.output_len
         target.require_fit(max(self._pressure_tokens, 1) + settings.output_len, "--pressure-len")
         target.require_fit(settings.prefix_len + max(settings.output_len, self._probe_output_tokens), "--prefix-len")
@@ -57,7 +59,9 @@ class EvictionProbe:
         self.step_count = settings.warm_prefixes + 1 + len(self._indices)
 
     async def run(self, on_step: Callable[[bool], None]) -> None:
-        target, settings = self._target, self._settings
+        target = self._target
+        settings = self._settings
+        slots = asyncio.Semaphore(settings.probe_concurrency)
 
         async def ask(index: int | None, prompt: list[int], output_tokens: int) -> EvictionRequest:
             exchange = await self._generate(prompt, output_tokens)
@@ -69,21 +73,28 @@ class EvictionProbe:
                 return await ask(index, self._prompt(index, f"probe {number}"), self._probe_output_tokens)
 
         await self._start_cold()
-        started_s, warm = time.monotonic(), list[EvictionRequest]()
+        warm = []
+        started_s = time.monotonic()
         for index in range(settings.warm_prefixes):
             warm.append(await ask(index, self._prompt(index, "warm"), settings.output_len))
             if warm[0].cached_tokens:
                 raise RunError(f"{target.url} said that it had flushed its cache, and still had a prompt cached")
-        warm_phase = _phase_of(warm, time.monotonic() - started_s, None)
+        warm_phase = _phase_of(warm, time.monotonic() - started_s, retractions=None)
         await target.idle.verify()
-        pressure = await ask(None, target.prompt(self._pressure_tokens, seed_of("pressure", 0)), settings.output_len)
 
-        slots, preempted_before = asyncio.Semaphore(settings.probe_concurrency), await self._preemptions()
+        pressure_prompt = target.prompt(self._pressure_tokens, seed_of("pressure", 0))
+        pressure = await ask(None, pressure_prompt, settings.output_len)
+
+        preemptions_before = await self._preemptions()
         started_s = time.monotonic()
         probes = await asyncio.gather(*(probe(number, index) for number, index in enumerate(self._indices)))
-        duration_s, preempted = time.monotonic() - started_s, await self._preemptions()
-        retractions = None if preempted is None or preempted_before is None else int(preempted - preempted_before)
+        duration_s = time.monotonic() - started_s
+        preemptions_after = await self._preemptions()
+        retractions = None
+        if preemptions_before is not None and preemptions_after is not None:
+            retractions = int(preemptions_after - preemptions_before)
         await target.idle.verify()
+
         self._result = EvictionResult(
             model=target.card.id,
             servers=[target.describe()],
@@ -109,13 +120,7 @@ class EvictionProbe:
         await self._target.flush()
         require_answer(await self._generate(self._prompt(0, "warm"), 1), "the warm-up")
         again = require_answer(await self._generate(self._prompt(0, "warm-up"), 1), "the warm-up")
-        url, inspector = self._target.url, self._target.inspector
-        require(again.cached_tokens is not None, f"{url} reports no cached_tokens: {inspector.to_report_hits}")
-        require(
-            bool(again.cached_tokens),
-            f"{url} had nothing cached of a prefix that it had just seen: {inspector.to_cache_prefixes}, "
-            "or raise --prefix-len above its block size",
-        )
+        self._target.require_hit(again, "prefix", ", or raise --prefix-len above its block size")
         await self._target.idle.verify()
         await self._target.flush()
 
@@ -124,7 +129,7 @@ class EvictionProbe:
         return prefix + self._target.prompt(_SUFFIX_TOKENS, seed_of(ending, index))
 
     async def _generate(self, prompt: list[int], output_tokens: int) -> Exchange:
-        """Through `/generate` where there is one, since it gives the server's own times and retractions."""
+        """Uses `/generate` where there is one, since it gives the server's own times and retractions."""
         target = self._target
         if target.profile is None and target.facts.engine != "sglang":
             return await target.complete(prompt, output_tokens)
@@ -138,7 +143,8 @@ class EvictionProbe:
         return (await self._target.inspector.metrics()).total("vllm:num_preemptions_total")
 
     def config(self) -> dict[str, int | None]:
-        settings, is_burst = self._settings, self._settings.burst_target_index is not None
+        settings = self._settings
+        is_burst = settings.burst_target_index is not None
         return {
             "warm_prefixes": settings.warm_prefixes,
             "prefix_len": settings.prefix_len,
@@ -152,18 +158,20 @@ class EvictionProbe:
 
 
 def _request_of(exchange: Exchange, index: int | None, prompt_tokens: int) -> EvictionRequest:
-    meta = exchange.meta_info
-    entered_unix, prefilled_unix = (meta.forward_entry_time, meta.prefill_finished_time) if meta else (None, None)
+    meta = exchange.meta_info or MetaInfo()
+    prefill_latency_s = None
+    if meta.forward_entry_time and meta.prefill_finished_time:
+        prefill_latency_s = meta.prefill_finished_time - meta.forward_entry_time
     return EvictionRequest(
         index=index,
         prompt_tokens=prompt_tokens,
         # The warm-up has shown that this server reports hits, so silence means none.
         cached_tokens=None if exchange.error else exchange.cached_tokens or 0,
         completion_tokens=exchange.output_tokens,
-        e2e_latency_s=meta.e2e_latency if meta else None,
+        e2e_latency_s=meta.e2e_latency,
         client_latency_s=exchange.latency_s,
-        prefill_latency_s=prefilled_unix - entered_unix if entered_unix and prefilled_unix else None,
-        retractions=meta.num_retractions if meta else None,
+        prefill_latency_s=prefill_latency_s,
+        retractions=meta.num_retractions,
         output_ids=exchange.token_ids,
         error=exchange.error,
     )

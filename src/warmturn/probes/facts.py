@@ -14,7 +14,7 @@ _HUB_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 
 
 class WorkerFacts(Struct, frozen=True, kw_only=True):
-    """As a worker reports them. What it does not report is null."""
+    """A worker's settings as it reports them. What it does not report is null."""
 
     engine: str | None
     served_model_name: str
@@ -87,7 +87,7 @@ EVERY_ASPECT = tuple(_ASPECTS)
 
 
 def first_difference(one: WorkerFacts, other: WorkerFacts, aspects: Sequence[str]) -> str | None:
-    """In the model, or in one of these aspects that both report."""
+    """Describes how two workers differ in their model, or else in one of these aspects that both report."""
     if not _is_same_model(one, other):
         return f"model: {one.model} against {other.model}"
     for aspect in aspects:

@@ -59,9 +59,8 @@ class Handoffs:
             await self._find_engine_ids()
             params = hold | {"do_remote_decode": False, "do_remote_prefill": True}
             params |= {"remote_engine_id": self.source_engine_id, "remote_bootstrap_addr": str(self._source_bootstrap)}
-        return HandoffLegs(
-            prefill, await self._destination.send(self._destination.prepare(prompt, 1, kv_transfer_params=params))
-        )
+        pull = await self._destination.send(self._destination.prepare(prompt, 1, kv_transfer_params=params))
+        return HandoffLegs(prefill, pull)
 
     async def _side_by_side(self, prompt: list[int]) -> HandoffLegs:
         """SGLang's legs run together. So the hand-off is timed the second time, when the source has it cached."""
@@ -72,14 +71,14 @@ class Handoffs:
         return HandoffLegs(first, await self._both_legs(prompt))
 
     async def _both_legs(self, prompt: list[int]) -> Exchange:
-        """The destination's leg, or the one that failed."""
+        """Returns the destination's leg, or the one that failed."""
         room = {
             "bootstrap_host": self._source_bootstrap.host,
             "bootstrap_port": self._source_bootstrap.port,
             "bootstrap_room": random.getrandbits(62),
         }
         sides = (self._source, self._destination)
-        bodies = [side.prepare(prompt, 1, True, **room) for side in sides]
+        bodies = [side.prepare(prompt, 1, stream=True, **room) for side in sides]
         legs = [asyncio.create_task(side.send(body)) for side, body in zip(sides, bodies, strict=True)]
         try:
             for ending in asyncio.as_completed(legs):

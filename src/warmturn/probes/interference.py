@@ -21,13 +21,15 @@ ROWS_FILE = "metrics.jsonl"
 WINDOW_FILE = "run_window.json"
 
 _USUAL_SIZES = (2048, 8192, 16384, 32768, 65536)
-_USUAL_QPS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 4.0, 256, 100
+_USUAL_QPS = 4.0
+_USUAL_PROMPT_TOKENS = 256
+_USUAL_OUTPUT_TOKENS = 100
 _USUAL_APPEND_TOKENS = 1024
 # On a worker too slow for the usual load: how long a decode may take, and the share of time spent on their prompts.
 _MOST_DECODE_S = 1.5
 _MOST_PREFILL_SHARE = 0.1
 _LEAST_TOKENS = 8
-# Of a context. Engines match whole blocks, of up to 128 tokens.
+# An append must find this share of its context cached. Engines match whole blocks, of up to 128 tokens.
 _LEAST_CACHED_SHARE = 0.75
 
 
@@ -35,6 +37,8 @@ class InterferenceProbe:
     def __init__(self, decoder: Target, prefiller: Target | None, settings: InterferenceSettings) -> None:
         self._decoder = decoder
         self._prefiller = prefiller or decoder
+        # Each server once.
+        self._targets = [decoder, prefiller] if prefiller else [decoder]
         self._windows: list[Window] = []
         self._sizes = parse_sizes(settings, "prefill_sizes") or decoder.fitting_sizes(_USUAL_SIZES, spare_tokens=1)
         self._qps, self._prompt_tokens, self._output_tokens = _decode_load(decoder, settings)
@@ -56,7 +60,7 @@ class InterferenceProbe:
         require(not difference, f"--decode-endpoint and --prefill-endpoint differ in their {difference}")
         require(self._append_tokens < self._sizes[0], "--append-tokens must be less than every size")
         decoder.require_fit(self._prompt_tokens + self._output_tokens, "--decode-prompt-tokens")
-        for target in (decoder, self._prefiller):
+        for target in self._targets:
             target.require_fit(self._sizes[-1] + 1, "--prefill-sizes")
         self.step_count = len(self._sizes) * len(settings.variant_names())
 
@@ -64,21 +68,22 @@ class InterferenceProbe:
         return [_cell_folder(variant, size) for variant in self._settings.variant_names() for size in self._sizes]
 
     async def run(self, on_step: Callable[[bool], None], folder: Path) -> None:
-        for target in dict.fromkeys((self._decoder, self._prefiller)):
+        for target in self._targets:
             require_answer(await target.complete(target.prompt(self._prompt_tokens), 2), f"warming up {target.url}")
         if "append" in self._settings.variant_names():
             await self._decoder.require_reported_hits()
         for variant in self._settings.variant_names():
             for size in self._sizes:
-                self._windows.append(await self._run_cell(variant, size, folder / _cell_folder(variant, size)))
-                on_step(self._windows[-1].error is not None)
+                window = await self._run_cell(variant, size, folder / _cell_folder(variant, size))
+                self._windows.append(window)
+                on_step(window.error is not None)
 
     def result(self) -> InterferenceResult | None:
         if not self._windows:
             return None
         return InterferenceResult(
             model=self._decoder.card.id,
-            servers=[target.describe() for target in dict.fromkeys((self._decoder, self._prefiller))],
+            servers=[target.describe() for target in self._targets],
             simulated=self._decoder.facts.engine == "timed",
             partial=len(self._windows) < self.step_count,
             failed=sum(window.error is not None for window in self._windows),
@@ -87,7 +92,8 @@ class InterferenceProbe:
         )
 
     async def _run_cell(self, variant: str, size: int, cell: Path) -> Window:
-        settings, decoder = self._settings, self._decoder
+        settings = self._settings
+        decoder = self._decoder
         injected = self._prefiller if variant == "different" else decoder
         context: list[int] = []
         if variant == "append":
@@ -97,19 +103,16 @@ class InterferenceProbe:
         injections = [
             injected.prepare(context + injected.prompt(size - len(context)), 1) for _ in range(settings.injections)
         ]
-        schedule = [(index / self._qps, "decode", index) for index in range(math.ceil(settings.duration_s * self._qps))]
-        schedule += [
-            (settings.start_delay_s + index * settings.injection_interval_s, "prefill", index)
-            for index in range(settings.injections)
-        ]
         rows: list[InterferenceRow] = []
 
         async def send(due_s: float, workload: str, index: int) -> None:
-            target, tokens, max_tokens = injected, size, 1
             if workload == "decode":
-                target, tokens, max_tokens = decoder, self._prompt_tokens, self._output_tokens
-                request = decoder.prepare(decoder.prompt(tokens), max_tokens)
+                target = decoder
+                max_tokens = self._output_tokens
+                request = decoder.prepare(decoder.prompt(self._prompt_tokens), max_tokens)
             else:
+                target = injected
+                max_tokens = 1
                 request = injections[index]
             exchange = await target.send(request)
             row = InterferenceRow(
@@ -118,7 +121,7 @@ class InterferenceProbe:
                 variant=variant,
                 prefill_size=size,
                 endpoint=target.url,
-                input_length=tokens,
+                input_length=request.prompt_tokens,
                 max_tokens=max_tokens,
                 t_dispatch_unix=unix_time(exchange.sent_s),
                 t_finish_unix=unix_time(exchange.ended_s),
@@ -134,17 +137,28 @@ class InterferenceProbe:
             write_line(row)
             rows.append(row)
 
+        schedule = self._schedule()
         with line_writer(cell / ROWS_FILE) as write_line:
             started_s = time.monotonic()
             async with asyncio.TaskGroup() as tasks:
-                for due_s, workload, index in sorted(schedule):
+                for due_s, workload, index in schedule:
                     await asyncio.sleep(started_s + due_s - time.monotonic())
                     tasks.create_task(send(due_s, workload, index))
         window = summarise_cell(rows, asdict(settings), unix_time(started_s), unix_time(time.monotonic()))
-        for target in dict.fromkeys((decoder, self._prefiller)):
+        for target in self._targets:
             await target.idle.verify()
         write_json(cell / WINDOW_FILE, window)
         return window
+
+    def _schedule(self) -> list[tuple[float, str, int]]:
+        """Returns a cell's requests in order: when each is due, its workload, and its index in that."""
+        settings = self._settings
+        schedule = []
+        for index in range(math.ceil(settings.duration_s * self._qps)):
+            schedule.append((index / self._qps, "decode", index))
+        for index in range(settings.injections):
+            schedule.append((settings.start_delay_s + index * settings.injection_interval_s, "prefill", index))
+        return sorted(schedule)
 
 
 def _cell_folder(variant: str, size: int) -> Path:
@@ -159,13 +173,14 @@ def summarise_cell(rows: list[InterferenceRow], settings: dict[str, Any], start_
         # One that only queued behind an injection has a late first token, and a TPOT that says nothing of it.
         first_token_unix = decode.t_dispatch_unix + (decode.ttft_s or 0)
         return any(
-            each.t_dispatch_unix < decode.t_finish_unix and first_token_unix < each.t_finish_unix for each in injections
+            injection.t_dispatch_unix < decode.t_finish_unix and first_token_unix < injection.t_finish_unix
+            for injection in injections
         )
 
     overlapped = distribution(row.tpot_s for row in decodes if overlaps(row))
     clean = distribution(row.tpot_s for row in decodes if not overlaps(row))
     errors = [row.error for row in rows if row.error]
-    error: str | None
+    error = None
     if errors:
         error = f"{len(errors)} of {len(rows)} requests failed: {errors[0]}"
     elif rows[0].variant == "append" and any(_recomputed_its_context(row, settings) for row in injections):
@@ -174,8 +189,8 @@ def summarise_cell(rows: list[InterferenceRow], settings: dict[str, Any], start_
         error = "no decode had timings: the server sent each answer in one piece"
     elif not overlapped:
         error = "no decode overlapped an injection: raise --decode-qps or --decode-output-tokens"
-    else:
-        error = None if clean else "every decode overlapped an injection: raise --start-delay-s"
+    elif not clean:
+        error = "every decode overlapped an injection: raise --start-delay-s"
     return Window(
         variant=rows[0].variant,
         prefill_size=rows[0].prefill_size,
@@ -201,9 +216,11 @@ def _recomputed_its_context(injection: InterferenceRow, settings: dict[str, Any]
 
 
 def _decode_load(decoder: Target, settings: InterferenceSettings) -> tuple[float, int, int]:
-    """Requests a second, prompt tokens and output tokens."""
-    qps, prompt_tokens, output_tokens = _USUAL_QPS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS
-    times = decoder.profile and decoder.profile.estimated_step_times
+    """Returns the decodes' requests a second, prompt tokens and output tokens. A slow worker gets less than usual."""
+    qps = _USUAL_QPS
+    prompt_tokens = _USUAL_PROMPT_TOKENS
+    output_tokens = _USUAL_OUTPUT_TOKENS
+    times = decoder.profile.estimated_step_times if decoder.profile else None
     if times and (step_s := decode_seconds(times, 1, 0)) * output_tokens > _MOST_DECODE_S:
         output_tokens = max(_LEAST_TOKENS, round(_MOST_DECODE_S / step_s))
         # Two at a time, so that one is always under way when an injection comes.

@@ -10,7 +10,7 @@ from warmturn.probes.facts import TYPES, WorkerFacts, first_difference
 FORMAT_VERSION = 1
 
 
-class Probed(Struct, frozen=True):
+class ProbedServer(Struct, frozen=True):
     """One server, as it described itself."""
 
     url: str
@@ -25,7 +25,7 @@ class Probed(Struct, frozen=True):
 class _Result(Struct, frozen=True, kw_only=True, tag_field="format"):
     format_version: int = FORMAT_VERSION
     model: str
-    servers: list[Probed]
+    servers: list[ProbedServer]
     # The servers were timed workers, so every time comes from a model.
     simulated: bool
     # The probe was stopped before its end.
@@ -61,7 +61,7 @@ class TransferRow(Struct, frozen=True, kw_only=True):
 
 
 class TransferSize(Struct, frozen=True, kw_only=True):
-    """Over the rows of one size that are `ok`."""
+    """The figures of one size, over its rows that are `ok`."""
 
     input_tokens: int
     n_ok: int

@@ -51,7 +51,7 @@ def find_served_model(target: Target, given_path: str | None) -> ServedModel:
 
 
 def require_own_model(target: Target, given_path: str | None) -> None:
-    """For a built-in worker, which needs no configuration and names only the model that it serves."""
+    """Checks a built-in worker, which needs no configuration and names only the model that it serves."""
     served = target.facts.served_model_name
     is_same = given_path is None or given_path.lower() == served.lower()
     require(is_same, f"{target.url} serves {served}, and --model-path says {given_path}")
@@ -81,7 +81,8 @@ def settle_kv_type(target: Target, model: ServedModel) -> None:
 
 def _require_reported_size(target: Target, model: ServedModel) -> None:
     """Where a worker says how large its cache is, that shows a wrong model or KV type."""
-    facts, reported_bytes = target.facts, target.description.rank_cache_bytes
+    facts = target.facts
+    reported_bytes = target.description.rank_cache_bytes
     architecture = known_architecture(model.config)
     if not (reported_bytes and architecture and architecture.plain_kv_elements):
         return
@@ -105,9 +106,10 @@ def find_kv_bytes_per_token(target: Target, given_path: str | None, given_bytes:
         found_bytes = target.profile.kv_bytes_per_token
     elif can_be_found or not given_bytes:
         model = find_served_model(target, given_path)
-        if (architecture := known_architecture(model.config)) and (elements := architecture.plain_kv_elements):
+        architecture = known_architecture(model.config)
+        if architecture and architecture.plain_kv_elements:
             settle_kv_type(target, model)
-            found_bytes = elements * kv_element_bytes(target)
+            found_bytes = architecture.plain_kv_elements * kv_element_bytes(target)
     require(
         None in (found_bytes, given_bytes) or found_bytes == given_bytes,
         f"{target.url} keeps {found_bytes} bytes a token, and --kv-bytes-per-token says {given_bytes}",
@@ -149,7 +151,7 @@ def _is_hub_name(path: str) -> bool:
 
 
 def _outline(model: ServedModel) -> object:
-    """What decides a model's speed and size, however its configuration spells it."""
+    """Returns what decides a model's speed and size, however its configuration spells it."""
     architecture = known_architecture(model.config)
     if architecture is None:
         return model.config

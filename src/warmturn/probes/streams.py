@@ -3,6 +3,7 @@
 import statistics
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from warmturn.measure.exchange import Exchange
 
@@ -10,53 +11,68 @@ from warmturn.measure.exchange import Exchange
 _SETTLING_STEPS = 1.5
 
 
-class Streams:
-    """Only the time in which all of them run counts.
+class _Mark(NamedTuple):
+    """How many of a stream's tokens had come at some time."""
+
+    time_s: float
+    tokens: int
+
+
+class BatchStreams:
+    """The streams of a batch, in the time in which all of them run.
 
     A first token is late by what the front end spends on the other prompts, so a stream's own TPOT is too low.
     """
 
     def __init__(self, exchanges: Sequence[Exchange]) -> None:
-        start_s = max(each.first_token_s or 0 for each in exchanges)
-        end_s = min(each.last_token_s or 0 for each in exchanges)
-        courses = [[mark for mark in _course_of(each) if start_s < mark[0] <= end_s] for each in exchanges]
-        self._courses = [course for course in courses if len(course) > 1]
+        start_s = max(stream.first_token_s or 0 for stream in exchanges)
+        end_s = min(stream.last_token_s or 0 for stream in exchanges)
+        self._streams: list[list[_Mark]] = []
+        for stream in exchanges:
+            marks = [mark for mark in _marks_of(stream) if start_s < mark.time_s <= end_s]
+            if len(marks) > 1:
+                self._streams.append(marks)
 
     @property
     def step_s(self) -> float | None:
-        """None if they never ran together."""
-        ends = [(course[0], course[-1]) for course in self._courses]
-        steps_s = [(last_s - first_s) / (last - first) for (first_s, first), (last_s, last) in ends if last > first]
+        """The time of one decode step, or None if the streams never ran together."""
+        steps_s = []
+        for first, *_, last in self._streams:
+            if last.tokens > first.tokens:
+                steps_s.append((last.time_s - first.time_s) / (last.tokens - first.tokens))
         return statistics.median(steps_s) if steps_s else None
 
     def mixed_step_s(self, newcomer: Exchange, usual_step_s: float) -> float | None:
-        """Of the step that served a newcomer: a usual one, and all that the streams lost to it for good."""
+        """Returns the time of the step that served a newcomer: a usual one, and all that the streams lost to it."""
         steps_s = []
-        for course in self._courses:
-            times_s = [time_s for time_s, _ in course]
+        for marks in self._streams:
+            times_s = [mark.time_s for mark in marks]
             before = bisect_right(times_s, newcomer.sent_s) - 1
             after = bisect_left(times_s, newcomer.ended_s + _SETTLING_STEPS * usual_step_s)
-            if before >= 0 and after < len(course):
-                usual_steps = course[after][1] - course[before][1] - 1
+            if before >= 0 and after < len(marks):
+                usual_steps = marks[after].tokens - marks[before].tokens - 1
                 steps_s.append(times_s[after] - times_s[before] - usual_steps * usual_step_s)
         # On a host whose speed drifts they can seem to have gained time, and one such point would spoil a fit.
         return max(statistics.median(steps_s), usual_step_s) if steps_s else None
 
 
 def first_token_delay_s(stream: Exchange) -> float:
-    """How much later a lone stream's first token came than the pace of its second half says."""
-    course = _course_of(stream)
-    (middle_s, middle), (last_s, last) = course[len(course) // 2], course[-1]
-    if last <= middle:
+    """Returns how much later a lone stream's first token came than the pace of its second half says."""
+    marks = _marks_of(stream)
+    middle = marks[len(marks) // 2]
+    last = marks[-1]
+    if last.tokens <= middle.tokens:
         return 0.0
-    due_s = last_s - (last - 1) * (last_s - middle_s) / (last - middle)
-    return course[0][0] - due_s
+    step_s = (last.time_s - middle.time_s) / (last.tokens - middle.tokens)
+    due_s = last.time_s - (last.tokens - 1) * step_s
+    return marks[0].time_s - due_s
 
 
-def _course_of(stream: Exchange) -> list[tuple[float, int]]:
-    """How many tokens had come at each time. Where chunks do not say, each has an equal share."""
-    chunks = stream.chunks
-    are_counted = all(tokens for _, tokens in chunks)
-    share = (stream.output_tokens or len(chunks)) / max(len(chunks), 1)
-    counts = (tokens if are_counted else round(share * (index + 1)) for index, (_, tokens) in enumerate(chunks))
-    return list(dict(zip((time_s for time_s, _ in chunks), counts, strict=True)).items())
+def _marks_of(stream: Exchange) -> list[_Mark]:
+    """Chunks that came at one time make one mark. Where chunks do not count their tokens, each has an equal share."""
+    are_counted = all(tokens for _, tokens in stream.chunks)
+    share = (stream.output_tokens or len(stream.chunks)) / max(len(stream.chunks), 1)
+    tokens_by_time = {}
+    for number, (time_s, tokens) in enumerate(stream.chunks, start=1):
+        tokens_by_time[time_s] = tokens if are_counted else round(share * number)
+    return [_Mark(time_s, tokens) for time_s, tokens in tokens_by_time.items()]

@@ -14,14 +14,15 @@ from warmturn.cost.steps import prefill_seconds
 from warmturn.measure.client import COMPLETIONS_PATH, STREAMING, Client
 from warmturn.measure.exchange import Exchange
 from warmturn.measure.prompts import EXACT_OUTPUT, IdPrompts
-from warmturn.probes.engines.base import Description, Inspector
+from warmturn.probes.engines.base import Inspector, WorkerDescription
 from warmturn.probes.idleness import IdleCheck
-from warmturn.probes.results import Probed
+from warmturn.probes.results import ProbedServer
 from warmturn.wire.info import ModelCard
 
 _UNIX_OFFSET_S = time.time() - time.monotonic()
 # A default size that would take a built-in worker longer than this to prefill is left out.
 _MOST_PREFILL_S = 5.0
+_LEAST_SIZE = 32
 _VLLM_FLUSH = "/reset_prefix_cache?reset_external=true"
 _FLUSH_WAIT_S = 5
 _REPEATED_TOKENS = 257
@@ -46,7 +47,7 @@ class Target:
         url: str,
         card: ModelCard,
         inspector: Inspector,
-        description: Description,
+        description: WorkerDescription,
         idle: IdleCheck,
     ) -> None:
         self.client = client
@@ -59,10 +60,15 @@ class Target:
         self.profile = card.warmturn
         self._ids = IdPrompts(self.profile.vocab_size if self.profile else None)
 
-    def describe(self) -> Probed:
-        placement = self.profile.placement if self.profile else None
-        facts = self.facts
-        return Probed(self.url, facts.engine, self.description.versions, facts.hardware, placement, facts)
+    def describe(self) -> ProbedServer:
+        return ProbedServer(
+            url=self.url,
+            engine=self.facts.engine,
+            versions=self.description.versions,
+            hardware=self.facts.hardware,
+            placement=self.profile.placement if self.profile else None,
+            facts=self.facts,
+        )
 
     def take_flags(self, **given: int | str | None) -> None:
         """Our flags fill in what the worker does not report, and may not contradict what it does."""
@@ -77,7 +83,7 @@ class Target:
                 self.facts = replace(self.facts, **{name: value})
 
     def prompt(self, tokens: int, seed: int | None = None) -> list[int]:
-        """Without a seed, one that no cache has seen."""
+        """Returns a prompt of token ids. Without a seed, it is one that no cache has seen."""
         return self._ids.filler(random.getrandbits(63) if seed is None else seed, tokens)
 
     def prepare(self, prompt: list[int], max_tokens: int, stream: bool = True, **fields: object) -> PreparedRequest:
@@ -104,12 +110,16 @@ class Target:
         require_answer(await self.complete(prompt), f"the first request to {self.url}")
         again = require_answer(await self.complete(prompt), f"the second request to {self.url}")
         await self.idle.verify()
+        self.require_hit(again, "prompt")
+
+    def require_hit(self, exchange: Exchange, repeated: str, more_advice: str = "") -> None:
+        """Checks the answer to a request that `repeated` a prompt or a prefix of the one before."""
+        inspector = self.inspector
+        require(exchange.cached_tokens is not None, f"{self.url} reports no cached_tokens: {inspector.to_report_hits}")
         require(
-            again.cached_tokens is not None, f"{self.url} reports no cached_tokens: {self.inspector.to_report_hits}"
-        )
-        require(
-            bool(again.cached_tokens),
-            f"{self.url} had nothing cached of a prompt that it had just seen: {self.inspector.to_cache_prefixes}",
+            bool(exchange.cached_tokens),
+            f"{self.url} had nothing cached of a {repeated} that it had just seen: "
+            f"{inspector.to_cache_prefixes}{more_advice}",
         )
 
     async def flush(self) -> None:
@@ -136,18 +146,19 @@ class Target:
         require(self.fits(tokens), f"{flag} makes a request of {tokens} tokens, and {self.url} takes {context}")
 
     def fitting_sizes(self, usual: Sequence[int], spare_tokens: int) -> list[int]:
-        """The usual sizes that fit the context and end soon. Smaller ones stand in until there are two."""
+        """Returns the usual sizes that fit the context and end soon. Smaller ones stand in until there are two."""
 
         def suits(size: int) -> bool:
-            is_quick = (
-                not self.profile or prefill_seconds(self.profile.estimated_step_times, 0, size) <= _MOST_PREFILL_S
-            )
-            return is_quick and self.fits(size + spare_tokens)
+            if self.profile and prefill_seconds(self.profile.estimated_step_times, 0, size) > _MOST_PREFILL_S:
+                return False
+            return self.fits(size + spare_tokens)
 
         sizes = list(filter(suits, usual))
-        smaller = filter(suits, (usual[0] >> shift for shift in range(1, usual[0].bit_length() - 5)))
-        while len(sizes) < 2 and (size := next(smaller, None)):
-            sizes.insert(0, size)
+        smaller = usual[0] // 2
+        while len(sizes) < 2 and smaller >= _LEAST_SIZE:
+            if suits(smaller):
+                sizes.insert(0, smaller)
+            smaller //= 2
         require(bool(sizes), f"no default size suits {self.url}: give the sizes")
         return sizes
 

@@ -18,12 +18,14 @@ from warmturn.probes.target import Target, unix_time
 from warmturn.worker.settings import BLOCK_TOKENS
 
 _USUAL_SIZES = [512 << shift for shift in range(8)]
-_SOURCE_BOOTSTRAP_PORT, _DESTINATION_BOOTSTRAP_PORT = 8998, 8999
+_SOURCE_BOOTSTRAP_PORT = 8998
+_DESTINATION_BOOTSTRAP_PORT = 8999
 # A follow-up has one token more, and one of output. Without the first, its last block could not be a hit.
 _SPARE_TOKENS = 2
 _LEAST_CACHED_SHARE = 0.9
 _SOURCES_METRIC = "vllm:prompt_tokens_by_source_total"
-_METRIC_ATTEMPTS, _METRIC_RETRY_S = 10, 0.1
+_METRIC_ATTEMPTS = 10
+_METRIC_RETRY_S = 0.1
 
 
 class TransferProbe:
@@ -49,11 +51,7 @@ class TransferProbe:
             settings.skip_verify or self._handoffs.form != "concurrent",
             "SGLang's decode worker takes no plain request to verify with: add --skip-verify",
         )
-        self._sizes = parse_sizes(settings, "sizes") or list(
-            filter(
-                lambda size: destination.fits(size + _SPARE_TOKENS), source.fitting_sizes(_USUAL_SIZES, _SPARE_TOKENS)
-            )
-        )
+        self._sizes = parse_sizes(settings, "sizes") or _usual_sizes(source, destination)
         for target in (source, destination):
             target.require_fit(max(self._sizes, default=_USUAL_SIZES[0]) + _SPARE_TOKENS, "--sizes")
         self.step_count = len(self._sizes) * settings.repeats
@@ -62,18 +60,21 @@ class TransferProbe:
         if not self._settings.skip_verify:
             await self._destination.require_reported_hits()
         # The first hand-off also pays for the two servers' handshake.
-        if (first := await self._measure(self._sizes[0])).t_transfer_s is None:
+        first = await self._measure(self._sizes[0])
+        if first.t_transfer_s is None:
             raise RunError(f"the first hand-off failed: {first.error}")
         for size in self._sizes:
             for _ in range(self._settings.repeats):
-                self._rows.append(await self._measure(size))
-                on_step(not self._rows[-1].ok)
+                row = await self._measure(size)
+                self._rows.append(row)
+                on_step(not row.ok)
 
     def result(self) -> TransferResult | None:
         if not self._rows:
             return None
         sizes = [self._summarise(size) for size in sorted({row.input_tokens for row in self._rows})]
-        source, destination = URL(self._source.url), URL(self._destination.url)
+        source = URL(self._source.url)
+        destination = URL(self._destination.url)
         return TransferResult(
             model=self._source.card.id,
             servers=[self._source.describe(), self._destination.describe()],
@@ -98,7 +99,8 @@ class TransferProbe:
         )
 
     async def _measure(self, size: int) -> TransferRow:
-        prompt, pulled_before = self._source.prompt(size + 1), await self._pulled_so_far()
+        prompt = self._source.prompt(size + 1)
+        pulled_before = await self._pulled_so_far()
         legs = await self._handoffs.carry(prompt[:size])
         steps: dict[str, Exchange | None] = {"prefill": legs.prefill, "transfer": legs.pull, "followup": None}
         pulled_tokens = pull_s = None
@@ -107,7 +109,9 @@ class TransferProbe:
                 steps["followup"] = await self._destination.complete(prompt)
             if legs.pull.report:
                 leg = legs.pull.report.legs[-1]
-                pulled_tokens, pull_s, self._transport = leg.pulled_tokens, leg.pull_s, leg.transport or self._transport
+                pulled_tokens = leg.pulled_tokens
+                pull_s = leg.pull_s
+                self._transport = leg.transport or self._transport
             elif pulled_before is not None:
                 pulled_tokens = await self._pulled_since(pulled_before)
         for target in (self._source, self._destination):
@@ -116,7 +120,8 @@ class TransferProbe:
         for name, step in steps.items():
             if step and not step.error:
                 times[f"t_{name}_s"] = step.latency_s
-                times[f"t_{name}_start_unix"], times[f"t_{name}_end_unix"] = map(unix_time, (step.sent_s, step.ended_s))
+                times[f"t_{name}_start_unix"] = unix_time(step.sent_s)
+                times[f"t_{name}_end_unix"] = unix_time(step.ended_s)
         error = _fault(size, steps, pulled_tokens)
         return TransferRow(
             input_tokens=size,
@@ -142,8 +147,9 @@ class TransferProbe:
     async def _pulled_since(self, before: float) -> int:
         # The counter moves a moment after the answer.
         for _ in range(_METRIC_ATTEMPTS):
-            if (pulled := (await self._pulled_so_far() or 0) - before) > 0:
-                return int(pulled)
+            after = await self._pulled_so_far() or 0
+            if after > before:
+                return int(after - before)
             await asyncio.sleep(_METRIC_RETRY_S)
         return 0
 
@@ -155,12 +161,17 @@ class TransferProbe:
         kv_bytes = moved_tokens * self._bytes_per_token + state_bytes
 
         def median(seconds_of: Callable[[TransferRow], float | None]) -> float | None:
-            return found.p50 if (found := distribution(map(seconds_of, rows))) else None
+            found = distribution(map(seconds_of, rows))
+            return found.p50 if found else None
 
         return TransferSize(
             input_tokens=size,
             n_ok=len(rows),
-            **{f"transfer_s_{name}": getattr(times, name, None) for name in ("mean", "p50", "p90", "min", "max")},
+            transfer_s_mean=times.mean if times else None,
+            transfer_s_p50=times.p50 if times else None,
+            transfer_s_p90=times.p90 if times else None,
+            transfer_s_min=times.min if times else None,
+            transfer_s_max=times.max if times else None,
             prefill_s_p50=median(lambda row: row.t_prefill_s),
             followup_s_p50=median(lambda row: row.t_followup_s),
             pull_s_p50=median(lambda row: row.t_pull_s),
@@ -170,15 +181,20 @@ class TransferProbe:
         )
 
 
+def _usual_sizes(source: Target, destination: Target) -> list[int]:
+    sizes = source.fitting_sizes(_USUAL_SIZES, _SPARE_TOKENS)
+    return [size for size in sizes if destination.fits(size + _SPARE_TOKENS)]
+
+
 def fit_link(
     sizes: list[TransferSize], bytes_per_token: int, other_s: Callable[[TransferSize], float | None] = lambda _: 0.0
 ) -> LinkFit | None:
-    """Of each size's time less `other_s`. None with fewer than two sizes, or where time does not grow with size."""
-    points = {
-        size.moved_tokens: size.transfer_s_p50 - left_out_s
-        for size in sizes
-        if size.transfer_s_p50 is not None and (left_out_s := other_s(size)) is not None
-    }
+    """Fits a line to each size's time less `other_s`. It needs two sizes, and times that grow with size."""
+    points = {}
+    for size in sizes:
+        left_out_s = other_s(size)
+        if size.transfer_s_p50 is not None and left_out_s is not None:
+            points[size.moved_tokens] = size.transfer_s_p50 - left_out_s
     if len(points) < 2:
         return None
     per_token_s, latency_s = statistics.linear_regression(list(points), list(points.values()))
@@ -196,8 +212,10 @@ def _fault(size: int, steps: dict[str, Exchange | None], pulled_tokens: int | No
     # A destination that quietly computes the prompt itself has it cached afterwards too. Ours compute the last block.
     if pulled_tokens is not None and pulled_tokens + BLOCK_TOKENS < _LEAST_CACHED_SHARE * size:
         pull = steps["transfer"]
-        cause = f" ({error})" if pull and pull.report and (error := pull.report.legs[-1].pull_error) else ""
+        error = pull.report.legs[-1].pull_error if pull and pull.report else None
+        cause = f" ({error})" if error else ""
         return f"the destination pulled {pulled_tokens} of {size} tokens and computed the rest{cause}"
-    if (followup := steps["followup"]) and (followup.cached_tokens or 0) < _LEAST_CACHED_SHARE * size:
+    followup = steps["followup"]
+    if followup and (followup.cached_tokens or 0) < _LEAST_CACHED_SHARE * size:
         return f"only {followup.cached_tokens or 0} of {size} tokens were cached on the destination afterwards"
     return None

@@ -41,7 +41,7 @@ class WorkerSetup:
 
 
 def setup_of(targets: list[Target], given_model_path: str | None) -> WorkerSetup:
-    """Of workers that are alike, and whose TP size, chunk size and data type are known."""
+    """Takes workers that are alike, and whose TP size, chunk size and data type are known."""
     capacity_tokens = _common_capacity_tokens(targets)
     target = targets[0]
     facts = target.facts

@@ -14,13 +14,13 @@ from warmturn.wire.prometheus import MetricsPage
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class WorkerDescription:
     facts: WorkerFacts
     versions: dict[str, str]
     dp_size: int = 1
     # What it was started with that no cost profile can describe.
     unmodelled: list[str] = field(default_factory=list)
-    # Of one rank's cache, to the nearest MiB.
+    # The size of one rank's cache, to the nearest MiB.
     rank_cache_bytes: float | None = None
 
 
@@ -42,17 +42,23 @@ class Inspector(ABC):
         self._card = card
 
     @abstractmethod
-    async def describe(self) -> Description: ...
+    async def describe(self) -> WorkerDescription: ...
 
     @abstractmethod
     async def traffic(self) -> Traffic: ...
 
     def counted_tokens(self, prompt_tokens: int) -> int:
-        """What such a prompt adds to `Traffic.prompt_tokens`."""
+        """Returns what such a prompt adds to `Traffic.prompt_tokens`."""
         return prompt_tokens
 
     async def metrics(self) -> MetricsPage:
         return MetricsPage(await self._page("/metrics") or b"")
+
+    async def _server_info(self, kind: type[Body]) -> Body:
+        info = await self._document("/server_info", kind)
+        if info is None:
+            raise UsageError(f"{self._url} has no /server_info, so it is a router or a proxy: name the worker itself")
+        return info
 
     async def _document(self, path: str, kind: type[Body]) -> Body | None:
         if (content := await self._page(path)) is None:

@@ -1,7 +1,6 @@
 """Built-in and timed workers, which report everything."""
 
-from warmturn.common.errors import UsageError
-from warmturn.probes.engines.base import Description, Inspector, Traffic
+from warmturn.probes.engines.base import Inspector, Traffic, WorkerDescription
 from warmturn.probes.facts import WorkerFacts
 from warmturn.wire.info import ServerInfo
 
@@ -10,8 +9,8 @@ class BuiltinInspector(Inspector):
     to_report_hits = "upgrade it"
     to_cache_prefixes = "raise its --kv-cache-bytes"
 
-    async def describe(self) -> Description:
-        profile = (await self._info()).profile
+    async def describe(self) -> WorkerDescription:
+        profile = (await self._server_info(ServerInfo)).profile
         facts = WorkerFacts(
             engine=profile.engine,
             served_model_name=profile.model,
@@ -25,15 +24,9 @@ class BuiltinInspector(Inspector):
             block_tokens=profile.block_tokens,
             max_step_tokens=profile.max_step_tokens,
         )
-        return Description(facts=facts, versions=profile.versions)
+        return WorkerDescription(facts=facts, versions=profile.versions)
 
     async def traffic(self) -> Traffic:
-        info = await self._info()
+        info = await self._server_info(ServerInfo)
         prompt_tokens = info.prompt_tokens.total if info.prompt_tokens else 0
         return Traffic(info.load.running_requests + info.load.waiting_requests, prompt_tokens)
-
-    async def _info(self) -> ServerInfo:
-        info = await self._document("/server_info", ServerInfo)
-        if info is None:
-            raise UsageError(f"{self._url} has no /server_info, so it is a router or a proxy: name the worker itself")
-        return info

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from warmturn.common.errors import UsageError
-from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
+from warmturn.probes.engines.base import Inspector, Traffic, WorkerDescription, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
 from warmturn.wire.sglang import LOADS_PATH, RankCounts, RankLoads
 
@@ -44,10 +44,8 @@ class SglangInspector(Inspector):
     to_report_hits = "start it with --enable-cache-report"
     to_cache_prefixes = "start it without --disable-radix-cache"
 
-    async def describe(self) -> Description:
-        info = await self._document("/server_info", _SglangInfo)
-        if info is None:
-            raise UsageError(f"{self._url} has no /server_info, so it is a router or a proxy: name the worker itself")
+    async def describe(self) -> WorkerDescription:
+        info = await self._server_info(_SglangInfo)
         step_tokens = info.chunked_prefill_size
         if step_tokens is not None and step_tokens <= 0:
             step_tokens = self._card.max_model_len
@@ -66,7 +64,7 @@ class SglangInspector(Inspector):
             max_step_tokens=step_tokens,
         )
         memory = info.internal_states[0].memory_usage if info.internal_states else None
-        return Description(
+        return WorkerDescription(
             facts=facts,
             versions={"sglang": info.version} if info.version else {},
             dp_size=info.rank_count,
@@ -87,7 +85,7 @@ class SglangInspector(Inspector):
         return prompt_tokens - 1
 
     async def _traffic_in_metrics(self) -> Traffic:
-        """For releases whose load report has no totals. A counter appears with the first request."""
+        """Serves releases whose load report has no totals. A counter appears with the first request."""
         metrics = await self.metrics()
         in_flight = metrics.total("sglang:num_running_reqs", "sglang:num_queue_reqs")
         tokens = metrics.total("sglang:prompt_tokens_total") or 0

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from warmturn.common.errors import UsageError
-from warmturn.probes.engines.base import Description, Inspector, Traffic, features_in_use
+from warmturn.probes.engines.base import Inspector, Traffic, WorkerDescription, features_in_use
 from warmturn.probes.facts import Count, WorkerFacts, hub_name_of
 from warmturn.wire.prometheus import MetricsPage, count_label, vllm_capacity_tokens
 
@@ -65,7 +65,7 @@ class VllmInspector(Inspector):
     to_report_hits = "start it with --enable-prompt-tokens-details"
     to_cache_prefixes = "start it with --enable-prefix-caching"
 
-    async def describe(self) -> Description:
+    async def describe(self) -> WorkerDescription:
         metrics = await self.metrics()
         caches = {sample.labels.get("engine"): sample.labels for sample in metrics.samples("vllm:cache_config_info")}
         cache = next(iter(caches.values()), {})
@@ -90,7 +90,7 @@ class VllmInspector(Inspector):
             unmodelled += _unmodelled(config)
         version = await self._document("/version", _VllmVersion)
         versions = {"vllm": version.version} if version else {}
-        return Description(facts=facts, versions=versions, dp_size=dp_size, unmodelled=unmodelled)
+        return WorkerDescription(facts=facts, versions=versions, dp_size=dp_size, unmodelled=unmodelled)
 
     async def traffic(self) -> Traffic:
         metrics = await self.metrics()
