@@ -20,8 +20,9 @@ _LAST_SHIFT = np.uint64(31)
 
 
 def shared_length(left: KeyChain, right: KeyChain) -> int:
-    """Count the leading keys in common. Chains that differ once differ from there on, so bisection finds it."""
-    low, high = 0, min(len(left), len(right)) - 1
+    """Counts the leading keys in common. Chains that differ once differ from there on, so bisection finds it."""
+    low = 0
+    high = min(len(left), len(right)) - 1
     if high < 0 or left.item(high) == right.item(high):
         return high + 1
     while low < high:
@@ -34,7 +35,7 @@ def shared_length(left: KeyChain, right: KeyChain) -> int:
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Hash every element at once, with the SplitMix64 finaliser. Not for secrets."""
+    """Hashes every element at once, with the SplitMix64 finaliser. It is not for secrets."""
     for shift, factor in _MIX_ROUNDS:
         values = values ^ (values >> shift)
         values *= factor
@@ -51,16 +52,18 @@ def chain_of_ids(block_ids: Iterable[int]) -> KeyChain:
 
 
 def chain_of_bytes(content: bytes, salt: int = 0) -> KeyChain:
-    """A key for each whole part of `CHAIN_PART_BYTES`."""
+    """Returns a key for each whole part of `CHAIN_PART_BYTES`."""
     part_words = CHAIN_PART_BYTES // 8
-    words = np.frombuffer(content, np.uint64, len(content) // CHAIN_PART_BYTES * part_words).reshape(-1, part_words)
+    word_count = len(content) // CHAIN_PART_BYTES * part_words
+    words = np.frombuffer(content, np.uint64, word_count).reshape(-1, part_words)
     # A weighted sum reads the bytes once and copies none. It can miss a change, rarely, in two words' last bytes alone.
     return _chain(words @ _WORD_WEIGHTS + np.uint64(salt))
 
 
 def chain_of_digests(digests: NDArray[np.uint64], salt: int = 0) -> KeyChain:
     """Digests are well mixed already, so an odd weight for each place is enough to tell their order."""
-    return ((digests + np.uint64(salt)) * np.arange(1, 2 * len(digests), 2, dtype=np.uint64)).cumsum()
+    weights = np.arange(1, 2 * len(digests), 2, dtype=np.uint64)
+    return ((digests + np.uint64(salt)) * weights).cumsum()
 
 
 def _chain(parts: NDArray[np.uint64]) -> KeyChain:

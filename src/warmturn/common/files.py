@@ -72,7 +72,7 @@ def prepare_companion(path: Path, kind: Companion) -> None:
 
 
 def fresh_path(path: Path, *companions: Callable[[Path], Path]) -> Path:
-    """The first of report.html, report-2.html, ... that is not taken, and none of whose companions is."""
+    """Returns the first of report.html, report-2.html, ... that is free, and all of whose companions are."""
     candidate = path
     for number in count(2):
         wanted = [candidate, *(companion_of(candidate) for companion_of in companions)]
@@ -99,7 +99,7 @@ def write_lines(path: Path, rows: Iterable[object]) -> None:
 
 @contextmanager
 def replacing(path: Path, is_secret: bool = False) -> Iterator[BinaryIO]:
-    """A stream whose content becomes that of `path` if the block succeeds. Mode, owner and links stay."""
+    """Gives a stream whose content becomes that of `path` if the block succeeds. Mode, owner and links stay."""
     prepare_to_write(path)
     target = _real(path)
     draft = target.with_name(f".warmturn-{secrets.token_hex(8)}.draft")
@@ -118,7 +118,7 @@ def replacing(path: Path, is_secret: bool = False) -> Iterator[BinaryIO]:
 
 @contextmanager
 def drafted_lines(path: Path, companions: Sequence[Callable[[Path], Path]] = ()) -> Iterator[LineDraft]:
-    """JSON Lines, each of which is on disk as soon as it is written.
+    """Gives a writer of JSON Lines, each of which is on disk as soon as it is written.
 
     With no earlier file they go straight to `path`. Otherwise they go to a new NAME.partial.jsonl, which replaces
     `path` if the block succeeds. So do the draft's companions, which the caller writes, replace those of `path`.

@@ -35,17 +35,17 @@ _FLAG = re.compile(r"--[A-Za-z]")
 
 
 def is_secret_name(name: str) -> bool:
-    """Of a flag, a variable, a header or a field."""
+    """Takes the name of a flag, a variable, a header or a field."""
     return _SECRET_NAME.search(_WORD_BREAK.sub("_", name).lower()) is not None
 
 
 def holds_secret(text: str) -> bool:
-    """Of a command, or of a whole file in TOML or JSON that has commands in it."""
+    """Takes a command, or a whole file in TOML or JSON that has commands in it."""
     return bool(_first_secret_name(text) or _URL_USER.search(text) or _ISSUED_TOKEN.search(text))
 
 
 def masked(command: str) -> str:
-    """Words without a secret stay as they were typed."""
+    """Returns a command without its secrets. The other words stay as they were typed."""
     words: list[str] = []
     is_value = False
     for typed in _SHELL_WORD.findall(command):
@@ -83,7 +83,7 @@ def _unquoted(typed: str) -> str:
 
 
 def _masked_word(word: str) -> tuple[str, bool]:
-    """What to show, and whether the next words are a secret's value."""
+    """Returns what to show, and whether the next words are a secret's value."""
     named = _first_secret_name(word)
     if named and named["flag"] and named.start() == 0:
         return named["flag"], True
@@ -120,4 +120,4 @@ def _masked_unnamed(text: str) -> str:
 
 
 def _first_secret_name(text: str) -> re.Match[str] | None:
-    return next((each for each in _NAMED.finditer(text) if is_secret_name(each["flag"] or each["name"])), None)
+    return next((match for match in _NAMED.finditer(text) if is_secret_name(match["flag"] or match["name"])), None)

@@ -39,7 +39,7 @@ def port_of(listener: socket.socket) -> int:
 
 
 def free_port(host: str = LOOPBACK) -> int:
-    """For another process to listen on, which may be minutes from now.
+    """Returns a port for another process to listen on, which may be minutes from now.
 
     Linux gives a bound port to nobody who asks for any, but lets in a server that names it. So there it stays bound.
     """
@@ -62,7 +62,7 @@ def url_of(host: str, port: int, scheme: str = "http") -> str:
 
 
 def reachable_host(bound_host: str) -> str:
-    """Where this machine's own processes find a listener bound to `bound_host`."""
+    """Returns where this machine's own processes find a listener bound to `bound_host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
 
 

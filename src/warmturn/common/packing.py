@@ -20,6 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# What the unpackers raise for a damaged file.
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
 MAX_ARCHIVE_MEMBERS = 500_000
 
@@ -41,8 +42,12 @@ _Member = tuple[str, int, IO[bytes] | None]
 
 
 def unpacked(file: io.BufferedReader) -> io.BufferedReader:
+    """Returns a stream of the file's content, whether it is compressed or not."""
     head = file.peek(max(map(len, _UNPACKERS)))
-    return next((unpack(file) for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), file)
+    for magic, unpack in _UNPACKERS.items():
+        if head.startswith(magic):
+            return cast(io.BufferedReader, unpack(file))
+    return file
 
 
 def is_archive(path: Path) -> bool:
@@ -93,6 +98,8 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
 
 
 class _BoundedHeader(tarfile.TarInfo):
+    """tarfile has no public way to refuse a huge name before it has read it."""
+
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.type in _TAR_NAME_TYPES and self.size > _MOST_TAR_NAME_BYTES:
             raise ValueError(f"a name is over the limit of {_MOST_TAR_NAME_BYTES >> 20} MiB")

@@ -21,9 +21,9 @@ def distribution(values: Iterable[float | None]) -> Distribution | None:
     measured = np.fromiter((value for value in values if value is not None), float)
     if len(measured) == 0:
         return None
-    return Distribution(
-        len(measured), float(measured.mean()), *np.percentile(measured, [0, 50, 90, 95, 99, 100]).tolist()
-    )
+    least, p50, p90, p95, p99, most = np.percentile(measured, [0, 50, 90, 95, 99, 100]).tolist()
+    mean = float(measured.mean())
+    return Distribution(count=len(measured), mean=mean, min=least, p50=p50, p90=p90, p95=p95, p99=p99, max=most)
 
 
 def total(values: Iterable[int | None]) -> int | None:

@@ -25,7 +25,7 @@ _DEEP_KEY = re.compile(r"\.[^.=,]*+\.")
 
 
 def read_toml(path: Path, kind: str) -> tuple[str, dict[str, Any]]:
-    """Its text, and what that says."""
+    """Returns the file's text, and the settings in it."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     require(len(content) <= MAX_FILE_BYTES, f"{path} is larger than {kind}'s limit of {MAX_FILE_BYTES >> 20} MiB")

@@ -10,7 +10,7 @@ from warmturn.probes.results import (
     EvictionResult,
     InterferenceResult,
     LinkFit,
-    Probed,
+    ProbedServer,
     ProbeResult,
     TransferResult,
     TransferSize,
@@ -208,7 +208,7 @@ def _servers(result: ProbeResult, name: str = "Servers") -> dict[str, str]:
     return {name: f"{result.model} on {' and '.join(map(_server_in_words, result.servers))}"}
 
 
-def _server_in_words(server: Probed) -> str:
+def _server_in_words(server: ProbedServer) -> str:
     if server.placement:
         place = server.placement
     elif server.engine:

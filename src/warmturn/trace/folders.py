@@ -29,7 +29,7 @@ def is_home(folder: Path) -> bool:
 
 
 def is_wanted_member(name: PurePath) -> bool:
-    """Of an archive. A database's newest rows are in the log beside it."""
+    """Says whether to unpack an archive's file. A database's newest rows are in the log beside it."""
     return _is_trace_name(name.name.removesuffix("-wal"))
 
 
@@ -54,12 +54,11 @@ def _walk(folder: Path, passed: set[tuple[int, int]]) -> Iterator[Path]:
         entries = sorted(listing, key=attrgetter("name"))
     visible = [entry for entry in entries if not entry.name.startswith(".")]
     if len(visible) < len(entries) and (clients_folders := _clients_folders(folder)):
-        for each in clients_folders:
-            yield from _walk(each, passed)
+        for clients_folder in clients_folders:
+            yield from _walk(clients_folder, passed)
         return
-    only_names = _session_folders(
-        [folder.absolute().name, *(each.name for each in visible if each.name.endswith(".db"))]
-    )
+    databases = [entry.name for entry in visible if entry.name.endswith(".db")]
+    only_names = _session_folders([folder.absolute().name, *databases])
     for entry in visible:
         if _is_trace_name(entry.name) and entry.is_file():
             yield folder / entry.name
@@ -67,6 +66,9 @@ def _walk(folder: Path, passed: set[tuple[int, int]]) -> Iterator[Path]:
             yield from _walk(folder / entry.name, passed)
 
 
-def _session_folders(signs: list[str]) -> tuple[str, ...]:
-    matching = (names for sign, names in _SESSION_FOLDERS.items() if any(re.fullmatch(sign, each) for each in signs))
-    return next(matching, ())
+def _session_folders(names: list[str]) -> tuple[str, ...]:
+    """Returns the folders that hold sessions, if one of the names is a sign of some client's own folder."""
+    for sign, session_folders in _SESSION_FOLDERS.items():
+        if any(re.fullmatch(sign, name) for name in names):
+            return session_folders
+    return ()

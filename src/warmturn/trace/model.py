@@ -80,7 +80,7 @@ class Trace:
     under_way: Mapping[str, str] = field(default_factory=dict)
 
     def families(self) -> list[list[TraceRequest]]:
-        """Each session together with its sub-agents: what a sample takes whole or not at all."""
+        """Returns each session together with its sub-agents: what a sample takes whole or not at all."""
         root_of: dict[str, str] = {}
         families: defaultdict[str, list[TraceRequest]] = defaultdict(list)
         for request in self.requests:
@@ -93,7 +93,7 @@ class Trace:
         return len({request.session_id for request in self.requests})
 
     def indices_of(self, link: Literal["after", "shares_with"]) -> "array[int]":
-        """For each request, the place in `requests` of the one that it names. It takes far less room than a dict."""
+        """Returns for each request the index of the one that it names. That takes far less room than a dict."""
         hashes = np.fromiter((hash(request.request_id) for request in self.requests), np.int64)
         named = np.fromiter((hash(getattr(request, link)) for request in self.requests), np.int64)
         order = np.argsort(hashes)
@@ -101,13 +101,13 @@ class Trace:
         return array("q", np.where(hashes[found] == named, found, NO_INDEX).tobytes())
 
     def follow_ups(self) -> list[tuple[TraceRequest, TraceRequest]]:
-        """Each turn that has one before it in its own session, after that one."""
+        """Returns each pair of consecutive turns in one session, the earlier first."""
         by_id = {request.request_id: request for request in self.requests}
         steps = ((by_id[request.after], request) for request in self.requests if request.after)
         return [(before, request) for before, request in steps if before.session_id == request.session_id]
 
     def reusable_tokens(self) -> dict[str, int]:
-        """For each request, what an unbounded cache that keeps answers too would already have."""
+        """Returns for each request what an unbounded cache that keeps answers too would already have."""
         by_id = {request.request_id: request for request in self.requests}
         reusable = {}
         for request in self.requests:

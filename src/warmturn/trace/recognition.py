@@ -59,14 +59,14 @@ _SIGNS: list[tuple[Format | None, dict[str, str]]] = [
     *((Format.REQUEST_LOG, {field: ""}) for field in (*BODY_FIELDS, "messages", "input", "prompt", "text_input")),
     (Format.DYNAMO, {"event": r"\{"}),
 ]
-_PATTERNS = [(found, {name: re.compile(start.encode()) for name, start in sign.items()}) for found, sign in _SIGNS]
+_SIGN_FIELDS = {name for _, sign in _SIGNS for name in sign}
 # Unlike a dict, it takes no room for the fields that decide nothing.
-_Row = msgspec.defstruct("_Row", [(name, Raw, Raw()) for name in {name for _, sign in _SIGNS for name in sign}])
-_ROW: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_Row)
+_SignsRow = msgspec.defstruct("_SignsRow", [(name, Raw, Raw()) for name in _SIGN_FIELDS])
+_ROW: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_SignsRow)
 
 
 def recognise(lines: Lines) -> Format | None:
-    """It leaves every line to be read. What does not begin as JSON may be a table."""
+    """Returns the format, and leaves every line to be read. What does not begin as JSON may be a table."""
     lines.expect_json()
     first_error: Exception | None = None
     has_json = False
@@ -95,7 +95,12 @@ def recognise(lines: Lines) -> Format | None:
 
 
 def _format_of(row: Any) -> Format | None:
-    for found, sign in _PATTERNS:
-        if all(len(value := getattr(row, name)) and start.match(value) for name, start in sign.items()):
+    for found, sign in _SIGNS:
+        if all(_begins_as(getattr(row, name), pattern) for name, pattern in sign.items()):
             return found
     return None
+
+
+def _begins_as(value: Raw, pattern: str) -> bool:
+    """A field that the row lacks is empty."""
+    return len(value) > 0 and re.match(pattern.encode(), value) is not None

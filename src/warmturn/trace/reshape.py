@@ -18,16 +18,21 @@ def keep_requests(trace: Trace, request_ids: Collection[str]) -> Trace:
     for request in trace.requests:
         if request.request_id not in request_ids:
             continue
-        owner, tokens = request.shares_with, request.shared_tokens
+        owner = request.shares_with
+        tokens = request.shared_tokens
+        # The search goes up the prefix tree, until it meets a request that is kept.
         while owner is not None and owner not in request_ids:
-            heir = heirs.get(owner)
-            if heir is None or tokens > heir[1]:
-                heirs[owner] = request.request_id, tokens
-            if heir is None:
-                left_out = by_id[owner]
-                owner, tokens = left_out.shares_with, min(tokens, left_out.shared_tokens)
+            if owner in heirs:
+                heir, heir_tokens = heirs[owner]
+                if tokens > heir_tokens:
+                    heirs[owner] = request.request_id, tokens
+                owner = heir
+                tokens = min(tokens, heir_tokens)
             else:
-                owner, tokens = heir[0], min(tokens, heir[1])
+                heirs[owner] = request.request_id, tokens
+                left_out = by_id[owner]
+                owner = left_out.shares_with
+                tokens = min(tokens, left_out.shared_tokens)
         kept.append(replace(request, shares_with=owner, shared_tokens=tokens))
     return replace_fields(trace, requests=kept)
 
@@ -60,9 +65,11 @@ def scale_lengths(trace: Trace, scale: float) -> Trace:
 
 
 def start_families_at(trace: Trace, starts_s: Sequence[float]) -> Trace:
-    """Put the families on one clock, each starting at its own time."""
+    """Puts the families on one clock, each starting at its own time."""
     shifted: dict[str, TraceRequest] = {}
     for family, start_s in zip(trace.families(), starts_s, strict=True):
         first_s = min(request.arrival_s for request in family)
-        shifted |= {each.request_id: replace(each, arrival_s=each.arrival_s - first_s + start_s) for each in family}
-    return replace_fields(trace, requests=[shifted[each.request_id] for each in trace.requests], has_common_clock=True)
+        for request in family:
+            shifted[request.request_id] = replace(request, arrival_s=request.arrival_s - first_s + start_s)
+    requests = [shifted[request.request_id] for request in trace.requests]
+    return replace_fields(trace, requests=requests, has_common_clock=True)

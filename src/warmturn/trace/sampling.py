@@ -65,7 +65,7 @@ def sample_sessions(
 
 def _note_usual_window(trace: Trace, start_s: float) -> None:
     starts_s = [family[0].arrival_s for family in trace.families()] if trace.has_common_clock else []
-    if late_count := sum(each >= start_s + USUAL_WINDOW_S for each in starts_s):
+    if late_count := sum(time_s >= start_s + USUAL_WINDOW_S for time_s in starts_s):
         log.info(
             "%d of %d sessions start too late to be sampled: --target-duration-s is %g by default",
             late_count,
@@ -91,7 +91,8 @@ def _eligible(trace: Trace, settings: SampleSettings) -> list[list[TraceRequest]
     remaining = [(family, _features(family, trace.has_common_clock)) for family in trace.families()]
     for name, passes in filters.items():
         if (bound := getattr(settings, name)) is not None:
-            before, remaining = len(remaining), [each for each in remaining if passes(each[1], bound)]
+            before = len(remaining)
+            remaining = [(family, features) for family, features in remaining if passes(features, bound)]
             require(
                 bool(remaining),
                 f"the sample is empty: {flag_name(name)} {bound:g} excludes the last {before} session(s): loosen it",
@@ -103,13 +104,12 @@ def _features(family: list[TraceRequest], has_common_clock: bool) -> _Features:
     first = family[0]
     turns = {request.request_id: request for request in family if request.session_id == first.session_id}
     steps = [(turns[request.after], request) for request in turns.values() if request.after in turns and request.after]
+    appends = [new.input_length - old.input_length - old.output_length for old, new in steps]
     return _Features(
         start_s=first.arrival_s if has_common_clock else 0.0,
         turns=len(turns),
         initial_input_tokens=first.input_length,
-        append_input_tokens=max(
-            (new.input_length - old.input_length - old.output_length for old, new in steps), default=0
-        ),
+        append_input_tokens=max(appends, default=0),
         output_tokens=max(request.output_length for request in turns.values()),
         overlap_ratio=min((_covered_tokens(old, new) / new.input_length for old, new in steps), default=1.0),
     )

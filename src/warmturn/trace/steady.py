@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -40,10 +41,23 @@ class UnderWay:
     openings: list[tuple[TraceRequest, float]]
 
 
+class _Arrival(NamedTuple):
+    round_number: int
+    # Among the trace's families.
+    family_index: int
+    # From time zero.
+    distance_s: float
+    # A random number from 0 to 1.
+    draw: float
+
+
 class SessionMix:
+    """A trace's families, from which sessions are drawn again and again, in shuffled rounds."""
+
     def __init__(self, trace: Trace, due_s: DueTime) -> None:
         self._trace = trace
         self._families = [_from_zero(family) for family in trace.families()]
+        # For each family, when its turns are due: with answers at a usual speed, and with answers that take no time.
         self._usual_s = [_times_s(family, due_s, _USUAL_TOKEN_S) for family in self._families]
         self._earliest_s = [_times_s(family, due_s, 0.0) for family in self._families]
         self._lengths_s = [max(times_s.values()) for times_s in self._usual_s]
@@ -57,8 +71,9 @@ class SessionMix:
         return sum(self._lengths_s) / len(self._families)
 
     def steady(self, sessions_per_hour: float, end_s: float, resume_within_s: float, seed: int) -> Trace:
-        """Sessions are drawn in shuffled rounds. A seed gives the same ones, in the same order, at any rate."""
-        sessions_per_s, longest_s = sessions_per_hour / 3600, max(self._lengths_s)
+        """Returns a steady load. A seed gives the same sessions, in the same order, at any rate."""
+        sessions_per_s = sessions_per_hour / 3600
+        longest_s = max(self._lengths_s)
         require(
             sessions_per_s * (end_s * self.turns_per_session + longest_s) <= MAX_STEADY_TURNS,
             f"this rate and duration make over {MAX_STEADY_TURNS} turns: lower --session-rate or --steady-s",
@@ -67,26 +82,33 @@ class SessionMix:
         under_way: dict[str, str] = {}
         for number, index, start_s, _ in self._arrivals("+", sessions_per_s, end_s, seed):
             rounds[number] += self._part(index, start_s, 0.0, end_s)
+        # Those that arrived before time zero, and are still under way.
         for number, index, age_s, draw in self._arrivals("-", sessions_per_s, longest_s, seed):
             # Their caches are cold, so they join one by one.
-            if (reached_s := age_s + draw * resume_within_s) <= self._lengths_s[index]:
-                part = list(self._part(index, -age_s, reached_s, end_s))
-                rounds[-number] += part
-                root = name_in_round(self._families[index][0].session_id, -number)
-                under_way |= {name_in_round(each.request_id, -number): root for each in part if each.after is None}
-        requests = [each for number, parts in rounds.items() for each in self._renamed(number, parts)]
+            reached_s = age_s + draw * resume_within_s
+            if reached_s > self._lengths_s[index]:
+                continue
+            part = list(self._part(index, -age_s, reached_s, end_s))
+            rounds[-number] += part
+            root = name_in_round(self._families[index][0].session_id, -number)
+            for request in part:
+                if request.after is None:
+                    under_way[name_in_round(request.request_id, -number)] = root
+        requests: list[TraceRequest] = []
+        for number, parts in rounds.items():
+            requests += self._renamed(number, parts)
         require(bool(requests), "no session arrives in so short a time: raise --session-rate or --steady-s")
         return replace_fields(self._trace, requests=requests, has_common_clock=True, under_way=under_way)
 
     def shuffled_rounds(self, seed: int) -> Iterator[tuple[int, int]]:
-        """Without end, each family with its round and its index."""
+        """Yields the round and the index of one family after another, without end."""
         generator = random.Random(f"+{seed}")
         for number in count(1):
             for index in generator.sample(range(len(self._families)), len(self._families)):
                 yield number, index
 
     def under_way(self, agents: int, seed: int) -> Iterator[UnderWay]:
-        """What agents that run one session after another are found doing: the longer a session, the likelier.
+        """Yields what agents that run one session after another are found doing. A longer session is likelier.
 
         All sessions are laid end to end, and the agents stand at even distances along them.
         """
@@ -104,43 +126,46 @@ class SessionMix:
             reached_s -= lengths_s[index]
 
     def sessions_per_hour(self, agents: int) -> float:
-        """About what a closed loop starts, if nobody waits."""
+        """Returns about how many sessions a closed loop starts, if nobody waits."""
         mean_s = sum(map(self._whole_length_s, range(len(self._families)))) / len(self._families)
         return 3600 * agents / max(mean_s, 1.0)
 
     def _whole_length_s(self, index: int) -> float:
-        """To the end of its last answer."""
+        """Returns a family's time to the end of its last answer."""
         usual_s = self._usual_s[index]
-        return max(usual_s[each.request_id] + _USUAL_TOKEN_S * each.output_length for each in self._families[index])
+        family = self._families[index]
+        return max(usual_s[request.request_id] + _USUAL_TOKEN_S * request.output_length for request in family)
 
     def _openings(self, index: int, reached_s: float) -> list[tuple[TraceRequest, float]]:
+        """Returns the turns that are due from `reached_s` on, and follow no other such turn."""
         usual_s = self._usual_s[index]
-        openings = [
-            (request, usual_s[request.request_id])
-            for request in self._families[index]
-            if usual_s[request.request_id] >= reached_s
-            and (request.after is None or usual_s[request.after] < reached_s)
-        ]
+        openings = []
+        for request in self._families[index]:
+            is_next = request.after is None or usual_s[request.after] < reached_s
+            if is_next and usual_s[request.request_id] >= reached_s:
+                openings.append((request, usual_s[request.request_id]))
         return sorted(openings, key=lambda opening: opening[1])
 
-    def _arrivals(
-        self, side: str, sessions_per_s: float, span_s: float, seed: int
-    ) -> Iterator[tuple[int, int, float, float]]:
-        """Each with its round, its family, its distance from time zero, and a number from 0 to 1."""
-        generator, time_s = random.Random(f"{side}{seed}"), 0.0
+    def _arrivals(self, side: str, sessions_per_s: float, span_s: float, seed: int) -> Iterator[_Arrival]:
+        """Yields a Poisson process on one side of time zero, `+` or `-`."""
+        generator = random.Random(f"{side}{seed}")
+        distance_s = 0.0
         for number in count(1):
             for index in generator.sample(range(len(self._families)), len(self._families)):
-                if (time_s := time_s + generator.expovariate(1) / sessions_per_s) >= span_s:
+                distance_s += generator.expovariate(1) / sessions_per_s
+                if distance_s >= span_s:
                     return
-                yield number, index, time_s, generator.random()
+                yield _Arrival(number, index, distance_s, generator.random())
 
     def _part(self, index: int, start_s: float, reached_s: float, end_s: float) -> Iterator[TraceRequest]:
-        """Of a family that starts then, the turns from `reached_s` into it that could be due before the end."""
-        usual_s, earliest_s = self._usual_s[index], self._earliest_s[index]
+        """Yields the turns of a family that starts then, from `reached_s` into it, that may be due before the end."""
+        usual_s = self._usual_s[index]
+        earliest_s = self._earliest_s[index]
         # For each turn that is taken, how much later than at the earliest it is due.
         lags_s: dict[str | None, float] = {}
         for request in self._families[index]:
-            name, after = request.request_id, request.after
+            name = request.request_id
+            after = request.after
             if after is not None and usual_s[after] >= reached_s:
                 if after in lags_s and start_s + lags_s[after] + earliest_s[name] < end_s:
                     lags_s[name] = lags_s[after]
@@ -170,7 +195,7 @@ def name_in_round(name: str, round_number: int) -> str:
 
 
 def name_in_trace(request_id: str) -> str:
-    """Without its round."""
+    """Returns a request's id without its round."""
     return request_id.rpartition("@")[0]
 
 

@@ -26,8 +26,8 @@ def trace_of(rows: Iterator[dict[str, Any]], lines: Lines) -> Trace:
     for row in rows:
         # A page of its API has its rows under `data`.
         page = row["data"] if isinstance(row.get("data"), list) else [row]
-        for each in msgspec.convert(page, list[dict[str, Any]]):
-            log.add(_as_logged_request(each) if _is_turn(each) else {})
+        for logged in msgspec.convert(page, list[dict[str, Any]]):
+            log.add(_as_logged_request(logged) if _is_turn(logged) else {})
     return log.trace(lines.skipped_count)
 
 

@@ -57,7 +57,10 @@ def hashed_prompt(body: LoggedBody) -> HashedPrompt:
     if isinstance(body.prompt, list) and body.prompt:
         content = [(False, b"".join(map(_bytes_of, body.prompt)) or b" ")]
     # In the order of chat templates.
-    parts = _parts([body.tools, body.system, body.instructions]) + content or [(False, b" ")]
+    parts = _parts([body.tools, body.system, body.instructions]) + content
+    if not parts:
+        # Even an empty prompt needs a key.
+        parts = [(False, b" ")]
     # Each part fills whole blocks, so that a prompt's end is a block's end.
     padded = [text + bytes(-len(text) % CHAIN_PART_BYTES) for _, text in parts]
     if body.prompt and len(parts[-1][1]) > CHAIN_PART_BYTES:
@@ -87,7 +90,7 @@ def _bytes_of(piece: int | str | list[int]) -> bytes:
 
 
 def _parts(values: list[Any]) -> list[tuple[bool, bytes]]:
-    """Each that is not empty, and whether it is the assistant's."""
+    """Returns the text of each value that is not empty, after whether it is the assistant's."""
     parts = []
     # Counted as it grows, since a line of tiny attachments stands for far more than its size.
     room_bytes = 2 * MAX_REQUEST_TOKENS * TEXT_BYTES_PER_TOKEN
@@ -105,7 +108,7 @@ def _parts(values: list[Any]) -> list[tuple[bool, bytes]]:
 
 
 def _stand_in_for(attachment: Attachment) -> bytes:
-    """Text of about as many tokens."""
+    """Returns text of about as many tokens."""
     return (b"%016x" % attachment).ljust(ATTACHMENT_TOKENS * TEXT_BYTES_PER_TOKEN)
 
 

@@ -58,12 +58,12 @@ def outcome_of(response: object, stated: dict[str, Any]) -> LoggedOutcome:
 
 
 def _events(logged: object, is_opening: bool = False) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Every object that may hold a usage, and whether it is part of Anthropic's `message_start`."""
+    """Yields every object that may hold a usage, and whether it is part of Anthropic's `message_start`."""
     if isinstance(logged, str):
         yield from _events(_decoded(logged), is_opening)
     elif isinstance(logged, list):
-        for each in logged:
-            yield from _events(each)
+        for item in logged:
+            yield from _events(item)
     elif isinstance(logged, dict):
         is_opening |= "message_start" in (logged.get("type"), logged.get("event"))
         yield logged, is_opening
@@ -72,7 +72,7 @@ def _events(logged: object, is_opening: bool = False) -> Iterator[tuple[dict[str
 
 
 def _decoded(text: str) -> object:
-    """JSON, or server-sent events, or a chunk on each line."""
+    """Decodes JSON, or server-sent events, or a chunk on each line."""
     USUAL_LIMIT.check(text.encode())
     with suppress(ValueError):
         return json.loads(text)
@@ -84,7 +84,7 @@ def _decoded(text: str) -> object:
 
 
 def _read(logged: dict[str, Any]) -> Event:
-    """By the API whose shape it has. Loggers' wrappers have none, and say nothing."""
+    """Reads an object by the API whose shape it has. Loggers' wrappers have none, and say nothing."""
     kind = str(logged.get("type"))
     read: Callable[[bytes], Event]
     if "choices" in logged or logged.get("object") == "error":
@@ -122,9 +122,11 @@ def _without_placeholders(usage: Usage) -> Usage:
 
 
 def _first_known(*usages: Usage) -> Usage:
-    """Each count from the first that has it."""
-    each_count = zip(*map(msgspec.structs.astuple, usages), strict=True)
-    return Usage(*(next((count for count in counts if count is not None), None) for counts in each_count))
+    """Takes each count from the first usage that has it."""
+    merged = []
+    for counts in zip(*map(msgspec.structs.astuple, usages), strict=True):
+        merged.append(next((count for count in counts if count is not None), None))
+    return Usage(*merged)
 
 
 def _is_logged_as_failed(logged: dict[str, Any]) -> bool:

@@ -113,7 +113,7 @@ def _has_own_clocks(entries: list[_Entry]) -> bool:
 
 
 def _sub_agent_starts(entries: list[_Entry]) -> Iterator[tuple[float, float]]:
-    """The time of each sub-agent's entry, and that of its first call."""
+    """Yields the time of each sub-agent's entry, and that of its first call."""
     for entry in entries:
         if entry.requests:
             yield entry.t, min(inner.t for inner in entry.requests)
@@ -128,7 +128,7 @@ class _SessionReader:
     def calls(
         self, entries: list[_Entry], session_id: str, origin_s: float, parent: Call | None, where: str
     ) -> Iterator[Call]:
-        """Those of one agent and its sub-agents. The entries' times count from `origin_s`."""
+        """Yields the calls of one agent and its sub-agents. The entries' times count from `origin_s`."""
         own: list[Call] = []
         agent_count = 0
         for index, entry in sorted(enumerate(entries), key=lambda numbered: numbered[1].t):
@@ -192,7 +192,8 @@ def _untangle(calls: list[Call], parent: Call | None) -> None:
     latest = parent
     for index, call in enumerate(calls):
         while running and running[0][0] <= call.arrival_s:
-            latest = calls[heappop(running)[1]]
+            _, finished_index = heappop(running)
+            latest = calls[finished_index]
             ending_in.update(dict.fromkeys(_ids_of(latest)[-1:], latest))
         extended = next((ending_in[key] for key in reversed(_ids_of(call)) if key in ending_in), latest)
         if extended is not call.after:

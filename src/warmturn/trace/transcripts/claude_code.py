@@ -91,7 +91,8 @@ class _Recent(Generic[_Value]):
 
     def put(self, name: object, value: _Value) -> None:
         if len(self._newer) >= _RECENT_COUNT:
-            self._older, self._newer = self._newer, {}
+            self._older = self._newer
+            self._newer = {}
         self._newer[name] = value
 
 
@@ -116,7 +117,8 @@ class _Transcript:
 
     def add(self, row: _ClaudeRow) -> None:
         if row.timestamp is None:
-            self._turns.skipped_rows += row.type == "assistant"
+            if row.type == "assistant":
+                self._turns.skipped_rows += 1
             return
         time_s = unix_seconds(row.timestamp)
         if row.type == "api-request":
@@ -124,9 +126,8 @@ class _Transcript:
             return
         place = self._place_above(row, time_s)
         if row.type == "assistant":
-            place = self._answered(
-                row, row.message if isinstance(row.message, _ClaudeMessage) else _ClaudeMessage(), place, time_s
-            )
+            message = row.message if isinstance(row.message, _ClaudeMessage) else _ClaudeMessage()
+            place = self._answered(row, message, place, time_s)
         elif row.attachment and row.attachment.type == "model_call" and row.attachment.came:
             self._side_call(row, row.attachment.came, place, time_s)
         elif row.uuid or row.type in ("user", "system"):
@@ -141,7 +142,8 @@ class _Transcript:
     def store(self, keep_count: int) -> None:
         stored_count = len(self._open) - keep_count
         for answer in self._open[:stored_count]:
-            turn, before = answer.turn, answer.before
+            turn = answer.turn
+            before = answer.before
             # The last that was answered, where the one above failed.
             turn.before_key = (before.turn.key or before.turn.before_key) if before else 0
             answer.before = None
@@ -159,8 +161,11 @@ class _Transcript:
         if row.is_sidechain and not row.agent_id and above and above.thread.parent:
             # Early versions give a sub-agent no id. It is the chain of rows under its first.
             return above
-        is_unnamed_root = row.is_sidechain and row.parent_uuid is None
-        agent = (row.agent_id or (row.uuid if is_unnamed_root else None) or "agent") if row.is_sidechain else None
+        agent = None
+        if row.is_sidechain:
+            # The first row of a sub-agent that has no id names it.
+            root_uuid = row.uuid if row.parent_uuid is None else None
+            agent = row.agent_id or root_uuid or "agent"
         thread = self._thread(row.session_id, agent, time_s)
         if above is None:
             return self._latest.get(thread) or _Place(thread, 0.0)

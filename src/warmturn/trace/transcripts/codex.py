@@ -85,7 +85,9 @@ def read(lines: Lines, turns: Turns) -> None:
                 rollout.add(row, time_s)
             except msgspec.ValidationError:
                 turns.skipped_rows += 1
-        elif not rollout.is_copied_meta(meta := _decode_meta(row.payload), time_s):
+            continue
+        meta = _decode_meta(row.payload)
+        if not rollout.is_copied_meta(meta, time_s):
             rollout = _Rollout(turns, _thread_of(meta, time_s, turns), time_s)
     turns.skipped_rows += lines.skipped_count
 
@@ -111,13 +113,14 @@ class _Rollout:
         self._before_key = 0
         self._is_compacted = False
         self._input_s = opened_s
-        # Of the answer whose usage is yet to come.
+        # The times of the answer whose usage is yet to come.
         self._sent_s: float | None = None
         self._output_s: float | None = None
 
     def is_copied_meta(self, meta: _Meta, time_s: float) -> bool:
         """The copy of a parent's rows may begin with its first. Any other begins the next of some joined files."""
-        thread, named = self._thread, self._turns.thread(_CLIENT, meta.id)
+        thread = self._thread
+        named = self._turns.thread(_CLIENT, meta.id)
         if named is thread:
             return False
         is_copied = not self._has_rows and 0 <= time_s - thread.opened_s < 1
@@ -155,7 +158,8 @@ class _Rollout:
         if event.type == "token_count" and event.info and not self._has_records:
             self._count(event.info.last_token_usage, event.info.total_token_usage, time_s)
         elif event.type in ("task_started", "user_message", "turn_aborted"):
-            self._turns.skipped_rows += event.type == "turn_aborted"
+            if event.type == "turn_aborted":
+                self._turns.skipped_rows += 1
             self._expect_request(time_s)
 
     def _expect_request(self, time_s: float) -> None:

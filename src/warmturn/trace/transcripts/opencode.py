@@ -110,9 +110,8 @@ def read_database(path: Path, turns: Turns) -> None:
             tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
             if not tables >= _TABLES:
                 raise UsageError(f"{path} is a database, but not OpenCode's")
-            for session_id, parent_id, created_ms in database.execute(
-                "SELECT id, parent_id, time_created FROM session"
-            ):
+            sessions = database.execute("SELECT id, parent_id, time_created FROM session")
+            for session_id, parent_id, created_ms in sessions:
                 _add_session(session_id, parent_id, float(created_ms), turns)
             for session_id, rows in groupby(database.execute(_MESSAGES), itemgetter(0)):
                 _add_answers(turns.thread(_CLIENT, session_id), _decoded(rows), turns)
@@ -190,7 +189,8 @@ def _add_answers(thread: Thread, answers: Iterable[_Answer], turns: Turns) -> No
         turn.starts_afresh = is_compacted or is_summary
         turn.before_key = before_key
         turns.add(turn)
-        before_key, is_compacted = turn.key, is_summary
+        before_key = turn.key
+        is_compacted = is_summary
 
 
 def _turn(thread: Thread, message: _Record, tool_started_ms: float) -> TranscriptTurn:

@@ -20,11 +20,19 @@ from warmturn.trace.model import MAX_REQUEST_TOKENS, MAX_SECONDS, NO_INDEX, Orig
 
 _ROW = np.dtype(
     [
-        *(("key", "<u8"), ("before_key", "<u8"), ("sent_s", "<f8"), ("answered_s", "<f8"), ("thread", "<u4")),
-        *(("input_length", "<u4"), ("output_length", "<u4"), ("cached_tokens", "<u4")),
-        *(("starts_afresh", "?"), ("is_copy", "?")),
+        ("key", "<u8"),
+        ("before_key", "<u8"),
+        ("sent_s", "<f8"),
+        ("answered_s", "<f8"),
+        ("thread", "<u4"),
+        ("input_length", "<u4"),
+        ("output_length", "<u4"),
+        ("cached_tokens", "<u4"),
+        ("starts_afresh", "?"),
+        ("is_copy", "?"),
     ]
 )
+# It packs the same fields, far quicker than numpy makes a row.
 _pack_row = struct.Struct("<QQddIIII??").pack
 
 
@@ -86,13 +94,20 @@ class Turns:
         if not 0 <= turn.sent_s <= MAX_SECONDS:
             raise ValueError("a request's time is before 1970, or centuries from now")
         self._rows += _pack_row(
-            *(turn.key, turn.before_key, turn.sent_s, max(turn.answered_s, turn.sent_s), turn.thread.number),
-            *(turn.input_length, turn.output_length, min(turn.cached_tokens, turn.input_length)),
-            *(turn.starts_afresh, turn.is_copy),
+            turn.key,
+            turn.before_key,
+            turn.sent_s,
+            max(turn.answered_s, turn.sent_s),
+            turn.thread.number,
+            turn.input_length,
+            turn.output_length,
+            min(turn.cached_tokens, turn.input_length),
+            turn.starts_afresh,
+            turn.is_copy,
         )
 
     def trace(self) -> Trace:
-        """It empties this store."""
+        """Returns the trace, and empties this store."""
         threads = list(self._threads.values())
         rows = np.frombuffer(self._rows, _ROW)
         self._rows = bytearray()
@@ -108,12 +123,13 @@ class Turns:
 
 
 def _originals(rows: NDArray[np.void], threads: list[Thread]) -> NDArray[np.void]:
-    """One row for each key: that of the thread which made the turn, from its most complete file."""
-    salts = np.array([_first_of_forks(each).key if each.has_local_keys else 0 for each in threads], np.uint64)
+    """Keeps one row for each key: that of the thread which made the turn, from its most complete file."""
+    salts = np.array([_first_of_forks(thread).key if thread.has_local_keys else 0 for thread in threads], np.uint64)
     for field in ("key", "before_key"):
         rows[field] = scramble(rows[field] + salts[rows["thread"]])
     by_age = sorted(threads, key=lambda thread: (thread.opened_s, thread.key))
     ranks = np.argsort([thread.number for thread in by_age])
+    # The last of these sorts first. `~` puts the longest answer before the others.
     order = np.lexsort((rows["sent_s"], ~rows["output_length"], ranks[rows["thread"]], rows["is_copy"], rows["key"]))
     _, firsts = np.unique(rows["key"][order], return_index=True)
     return rows[order[firsts]]
@@ -161,7 +177,12 @@ class _Linker:
                 starts_afresh=bool(is_afresh),
             )
             own = self._indices[thread]
-            before = named if NO_INDEX < named < index else own[-1] if own else NO_INDEX
+            if NO_INDEX < named < index:
+                before = named
+            elif own:
+                before = own[-1]
+            else:
+                before = NO_INDEX
             self._requests.append(self._request(call, index, thread, before))
             own.append(index)
         return self._requests
@@ -183,10 +204,11 @@ class _Linker:
         kind = (thread.client, thread.parent is None)
         opening = self._openings.get(kind)
         self._openings[kind] = index
-        return request_of(call, *self._opening_shared(opening, call.cached_tokens or 0))
+        sharer, shared_tokens = self._opening_shared(opening, call.cached_tokens or 0)
+        return request_of(call, sharer, shared_tokens)
 
     def _starter_of(self, thread: Thread) -> int:
-        """The parent's last turn before the thread was opened."""
+        """Returns the parent's last turn before the thread was opened."""
         indices = self._indices[thread.parent]
         count = bisect_right(indices, thread.opened_s, key=self._rows["sent_s"].item)
         return indices[max(count - 1, 0)] if indices else NO_INDEX
