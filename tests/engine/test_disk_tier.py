@@ -1,7 +1,7 @@
 """The simulated disk tier behaves as vLLM's does beside our plug-in."""
 
 import pytest
-from support.cores import BLOCK, chain, new_engine, served
+from support.cores import BLOCK, chain, new_scheduler, served
 
 from warmturn.wire.kv import SessionTurn
 
@@ -9,7 +9,7 @@ HISTORY = "abcdef"
 
 
 def engine_after(*others, host_pages=8, disk_pages=64):
-    scheduler = new_engine(8, host_page_count=host_pages, disk_page_count=disk_pages)
+    scheduler = new_scheduler(8, host_page_count=host_pages, disk_page_count=disk_pages)
     served(scheduler, HISTORY, session=SessionTurn("s", 1))
     for blocks in others:
         served(scheduler, blocks)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from support.cores import BLOCK, chain, drain, new_engine, new_request
+from support.cores import BLOCK, chain, drain, new_request, new_scheduler
 
 from warmturn.engine import checkpoints, prefix_cache, sessions
 from warmturn.engine.eviction import Retention
@@ -35,7 +35,7 @@ class EngineMachine(RuleBasedStateMachine):
     @initialize(state_pages=st.sampled_from([0, 2]), host_pages=TIER_SIZES, disk_pages=TIER_SIZES)
     def start(self, state_pages, host_pages, disk_pages):
         tiers = {"host_page_count": host_pages, "disk_page_count": disk_pages}
-        self.scheduler = new_engine(12 + 4 * state_pages, 9, 4, state_pages=state_pages, **tiers)
+        self.scheduler = new_scheduler(12 + 4 * state_pages, 9, 4, state_pages=state_pages, **tiers)
         self.tiers, self.now_s = self.scheduler.tiers, 0.0
         self.requests, self.pulls, self.moves, self.step = [], [], [], None
         self.offers = {}

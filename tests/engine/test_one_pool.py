@@ -1,7 +1,7 @@
 """Checkpoints and the host tier. With blocks of 4 tokens, the checkpoint near a prompt's end is 12 before it."""
 
 import pytest
-from support.cores import BLOCK, chain, drain, new_engine, new_request, served
+from support.cores import BLOCK, chain, drain, new_request, new_scheduler, served
 
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
@@ -11,7 +11,7 @@ STATE = 10
 
 
 def hybrid(pages=400, **limits):
-    return new_engine(pages, state_pages=STATE, **limits)
+    return new_scheduler(pages, state_pages=STATE, **limits)
 
 
 def usable(scheduler, blocks):
@@ -107,7 +107,7 @@ def test_a_later_turn_lowers_the_priority_of_a_prefixs_checkpoints():
 class TestHostTier:
     @pytest.fixture
     def scheduler(self, state_pages):
-        scheduler = new_engine(9 + 4 * state_pages, state_pages=state_pages, host_page_count=100)
+        scheduler = new_scheduler(9 + 4 * state_pages, state_pages=state_pages, host_page_count=100)
         served(scheduler, "abcdef", session=SessionTurn("s", 1))
         return scheduler
 

@@ -1,5 +1,5 @@
 import pytest
-from support.cores import BLOCK, chain, drain, new_engine, new_request, served
+from support.cores import BLOCK, chain, drain, new_request, new_scheduler, served
 
 from warmturn.engine.eviction import Retention
 from warmturn.engine.request import Phase
@@ -14,7 +14,7 @@ def step_once(scheduler, now_s=0.0):
 
 
 def test_decodes_come_first_and_prefill_fills_the_rest_of_the_step():
-    scheduler = new_engine(max_step_tokens=10)
+    scheduler = new_scheduler(max_step_tokens=10)
     talking, long = new_request("a", output=9), new_request("bcdefg")
     scheduler.submit(talking, 0.0)
     step_once(scheduler)
@@ -23,7 +23,7 @@ def test_decodes_come_first_and_prefill_fills_the_rest_of_the_step():
 
 
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
-    scheduler = new_engine(max_step_tokens=4 * BLOCK)
+    scheduler = new_scheduler(max_step_tokens=4 * BLOCK)
     requests = [new_request(blocks) for blocks in ("abcdx", "abcdy", "abcdz")]
     for request in requests:
         scheduler.submit(request, 0.0)
@@ -33,7 +33,7 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
 
 
 def test_eviction_takes_the_tail_of_the_least_recently_used_prefix():
-    scheduler = new_engine(pages=9)
+    scheduler = new_scheduler(pages=9)
     served(scheduler, "abcd")
     served(scheduler, "wxyz")
     served(scheduler, "abcd")
@@ -42,7 +42,7 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_prefix():
 
 
 def test_a_request_that_cannot_fit_yet_evicts_nothing():
-    scheduler = new_engine(pages=10)
+    scheduler = new_scheduler(pages=10)
     served(scheduler, "abc")
     served(scheduler, "mnopq", hold_id="held")
     blocked = new_request("stuvwx")
@@ -58,11 +58,11 @@ def test_a_request_that_cannot_fit_yet_evicts_nothing():
 
 def test_a_request_larger_than_the_pool_is_refused():
     with pytest.raises(ValueError, match="larger than the whole pool"):
-        new_engine(pages=3).submit(new_request("abc"), 0.0)
+        new_scheduler(pages=3).submit(new_request("abc"), 0.0)
 
 
 def test_priority_decides_who_is_admitted_and_who_is_preempted():
-    scheduler = new_engine(pages=8, max_running_requests=2)
+    scheduler = new_scheduler(pages=8, max_running_requests=2)
     requests = [new_request(blocks, output=20, priority=-index) for index, blocks in enumerate("abc")]
     for request in requests:
         scheduler.submit(request, 0.0)
@@ -71,7 +71,7 @@ def test_priority_decides_who_is_admitted_and_who_is_preempted():
 
 
 def test_pages_outlive_an_abort_until_the_pull_or_the_step_is_reported_back():
-    scheduler = new_engine()
+    scheduler = new_scheduler()
     pulling, stepping = new_request("abc", wants_pull=True), new_request("xy")
     scheduler.submit(pulling, 0.0)
     scheduler.submit(stepping, 0.0)
@@ -86,7 +86,7 @@ def test_pages_outlive_an_abort_until_the_pull_or_the_step_is_reported_back():
 
 
 def test_drop_stops_at_what_another_session_shares():
-    scheduler = new_engine()
+    scheduler = new_scheduler()
     served(scheduler, "sysab", session=SessionTurn("leaving", 1))
     served(scheduler, "sys", session=SessionTurn("staying", 1))
     assert scheduler.tiers.drop(SessionTurn("leaving", 2)) == 2
@@ -95,7 +95,7 @@ def test_drop_stops_at_what_another_session_shares():
 
 
 def test_drop_spares_a_session_that_has_come_back_and_pages_under_a_lease():
-    scheduler = new_engine()
+    scheduler = new_scheduler()
     served(scheduler, "abcd", session=SessionTurn("s", 3))
     assert scheduler.tiers.drop(SessionTurn("s", 2)) == 0
     scheduler.tiers.lend(chain("ab"))
@@ -103,7 +103,7 @@ def test_drop_spares_a_session_that_has_come_back_and_pages_under_a_lease():
 
 
 def test_a_long_session_stays_one_run_deep():
-    scheduler = new_engine(pages=400)
+    scheduler = new_scheduler(pages=400)
     for turn in range(1, 100):
         served(scheduler, "ab" * turn, session=SessionTurn("s", turn))
     request = new_request("ab" * 100)
@@ -115,7 +115,7 @@ def test_a_long_session_stays_one_run_deep():
 def test_many_decode_steps_in_one_call_end_as_single_steps_do():
     outcomes = []
     for max_repeats in (1, 1000):
-        scheduler, calls = new_engine(), 0
+        scheduler, calls = new_scheduler(), 0
         requests = [new_request("ab", output=40), new_request("cd", output=25)]
         for request in requests:
             scheduler.submit(request, 0.0)
@@ -138,7 +138,7 @@ def test_many_decode_steps_in_one_call_end_as_single_steps_do():
     ],
 )
 def test_the_latest_request_on_a_prefix_decides_when_it_is_evicted(retentions, order):
-    scheduler, evicted = new_engine(pages=7), ""
+    scheduler, evicted = new_scheduler(pages=7), ""
     for retention in (lambda name: Retention(priority=5), lambda name: retentions.get(name, Retention())):
         for name in "abc":
             scheduler.submit(new_request(name * 2, retention=retention(name), session=SessionTurn(name, 1)), 0.0)
@@ -151,7 +151,7 @@ def test_the_latest_request_on_a_prefix_decides_when_it_is_evicted(retentions, o
 
 
 def test_drop_also_frees_the_answers_that_a_session_did_not_go_on_from():
-    scheduler = new_engine()
+    scheduler = new_scheduler()
     for turn in range(1, 4):
         served(scheduler, "abcdef"[: 2 * turn], output=2 * BLOCK, session=SessionTurn("s", turn))
     assert scheduler.page_counts().cached == scheduler.tiers.drop(SessionTurn("s", 3)) == 6 + 3 * 2
@@ -159,7 +159,7 @@ def test_drop_also_frees_the_answers_that_a_session_did_not_go_on_from():
 
 @pytest.mark.parametrize(("order", "first"), [("arrival", "long"), ("shortest", "short")])
 def test_a_short_prompt_can_pass_a_long_one_until_that_has_waited_long_enough(order, first):
-    scheduler = new_engine(max_step_tokens=5, prefill_order=order)
+    scheduler = new_scheduler(max_step_tokens=5, prefill_order=order)
     requests = {"long": new_request("a" * 20), "short": new_request("b"), "later": new_request("c")}
     scheduler.submit(requests["long"], 0.0)
     scheduler.submit(requests["short"], 0.0)
@@ -169,7 +169,7 @@ def test_a_short_prompt_can_pass_a_long_one_until_that_has_waited_long_enough(or
 
 
 def test_a_worker_whose_step_is_full_of_decodes_reports_no_room():
-    scheduler = new_engine(max_step_tokens=2)
+    scheduler = new_scheduler(max_step_tokens=2)
     for name in "ab":
         scheduler.submit(new_request(name), 0.0)
     scheduler.admit(0.0)

@@ -22,7 +22,7 @@ def chain(blocks):
     return np.array([zlib.crc32(blocks[: end + 1].encode()) for end in range(len(blocks))], np.int64)
 
 
-def new_engine(pages=64, max_step_tokens=64, max_running_requests=8, **limits):
+def new_scheduler(pages=64, max_step_tokens=64, max_running_requests=8, **limits):
     return Scheduler(EngineLimits(pages, BLOCK, max_step_tokens, max_running_requests, **limits))
 
 

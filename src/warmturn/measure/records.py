@@ -17,7 +17,7 @@ class Record(Struct, frozen=True, kw_only=True):
     request_id: str
     session_id: str
     turn: int
-    # Of a sub-agent: the session at the top of its family.
+    # For a sub-agent, the session at the top of its family.
     parent_session_id: str | None = None
     # It is the very first turn of its family. All others are follow-ups.
     is_newcomer: bool | None = None
@@ -30,7 +30,7 @@ class Record(Struct, frozen=True, kw_only=True):
     # As sent and as asked for.
     input_length: int
     output_length: int
-    # Of the server's answer to the turn before. None where the trace gives this prompt none to carry.
+    # How much of the answer to the turn before this prompt holds. None where the trace gives it none to carry.
     carried_tokens: int | None = None
     # As the server counted.
     prompt_tokens: int | None = None
@@ -101,7 +101,7 @@ class TokenTotals(Struct, frozen=True):
 class Waits(Struct, frozen=True, kw_only=True):
     newcomers: int
     newcomers_waited: int
-    # Of those that waited, until they were let in or gave up.
+    # How long those waited, until they were let in or gave up.
     newcomer_wait_s: Distribution | None
     newcomers_gave_up: int
     # They still waited when one that came later was let in.
@@ -145,7 +145,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     skipped: int = 0
     # Turns that an interrupted run had yet to send or to finish. They count as missed too.
     unfinished: int = 0
-    # Of a steady load: turns that late answers put past its end.
+    # Turns that late answers put past the end of a steady load.
     pushed_out: int = 0
     # Turns that sessions still owed in the measured time when they were given up. They count as missed.
     abandoned: int = 0
@@ -163,7 +163,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     peak_sessions: int
     # To the last answer.
     duration_s: float
-    # Of a steady load: the time in which its turns came due. Given, rates are over it and not over the duration.
+    # The time in which a steady load's turns came due. Given, rates are over it and not over the duration.
     measured_s: float | None = None
     waits: Waits | None = None
     ttft_s: Distribution | None

@@ -9,7 +9,7 @@ from warmturn.probes.engines.base import Inspector, Traffic
 # Engines publish their counts a moment after they answer.
 _SETTLE_S = 3.0
 _POLL_S = 0.05
-# Of what we sent. A connector may leave a prompt's last tokens to the other side.
+# A worker must count this share of what we sent. A connector may leave a prompt's last tokens to the other side.
 _LEAST_COUNTED_SHARE = 0.9
 
 

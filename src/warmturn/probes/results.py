@@ -101,7 +101,7 @@ class TransferResult(_Result, frozen=True, kw_only=True, tag="warmturn-probe-tra
     dst_engine_id: str | None
     raw: list[TransferRow]
     summary: list[TransferSize]
-    # Of the whole request, and of what the pull adds to it.
+    # The fits of the whole request, and of what the pull adds to it.
     fit: LinkFit | None
     pull_fit: LinkFit | None = None
 
@@ -159,7 +159,7 @@ class InterferenceResult(_Result, frozen=True, kw_only=True, tag="warmturn-probe
 
 
 class EvictionRequest(Struct, frozen=True, kw_only=True):
-    # Of its prefix, from 0 for the oldest. None for the long request.
+    # The index of its prefix, from 0 for the oldest. None for the long request.
     index: int | None
     prompt_tokens: int
     cached_tokens: int | None

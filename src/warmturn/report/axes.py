@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 _MOST_STEPS = 7
-# Of an axis's length. It keeps the outermost marks clear of the edges.
+# This share of an axis's length keeps the outermost marks clear of the edges.
 _PADDING = 0.05
 
 

@@ -80,7 +80,8 @@ class Planner:
     def held_for_a_day(self, stage: str, fleet: FleetModel, guess: float) -> Finding:
         day = working_day(self.test, self.confirm_turns)
         run_jobs = partial(self.carry_out_all, stage)
-        return sustained(hold_for_a_day(fleet, day, self.seeds, self.attainment, guess, run_jobs))
+        findings = hold_for_a_day(fleet, day, self.seeds, self.attainment, guess=guess, carry_out_all=run_jobs)
+        return sustained(findings)
 
     def _screen(self, estimates: dict[FleetLayout, float]) -> dict[FleetLayout, Finding]:
         """The likeliest two go first, since they show how far off the estimates are."""

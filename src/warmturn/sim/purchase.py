@@ -78,21 +78,21 @@ class Offer(Struct, frozen=True, kw_only=True):
     # The most that it serves without them, and what gives way first.
     sessions_per_hour: float
     binds: str | None
-    # Of the short runs. It has no spare workers, and where the answer was scaled it has another size.
+    # The layout of the short runs. It has no spare workers, and where the answer was scaled it has another size.
     simulated_layout: FleetLayout
     is_scaled: bool
-    # Of the worst seed, and how long the highest that passed was measured for.
+    # The worst seed's trials, and how long the highest that passed was measured for.
     trials: list[Trial]
     measured_s: float
     # None for a trace of single requests.
     day: HeldDay | None
     cost: FleetCost | None
-    # Of the trace's turns, those that are longer than its context. They count as missed.
+    # The share of the trace's turns that are longer than its context. They count as missed.
     skipped_share: float
     is_calibrated: bool
     # None where this card and engine were not checked against measured runs.
     expected_error: TrustRow | None
-    # Only of the first offer.
+    # Only the first offer has any.
     upgrades: list[Upgrade] = []
 
 
@@ -106,7 +106,7 @@ class Purchase(Struct, frozen=True, kw_only=True):
     # Why each other --hardware has none.
     ruled_out: dict[str, str]
     trace_sessions: int
-    # Of the turns, those whose prompt is longer than any that was measured.
+    # The share of the turns whose prompt is longer than any that was measured.
     unmeasured_share: float
     # Turns that --leave-out-too-long took out beforehand.
     left_out: int

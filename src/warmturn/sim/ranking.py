@@ -87,9 +87,9 @@ class Ranked(FleetLayout, frozen=True, kw_only=True):
     binds: str | None
     # If the gate held too many back at that load: what it found full.
     gate_bound: str | None = None
-    # The short ones of its first seed.
+    # The short trials of its first seed.
     trials: list[Trial]
-    # Of its worst seed.
+    # The day-long trials of its worst seed.
     day_trials: list[Trial] = []
 
     @property
@@ -116,7 +116,7 @@ class Ranking(Struct, frozen=True, kw_only=True):
     candidates: list[Ranked]
     # Layouts that the estimate ruled out.
     pruned: int
-    # Of the trace's turns, those that are longer than the winner's context. They count as missed.
+    # The share of the trace's turns that are longer than the winner's context. They count as missed.
     skipped_share: float
     # Turns that --leave-out-too-long took out beforehand, and pauses that --max-think-s cut.
     left_out: int = 0

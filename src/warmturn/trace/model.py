@@ -76,7 +76,7 @@ class Trace:
     # Whether a replay follows the recorded pauses, unless told to follow the recorded times.
     prefers_think_time: bool
     origin: Origin = field(default_factory=Origin)
-    # Of a steady load: the requests at which sessions that began before it join, each with its family's top session.
+    # In a steady load, the requests at which sessions that began before it join, each with its family's top session.
     under_way: Mapping[str, str] = field(default_factory=dict)
 
     def families(self) -> list[list[TraceRequest]]:

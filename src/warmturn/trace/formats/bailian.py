@@ -10,7 +10,7 @@ _NO_PARENT = ("-1", "None")
 
 
 class _BailianRow(BlockRow, kw_only=True):
-    # Of this request, despite its name.
+    # Despite its name, it is the id of this request.
     chat_id: int | Identifier
     timestamp: Seconds
     parent_chat_id: int | Identifier | None = None

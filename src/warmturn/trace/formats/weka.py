@@ -47,7 +47,7 @@ class Sessions:
     def __init__(self) -> None:
         self._requests: list[TraceRequest] = []
         self._names: set[str] = set()
-        # Of the sessions whose ids hold across sessions, by block size.
+        # By block size, the first call with each key, among the sessions whose ids are global.
         self._first_users: defaultdict[int, dict[int, Call]] = defaultdict(dict)
 
     def read(self, lines: Lines, name: str) -> None:
@@ -103,7 +103,7 @@ def _ids_of(call: Call) -> list[int]:
 
 
 def _has_own_clocks(entries: list[_Entry]) -> bool:
-    """Whether sub-agents count time from their own starts. One whose first call precedes its start must."""
+    """Says whether sub-agents count time from their own starts. One whose first call precedes its start must."""
     starts = list(_sub_agent_starts(entries))
     from_own = [first_s < start_s - _ROUNDING_S or first_s < start_s / 2 for start_s, first_s in starts]
     from_session = [start_s > 2 * _ROUNDING_S and abs(first_s - start_s) <= _ROUNDING_S for start_s, first_s in starts]

@@ -61,7 +61,7 @@ class Thread:
 class TranscriptTurn:
     # The same in every copy of the turn.
     key: int = 0
-    # Of the turn that the prompt goes on from.
+    # The key of the turn that the prompt goes on from.
     before_key: int = 0
     thread: Thread
     sent_s: float
