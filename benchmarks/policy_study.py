@@ -5,7 +5,8 @@ python benchmarks/policy_study.py claude-code-all/ conversation_trace.jsonl [SET
 A rate is sustained by `plan`'s rule: it holds for a working day on every seed. Pauses are as recorded unless
 --max-think-s is given. Turns that are longer than the model's context are left out, for every row alike.
 Every weight, ours and the baselines', was tuned on the first, third, fifth session and so on. This runs on the others.
-policy_tuning.py repeats that for the baselines. The gate is off, since this compares routing policies. overload.py measures the gate.
+policy_tuning.py repeats that for the baselines.
+The gate is off, since this compares routing policies. overload.py measures the gate.
 """
 
 import argparse

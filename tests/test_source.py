@@ -34,7 +34,7 @@ def test_no_class_name_is_defined_twice():
     places = defaultdict(list)
     for path, node in syntax_nodes():
         if isinstance(node, ast.ClassDef):
-            places[node.name].append(path)
+            places[node.name.lstrip("_")].append(path)
     assert "Scheduler" in places
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 

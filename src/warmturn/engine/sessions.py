@@ -18,7 +18,7 @@ _STUB_SHARE = 0.25
 
 
 @dataclass(slots=True)
-class _Session:
+class _CachedSession:
     turn: int
     tip: RadixNode
     # Where earlier turns ended that no later one went on from. They would make the session's history look shared.
@@ -32,7 +32,7 @@ class SessionTips:
         self._cache = cache
         self._evicts_left_branches_first = evicts_left_branches_first
         # The least recently seen comes first.
-        self._sessions: OrderedDict[str, _Session] = OrderedDict()
+        self._sessions: OrderedDict[str, _CachedSession] = OrderedDict()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sessions)
@@ -85,12 +85,12 @@ class SessionTips:
         # The branches go first, since a drop stops at a node that still has children.
         return sum(map(self._cache.drop, [*session.side_tips, *session.stubs, session.tip]))
 
-    def _touch(self, turn: SessionTurn) -> _Session:
+    def _touch(self, turn: SessionTurn) -> _CachedSession:
         """Returns the turn's session, which is now the most recently seen."""
         if session := self._sessions.get(turn.session_id):
             self._sessions.move_to_end(turn.session_id)
             return session
-        session = _Session(turn.turn, self._cache.root)
+        session = _CachedSession(turn.turn, self._cache.root)
         session.tip.sessions += 1
         self._sessions[turn.session_id] = session
         if len(self._sessions) > _MAX_SESSIONS:
@@ -98,7 +98,7 @@ class SessionTips:
             oldest.tip.sessions -= 1
         return session
 
-    def _leave_branch(self, session: _Session, old_tip: RadixNode) -> None:
+    def _leave_branch(self, session: _CachedSession, old_tip: RadixNode) -> None:
         """Deals with the nodes that lead to the session's old tip, and not to its new one."""
         new_path = set(session.tip.path_to_root())
         branch = list(takewhile(lambda node: node not in new_path, old_tip.path_to_root()))

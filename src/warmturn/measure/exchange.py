@@ -39,7 +39,7 @@ _decode_extras = msgspec.json.Decoder(_EngineExtras).decode
 
 
 @dataclass(frozen=True, slots=True)
-class _Progress:
+class _AnswerProgress:
     """How much of an answer had come at one time."""
 
     # By ids or by running usage. 0 where the server sends neither.
@@ -76,7 +76,7 @@ class Exchange:
     chunks: list[tuple[float, int]] = field(default_factory=list)
     _characters: int = 0
     # What came together with the first token.
-    _opening: _Progress | None = None
+    _opening: _AnswerProgress | None = None
 
     @property
     def prompt_tokens(self) -> int | None:
@@ -129,7 +129,7 @@ class Exchange:
         later_tokens = self.output_tokens - self._tokens_in(self._opening, self.output_tokens)
         return span_s / later_tokens if later_tokens > 0 else None
 
-    def _tokens_in(self, opening: _Progress, output_tokens: int) -> int:
+    def _tokens_in(self, opening: _AnswerProgress, output_tokens: int) -> int:
         """Returns how many tokens came together with the first."""
         if 0 < opening.tokens < output_tokens:
             return opening.tokens
@@ -197,7 +197,7 @@ class Exchange:
         self.last_token_s = now_s
         self.chunks.append((now_s, self.output_tokens or 0))
         if now_s == self.first_token_s:
-            self._opening = _Progress(self.output_tokens or 0, len(self.chunks), self._characters)
+            self._opening = _AnswerProgress(self.output_tokens or 0, len(self.chunks), self._characters)
 
 
 def _amount(text: str) -> float | None:

@@ -11,7 +11,7 @@ from warmturn.measure.exchange import Exchange
 _SETTLING_STEPS = 1.5
 
 
-class _Mark(NamedTuple):
+class _StreamPosition(NamedTuple):
     """How many of a stream's tokens had come at some time."""
 
     time_s: float
@@ -27,7 +27,7 @@ class BatchStreams:
     def __init__(self, exchanges: Sequence[Exchange]) -> None:
         start_s = max(stream.first_token_s or 0 for stream in exchanges)
         end_s = min(stream.last_token_s or 0 for stream in exchanges)
-        self._streams: list[list[_Mark]] = []
+        self._streams: list[list[_StreamPosition]] = []
         for stream in exchanges:
             marks = [mark for mark in _marks_of(stream) if start_s < mark.time_s <= end_s]
             if len(marks) > 1:
@@ -68,11 +68,11 @@ def first_token_delay_s(stream: Exchange) -> float:
     return marks[0].time_s - due_s
 
 
-def _marks_of(stream: Exchange) -> list[_Mark]:
+def _marks_of(stream: Exchange) -> list[_StreamPosition]:
     """Chunks that came at one time make one mark. Where chunks do not count their tokens, each has an equal share."""
     are_counted = all(tokens for _, tokens in stream.chunks)
     share = (stream.output_tokens or len(stream.chunks)) / max(len(stream.chunks), 1)
     tokens_by_time = {}
     for number, (time_s, tokens) in enumerate(stream.chunks, start=1):
         tokens_by_time[time_s] = tokens if are_counted else round(share * number)
-    return [_Mark(time_s, tokens) for time_s, tokens in tokens_by_time.items()]
+    return [_StreamPosition(time_s, tokens) for time_s, tokens in tokens_by_time.items()]

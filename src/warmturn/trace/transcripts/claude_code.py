@@ -37,7 +37,7 @@ class _ClaudeMessage(Struct):
     usage: _ClaudeUsage | None = None
 
 
-class _Attachment(Struct):
+class _ClaudeAttachment(Struct):
     type: Any = None
     # The answer to a `model_call`: one that the client makes beside the conversation, as for a summary.
     came: _ClaudeMessage | None = None
@@ -54,7 +54,7 @@ class _ClaudeRow(Struct, rename="camel"):
     logical_parent_uuid: str | None = None
     timestamp: datetime | None = None
     message: _ClaudeMessage | str | None = None
-    attachment: _Attachment | None = None
+    attachment: _ClaudeAttachment | None = None
     is_compact_summary: bool | None = None
     request_id: str | None = None
     # Newer versions note each request as it is sent, and in a copied answer whose request it was.
@@ -63,20 +63,20 @@ class _ClaudeRow(Struct, rename="camel"):
     request_session_id: str | None = None
 
 
-class _Place(NamedTuple):
+class _ThreadPosition(NamedTuple):
     """What a conversation has come to at some row."""
 
     thread: Thread
     time_s: float
-    answer: "_Answer | None" = None
+    answer: "_ClaudeAnswer | None" = None
     is_compacted: bool = False
 
 
 @dataclass(slots=True)
-class _Answer:
+class _ClaudeAnswer:
     message_id: str | None
     turn: TranscriptTurn
-    before: "_Answer | None"
+    before: "_ClaudeAnswer | None"
 
 
 class _Recent(Generic[_Value]):
@@ -108,12 +108,12 @@ class _Transcript:
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self._threads = _Recent[Thread]()
-        self._places = _Recent[_Place]()
-        self._latest = _Recent[_Place]()
+        self._places = _Recent[_ThreadPosition]()
+        self._latest = _Recent[_ThreadPosition]()
         self._sent_s = _Recent[float]()
-        self._answers = _Recent[_Answer]()
+        self._answers = _Recent[_ClaudeAnswer]()
         # Those that may yet get more rows, oldest first.
-        self._open: list[_Answer] = []
+        self._open: list[_ClaudeAnswer] = []
 
     def add(self, row: _ClaudeRow) -> None:
         if row.timestamp is None:
@@ -132,7 +132,7 @@ class _Transcript:
             self._side_call(row, row.attachment.came, place, time_s)
         elif row.uuid or row.type in ("user", "system"):
             is_compacted = place.is_compacted or row.subtype == "compact_boundary" or bool(row.is_compact_summary)
-            place = _Place(place.thread, max(place.time_s, time_s), place.answer, is_compacted)
+            place = _ThreadPosition(place.thread, max(place.time_s, time_s), place.answer, is_compacted)
         else:
             return
         self._latest.put(place.thread, place)
@@ -155,7 +155,7 @@ class _Transcript:
                 self._turns.skipped_rows += 1
         del self._open[:stored_count]
 
-    def _place_above(self, row: _ClaudeRow, time_s: float) -> _Place:
+    def _place_above(self, row: _ClaudeRow, time_s: float) -> _ThreadPosition:
         parent_uuid = row.parent_uuid or row.logical_parent_uuid
         above = self._places.get(parent_uuid) if parent_uuid else None
         if row.is_sidechain and not row.agent_id and above and above.thread.parent:
@@ -168,7 +168,7 @@ class _Transcript:
             agent = row.agent_id or root_uuid or "agent"
         thread = self._thread(row.session_id, agent, time_s)
         if above is None:
-            return self._latest.get(thread) or _Place(thread, 0.0)
+            return self._latest.get(thread) or _ThreadPosition(thread, 0.0)
         return above if above.thread is thread else above._replace(thread=thread)
 
     def _thread(self, session_id: str | None, agent: str | None, time_s: float) -> Thread:
@@ -180,7 +180,9 @@ class _Transcript:
             self._threads.put((session_id, agent), thread)
         return thread
 
-    def _answered(self, row: _ClaudeRow, message: _ClaudeMessage, place: _Place, time_s: float) -> _Place:
+    def _answered(
+        self, row: _ClaudeRow, message: _ClaudeMessage, place: _ThreadPosition, time_s: float
+    ) -> _ThreadPosition:
         usage = message.usage or _ClaudeUsage()
         message_id = message.id or row.request_id
         answer = self._answers.get((place.thread, message_id)) if message_id else None
@@ -194,22 +196,24 @@ class _Transcript:
         _note_usage(answer.turn, usage, time_s)
         # An error is written as an answer, and leaves the history as it was.
         is_compacted = place.is_compacted and not answer.turn.input_length
-        return _Place(place.thread, max(place.time_s, time_s), answer, is_compacted)
+        return _ThreadPosition(place.thread, max(place.time_s, time_s), answer, is_compacted)
 
-    def _side_call(self, row: _ClaudeRow, message: _ClaudeMessage, place: _Place, time_s: float) -> None:
+    def _side_call(self, row: _ClaudeRow, message: _ClaudeMessage, place: _ThreadPosition, time_s: float) -> None:
         thread = self._turns.thread(_CLIENT, row.session_id, row.uuid)
         thread.parent = self._turns.thread(_CLIENT, row.session_id, None)
         thread.is_fork = True
         answer = self._begin(row.uuid, thread, min(place.time_s or time_s, time_s), None)
         _note_usage(answer.turn, message.usage or _ClaudeUsage(), time_s)
 
-    def _begin(self, message_id: str | None, thread: Thread, sent_s: float, before: _Answer | None) -> _Answer:
+    def _begin(
+        self, message_id: str | None, thread: Thread, sent_s: float, before: _ClaudeAnswer | None
+    ) -> _ClaudeAnswer:
         if len(self._open) >= _RECENT_COUNT:
             self.store(keep_count=_RECENT_COUNT // 2)
         turn = TranscriptTurn(
             thread=thread, sent_s=sent_s, answered_s=sent_s, input_length=0, output_length=0, cached_tokens=0
         )
-        self._open.append(_Answer(message_id, turn, before))
+        self._open.append(_ClaudeAnswer(message_id, turn, before))
         return self._open[-1]
 
 

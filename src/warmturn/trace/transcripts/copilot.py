@@ -21,7 +21,7 @@ class _CopilotTokens(Struct):
     cached: Tokens | None = None
 
 
-class _Call(Struct):
+class _CopilotCall(Struct):
     timestamp: datetime | None = None
     duration_ms: Milliseconds | None = None
     model: str | None = None
@@ -29,7 +29,7 @@ class _Call(Struct):
 
 
 class _CopilotTurn(Struct):
-    llm_calls: list[_Call] | None = None
+    llm_calls: list[_CopilotCall] | None = None
 
 
 class _CopilotSession(Struct):

@@ -58,7 +58,7 @@ class _ToolState(Struct):
     time: _Times | None = None
 
 
-class _Record(Struct, rename={"session_id": "sessionID", "message_id": "messageID", "parent_id": "parentID"}):
+class _OpenCodeRecord(Struct, rename={"session_id": "sessionID", "message_id": "messageID", "parent_id": "parentID"}):
     """A session, a message or a part."""
 
     id: str = ""
@@ -78,19 +78,19 @@ class _Record(Struct, rename={"session_id": "sessionID", "message_id": "messageI
 
 
 class _ExportedMessage(Struct):
-    info: _Record
-    parts: list[_Record] = []
+    info: _OpenCodeRecord
+    parts: list[_OpenCodeRecord] = []
 
 
 class _Export(Struct):
-    info: _Record
+    info: _OpenCodeRecord
     messages: list[_ExportedMessage]
 
 
 # A message, and when the last of its tools started.
-_Answer = tuple[_Record, float]
+_Answer = tuple[_OpenCodeRecord, float]
 
-_RECORD = msgspec.json.Decoder(_Record, strict=False)
+_RECORD = msgspec.json.Decoder(_OpenCodeRecord, strict=False)
 
 
 def is_database(path: Path) -> bool:
@@ -143,7 +143,7 @@ class Storage:
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self._folder: Path | None = None
-        self._messages: defaultdict[str, list[_Record]] = defaultdict(list)
+        self._messages: defaultdict[str, list[_OpenCodeRecord]] = defaultdict(list)
         self._tools_started_ms: dict[str, float] = {}
 
     def read(self, lines: Lines) -> None:
@@ -151,7 +151,7 @@ class Storage:
         if (folder := lines.path.parent.parent.parent) != self._folder:
             self.finish()
             self._folder = folder
-        for record in lines.rows(_Record):
+        for record in lines.rows(_OpenCodeRecord):
             if record.message_id and record.tool_started_ms:
                 earlier_ms = self._tools_started_ms.get(record.message_id, 0)
                 self._tools_started_ms[record.message_id] = max(earlier_ms, record.tool_started_ms)
@@ -193,7 +193,7 @@ def _add_answers(thread: Thread, answers: Iterable[_Answer], turns: Turns) -> No
         is_compacted = is_summary
 
 
-def _turn(thread: Thread, message: _Record, tool_started_ms: float) -> TranscriptTurn:
+def _turn(thread: Thread, message: _OpenCodeRecord, tool_started_ms: float) -> TranscriptTurn:
     """A message is completed only when its tools are, and a tool starts once the model has written its call."""
     if message.time.created is None:
         raise ValueError("a message has no `time.created`")
