@@ -34,8 +34,8 @@ LIVE = json.loads((RECORDED / "live.json").read_text())
 CALIBRATION = load_profile(RECORDED / "calibration.json")
 PACING = Pacing(time_scale=10.0, uses_think_time=True, max_think_s=300.0, recorded_from_s=30.0, end_s=100.0)
 TARGETS = TargetSettings(slo_ttft_s=0.5, slo_ttft_prefill_factor=0)
-GOAL = (-0.15, 0.15)
-# These miss the goal, by 10 to 20 ms. docs/benchmarks.md says why.
+USUAL_BOUNDS = (-0.15, 0.15)
+# These are lower, by 10 to 20 ms. docs/benchmarks.md says why.
 MISSES = {("light", "ttft_s_p50"), ("light", "ttft_s_p90"), ("second-knee", "ttft_s_p50")}
 LOWEST_OF_A_MISS = -0.25
 
@@ -83,7 +83,7 @@ def simulated(times, tmp_path_factory):
 @pytest.mark.parametrize("figure", ["goodput_rps", "ttft_s_p50", "ttft_s_p90", "tpot_s_p50", "tpot_s_p90"])
 @pytest.mark.parametrize("load", LIVE)
 def test_the_error_against_real_vllm_is_bounded_from_both_sides(simulated, load, figure):
-    lowest, highest = GOAL
+    lowest, highest = USUAL_BOUNDS
     if (load, figure) in MISSES:
         lowest = LOWEST_OF_A_MISS
     assert lowest <= simulated(load)[figure] / LIVE[load][figure] - 1 <= highest
