@@ -59,6 +59,7 @@ AGENTS = $(WARMTURN_TRACES)/claude-code-all
 MOONCAKE = $(WARMTURN_TRACES)/mooncake/conversation_trace.jsonl
 
 bench: $(INSTALLED)
+	$(BENCH)/demo_runs.py
 	$(BENCH)/published_timings.py
 	$(BENCH)/router_cost.py $(WARMTURN_ROUTERS) --aiohttp-client
 	$(BENCH)/router_scale.py

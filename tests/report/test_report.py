@@ -12,7 +12,6 @@ from warmturn.measure.settings import TargetSettings
 from warmturn.measure.slow_turns import slowest_turns
 from warmturn.measure.stored import load_run
 from warmturn.measure.summary import summarise
-from warmturn.report import narrative
 from warmturn.report.charts import colour_of
 from warmturn.report.page import write_page
 from warmturn.report.runs import group_runs, run_section
@@ -73,16 +72,89 @@ def test_a_summary_keeps_first_turns_apart_and_failures_out_of_the_times():
     assert summary.routes == {"prefill": 1, "direct": 2}
 
 
+def sessions(*latencies_s, **fields):
+    """Of one turn each."""
+    return [
+        replace(record(latency_s=latency_s, session_id=f"s{index}", **fields), request_id=f"s{index}#1")
+        for index, latency_s in enumerate(latencies_s)
+    ]
+
+
 @pytest.mark.parametrize(
-    ("other", "verdict"),
+    ("others", "headline", "details"),
     [
-        (record(latency_s=4.0), "a had the lowest mean latency: 2.00 s, 50% below b."),
-        (record(latency_s=2.05), "a and b tied for the lowest mean latency, at about 2.00 s."),
-        (record(error="timed out"), None),
+        (
+            {"b": [4, 4, 4]},
+            "a wins, at 2.00 s a turn.",
+            ["Beyond the noise, a turn under a took 50% less than under b."],
+        ),
+        (
+            {"b": [2.1] * 3},
+            "There is no clear winner: a and b are within noise of each other, at 2.00 s and 2.10 s a turn.",
+            [],
+        ),
+        (
+            {"b": [2, 2, 8]},
+            "There is no clear winner: a and b are within noise of each other, at 2.00 s and 4.00 s a turn.",
+            [],
+        ),
+        (
+            {"d": [8] * 3, "c": [4] * 3, "b": [2.1] * 3},
+            "a and b were the fastest, at 2.00 s and 2.10 s a turn, with no clear winner between them.",
+            ["Beyond the noise, a turn under a took 50% less than under c and 75% less than under d."],
+        ),
     ],
 )
-def test_the_verdict_calls_a_tie_a_tie_and_is_withheld_after_failures(other, verdict):
-    assert narrative.verdict([run_of("a", record()).summary, run_of("b", other, other).summary]) == verdict
+def test_a_winner_is_named_only_beyond_the_noise(others, headline, details):
+    runs = [run_of(label, *sessions(*latencies_s)) for label, latencies_s in ({"a": [2, 2, 2]} | others).items()]
+    finding = run_section(runs).finding
+    assert (finding.headline, finding.details) == (headline, details)
+    assert winners(*runs) == ({"a"} if "wins" in headline else set())
+
+
+def test_one_session_names_no_winner_and_says_why():
+    runs = [run_of("a", record()), run_of("b", record(latency_s=40.0))]
+    assert "several sessions" in run_section(runs).finding.headline
+    assert winners(*runs) == set()
+
+
+@pytest.mark.parametrize(("measured_s", "rate_rows"), [(None, []), (10.0, ["Good turns a second"])])
+def test_each_row_is_judged_by_its_own_noise(measured_s, rate_rows):
+    late = run_of("late", *sessions(4, 4, 4, ttft_s=3.0), measured_s=measured_s)
+    prompt = run_of("prompt", *sessions(3, 3, 5, ttft_s=1.0), measured_s=measured_s)
+    rows = [row for rows in run_section([late, prompt]).row_groups.values() for row in rows]
+    assert {row.name for row in rows if row.cells[1].is_best} == {
+        "TTFT of first turns, p50",
+        "TTFT of first turns, p90",
+        "Good turns",
+        *rate_rows,
+    }
+
+
+def test_the_page_and_the_terminal_open_with_the_finding_and_its_picture(tmp_path, capsys):
+    later = {"turn": 2, "ideal_cached_tokens": 900, "input_length": 1000}
+    moved = sessions(2, 2, 2, 2, cached_tokens=896, route="move", **later)
+    cold = sessions(4, 4, 4, 4, cached_tokens=0, **later)
+    cold[0] = replace(cold[0], cached_tokens=896)
+    runs = [
+        run_of("rr", *cold, settings=SETTINGS | {"mechanism": "pd-colo", "policy": "default"}),
+        run_of("ours", *moved, settings=SETTINGS | {"mechanism": "kvcache-centric"}),
+    ]
+    write_page(runs, [], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    print_sections([run_section(runs)])
+    in_order = [
+        "ours (replicas that move caches) wins, at 2.00 s a turn.",
+        "Under ours, 100% of later turns found their history cached, and 4 of its 4 turns pulled a cache",
+        "Under rr, 25% found it.",
+        "Later turns that stayed warm",
+        "Workload",
+        "TTFT of later turns",
+    ]
+    for text in (page, capsys.readouterr().out):
+        assert sorted(in_order, key=text.index) == in_order
+    widths = [float(width) for width in re.findall(r'class="bar" style="width: ([\d.]+)%', page)]
+    assert [width / max(widths) for width in widths] == [0.5, 1, 1, 1, 1, 0.25]
 
 
 QUICK = {"ttft_s": 0.1, "latency_s": 0.2}
@@ -106,13 +178,14 @@ def winners(*runs):
     ],
 )
 def test_a_run_that_did_less_wins_nothing_and_the_others_are_still_ranked(lazy, attainment):
-    whole = run_of("whole", record())
-    slow = run_of("slow", record(latency_s=4.0))
+    whole = run_of("whole", *sessions(2, 2))
+    slow = run_of("slow", *sessions(4, 4))
     assert (lazy.summary.attainment, bool(lazy.summary.sustained)) == (attainment, False)
-    assert (run_section([lazy, whole]).verdict, winners(lazy, whole)) == (None, set())
+    assert (run_section([lazy, whole]).finding, winners(lazy, whole)) == (None, set())
     assert winners(lazy, whole, slow) == {"whole"}
     section = run_section([lazy, whole, slow])
-    assert section.verdict.endswith("whole had the lowest mean latency: 2.00 s, 50% below slow.")
+    assert section.finding.headline.startswith("whole wins, at 2.00 s a turn. That leaves out")
+    assert [row.name for row in section.finding.rows] == ["whole", "slow"]
     assert any(caveat.startswith("lazy is not ranked") for caveat in section.caveats)
 
 
@@ -190,7 +263,7 @@ def test_runs_that_got_through_other_turns_are_not_compared_turn_for_turn(tmp_pa
     write_page(runs, [], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "got through 1 to 2 turns" in page
-    assert not any(words in page for words in ("on the same requests", "lowest mean latency"))
+    assert not any(words in page for words in ("on the same requests", "Mean time for a turn"))
 
 
 def test_every_run_has_a_colour_of_its_own():

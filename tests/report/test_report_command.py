@@ -93,7 +93,7 @@ def test_equal_labels_are_told_apart_and_a_killed_run_is_summed_up_again(results
         ("m (whole)", "2", "False"),
         ("m (killed)", "1", "True"),
     ]
-    assert "lowest mean latency" not in (tmp_path / "page.html").read_text()
+    assert "Mean time for a turn" not in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(

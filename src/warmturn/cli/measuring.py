@@ -23,6 +23,9 @@ _ClientKey: TypeAlias = Annotated[str | None, key_flag("api_key", "The key to se
 _AdminKey: TypeAlias = Annotated[str | None, key_flag("admin_key", "The key for reading our router's /workers.")]
 _WorkerKey: TypeAlias = Annotated[str | None, key_flag("worker_api_key", "The key to send to the workers.")]
 
+# Known by its identity, since a flag may be given at its default value.
+_NO_TARGET_FLAGS = TargetSettings()
+
 
 def _as_launched(model: ModelSettings) -> ModelSettings:
     """--hardware sets the TTFT target on any engine, but only timed workers are started with it."""
@@ -40,7 +43,7 @@ def benchmark_live(
     sampling: groups.Sampling = SampleSettings(),
     load: groups.Load = LoadSettings(),
     sending: groups.Client = ClientSettings(),
-    targets: groups.Targets = TargetSettings(),
+    targets: groups.Targets = _NO_TARGET_FLAGS,
     verbose: groups.Verbose = False,
 ) -> int:
     from warmturn.fleet.file import describe_fleet
@@ -56,14 +59,18 @@ def benchmark_live(
         sampling=sampling,
         load=load,
         sending=sending,
-        targets=targets,
+        targets=None if targets is _NO_TARGET_FLAGS else targets,
         hardware=model.hardware,
     )
     try:
         run_interruptibly(benchmark.run(keys))
     finally:
         if benchmark.page:
-            print_sections([run_section(benchmark.runs)])
+            section = run_section(benchmark.runs)
+            if benchmark.is_demo and section.finding:
+                # The page has the whole table, which would push the finding off the screen.
+                section = replace(section, row_groups={})
+            print_sections([section])
             print(f"\nReport: {benchmark.page}")
     return EXIT_FAILED if any(run.summary.failed for run in benchmark.runs) else 0
 

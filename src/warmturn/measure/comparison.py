@@ -7,11 +7,15 @@ from msgspec import Struct
 
 from warmturn.common.errors import require
 from warmturn.common.statistics import Distribution, distribution, ratio, total
-from warmturn.measure.records import Record
+from warmturn.measure.records import Record, Run, Summary
+from warmturn.measure.settings import TEXT_FORMATS
 from warmturn.measure.summary import is_cut_short
 
 # Runs cannot tell figures this close apart.
 TIE_RATIO = 1.05
+# Caches keep whole blocks, and text does not tokenize to exactly the length that was meant.
+USUAL_ROUNDING_TOKENS = 128
+_SLACK_SHARE = 0.02
 
 
 class Reuse(Struct, frozen=True):
@@ -75,6 +79,29 @@ def achievement_of(records: Sequence[Record]) -> Achievement:
     return Achievement(failed=len(records) - len(answered), overall=_reuse(answered), by_route=routes)
 
 
+def rounding_tokens_of(summary: Summary) -> int:
+    """Returns how far a turn's cached tokens may fall short of the ideal by rounding alone."""
+    block_sizes = [worker.profile.block_tokens for worker in summary.workers if worker.profile]
+    if not block_sizes or summary.settings.get("prompt_format") in TEXT_FORMATS:
+        return USUAL_ROUNDING_TOKENS
+    return max(block_sizes)
+
+
+def cache_slack_tokens(record: Record, rounding_tokens: int) -> float:
+    """A turn that lacks no more than this did not miss its cache."""
+    return rounding_tokens + _SLACK_SHARE * record.input_length
+
+
+def warm_share(run: Run) -> float | None:
+    """Returns the share of later turns that found cached all that an unbounded cache would have had."""
+    later = [record for record in run.records if record.turn > 1 and record.error is None]
+    if all(record.cached_tokens is None for record in later):
+        return None
+    rounding_tokens = rounding_tokens_of(run.summary)
+    warm_count = sum(_missed_tokens(record) <= cache_slack_tokens(record, rounding_tokens) for record in later)
+    return warm_count / len(later)
+
+
 def compare_runs(baseline: Sequence[Record], candidate: Sequence[Record]) -> RunComparison:
     candidates = {record.request_id: record for record in candidate}
     matched = [(old, candidates[old.request_id]) for old in baseline if old.request_id in candidates]
@@ -117,11 +144,15 @@ def _was_served(record: Record) -> bool:
     return record.error is None and not is_cut_short(record, is_text=True)
 
 
+def _missed_tokens(record: Record) -> int:
+    # Some servers say nothing when nothing was cached.
+    return max(0, record.ideal_cached_tokens - (record.cached_tokens or 0))
+
+
 def _reuse(records: Sequence[Record]) -> Reuse:
     sent_tokens = sum(record.input_length for record in records)
     cached_tokens = total(record.cached_tokens for record in records)
-    # Some servers say nothing when nothing was cached.
-    missed_tokens = sum(max(0, record.ideal_cached_tokens - (record.cached_tokens or 0)) for record in records)
+    missed_tokens = sum(map(_missed_tokens, records))
     return Reuse(
         requests=len(records),
         achieved=ratio(cached_tokens, sent_tokens),

@@ -122,6 +122,16 @@ class Unsent(Struct, frozen=True):
     sessions_left_out: int = 0
 
 
+class UnloadedSpeed(Struct, frozen=True, kw_only=True):
+    """Of workers that each serve one short request at a time. All are medians."""
+
+    # A request's TTFT, for each token of its prompt.
+    prefill_token_s: float
+    decode_step_s: float
+    # A whole request.
+    probe_s: float
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     label: str
@@ -190,6 +200,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     preemptions: int | None
     transports: list[str]
     workers: list[WorkerEntry]
+    # Where they were timed just before the run.
+    unloaded: UnloadedSpeed | None = None
     settings: dict[str, Any]
     versions: dict[str, str]
 

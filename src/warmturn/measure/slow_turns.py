@@ -4,11 +4,8 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmturn.measure.comparison import USUAL_ROUNDING_TOKENS, cache_slack_tokens
 from warmturn.measure.records import Record
-
-# Caches keep whole blocks, and text does not tokenize to exactly the length that was meant.
-_SLACK_TOKENS = 128
-_SLACK_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -22,10 +19,12 @@ class SlowTurn:
     cache: str
 
 
-def slowest_turns(records: Sequence[Record], count: int) -> list[SlowTurn]:
+def slowest_turns(
+    records: Sequence[Record], count: int, rounding_tokens: int = USUAL_ROUNDING_TOKENS
+) -> list[SlowTurn]:
     turns = []
     for record in heapq.nlargest(count, records, key=_wait_s):
-        cache = _describe_cache(record, _turn_before(record, records))
+        cache = _describe_cache(record, _turn_before(record, records), cache_slack_tokens(record, rounding_tokens))
         turns.append(SlowTurn(record, _wait_s(record), _phases_s(record), cache))
     return turns
 
@@ -55,39 +54,37 @@ def _turn_before(record: Record, records: Sequence[Record]) -> Record | None:
     return max(earlier, key=lambda other: other.turn, default=None)
 
 
-def _slack_tokens(record: Record) -> float:
-    return _SLACK_TOKENS + _SLACK_SHARE * record.input_length
-
-
-def _describe_cache(record: Record, before: Record | None) -> str:
+def _describe_cache(record: Record, before: Record | None, slack_tokens: float) -> str:
     if record.error:
         return f"It failed: {record.error}"
     if record.cached_tokens is None:
         return "The server did not say what was cached"
     missed_tokens = record.ideal_cached_tokens - record.cached_tokens
-    if missed_tokens > _slack_tokens(record):
-        described = f"Missed {missed_tokens:,} tokens: {_why_missed(record, record.cached_tokens, before)}"
+    if missed_tokens > slack_tokens:
+        described = (
+            f"Missed {missed_tokens:,} tokens: {_why_missed(record, record.cached_tokens, before, slack_tokens)}"
+        )
     else:
-        described = f"No miss: {_why_new(record, before)}"
+        described = f"No miss: {_why_new(record, before, slack_tokens)}"
     preemptions = sum(leg.preemptions for leg in record.legs or ())
     return f"{described}. Preemptions: {preemptions}" if preemptions else described
 
 
-def _why_new(record: Record, before: Record | None) -> str:
+def _why_new(record: Record, before: Record | None, slack_tokens: float) -> str:
     new = f"{record.input_length - record.ideal_cached_tokens:,} tokens were new"
     if record.turn == 1:
         return f"{new}, in a first turn"
-    if before and record.ideal_cached_tokens < before.input_length - _slack_tokens(record):
+    if before and record.ideal_cached_tokens < before.input_length - slack_tokens:
         return f"{new}, since its history was rewritten"
     return new
 
 
-def _why_missed(record: Record, cached_tokens: int, before: Record | None) -> str:
+def _why_missed(record: Record, cached_tokens: int, before: Record | None, slack_tokens: float) -> str:
     legs = record.legs or []
-    enough_tokens = record.ideal_cached_tokens - _slack_tokens(record)
+    enough_tokens = record.ideal_cached_tokens - slack_tokens
     if pull_error := next((leg.pull_error for leg in legs if leg.pull_error), None):
         return f"a pull failed ({pull_error})"
-    if cached_tokens >= record.ideal_cached_prompt_tokens - _slack_tokens(record):
+    if cached_tokens >= record.ideal_cached_prompt_tokens - slack_tokens:
         return "the answer before it was not kept"
     if any(leg.reused_tokens < enough_tokens <= leg.matched_tokens for leg in legs):
         return "their KV was there, but no checkpoint of the model's state"

@@ -77,5 +77,6 @@ def load_run(path: Path) -> Run:
         pauses_cut=summary.pauses_cut,
         side_calls=summary.side_calls,
         side_calls_failed=summary.side_calls_failed,
+        unloaded=summary.unloaded,
     )
     return Run(summary, records)

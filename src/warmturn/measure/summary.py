@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from warmturn import __version__
 from warmturn.common.statistics import distribution, ratio, total
-from warmturn.measure.records import Record, Summary, TokenTotals, Unsent
+from warmturn.measure.records import Record, Summary, TokenTotals, UnloadedSpeed, Unsent
 from warmturn.measure.settings import TEXT_FORMATS, TargetSettings
 from warmturn.measure.waits import waits_of
 from warmturn.wire.info import WorkerEntry
@@ -44,6 +44,7 @@ def summarise(
     pauses_cut: int | None = None,
     side_calls: int = 0,
     side_calls_failed: int = 0,
+    unloaded: UnloadedSpeed | None = None,
 ) -> Summary:
     answered = [record for record in records if record.error is None]
     legs = [leg for record in answered for leg in record.legs or ()]
@@ -112,6 +113,7 @@ def summarise(
         preemptions=total(leg.preemptions for leg in legs),
         transports=sorted({leg.transport for leg in legs if leg.transport}),
         workers=workers,
+        unloaded=unloaded,
         settings=settings,
         versions={"warmturn": __version__, "python": platform.python_version()} | versions,
     )

@@ -20,7 +20,8 @@ LOADS = ("session_rate", "agents", "concurrency_limit", "time_scale")
 
 _NAMED_FIRST = ("mechanism", "policy", *LOADS, SEED)
 # They name a run's own files, or follow from other settings.
-_NO_CHOICES = {VARIED, SWEEP_ID, "label", "output", "workload_id", "heartbeat_file", "pool_file", "ideal_prefill_of"}
+_NO_CHOICES = {VARIED, SWEEP_ID, "label", "output", "workload_id", "heartbeat_file", "pool_file"}
+_NO_CHOICES |= {"ideal_prefill_of", "targets_rule"}
 # Left to its default, it follows the load and the seed.
 WARM_UP = "warm_up_s"
 
@@ -68,6 +69,8 @@ def sweep_of(summaries: Sequence[Summary]) -> Sweep | None:
     """Returns runs as curves if `sweep` made them, or if they were made one by one at several loads or seeds."""
     # A run against a bare URL does not say what served it, so it cannot be told which curve it is on.
     whole = [summary for summary in summaries if not summary.partial and summary.settings.get("mechanism")]
+    # The demo's clock follows the machine, and is no load that anybody chose.
+    whole = [summary for summary in whole if summary.unloaded is None]
     if len(whole) < 2 or len({summary.simulated for summary in whole}) > 1:
         return None
     settings = varied_settings(whole)

@@ -1,9 +1,8 @@
-"""What was run, what came of it, and what the figures cannot show, in sentences."""
+"""What was run, and what the figures cannot show, in sentences."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Summary
 from warmturn.measure.summary import SIMULATED_ENGINE
 from warmturn.report.section import format_seconds
@@ -32,25 +31,6 @@ def _is_virtual(summary: Summary) -> bool:
     return any(worker.profile and worker.profile.engine == SIMULATED_ENGINE for worker in summary.workers)
 
 
-def verdict(summaries: Sequence[Summary]) -> str | None:
-    # From the schedule, or a client that held requests back would flatter its server.
-    means_s = {
-        summary.label: summary.latency_from_schedule_s.mean
-        for summary in summaries
-        if summary.latency_from_schedule_s and summary.can_be_ranked
-    }
-    if len(means_s) < 2:
-        return None
-    among = "" if len(means_s) == len(summaries) else "Of the runs that can be ranked, "
-    ranked = sorted(means_s, key=means_s.__getitem__)
-    best_s = means_s[ranked[0]]
-    tied = [label for label in ranked if means_s[label] <= best_s * TIE_RATIO]
-    if len(tied) > 1:
-        return f"{among}{' and '.join(tied)} tied for the lowest mean latency, at about {format_seconds(best_s)}."
-    lead = 1 - best_s / means_s[ranked[1]]
-    return f"{among}{ranked[0]} had the lowest mean latency: {format_seconds(best_s)}, {lead:.0%} below {ranked[1]}."
-
-
 def facts(summaries: Sequence[Summary]) -> dict[str, str]:
     """States a fact once where the runs agree on it, and for each run where they do not."""
     by_name: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -63,8 +43,15 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
         if holds_for_all and len(set(by_label.values())) == 1:
             merged[name] = next(iter(by_label.values()))
         else:
-            merged |= {f"{name}, {label}": fact for label, fact in by_label.items()}
+            merged |= _by_runs_that_agree(name, by_label)
     return merged
+
+
+def _by_runs_that_agree(name: str, by_label: dict[str, str]) -> dict[str, str]:
+    labels_of = defaultdict[str, list[str]](list)
+    for label, fact in by_label.items():
+        labels_of[fact].append(label)
+    return {f"{name}, {' and '.join(labels)}": fact for fact, labels in labels_of.items()}
 
 
 def shared_facts(summaries: Sequence[Summary]) -> dict[str, str]:
@@ -104,6 +91,8 @@ def _facts_of(summary: Summary) -> dict[str, str]:
         f"TTFT within {settings['slo_ttft_s']:g} s{_describe_allowance(summary)}, "
         f"TPOT within {settings['slo_tpot_ms']:g} ms"
     )
+    if rule := settings.get("targets_rule"):
+        stated["Those targets"] = str(rule)
     return stated
 
 
@@ -168,6 +157,12 @@ def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
     if summaries[0].settings["length_scale"] < 1:
         found.append(
             "Lengths are scaled down, which shrinks attention's share of the work. Rankings may differ at full size."
+        )
+    # Only the demo times its workers.
+    if summaries[0].unloaded:
+        found.append(
+            "These two workers have room for every session, so a move can only save a wait. Where caches are full it "
+            "also saves evictions. `warmturn sweep` simulates that for a whole fleet."
         )
     return found
 

@@ -8,7 +8,6 @@ import jinja2
 
 from warmturn import __version__
 from warmturn.common.files import write_whole
-from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.records import Run
 from warmturn.probes.results import ProbeResult
 from warmturn.report.charts import Chart, legend_of
@@ -91,7 +90,6 @@ def _write(
         experiments=experiments,
         purchase=purchase,
         most_detailed_runs=MOST_DETAILED_RUNS,
-        tie_percent=round(100 * (TIE_RATIO - 1)),
         phase_colours=PHASE_COLOURS,
         version=__version__,
     )

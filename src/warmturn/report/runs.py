@@ -4,13 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
+
+import msgspec
 
 from warmturn.common.statistics import ratio
 from warmturn.common.units import format_bytes
 from warmturn.measure.comparison import TIE_RATIO
+from warmturn.measure.noise import TurnValue, is_percentile_lower, mean_gap, rate_gap
 from warmturn.measure.records import Run, Summary
+from warmturn.measure.settings import TEXT_FORMATS, TargetSettings
+from warmturn.measure.summary import is_good
 from warmturn.report import narrative
+from warmturn.report.finding import finding_of
 from warmturn.report.grouping import grouped
 from warmturn.report.section import (
     NOT_MEASURED,
@@ -21,12 +27,27 @@ from warmturn.report.section import (
     format_count,
     format_seconds,
     format_share,
+    format_whole_share,
 )
 
 _SHARED_SETTINGS = ("workload_id", "prompt_format", "slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms")
 
 _Getter = Callable[[Summary], float | None]
-_Better = Literal["lower", "higher"] | None
+# `min` or `max`.
+_Pick = Callable[..., Run]
+# Whether the first run is ahead of the second beyond the noise.
+_IsAhead = Callable[[Run, Run], bool]
+
+# What each of a summary's distributions takes from a turn.
+_TURN_VALUES: dict[str, TurnValue] = {
+    "ttft_first_turn_s": lambda record: record.ttft_s if record.turn == 1 else None,
+    "ttft_later_turns_s": lambda record: record.ttft_s if record.turn > 1 else None,
+    "tpot_s": lambda record: record.tpot_s,
+    "latency_s": lambda record: record.latency_s,
+    "latency_from_schedule_s": lambda record: record.latency_from_schedule_s,
+    "waits.newcomer_wait_s": lambda record: record.waited_s if record.is_newcomer and record.has_waited else None,
+    "waits.follow_up_ttft_s": lambda record: None if record.is_newcomer else record.ttft_s,
+}
 
 
 def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
@@ -64,11 +85,11 @@ def run_section(runs: Sequence[Run]) -> Section:
     unlike_turns = _unlike_turns(summaries)
     return Section(
         title=narrative.title(summaries),
-        verdict=None if unlike_turns else narrative.verdict(summaries),
+        finding=None if unlike_turns else finding_of(runs),
         facts=narrative.facts(summaries),
         caveats=narrative.caveats(summaries) + unlike_turns + first_failure,
         columns=["", *(summary.label for summary in summaries)],
-        row_groups=_row_groups(summaries),
+        row_groups=_row_groups(runs),
     )
 
 
@@ -91,25 +112,32 @@ def _unlike_turns(summaries: Sequence[Summary]) -> list[str]:
 class _Table:
     """Makes the rows of a table that has a column for each run."""
 
-    def __init__(self, summaries: Sequence[Summary]) -> None:
-        self.summaries = summaries
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = runs
+        self.summaries = [run.summary for run in runs]
 
-    def row(self, name: str, value_of: _Getter, formatter: Formatter = format_count, better: _Better = None) -> Row:
-        """With `better`, the best of the runs that can be ranked is marked."""
-        ranked_values = [value_of(summary) for summary in self.summaries if summary.can_be_ranked]
-        best_values = _best_among(ranked_values, better) if better else []
-        cells = []
-        for summary in self.summaries:
-            value = value_of(summary)
-            cells.append(replace(cell(value, formatter), is_best=summary.can_be_ranked and value in best_values))
+    def row(self, name: str, value_of: _Getter, formatter: Formatter = format_count, best: Run | None = None) -> Row:
+        cells = [replace(cell(value_of(run.summary), formatter), is_best=run is best) for run in self.runs]
         return Row(name, cells)
+
+    def contest(self, name: str, value_of: _Getter, formatter: Formatter, pick: _Pick, is_ahead: _IsAhead) -> Row:
+        """The run that `pick` takes is marked, if it is clearly ahead of every other that can be ranked."""
+        rivals = [run for run in self.runs if run.summary.can_be_ranked and value_of(run.summary) is not None]
+        if len(rivals) < 2:
+            return self.row(name, value_of, formatter)
+        leader = pick(rivals, key=lambda run: value_of(run.summary))
+        is_clear = all(is_ahead(leader, run) for run in rivals if run is not leader)
+        return self.row(name, value_of, formatter, leader if is_clear else None)
 
     def times(self, name: str, field: str, *statistics: str) -> list[Row]:
         """Returns a row for each statistic of a distribution of times."""
-        return [
-            self.row(f"{name}, {statistic}", _field(f"{field}.{statistic}"), format_seconds, "lower")
-            for statistic in statistics
-        ]
+        rows = []
+        for statistic in statistics:
+            is_ahead = partial(_is_quicker, field, statistic)
+            rows.append(
+                self.contest(f"{name}, {statistic}", _field(f"{field}.{statistic}"), format_seconds, min, is_ahead)
+            )
+        return rows
 
     def rare_row(self, name: str, count_of: _Getter) -> list[Row]:
         """Returns no row if the count is 0 in every run."""
@@ -130,9 +158,9 @@ def _field(path: str) -> _Getter:
     return value_of
 
 
-def _row_groups(summaries: Sequence[Summary]) -> dict[str, list[Row]]:
-    table = _Table(summaries)
-    routes = sorted({route for summary in summaries for route in summary.routes})
+def _row_groups(runs: Sequence[Run]) -> dict[str, list[Row]]:
+    table = _Table(runs)
+    routes = sorted({route for summary in table.summaries for route in summary.routes})
     groups = {
         "Speed": _speed_rows(table),
         "Waiting": _waiting_rows(table),
@@ -177,8 +205,8 @@ def _waiting_rows(table: _Table) -> list[Row]:
 
 def _goodput_rows(table: _Table) -> list[Row]:
     return [
-        table.row("Good turns", _field("attainment"), _format_attainment, "higher"),
-        table.row("Good turns a second", _field("goodput_rps"), "{:.2f}".format, "higher"),
+        table.contest("Good turns", _field("attainment"), format_whole_share, max, _has_more_good_turns),
+        table.contest("Good turns a second", _field("goodput_rps"), "{:.2f}".format, max, _has_more_goodput),
         table.row("Their mean prompt", _field("good_prompt_tokens")),
         *table.rare_row("Sessions left out", _field("sessions_left_out")),
         table.row("Output tokens a second", _field("output_tokens_per_s"), "{:,.1f}".format),
@@ -215,13 +243,6 @@ def _run_rows(table: _Table) -> list[Row]:
     ]
 
 
-def _format_attainment(share: float) -> str:
-    """100% is kept for a run that missed nothing."""
-    if share < 1:
-        share = min(share, 0.99)
-    return f"{share:.0%}"
-
-
 def _waited_share(summary: Summary) -> float | None:
     return ratio(summary.waits.newcomers_waited, summary.waits.newcomers) if summary.waits else None
 
@@ -230,11 +251,28 @@ def _route_share(route: str, summary: Summary) -> float | None:
     return ratio(summary.routes.get(route, 0), sum(summary.routes.values()))
 
 
-def _best_among(values: list[float | None], better: _Better) -> list[float]:
-    """Returns the values that tie for the lead. If all do, none is the best."""
-    measured = [value for value in values if value is not None]
-    if better == "lower":
-        leaders = [value for value in measured if value <= min(measured) * TIE_RATIO]
-    else:
-        leaders = [value for value in measured if value * TIE_RATIO >= max(measured)]
-    return leaders if len(leaders) < len(measured) else []
+def _is_quicker(field: str, statistic: str, leader: Run, other: Run) -> bool:
+    # One run of each says nothing of how far a maximum varies.
+    if statistic == "max" or field not in _TURN_VALUES:
+        return False
+    if statistic == "mean":
+        return mean_gap(leader, other, _TURN_VALUES[field]).is_clear
+    percentile_of = _field(f"{field}.{statistic}")
+    low_s = percentile_of(leader.summary) or 0.0
+    high_s = percentile_of(other.summary) or 0.0
+    return is_percentile_lower(leader, other, _TURN_VALUES[field], low_s, high_s)
+
+
+def _has_more_good_turns(leader: Run, other: Run) -> bool:
+    return mean_gap(other, leader, _goodness(leader.summary)).is_clear
+
+
+def _has_more_goodput(leader: Run, other: Run) -> bool:
+    # Without a steady load a rate is over the time to the last answer, which one turn decides.
+    return bool(leader.summary.measured_s) and rate_gap(other, leader, _goodness(leader.summary)).is_clear
+
+
+def _goodness(summary: Summary) -> TurnValue:
+    """Runs that stand side by side have the same targets, so this serves for them all."""
+    targets = msgspec.convert(summary.settings, TargetSettings)
+    return partial(is_good, targets=targets, is_text=summary.settings.get("prompt_format") in TEXT_FORMATS)

@@ -21,9 +21,34 @@ class Row:
     cells: list[Cell]
 
 
+@dataclass(frozen=True, slots=True)
+class Bar:
+    text: str
+    # From 0 to 1.
+    length: float
+
+
+@dataclass(frozen=True, slots=True)
+class BarRow:
+    name: str
+    description: str
+    bars: list[Bar]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MainFinding:
+    """What a comparison opens with: a few sentences, and a picture with a row of bars for each run."""
+
+    headline: str
+    details: list[str]
+    columns: list[str]
+    rows: list[BarRow]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Section:
     title: str
+    finding: MainFinding | None = None
     verdict: str | None = None
     facts: dict[str, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)
@@ -58,6 +83,13 @@ def format_seconds(seconds: float) -> str:
 
 def format_share(share: float) -> str:
     return f"{share:.1%}"
+
+
+def format_whole_share(share: float) -> str:
+    """100% is kept for a run that missed nothing."""
+    if share < 1:
+        share = min(share, 0.99)
+    return f"{share:.0%}"
 
 
 def format_rate(rate: float) -> str:

@@ -1,5 +1,6 @@
 """A run's slowest turns, as a table."""
 
+from warmturn.measure.comparison import rounding_tokens_of
 from warmturn.measure.records import Run
 from warmturn.measure.slow_turns import SlowTurn, slowest_turns
 from warmturn.report.section import Cell, Row, Section, format_seconds
@@ -9,10 +10,11 @@ _LEAST_SHOWN_SHARE = 0.01
 
 
 def slow_turns_section(run: Run) -> Section:
+    turns = slowest_turns(run.records, _LISTED_TURNS, rounding_tokens_of(run.summary))
     return Section(
         title=f"Slowest turns of {run.summary.label}",
         columns=["Turn", "Wait", "Prompt", "Route", "Where the time went", "Cache"],
-        row_groups={"": list(map(_row, slowest_turns(run.records, _LISTED_TURNS)))},
+        row_groups={"": list(map(_row, turns))},
     )
 
 

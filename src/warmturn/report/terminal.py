@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from warmturn.report.section import Section
+from warmturn.report.section import MainFinding, Section
 
 _UNLIMITED_COLUMNS = 10_000
+_BAR_COLUMNS = 12
 
 
 def print_sections(sections: Iterable[Section]) -> None:
@@ -18,14 +19,30 @@ def print_sections(sections: Iterable[Section]) -> None:
     for section in sections:
         console.print()
         console.print(_plain(section.title, "bold"))
+        if section.finding:
+            _print_finding(console, section.finding)
         name_width = max(map(len, section.facts), default=0) + 1
         for name, fact in section.facts.items():
             console.print(_plain(name.ljust(name_width), "dim"), _plain(fact))
-        console.print(_table(section))
+        if section.row_groups:
+            console.print(_table(section))
         if section.verdict:
             console.print(_plain(section.verdict, "bold"))
         for caveat in section.caveats:
             console.print(_plain(f"Note: {caveat}", "yellow"))
+
+
+def _print_finding(console: Console, finding: MainFinding) -> None:
+    console.print()
+    console.print(_plain(finding.headline, "bold"))
+    for detail in finding.details:
+        console.print(_plain(detail))
+    block = "#" if console.options.ascii_only else "\u2587"
+    table = Table("", *finding.columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for row in finding.rows:
+        bars = [_plain(f"{block * round(_BAR_COLUMNS * bar.length)} {bar.text}") for bar in row.bars]
+        table.add_row(_plain(row.name), *bars)
+    console.print(table)
 
 
 def _table(section: Section) -> Table:

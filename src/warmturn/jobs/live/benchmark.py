@@ -13,13 +13,15 @@ from warmturn.fleet.supervisor import Supervisor
 from warmturn.fleet.topology import Topology, reserved_topology
 from warmturn.gateway.settings import Keys
 from warmturn.jobs.lifetime import new_run_folder
+from warmturn.jobs.live import demo
 from warmturn.jobs.live.recording import Recording, keys_of_own_router
 from warmturn.jobs.live.scaling import engine_step_times, fit, sample_size
 from warmturn.jobs.live.settings import LiveSettings
 from warmturn.measure.context import leave_out_too_long
-from warmturn.measure.records import Run
+from warmturn.measure.records import Run, UnloadedSpeed
 from warmturn.measure.servers import client_for_workers, describe_server, worker_state
 from warmturn.measure.settings import ClientSettings, LoadSettings, TargetSettings
+from warmturn.measure.unloaded import measure_unloaded_speed
 from warmturn.measure.workload import Workload, live_load, prepare_workload
 from warmturn.modelling.ideal_prefill import IdealPrefill, ideal_prefill_of
 from warmturn.report.page import write_page
@@ -49,7 +51,11 @@ class _SharedTerms:
     """What every contender is sent, and is judged by."""
 
     workload: Workload
+    load: LoadSettings
+    targets: TargetSettings
     ideal_prefill: IdealPrefill
+    # In words, where the targets follow from the workers' speed.
+    targets_rule: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -59,13 +65,22 @@ class LiveBenchmark:
     sampling: SampleSettings
     load: LoadSettings
     sending: ClientSettings
-    targets: TargetSettings
+    # None if no flag set any.
+    targets: TargetSettings | None
     # For the TTFT target, whatever the workers are.
     hardware: str | None = None
+    is_demo: bool = field(init=False)
     runs: list[Run] = field(default_factory=list, init=False)
     page: Path | None = field(default=None, init=False)
     # Only a running worker knows its device and context, so the first fleet settles this for all.
     _terms: _SharedTerms | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        has_usual_sample = self.settings.trace is None and not self.settings.use_trace_as_sample
+        has_usual_load = self.sampling == SampleSettings() and self.load == LoadSettings(seed=self.load.seed)
+        self.is_demo = has_usual_sample and has_usual_load and demo.is_demo_fleet(self.fleet) and not self.hardware
+        if self.is_demo:
+            self.fleet = demo.on_cpu(self.fleet)
 
     async def run(self, given_keys: Keys) -> None:
         """If a later mechanism fails or is interrupted, those that have finished still get their report."""
@@ -103,6 +118,8 @@ class LiveBenchmark:
         ):
             without_seeding = routing.for_mechanisms([Mechanism.PD_COLO])
             contenders.append(_Contender("cost-direct", Mechanism.KVCACHE_CENTRIC, without_seeding, all_direct=True))
+        if self.is_demo and not (routing.policy or routing.policy_weights):
+            return _with_usual_replicas(contenders, adds_round_robin=not routing.mechanism)
         return contenders
 
     def _reserve(self, contender: _Contender) -> Topology:
@@ -118,6 +135,8 @@ class LiveBenchmark:
         return [mechanism for mechanism, need in needs.items() if need is None]
 
     def _sample(self) -> Trace:
+        if self.is_demo:
+            return demo.demo_sessions(self.load.seed)
         least_sessions, least_requests = sample_size(len(self.fleet.roles))
         if self.settings.trace is None:
             trace = make_agent_trace(AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed))
@@ -145,10 +164,11 @@ class LiveBenchmark:
         with Supervisor(folder / label / "logs") as supervisor:
             with waiting(f"{label}: starting {len(topology.workers)} worker(s) and a router"):
                 await supervisor.start(commands_to_start(topology, topology.workers, keys), timeout_s)
-                self._terms = self._terms or await self._settle_terms(sample, topology, folder, keys)
+                unloaded = await supervisor.watching(self._unloaded_speed(topology, keys))
+                self._terms = self._terms or await self._settle_terms(sample, topology, unloaded, folder, keys)
                 routing = self._routing_of(contender, self._terms.workload.length_scale)
                 await supervisor.start([router_command(topology, routing, keys=keys)], timeout_s)
-            recording = self._recording(label, self._terms, routing, folder)
+            recording = self._recording(label, self._terms, routing, unloaded, folder)
             run = await supervisor.watching(recording.play(topology.router_url(), keys))
             states = {worker.name: await worker_state(worker, keys) for worker in run.summary.workers}
             write_json(folder / label / "workers.json", states)
@@ -162,7 +182,18 @@ class LiveBenchmark:
             routing = replace(routing, kvcache_direct_max_uncached_tokens=round(threshold * length_scale))
         return routing.resolved(contender.mechanism, length_scale)
 
-    async def _settle_terms(self, sample: Trace, topology: Topology, folder: Path, keys: Keys) -> _SharedTerms:
+    async def _unloaded_speed(self, topology: Topology, keys: Keys) -> UnloadedSpeed | None:
+        """Every fleet of the demo is timed, which warms them all alike and shows how far the machine has drifted."""
+        if not self.is_demo:
+            return None
+        async with client_for_workers(keys) as client:
+            return await measure_unloaded_speed(client, [worker.url for worker in topology.workers])
+
+    async def _settle_terms(
+        self, sample: Trace, topology: Topology, unloaded: UnloadedSpeed | None, folder: Path, keys: Keys
+    ) -> _SharedTerms:
+        if unloaded:
+            return self._demo_terms(sample, unloaded, folder)
         async with client_for_workers(keys) as client:
             server = await describe_server(client, topology.workers[0].url)
         profile = server.model.warmturn
@@ -170,7 +201,17 @@ class LiveBenchmark:
         sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.workers))
         write_trace(leave_out_too_long(sample, load, server.context_tokens), folder / "sample.jsonl")
         workload = prepare_workload(sample, load, server.context_tokens)
-        return _SharedTerms(workload, ideal_prefill_of(self._on_its_device(profile), self.hardware))
+        ideal_prefill = ideal_prefill_of(self._on_its_device(profile), self.hardware)
+        return _SharedTerms(workload, self.load, self.targets or TargetSettings(), ideal_prefill)
+
+    def _demo_terms(self, sessions: Trace, speed: UnloadedSpeed, folder: Path) -> _SharedTerms:
+        sample, load = demo.size_demo(sessions, self.load, speed)
+        write_trace(sample, folder / "sample.jsonl")
+        workload = prepare_workload(sample, load)
+        if self.targets:
+            return _SharedTerms(workload, load, self.targets, ideal_prefill_of(self.fleet, self.hardware))
+        targets = demo.demo_targets(speed)
+        return _SharedTerms(workload, load, targets, demo.demo_ideal_prefill(speed), demo.describe_targets(speed))
 
     def _on_its_device(self, profile: WorkerProfile | None) -> Fleet:
         """With `--device auto` settled. It is a GPU, unless a built-in worker found none."""
@@ -180,19 +221,37 @@ class LiveBenchmark:
         is_on_cpu = profile is not None and not profile.placement.startswith("cuda")
         return replace(self.fleet, model=replace(model, device="cpu" if is_on_cpu else "cuda"))
 
-    def _recording(self, label: str, terms: _SharedTerms, routing: RoutingSettings, folder: Path) -> Recording:
+    def _recording(
+        self, label: str, terms: _SharedTerms, routing: RoutingSettings, unloaded: UnloadedSpeed | None, folder: Path
+    ) -> Recording:
         stated = asdict(self.settings) | self.fleet.settings() | asdict(routing) | asdict(self.sampling)
+        stated |= {"mechanism": routing.only_mechanism(), "targets_rule": terms.targets_rule}
         return Recording(
             label=label,
             output=folder / label / "metrics.jsonl",
             workload=terms.workload,
-            load=self.load,
+            load=terms.load,
             sending=self.sending,
-            targets=self.targets,
+            targets=terms.targets,
             ideal_prefill=terms.ideal_prefill,
             request_timeout_s=self.settings.request_timeout_s or self.settings.timeout_s,
             # The same for every mechanism. Their caches are cold because their workers are new.
             salt=self.load.seed,
             routing=routing,
-            settings=stated | {"mechanism": routing.only_mechanism()},
+            unloaded=unloaded,
+            settings=stated,
         )
+
+
+def _with_usual_replicas(contenders: list[_Contender], adds_round_robin: bool) -> list[_Contender]:
+    """As replicas are run without warmturn: at best with sticky sessions, and often behind a plain load balancer."""
+    changed = []
+    for contender in contenders:
+        if contender.mechanism is not Mechanism.PD_COLO:
+            changed.append(contender)
+            continue
+        if adds_round_robin:
+            changed.append(_Contender("round-robin", Mechanism.PD_COLO, replace(contender.routing, policy="default")))
+        # At these lengths it also beats `cost` where no cache can move, so it is the stronger baseline.
+        changed.append(replace(contender, routing=replace(contender.routing, policy="sticky")))
+    return changed

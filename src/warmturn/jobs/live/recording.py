@@ -18,7 +18,7 @@ from warmturn.measure.habits import SessionKeys, SideCalls
 from warmturn.measure.hints import Hinter, TargetWorkerHints, no_hint
 from warmturn.measure.pools import PoolPoller
 from warmturn.measure.prompts import IdPrompts, PromptFormat
-from warmturn.measure.records import Heartbeat, Record, Run, Summary, Unsent
+from warmturn.measure.records import Heartbeat, Record, Run, Summary, UnloadedSpeed, Unsent
 from warmturn.measure.replay import Replay, Sender
 from warmturn.measure.schedule import Schedule
 from warmturn.measure.servers import Server, client_for_workers, describe_server
@@ -46,6 +46,7 @@ class Recording:
     routing: RoutingSettings
     # A router of ours says itself how many workers it has.
     worker_count: int | None = None
+    unloaded: UnloadedSpeed | None = None
     # Whatever else made the run, for the summary.
     settings: dict[str, Any]
 
@@ -200,6 +201,7 @@ class Recording:
             side_calls=side_calls.sent_count,
             side_calls_failed=side_calls.failed_count,
             versions=server.versions,
+            unloaded=self.unloaded,
         )
 
 
