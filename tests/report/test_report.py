@@ -225,6 +225,17 @@ def test_a_stored_run_that_skipped_turns_is_judged_anew(tmp_path):
     assert run_section([run]).facts["Workload"].endswith("12 turns")
 
 
+def test_runs_that_differ_from_most_are_named_in_the_facts():
+    policies = {"a": "cost", "b": "sticky", "c": "cost"}
+    facts = run_section(
+        [run_of(name, record(), settings=SETTINGS | {"policy": policies[name]}) for name in "abc"]
+    ).facts
+    assert {name: fact for name, fact in facts.items() if "Policy" in name} == {
+        "Policy, b": "sticky",
+        "Policy, the others": "cost",
+    }
+
+
 def test_a_run_that_did_not_count_its_cut_pauses_still_states_the_limit():
     run = run_of("a", record(), settings=SETTINGS | {"max_think_s": 300.0})
     assert run_section([run]).facts["Pauses"] == "any over 300 s were cut to that"

@@ -49,7 +49,7 @@ def benchmark_live(
     from warmturn.fleet.file import describe_fleet
     from warmturn.jobs.lifetime import run_interruptibly
     from warmturn.jobs.live.benchmark import LiveBenchmark
-    from warmturn.report.runs import run_section
+    from warmturn.report.runs import brief_section, run_section
     from warmturn.report.terminal import print_sections
 
     keys = Keys(**{name: os.environ.get(variable) or None for name, variable in KEY_VARIABLES.items()})
@@ -66,11 +66,8 @@ def benchmark_live(
         run_interruptibly(benchmark.run(keys))
     finally:
         if benchmark.page:
-            section = run_section(benchmark.runs)
-            if benchmark.is_demo and section.finding:
-                # The page has the whole table, which would push the finding off the screen.
-                section = replace(section, row_groups={})
-            print_sections([section])
+            section_of = brief_section if benchmark.is_demo else run_section
+            print_sections([section_of(benchmark.runs)])
             print(f"\nReport: {benchmark.page}")
     return EXIT_FAILED if any(run.summary.failed for run in benchmark.runs) else 0
 

@@ -43,15 +43,17 @@ def facts(summaries: Sequence[Summary]) -> dict[str, str]:
         if holds_for_all and len(set(by_label.values())) == 1:
             merged[name] = next(iter(by_label.values()))
         else:
-            merged |= _by_runs_that_agree(name, by_label)
+            merged |= _facts_by_run(name, by_label, len(summaries))
     return merged
 
 
-def _by_runs_that_agree(name: str, by_label: dict[str, str]) -> dict[str, str]:
-    labels_of = defaultdict[str, list[str]](list)
-    for label, fact in by_label.items():
-        labels_of[fact].append(label)
-    return {f"{name}, {' and '.join(labels)}": fact for fact, labels in labels_of.items()}
+def _facts_by_run(name: str, by_label: dict[str, str], run_count: int) -> dict[str, str]:
+    """What most runs agree on is stated last, and once."""
+    ((usual, usual_count),) = Counter(by_label.values()).most_common(1)
+    if len(by_label) < run_count or 2 * usual_count <= run_count:
+        return {f"{name}, {label}": fact for label, fact in by_label.items()}
+    unusual = {f"{name}, {label}": fact for label, fact in by_label.items() if fact != usual}
+    return unusual | {f"{name}, the others": usual}
 
 
 def shared_facts(summaries: Sequence[Summary]) -> dict[str, str]:

@@ -31,6 +31,7 @@ from warmturn.report.section import (
 )
 
 _SHARED_SETTINGS = ("workload_id", "prompt_format", "slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms")
+_BRIEF_FACTS = ("Workload", "A good turn", "Those targets")
 
 _Getter = Callable[[Summary], float | None]
 # `min` or `max`.
@@ -91,6 +92,15 @@ def run_section(runs: Sequence[Run]) -> Section:
         columns=["", *(summary.label for summary in summaries)],
         row_groups=_row_groups(runs),
     )
+
+
+def brief_section(runs: Sequence[Run]) -> Section:
+    """Fits one screen, where there is a finding to stand for the table."""
+    section = run_section(runs)
+    if section.finding is None:
+        return section
+    facts = {name: fact for name, fact in section.facts.items() if name in _BRIEF_FACTS}
+    return replace(section, facts=facts, row_groups={})
 
 
 def were_sent_same_requests(runs: Sequence[Run]) -> bool:
