@@ -86,7 +86,7 @@ def sessions(*latencies_s, **fields):
         (
             {"b": [4, 4, 4]},
             "a wins, at 2.00 s a turn.",
-            ["Beyond the noise, a turn under a took 50% less than under b."],
+            ["Beyond the noise, a turn under a took 50% less time than under b."],
         ),
         (
             {"b": [2.1] * 3},
@@ -101,7 +101,7 @@ def sessions(*latencies_s, **fields):
         (
             {"d": [8] * 3, "c": [4] * 3, "b": [2.1] * 3},
             "a and b were the fastest, at 2.00 s and 2.10 s a turn, with no clear winner between them.",
-            ["Beyond the noise, a turn under a took 50% less than under c and 75% less than under d."],
+            ["Beyond the noise, a turn under a took 50% less time than under c and 75% less than under d."],
         ),
     ],
 )
@@ -147,7 +147,7 @@ def test_the_page_and_the_terminal_open_with_the_finding_and_its_picture(tmp_pat
         "ours (replicas that move caches) wins, at 2.00 s a turn.",
         "Under ours, 100% of later turns found their history cached, and 4 of its 4 turns pulled a cache",
         "Under rr, 25% found it.",
-        "Later turns that stayed warm",
+        "Turns on",
         "Workload",
         "TTFT of later turns",
     ]

@@ -64,7 +64,8 @@ def _clear_gaps(fastest: Run, slower: list[Run]) -> list[str]:
         return []
 
     def lead_over(run: Run) -> str:
-        return f"{1 - _mean_s(fastest) / _mean_s(run):.0%} less than under {run.summary.label}"
+        less = "less time" if run is slower[0] else "less"
+        return f"{1 - _mean_s(fastest) / _mean_s(run):.0%} {less} than under {run.summary.label}"
 
     return [f"Beyond the noise, a turn under {fastest.summary.label} took {_listed(slower, lead_over)}."]
 

@@ -1,5 +1,6 @@
 """A report's sections on standard output."""
 
+import textwrap
 from collections.abc import Iterable
 
 from rich import box
@@ -10,7 +11,9 @@ from rich.text import Text
 from warmturn.report.section import MainFinding, Section
 
 _UNLIMITED_COLUMNS = 10_000
-_BAR_COLUMNS = 12
+# With these a finding's picture is about 80 columns wide.
+_BAR_COLUMNS = 8
+_HEADING_COLUMNS = 13
 
 
 def print_sections(sections: Iterable[Section]) -> None:
@@ -38,11 +41,17 @@ def _print_finding(console: Console, finding: MainFinding) -> None:
     for detail in finding.details:
         console.print(_plain(detail))
     block = "#" if console.options.ascii_only else "\u2587"
-    table = Table("", *finding.columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    headings = [textwrap.fill(column, _HEADING_COLUMNS) for column in finding.columns]
+    table = Table("", *headings, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
     for row in finding.rows:
+        name = _plain(row.name)
+        if row.description:
+            name = Text.assemble(name, "\n", _plain(row.description, "dim"))
         bars = [_plain(f"{block * round(_BAR_COLUMNS * bar.length)} {bar.text}") for bar in row.bars]
-        table.add_row(_plain(row.name), *bars)
+        table.add_row(name, *bars)
+    console.print()
     console.print(table)
+    console.print()
 
 
 def _table(section: Section) -> Table:
