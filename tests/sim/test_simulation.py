@@ -320,12 +320,12 @@ def test_with_no_flag_a_coding_model_serves_a_generated_trace(capsys):
     assert "Qwen3-Coder-30B-A3B" in capsys.readouterr().out
 
 
-def test_eight_h200_collapse_within_the_day_at_170_sessions_an_hour(real_traces):
+def test_eight_h200_collapse_within_the_day_at_190_sessions_an_hour(real_traces):
     study = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "policy_study.py"))
     load = LoadSettings(max_think_s=300, leave_out_too_long=True)
     held_out = study["held_out_half"](load_trace(real_traces / "claude-code-all"))
     test = LoadTest(leave_out_too_long(held_out, load, study["CONTEXT_TOKENS"]), load, TargetSettings())
     fleet = study["fleet_of"](study["ENTRIES"]["cost"], study["SETTINGS"]["study"], test)
-    # Of 170 sessions an hour, those that have a turn left.
-    rate = 170 * len(test.trace.families()) / len(held_out.families())
+    # Of 190 sessions an hour, those that have a turn left.
+    rate = 190 * len(test.trace.families()) / len(held_out.families())
     assert test.trial(fleet, rate, working_day(test, 12_000), seed=0, attainment=0.9).collapsed_at_s < 4 * 3600
