@@ -110,7 +110,7 @@ def _row_groups(purchase: Purchase) -> dict[str, list[Row]]:
 
 
 def _verdict(best: Offer) -> str:
-    verdict = f"It takes {best.gpus:,} {best.gpu} on {best.hosts:,} host(s), as {best.layout.in_words}"
+    verdict = f"It takes {best.gpus:,} GPU(s) ({best.gpu}) on {best.hosts:,} host(s), as {best.layout.in_words}"
     if best.spare_gpus:
         verdict += f", with {best.spare_gpus} of the GPUs to spare"
     if best.cost:
