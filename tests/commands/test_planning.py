@@ -225,6 +225,7 @@ def test_claude_code_does_not_fit_a_short_context(real_traces, tmp_path, capsys)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_rate_is_run_for_a_working_day_on_every_seed_with_the_recorded_pauses(tmp_path, capsys):
     sessions = [session(name, range(20_000, 24_000, 1000), 50, think_s=400) for name in "abc"]
     trace = trace_file(tmp_path, *sessions, has_common_clock=False)

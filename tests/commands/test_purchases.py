@@ -87,6 +87,7 @@ def test_cards_are_compared_by_cost_and_each_says_how_far_to_trust_it(plan, tmp_
     assert "1,095 a month" in (tmp_path / "plan.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_large_load_is_scaled_and_its_fleet_spreads_over_nodes_with_a_worker_to_spare(plan, tmp_path, capsys):
     fleet = tmp_path / "fleet.toml"
     flags = ["--hardware", "gb200", "--kv-cache-bytes", "8GB", "--spare-worker", "--write-fleet", fleet]

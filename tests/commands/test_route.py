@@ -19,10 +19,12 @@ from warmturn.common.network import free_port
 ROLES = ("prefill", "decode", "direct")
 
 
+@pytest.mark.slow
 def test_every_request_ends_while_each_kind_of_worker_is_killed_frozen_and_restarted():
     disturb_under_load(dict.fromkeys(ROLES, NetworkHost("127.0.0.1", [])))
 
 
+@pytest.mark.slow
 def test_and_with_each_on_a_host_of_its_own_whose_cable_is_also_pulled(monkeypatch):
     monkeypatch.setenv("WARMTURN_KV_SECRET", "shared")
     on_private_network(ROLES, disturb_under_load)

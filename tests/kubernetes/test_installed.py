@@ -16,6 +16,7 @@ TEAMS = f'[[teams]]\nname = "search"\nkeys = ["{TEAM_KEY}"]\n'
 LARGE = "Qwen/Qwen3-8B"
 
 
+@pytest.mark.slow
 def test_two_models_serve_through_a_lost_api_server_and_a_deletion(tmp_path, values_of):
     large = values_of("--engine=timed", f"--model-path={LARGE}", "--served-model-name=large", "--kv-cache-bytes=8GiB")
     small = values_of("--engine=timed", "--served-model-name=small", "--direct-workers=1")

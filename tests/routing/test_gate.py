@@ -411,3 +411,11 @@ def test_side_calls_make_neither_a_waiting_session_nor_a_lost_cache_look_cheaper
     before = fleet.report()
     assert not fleet.has_gone(fleet.send("new"))
     assert fleet.report().demand - before.demand == pytest.approx(USUAL * 1000 / WORKER_TOKENS, rel=0.1)
+
+
+def test_a_restarted_routers_first_turn_may_be_a_side_call():
+    fleet = Fleet()
+    fleet.router.recall("X0", {"agent": 1000 * USUAL}, fleet.now_s)
+    fleet.call_aside("agent", "page")
+    ((turn, verdict),) = fleet.verdicts.items()
+    assert (turn.is_side_call, turn.has_first_token, verdict.retry_after_s) == (True, True, None)

@@ -50,6 +50,7 @@ def test_it_keeps_to_its_size(returns):
     assert [leg["cached_tokens"] for leg in returns("--disk-cache-bytes", 75_000 * TOKEN_BYTES)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_plan_says_what_it_gains_whether_or_not_it_was_planned(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(search, "_DAY_RUNS", 1)
     sessions = [session(name, range(TOKENS, TOKENS + 4000, 200), 20, think_s=4) for name in "abc"]

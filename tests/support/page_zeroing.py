@@ -2,6 +2,8 @@
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
+from warmturn.wire.kv import Tier
+
 
 class PageZeroing:
     def zero_next_load(self, kind):
@@ -10,7 +12,7 @@ class PageZeroing:
         side, groups = connector._rank, getattr(connector._groups, kind)
         if not groups:
             return False
-        group, memory = next(iter(groups.values())).group, side._reader._rank.memory
+        group, memory = next(iter(groups.values())).group, side._readers[Tier.DEVICE]._rank.memory
 
         def zero(page):
             del side._load, side._move
@@ -22,8 +24,8 @@ class PageZeroing:
                     memory.regions[shard.region][start : start + size] = 0
                     assert not memory.regions[shard.region][start], "which also waits for a GPU"
 
-        def load(load, earlier_work, carry_out=side._load):
-            byte_count = carry_out(load, earlier_work)
+        def load(load, tier, earlier_work, carry_out=side._load):
+            byte_count = carry_out(load, tier, earlier_work)
             zero(load.tables[group].pages[-1])
             return byte_count
 

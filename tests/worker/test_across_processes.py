@@ -24,6 +24,7 @@ def checked(url, model_path, prompt, **fields):
     return reply
 
 
+@pytest.mark.slow
 def test_hand_off_and_move_over_each_transport_and_then_from_a_dead_source(checkpoint, device):
     model_path, direct = checkpoint(), "shm" if device == "cpu" else "cuda-ipc"
     options = [

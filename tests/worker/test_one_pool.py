@@ -210,6 +210,7 @@ def test_the_language_model_of_a_checkpoint_that_also_takes_images(host, checkpo
     Auditor(text_only, worker).check(worker.url, random_prompt(70, seed=1))
 
 
+@pytest.mark.slow
 def test_sizes_that_cannot_work_are_named(host, checkpoint, caplog):
     with pytest.raises(UsageError, match=r"cannot hold one request, which takes 75.* raise --kv-cache-bytes"):
         host.timed_worker(model_path="Qwen/Qwen3.5-0.8B", kv_cache_bytes="64MiB")

@@ -80,6 +80,7 @@ def test_a_newcomer_does_not_wait_for_the_answer_and_a_client_may_leave(start):
     assert_at_rest(worker.url)
 
 
+@pytest.mark.slow
 def test_requests_that_are_preempted_answer_the_same(start):
     worker, prompts = start(kv_cache_bytes="640KiB"), [random_prompt(30, seed) for seed in range(4)]
     tokens = worker.core.model.limits.capacity_tokens // 2

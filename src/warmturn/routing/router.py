@@ -85,7 +85,8 @@ class Router:
         Raises `NoRoute`.
         """
         eligible = self._eligible(turn, now_s)
-        if not turn.is_side_call:
+        # After a restart, a side call may be all that there is to go by.
+        if not turn.is_side_call or not self.latency.typical_prefill_s:
             self.latency.note_prompt(turn.prompt.tokens)
         # It is not to be priced against its own tokens.
         self.conversations.set_live(turn.conversation, None)
