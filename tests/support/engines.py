@@ -70,7 +70,11 @@ def served(folder, kind, *flags, environment=None, **options):
     bases = {"prefill": 30000 + shift, "decode": 31000 + shift, "direct": 32000 + shift, "bootstrap": 8998 + shift}
     port = free_port()
     arguments = [*fleet_flags(kind, **options), *flags, "--router-port", port, "--output-root", folder]
-    for role in ("prefill", "decode", "bootstrap") if options.get("is_pair", True) else ("direct",):
+    is_pair = options.get("is_pair", True)
+    roles = ["prefill", "decode"] if is_pair else ["direct"]
+    if is_pair or "--kv-events" in flags:
+        roles.append("bootstrap")
+    for role in roles:
         arguments += [f"--{role}-port-base", bases[role]]
     # The probes empty caches, which vLLM allows only in this mode.
     variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | _EXACT_ON_GPU | (environment or {})
