@@ -3,6 +3,7 @@
 support/agent_clients.py says how they are found.
 """
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -59,10 +60,10 @@ def arrivals(monkeypatch):
     seen = []
     arrive = Gate.arrive
 
-    def noting(gate, turn, now_s, parent_session, patience):
+    def noting(gate, turn, now_s, parent_session, patience, team):
         if patience is not Patience.LEAVES and turn.prompt.tokens > 2_000:
             seen.append((turn.conversation.session.name, parent_session))
-        return arrive(gate, turn, now_s, parent_session, patience)
+        return arrive(gate, turn, now_s, parent_session, patience, team)
 
     monkeypatch.setattr(Gate, "arrive", noting)
     return seen
@@ -85,7 +86,10 @@ def test_a_client_that_is_refused_comes_back_and_names_its_sub_agents_parent(
     def work(_):
         with Host() as host, ThreadPoolExecutor(1) as thread:
             router, _ = scripted_fleet(host, 1, router_options=options, script=model)
-            fill(router.url, lambda name: {"prompt": prose(name, 80_000)})
+            # The gate renews its limits four times a second, and may find more room once it has.
+            for _ in range(3):
+                fill(router.url, lambda name: {"prompt": prose(name, 80_000)})
+                time.sleep(0.3)
             with stalled_uploads(router, 8):
                 printed = thread.submit(run_client, command, router.url, MAIN_TASK, tmp_path)
                 eventually(lambda: printed.done() or router.limits.turned_away_count >= opening_requests, 120)
