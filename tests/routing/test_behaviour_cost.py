@@ -97,16 +97,23 @@ def test_a_copy_that_cannot_be_dropped_holds_a_session_back_only_in_a_crowded_fl
     for number in range(12):
         scene.start(f"other{number}-", 3 * number, 20_000)
     scene = rival_at_home(20_000, 30_000, scene=scene).append("a", 100.05)
-    roomy = TWO | {"mechanism": "pd-colo"}
+    # Or recomputing alone would hold it back.
+    roomy = TWO | {"mechanism": "pd-colo", "policy_weights": "stall=0"}
     crowded = roomy | {"kv_cache_bytes": cache_of(210_000)}
     assert not stays(scene.run(**roomy))
     assert stays(scene.run(**crowded))
-    assert not stays(scene.run(**crowded, policy_weights="stale=0"))
+    assert not stays(scene.run(**crowded | {"policy_weights": "stall=0,stale=0"}))
     assert not stays(scene.run(**crowded | {"mechanism": "kvcache-centric"}))
 
 
 def test_where_it_cannot_pull_a_move_is_priced_as_recomputing():
     scene = rival_at_home(60_000, 45_000).append("a", 100.05)
+    assert not stays(scene.run(**TWO))
+    assert stays(scene.run(**TWO, mechanism="pd-colo"))
+
+
+def test_where_it_cannot_pull_a_session_is_not_recomputed_to_spare_one_answer_a_short_stall():
+    scene = rival_at_home(8_000, 2_000, rival_output=4_000).append("a", 102, 6_000)
     assert not stays(scene.run(**TWO))
     assert stays(scene.run(**TWO, mechanism="pd-colo"))
 

@@ -56,7 +56,7 @@ class Homes:
         conversation.output_tokens = usage.output_tokens or 0
         live_tokens = conversation.tokens
         if turn.number == 1 and turn.number_in_session > 1 and not turn.parent:
-            # Most such forks are side calls, and their opening is there anyway.
+            # Few forks that start afresh get a second turn, however long they are, and their opening is there anyway.
             live_tokens = max(0, live_tokens - turn.opening_tokens)
         self._conversations.set_live(conversation, conversation.home if conversation.is_kept else None, live_tokens)
 

@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from warmturn.routing.latency_model import LatencyModel
 from warmturn.routing.policies.base import Candidate, Policy, PrefixHit, Situation
 from warmturn.routing.policies.simple import least
 
@@ -119,6 +120,10 @@ class Cost(Policy):
         leaving_s = self.move * situation.speeds.typical_prefill_s
         if left_tokens and not situation.can_drop:
             leaving_s += self.stale * _crowding(candidates) * situation.speeds.prefill_s(0, left_tokens)
+        if not situation.can_pull and situation.prefill_worker is None:
+            # A worker that is idle now will not stay so, and work that is done twice stalls whoever comes next.
+            usual_requests = 1.0 + sum(each.load.requests for each in candidates) / len(candidates)
+            leaving_s += self.stall * usual_requests * _recomputing_s(candidates, left_tokens, situation.speeds)
         return leaving_s
 
     def _works(
@@ -161,6 +166,14 @@ def _with_opening(hit: PrefixHit, opening_tokens: int) -> PrefixHit:
         pullable_tokens=max(0, hit.pullable_tokens - gained_tokens),
         pulls_from_host=hit.pulls_from_host,
     )
+
+
+def _recomputing_s(candidates: Sequence[Candidate], left_tokens: int, speeds: LatencyModel) -> float:
+    """To compute what only the conversation's own worker has."""
+    elsewhere_tokens = max((each.hit.cached_tokens for each in candidates if not each.is_familiar), default=0)
+    if elsewhere_tokens >= left_tokens:
+        return 0.0
+    return speeds.prefill_s(0, left_tokens) - speeds.prefill_s(0, elsewhere_tokens)
 
 
 def _crowding(candidates: Sequence[Candidate]) -> float:
