@@ -16,8 +16,8 @@ from warmturn.jobs.reporting import load_probe, write_report
 from warmturn.measure.pools import PoolSample
 from warmturn.measure.records import Heartbeat
 from warmturn.measure.stored import load_run
-from warmturn.sim.purchase import Purchase
-from warmturn.sim.ranking import Ranking
+from warmturn.plan_formats.purchase import Purchase
+from warmturn.plan_formats.ranking import Ranking
 from warmturn.trace.profile import Profile
 
 STORED = Path(__file__).parent / "stored" / "version-1"

@@ -17,12 +17,12 @@ from warmturn.jobs.simulated.sweep import SweepRuns
 from warmturn.measure.records import Record, Run, Summary
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import save_run
+from warmturn.plan_formats.purchase import Offer, Purchase
 from warmturn.planner.candidates import fleets_to_plan
 from warmturn.planner.purchase import PurchaseSearch
 from warmturn.planner.settings import PlanFleetSettings, PlanModelSettings, PlanSettings, PurchaseSettings
 from warmturn.routing.policies.base import Candidate, Policy, Situation, TurnEnd
 from warmturn.routing.settings import RoutingSettings
-from warmturn.sim.purchase import Offer, Purchase
 from warmturn.trace import load
 from warmturn.trace.model import Trace
 

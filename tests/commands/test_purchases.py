@@ -15,9 +15,9 @@ from warmturn.jobs.simulated.scenario import scenario_of
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.modelling.ideal_prefill import named_ideal_prefill
 from warmturn.planner import purchase
+from warmturn.planner.demand import demand_of
 from warmturn.planner.layouts import layouts_of
 from warmturn.sim.capacity import LoadTest
-from warmturn.sim.demand import demand_of
 from warmturn.sim.search import Finding, carry_out
 from warmturn.trace.model import Trace
 

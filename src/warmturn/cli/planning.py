@@ -15,8 +15,8 @@ from warmturn.routing.settings import RoutingSettings
 from warmturn.worker.settings import SimulatedModelSettings
 
 if TYPE_CHECKING:
-    from warmturn.sim.purchase import Purchase
-    from warmturn.sim.ranking import Ranking
+    from warmturn.plan_formats.purchase import Purchase
+    from warmturn.plan_formats.ranking import Ranking
 
 _SimulateFlag: TypeAlias = Annotated[
     str, Parameter(allow_leading_hyphen=True, help="Any flags of `simulate` but --output and --label, for all runs.")

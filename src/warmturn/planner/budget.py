@@ -16,6 +16,8 @@ from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, pacing_of
 from warmturn.modelling.fleet_model import block_tokens_for
+from warmturn.plan_formats.layout import FleetLayout
+from warmturn.plan_formats.ranking import DiskGain, Ranked, Ranking
 from warmturn.planner.candidates import (
     able_to_meet_target,
     modelled_layouts,
@@ -28,13 +30,12 @@ from warmturn.planner.disk_gain import disk_gain
 from warmturn.planner.layouts import fleet_of, layouts_of
 from warmturn.planner.nodes import placed_on_hosts
 from warmturn.planner.pinning import pinned
+from warmturn.planner.ranker import Ranker
 from warmturn.planner.settings import PlanSettings
 from warmturn.report.page import write_plan_page
 from warmturn.report.progress import note, progress
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.planner import Planner
-from warmturn.sim.ranking import DiskGain, FleetLayout, Ranked, Ranking
 from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
@@ -59,9 +60,9 @@ class BudgetSearch:
         fitting = leave_out_too_long(trace, self.load, longest_context)
         test = LoadTest(fitting, self.load, self.targets)
         fleets = able_to_meet_target(fleets, test.trace, settings.attainment)
-        with self._planner(test, fleets) as planner:
-            candidates = planner.rank()
-            gain = disk_gain(self.fleet, candidates[0], planner)
+        with self._ranker(test, fleets) as ranker:
+            candidates = ranker.rank()
+            gain = disk_gain(self.fleet, candidates[0], ranker)
         ranking = self._ranking(test, fleets, candidates, gain, left_out=len(trace.requests) - len(fitting.requests))
         if settings.output and settings.page:
             write_json(settings.output, ranking)
@@ -85,7 +86,7 @@ class BudgetSearch:
         return fleets
 
     @contextmanager
-    def _planner(self, test: LoadTest, fleets: dict[FleetLayout, FleetModel]) -> Iterator[Planner]:
+    def _ranker(self, test: LoadTest, fleets: dict[FleetLayout, FleetModel]) -> Iterator[Ranker]:
         settings = self.settings
         with process_pool(carry_out, test, settings.jobs) as map_jobs:
 
@@ -95,7 +96,7 @@ class BudgetSearch:
                         on_step(False)
                         yield finding
 
-            yield Planner(
+            yield Ranker(
                 test=test,
                 fleets=fleets,
                 attainment=settings.attainment,

@@ -22,6 +22,7 @@ from warmturn.modelling.fleet_model import (
     require_simulable,
 )
 from warmturn.modelling.server_arguments import read_server_arguments
+from warmturn.plan_formats.layout import FleetLayout
 from warmturn.planner.layouts import fleet_of
 from warmturn.planner.nodes import require_within_node
 from warmturn.planner.pinning import require_context_of_model
@@ -29,7 +30,6 @@ from warmturn.planner.settings import PlanModelSettings, PlanSettings
 from warmturn.routing.config import Mechanism
 from warmturn.routing.settings import RoutingSettings
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import FleetLayout
 from warmturn.trace.model import Trace
 
 _OF_ONE_RUN = ("session_rate", "agents", "steady_s", "time_scale", "pace", "request_limit")

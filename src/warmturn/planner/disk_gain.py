@@ -6,11 +6,11 @@ from warmturn.common.errors import UsageError
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import EngineSettings
 from warmturn.modelling.fleet_model import model_fleet
+from warmturn.plan_formats.ranking import DiskGain, Ranked
 from warmturn.planner.layouts import fleet_of
+from warmturn.planner.ranker import Ranker
 from warmturn.report.progress import note
 from warmturn.routing.config import Mechanism
-from warmturn.sim.planner import Planner
-from warmturn.sim.ranking import DiskGain, Ranked
 
 # One NVMe drive for each worker.
 TRIED_DISK_BYTES = 4 * 10**12
@@ -18,7 +18,7 @@ TRIED_DISK_BYTES = 4 * 10**12
 _GUESSED_GAIN = 1.2
 
 
-def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None:
+def disk_gain(fleet: Fleet, winner: Ranked, ranker: Ranker) -> DiskGain | None:
     """The winner is held for a day again: without the tier if it was planned with one, and otherwise with one."""
     if not fleet.has_plugin or not winner.day_trials or not winner.sessions_per_hour:
         return None
@@ -29,13 +29,13 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
         disk_cache_bytes=None if is_planned else str(TRIED_DISK_BYTES),
         disk_cache_path=EngineSettings.disk_cache_path,
     )
-    planned = planner.fleets[winner.layout]
+    planned = ranker.fleets[winner.layout]
     try:
         other = model_fleet(
             fleet_of(replace(fleet, engine=engine), winner),
             Mechanism(winner.mechanism),
             planned.block_tokens,
-            planner.test.load.length_scale or 1.0,
+            ranker.test.load.length_scale or 1.0,
         )
     except UsageError as error:
         note(f"A disk tier of {TRIED_DISK_BYTES / 1e12:g}TB was not tried: {error}.")
@@ -43,9 +43,9 @@ def disk_gain(fleet: Fleet, winner: Ranked, planner: Planner) -> DiskGain | None
     rate = winner.sessions_per_hour
     if is_planned:
         with_disk = rate
-        without_disk = planner.held_for_a_day("without the disk tier", other, rate / _GUESSED_GAIN).sessions_per_hour
+        without_disk = ranker.held_for_a_day("without the disk tier", other, rate / _GUESSED_GAIN).sessions_per_hour
     else:
-        with_disk = planner.held_for_a_day("with a disk tier", other, rate * _GUESSED_GAIN).sessions_per_hour
+        with_disk = ranker.held_for_a_day("with a disk tier", other, rate * _GUESSED_GAIN).sessions_per_hour
         without_disk = rate
     return DiskGain(
         disk_cache_bytes=fleet.engine.disk_bytes or engine.disk_bytes,

@@ -11,6 +11,7 @@ from warmturn.common.errors import given_or, require
 from warmturn.common.flags import refuse_given
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import MAX_LOCAL_WORKERS, ROLES, role_fields
+from warmturn.plan_formats.layout import FleetLayout
 from warmturn.planner.nodes import gpus_per_node
 from warmturn.planner.parallelism import (
     Parallelism,
@@ -22,7 +23,6 @@ from warmturn.planner.parallelism import (
 from warmturn.routing.config import Mechanism
 from warmturn.routing.model import Role
 from warmturn.routing.policies.catalogue import POLICIES
-from warmturn.sim.ranking import FleetLayout
 
 # Enough for every share of prefill workers below.
 _NODES_OF_A_SHAPE = 8

@@ -9,8 +9,8 @@ from warmturn.cost.lookup import find_card, is_calibration
 from warmturn.fleet.file import MAX_HOSTS
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES
+from warmturn.plan_formats.layout import FleetLayout
 from warmturn.planner.parallelism import worker_gpus
-from warmturn.sim.ranking import FleetLayout
 
 # A calibration does not know its machine.
 _DEFAULT_NODE_GPUS = 8

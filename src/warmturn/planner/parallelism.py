@@ -12,7 +12,7 @@ from warmturn.fleet.engine_flags import SGLANG_ATTENTION_DP_SIZE, VLLM_DP_SIZE
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import ROLES, FleetSettings
 from warmturn.modelling.server_arguments import stated_arguments
-from warmturn.sim.ranking import FleetLayout
+from warmturn.plan_formats.layout import FleetLayout
 
 _TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _OF_DATA_PARALLELISM = {"data_parallelism", "tp_size"}

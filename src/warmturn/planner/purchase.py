@@ -20,6 +20,17 @@ from warmturn.jobs.simulated.simulate import trace_to_simulate
 from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
+from warmturn.plan_formats.layout import FleetLayout
+from warmturn.plan_formats.purchase import (
+    LONGEST_MEASURED_PROMPT_TOKENS,
+    SIZING_PRECISION,
+    Demand,
+    FleetCost,
+    HeldDay,
+    Offer,
+    Purchase,
+    Upgrade,
+)
 from warmturn.planner.candidates import (
     able_to_meet_target,
     modelled_layouts,
@@ -28,22 +39,20 @@ from warmturn.planner.candidates import (
     skipped_share,
     stated_settings,
 )
+from warmturn.planner.demand import demand_of
+from warmturn.planner.estimator import Estimator
 from warmturn.planner.layouts import fleet_of, shapes_of
 from warmturn.planner.nodes import gpus_of, gpus_per_node, packed_into_nodes, placed_on_hosts
 from warmturn.planner.pinning import pinned
 from warmturn.planner.settings import PlanSettings, PurchaseSettings
+from warmturn.planner.sizer import Day, Sized, Sizer
 from warmturn.planner.upgrades import upgraded_fleets
 from warmturn.report.page import write_purchase_page
 from warmturn.report.progress import note, waiting
 from warmturn.routing.config import Mechanism
 from warmturn.sim.capacity import LoadTest, TrialLength
-from warmturn.sim.demand import Demand, demand_of
-from warmturn.sim.estimator import Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.purchase import LONGEST_MEASURED_PROMPT_TOKENS, FleetCost, HeldDay, Offer, Purchase, Upgrade
-from warmturn.sim.ranking import FleetLayout
 from warmturn.sim.search import Finding, SearchJob, carry_out, working_day
-from warmturn.sim.sizing import PRECISION, Day, Sized, Sizer
 from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
 
@@ -287,7 +296,7 @@ class PurchaseSearch:
         tried = {}
         proportion = larger.answerers / needed.answerers
         # A search would not resolve so small a step.
-        if needed != sized.simulated or proportion < PRECISION**2:
+        if needed != sized.simulated or proportion < SIZING_PRECISION**2:
             upgrades.append(msgspec.structs.replace(next_size, sessions_per_hour=proportion * rate, is_scaled=True))
         else:
             tried[next_size] = card.model_of(larger)

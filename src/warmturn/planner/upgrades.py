@@ -8,9 +8,9 @@ from warmturn.cost.lookup import is_calibration
 from warmturn.cost.quantization import quantization_of
 from warmturn.fleet.model import Fleet
 from warmturn.modelling.server_config import ranks_counted_apart
+from warmturn.plan_formats.purchase import Upgrade
 from warmturn.planner.disk_gain import TRIED_DISK_BYTES
 from warmturn.sim.fleet import WorkerModel
-from warmturn.sim.purchase import Upgrade
 
 
 def upgraded_fleets(base: Fleet, worker: WorkerModel) -> dict[Upgrade, Fleet]:

@@ -9,6 +9,8 @@ import jinja2
 from warmturn import __version__
 from warmturn.common.files import write_whole
 from warmturn.measure.records import Run
+from warmturn.plan_formats.purchase import Purchase
+from warmturn.plan_formats.ranking import Ranking
 from warmturn.probes.results import ProbeResult
 from warmturn.report.charts import Chart, legend_of
 from warmturn.report.overview import MOST_DETAILED_RUNS, arrange
@@ -23,8 +25,6 @@ from warmturn.report.section import Section
 from warmturn.report.slow_turns import slow_turns_section
 from warmturn.report.sweep_charts import sweep_charts
 from warmturn.report.sweeps import sweep_section
-from warmturn.sim.purchase import Purchase
-from warmturn.sim.ranking import Ranking
 
 
 @dataclass(frozen=True)

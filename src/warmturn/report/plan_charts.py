@@ -1,10 +1,10 @@
 """The leading layouts' attainment against load: as a picture for the page, and as text for the terminal."""
 
+from warmturn.plan_formats.ranking import Ranked, Ranking
 from warmturn.report.axes import axis_from_zero, linear_axis, number_label, share_label
 from warmturn.report.charts import FULL_WIDTH, Chart, legend_of
 from warmturn.report.section import format_rate
 from warmturn.report.svg import MARK_SHAPES, Plot, svg_of
-from warmturn.sim.ranking import Ranked, Ranking
 
 _TEXT_COLUMNS = 64
 _TEXT_ROWS = 11

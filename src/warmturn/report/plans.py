@@ -11,11 +11,11 @@ from warmturn.common.masking import masked
 from warmturn.cost.lookup import USUAL_HARDWARE
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.settings import LIVE_MAX_THINK_S, LoadSettings, TargetSettings
+from warmturn.plan_formats.ranking import DiskGain, Ranked, Ranking
 from warmturn.report.narrative import VIRTUAL_CAVEAT
 from warmturn.report.section import Cell, Row, Section, format_rate
 from warmturn.sim.capacity import WORKING_DAY_S
 from warmturn.sim.causes import GATE
-from warmturn.sim.ranking import DiskGain, Ranked, Ranking
 from warmturn.sim.trial_monitor import MOST_WAITED_SHARE
 
 

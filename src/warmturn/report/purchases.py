@@ -4,20 +4,21 @@ import math
 import shlex
 
 from warmturn.fleet.settings import ROLES
-from warmturn.report.narrative import VIRTUAL_CAVEAT
-from warmturn.report.plans import targets_in_words
-from warmturn.report.section import Cell, Row, Section, format_rate, format_seconds
-from warmturn.sim.capacity import WORKING_DAY_S
-from warmturn.sim.demand import LONGEST_PAUSE_AT_WORK_S, Demand
-from warmturn.sim.purchase import (
+from warmturn.plan_formats.purchase import (
     LONGEST_MEASURED_PROMPT_TOKENS,
+    LONGEST_PAUSE_AT_WORK_S,
     PAID_HOURS_A_MONTH,
+    SIZING_PRECISION,
     WORKED_HOURS_A_MONTH,
+    Demand,
     Offer,
     Purchase,
     Upgrade,
 )
-from warmturn.sim.sizing import PRECISION
+from warmturn.report.narrative import VIRTUAL_CAVEAT
+from warmturn.report.plans import targets_in_words
+from warmturn.report.section import Cell, Row, Section, format_rate, format_seconds
+from warmturn.sim.capacity import WORKING_DAY_S
 
 _COST_ROWS = {
     "gpu_hour": "A GPU-hour",
@@ -126,7 +127,7 @@ def _upgrade(upgrade: Upgrade, best: Offer, demand: Demand) -> str:
         return f"The next size up, for {upgrade.added_gpus} more GPU(s){price}, would serve {served}{how}."
     change = f"Serving in 8 bits ({upgrade.flags})" if upgrade.kind == "8-bit" else _tier(upgrade)
     gain = upgrade.sessions_per_hour / best.sessions_per_hour
-    if gain <= PRECISION:
+    if gain <= SIZING_PRECISION:
         return f"{change} would gain nothing that this search can tell: {served}."
     return f"{change} would serve about {served}, or {gain:.1f} times as many. Plan with it to see if fewer GPUs do."
 

@@ -8,10 +8,11 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from warmturn.measure.comparison import TIE_RATIO
+from warmturn.plan_formats.layout import FleetLayout
+from warmturn.plan_formats.ranking import Ranked
+from warmturn.planner.estimator import USUAL_SHARE, Estimator
 from warmturn.sim.capacity import LoadTest, TrialLength
-from warmturn.sim.estimator import USUAL_SHARE, Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import FleetLayout, Ranked
 from warmturn.sim.search import Finding, SearchJob, hold_for_a_day, sustained, working_day
 
 _SCREEN_PRECISION = 1.15
@@ -28,7 +29,7 @@ _SPLITS_WITHIN = 1.4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Planner:
+class Ranker:
     test: LoadTest
     fleets: Mapping[FleetLayout, FleetModel]
     attainment: float

@@ -5,15 +5,28 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from warmturn.cost.trust import TrustRow
+from warmturn.plan_formats.layout import FleetLayout
 from warmturn.sim.capacity import Trial
-from warmturn.sim.demand import Demand
-from warmturn.sim.ranking import FleetLayout
 
 FORMAT_VERSION = 1
 PAID_HOURS_A_MONTH = 730
 # 21 days of 8 hours.
 WORKED_HOURS_A_MONTH = 168
 LONGEST_MEASURED_PROMPT_TOKENS = 15_000
+# Someone who leaves a session for longer has turned to another, or a night would count as a day's work.
+LONGEST_PAUSE_AT_WORK_S = 900.0
+# A fleet's size, and the load that it serves, are found to within this factor.
+SIZING_PRECISION = 1.1
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    # None for the trace's own busiest hour.
+    users: int | None
+    sessions_per_hour: float
+    turns_per_hour: float
+    # Cached or not.
+    prompt_tokens_per_hour: float
+    output_tokens_per_hour: float
 
 
 class FleetCost(Struct, frozen=True, kw_only=True):

@@ -3,25 +3,12 @@
 from bisect import bisect_left
 from statistics import fmean
 
-from msgspec import Struct
-
 from warmturn.common.errors import require
+from warmturn.plan_formats.purchase import LONGEST_PAUSE_AT_WORK_S, Demand
 from warmturn.sim.capacity import LoadTest, rounded_rate
 from warmturn.trace.model import Trace
 
-# Someone who leaves a session for longer has turned to another, or a night would count as a day's work.
-LONGEST_PAUSE_AT_WORK_S = 900.0
 _HOUR_S = 3600
-
-
-class Demand(Struct, frozen=True, kw_only=True):
-    # None for the trace's own busiest hour.
-    users: int | None
-    sessions_per_hour: float
-    turns_per_hour: float
-    # Cached or not.
-    prompt_tokens_per_hour: float
-    output_tokens_per_hour: float
 
 
 def demand_of(test: LoadTest, users: int | None) -> Demand:

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from warmturn.plan_formats.layout import FleetLayout
+from warmturn.plan_formats.purchase import SIZING_PRECISION, Demand
+from warmturn.planner.estimator import USUAL_SHARE, Estimator
 from warmturn.sim.capacity import WORKING_DAY_S, TrialLength, rounded_rate
-from warmturn.sim.demand import Demand
-from warmturn.sim.estimator import USUAL_SHARE, Estimator
 from warmturn.sim.fleet import FleetModel
-from warmturn.sim.ranking import FleetLayout
 from warmturn.sim.search import DAY_PRECISION, Finding, SearchJob, on_every_seed
 
-PRECISION = 1.1
 _SCREEN_PRECISION = 1.2
 # A larger fleet is scaled from one of about so many workers.
 _USUAL_MOST_WORKERS = 24
@@ -92,7 +91,7 @@ class Sizer:
         estimate = self.estimator.sessions_per_hour(self.model_of(sized.simulated))
         jobs = []
         for other in others:
-            expected_gain = max(PRECISION, self.estimator.sessions_per_hour(other) / estimate)
+            expected_gain = max(SIZING_PRECISION, self.estimator.sessions_per_hour(other) / estimate)
             job = self._job(other, self.confirm_turns, rate * expected_gain)
             jobs.append(replace(job, least=rate / 4, precision=_SCREEN_PRECISION))
         findings = self.carry_out_all("what a larger fleet, a tier or narrower types would serve", jobs)
@@ -188,8 +187,8 @@ class Sizer:
         wanted = self.demand.sessions_per_hour
         count = sized.needed.answerers
         # Scaling errs towards too many, so a size less is tried too if it might do.
-        fewer = min(count - 1, math.ceil(count / PRECISION))
-        is_near = sized.sessions_per_hour * fewer / count * PRECISION**2 >= DAY_PRECISION * wanted
+        fewer = min(count - 1, math.ceil(count / SIZING_PRECISION))
+        is_near = sized.sessions_per_hour * fewer / count * SIZING_PRECISION**2 >= DAY_PRECISION * wanted
         counts = [fewer, count] if is_near and sized.needed != sized.simulated else [count]
         best: Sized | None = None
         lost: Finding | None = None
@@ -204,8 +203,8 @@ class Sizer:
                 lost = day.finding
             # The size grows ever faster until one passes, and is then found by bisection.
             if best is None:
-                counts = [math.ceil(too_few * min(2, PRECISION ** (2**attempt)))]
-            elif too_few and best.needed.answerers > math.ceil(PRECISION * too_few):
+                counts = [math.ceil(too_few * min(2, SIZING_PRECISION ** (2**attempt)))]
+            elif too_few and best.needed.answerers > math.ceil(SIZING_PRECISION * too_few):
                 counts = [(too_few + best.needed.answerers) // 2]
             else:
                 break
@@ -250,6 +249,6 @@ class Sizer:
             seed=self.seeds[0],
             attainment=self.attainment,
             guess=guess,
-            precision=PRECISION,
+            precision=SIZING_PRECISION,
             least=guess / 4,
         )
