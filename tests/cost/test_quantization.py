@@ -11,7 +11,7 @@ from warmturn.cost.dtypes import DataTypes
 from warmturn.cost.estimate import ServerConfig
 from warmturn.cost.hardware import achieved, bundled_constants
 from warmturn.cost.lookup import find_profile
-from warmturn.cost.quantization import kv_cache_dtype_in
+from warmturn.cost.quantization import kv_cache_dtype_in, quantization_of
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -81,6 +81,8 @@ def on_one_h200(model_path):
         declared({"quant_method": "bitsandbytes", "load_in_8bit": True, "bnb_4bit_quant_type": "fp4"}),
         {"config.json": {"text_config": LLAMA_70B | {"quantization_config": FP8}, "quantization_config": None}},
         {"config.json": {"text_config": LLAMA_70B, "compression_config": compressed(8)}},
+        {"config.json": {"llm_config": LLAMA_70B | {"quantization_config": FP8}}},
+        {"config.json": {"language_config": LLAMA_70B | {"quantization_config": FP8}}},
         in_config(compression_config=compressed(8)),
         in_config(quantization={"group_size": 64, "bits": 8}),
         in_config(quantize="w8a8"),
@@ -119,6 +121,14 @@ def weight_gb(folder):
 )
 def test_four_bits_and_layers_left_wide_are_weighed(checkpoint, files, gb):
     assert weight_gb(checkpoint(files)) == pytest.approx(gb, abs=0.1)
+
+
+@pytest.mark.parametrize("key", ["text_config", "llm_config", "language_config"])
+def test_the_experts_of_a_model_that_takes_images_get_the_narrower_width(checkpoint, key):
+    with_experts = LLAMA_70B | {"num_experts": 8, "num_experts_per_tok": 2}
+    config = find_config(checkpoint({"config.json": {key: with_experts, "quantization_config": compressed(4, 8)}}))
+    found = quantization_of(config)
+    assert (found.bits, found.expert_bits) == (8, 4)
 
 
 @pytest.mark.parametrize(

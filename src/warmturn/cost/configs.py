@@ -7,16 +7,17 @@ from typing import Any
 import msgspec
 
 from warmturn.common.errors import UsageError, require
-from warmturn.cost.model_files import read_json_object
+from warmturn.cost.model_files import language_model_key, read_json_object
 from warmturn.cost.quantization import with_quantization
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Of a checkpoint that also takes images, the language model alone."""
-    inner = config.get("text_config") or config.get("llm_config") or config.get("language_config")
-    if not isinstance(inner, dict):
+    inner_key = language_model_key(config)
+    if inner_key is None:
         return config
-    return inner | {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
+    inherited = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
+    return {**config[inner_key], **inherited}
 
 
 @cache

@@ -7,19 +7,22 @@ from msgspec import Struct
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
-# What `--quantization` takes, and the weights' bits. None is whatever the checkpoint declares.
-QUANTIZATIONS: dict[str, int | None] = {
-    **dict.fromkeys(("fp8", "modelopt_fp8", "mxfp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8"), 8),
-    **dict.fromkeys(("modelopt_fp4", "mxfp4", "awq", "awq_marlin", "w4afp8"), 4),
-    **dict.fromkeys(("modelopt", "modelopt_mixed", "compressed-tensors", "quark", "gptq", "gptq_marlin", "moe_wna16")),
-}
+# The values of `--quantization`, by the width of the weights.
+_8_BIT_METHODS = ("fp8", "modelopt_fp8", "mxfp8", "w8a8_fp8", "w8a8_int8", "fbgemm_fp8")
+_4_BIT_METHODS = ("modelopt_fp4", "mxfp4", "awq", "awq_marlin", "w4afp8")
+_ANY_WIDTH_METHODS = ("modelopt", "modelopt_mixed", "compressed-tensors", "quark", "gptq", "gptq_marlin", "moe_wna16")
+QUANTIZATIONS = (*_8_BIT_METHODS, *_4_BIT_METHODS, *_ANY_WIDTH_METHODS)
 
-_WIDE_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "float32": 4}
+_ELEMENT_BYTES = {
+    "float32": 4,
+    **dict.fromkeys(("bfloat16", "bf16", "float16"), 2),
+    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "int8"), 1),
+}
 
 
 @dataclass(frozen=True)
 class Precision:
-    """In bytes."""
+    """The bytes of one element of each."""
 
     activations: int = 2
     weights: float = 2
@@ -31,9 +34,15 @@ class Precision:
 
 def element_bytes_of(dtype: str) -> int | None:
     """None for a type whose size we do not know, such as one that keeps a scale beside each token."""
-    if dtype in ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "int8"):
-        return 1
-    return _WIDE_BYTES.get(dtype)
+    return _ELEMENT_BYTES.get(dtype)
+
+
+def weight_bits_of(method: str) -> int | None:
+    """Takes a value of `--quantization`. Returns None where the checkpoint decides the width."""
+    if method in _ANY_WIDTH_METHODS:
+        return None
+    # A running server may report a method that is not listed here, which is taken for 8 bits.
+    return 4 if method in _4_BIT_METHODS else 8
 
 
 class DataTypes(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -51,8 +60,9 @@ class DataTypes(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def precision(self) -> Precision:
+        """What the flags alone imply. `weights.widths_of` also looks at the checkpoint."""
         activations = element_bytes_of(self.dtype) or 2
-        weight_bits = QUANTIZATIONS.get(self.quantization, 8) if self.quantization else None
+        weight_bits = weight_bits_of(self.quantization) if self.quantization else None
         return Precision(
             activations=activations,
             weights=weight_bits / 8 if weight_bits else activations,
@@ -69,4 +79,6 @@ def types_of_kv_size(element_bytes: float) -> DataTypes:
     """What the size of a KV element implies, for a file that names no types."""
     if element_bytes == 1:
         return DataTypes(kv_cache_dtype="fp8")
-    return DataTypes(dtype="float32") if element_bytes == 4 else DataTypes()
+    if element_bytes == 4:
+        return DataTypes(dtype="float32")
+    return DataTypes()

@@ -11,6 +11,7 @@ from warmturn.common.errors import UsageError
 from warmturn.common.lines import USUAL_LIMIT
 
 _LENGTH_BYTES = 8
+_LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
 
 
 class _Tensor(msgspec.Struct):
@@ -32,6 +33,11 @@ def read_json_object(file: Path) -> dict[str, Any]:
     return found
 
 
+def language_model_key(config: dict[str, Any]) -> str | None:
+    """Returns where a checkpoint that also takes images keeps its language model's configuration."""
+    return next((key for key in _LANGUAGE_MODEL_KEYS if config.get(key) and isinstance(config[key], dict)), None)
+
+
 def tensor_bytes_by_dtype(folder: Path) -> Counter[str]:
     """Over the safetensors files that a loader would read."""
     shards = sorted(folder.glob("*.safetensors"))
@@ -48,7 +54,7 @@ def tensor_bytes_by_dtype(folder: Path) -> Counter[str]:
 
 
 def _tensors(shard: Path) -> list[_Tensor]:
-    """None of a file that is only Git LFS's pointer, or damaged. Whatever loads the weights reports that."""
+    """Empty for a file that is only Git LFS's pointer, or damaged. Whatever loads the weights reports that."""
     with shard.open("rb") as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         if length > USUAL_LIMIT.size_bytes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from warmturn.common.errors import require
 from warmturn.cost.architecture.parts import Architecture
-from warmturn.cost.dtypes import QUANTIZATIONS, DataTypes
+from warmturn.cost.dtypes import DataTypes, weight_bits_of
 from warmturn.cost.quantization import Quantization, activation_bits_of, quantization_of
 
 # For each 4-bit weight. NVFP4 has a byte of scale for 16 weights, and other formats one for 32 or more.
@@ -46,7 +46,7 @@ def widths_of(model: Architecture, config: dict[str, Any], types: DataTypes, mod
     wide = Width(dtype_bits, dtype_bits)
     found = _quantization(model, quantization_of(config), types.quantization, model_path)
     if found is None or found.bits == 16:
-        return Widths(wide, wide, wide, wide)
+        return Widths(mixers=wide, common_mlps=wide, experts=wide, embedding=wide)
     require(
         found.bits in (4, 8),
         f"{model_path} is quantised by {found.quant_method}, and the cost model knows 16-, 8- and 4-bit weights",
@@ -66,7 +66,7 @@ def _quantization(
     """A flag of another width than the checkpoint's stands for the same model's checkpoint in that width."""
     if flag is None:
         return declared
-    bits = QUANTIZATIONS.get(flag, 8)
+    bits = weight_bits_of(flag)
     if declared and declared.bits != 16 and bits in (None, declared.bits, declared.expert_bits):
         return declared
     require(bits is not None, f"--quantization {flag} takes its width from the checkpoint, and {model_path} has none")

@@ -17,7 +17,7 @@ from warmturn.fleet.engine_flags import DataParallelism, data_parallelism_in, fl
 from warmturn.modelling.server_flags import BUILTIN, FLAGS_OF, HARMLESS_VARIABLES, UNMODELLED, ServerFlags
 from warmturn.wire.kv import PrefillOrder
 
-_CHOICES = {"prefill_order": get_args(PrefillOrder), "quantization": tuple(QUANTIZATIONS), "dtype": get_args(Dtype)}
+_CHOICES = {"prefill_order": get_args(PrefillOrder), "quantization": QUANTIZATIONS, "dtype": get_args(Dtype)}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _NO_LIMIT = 2**30

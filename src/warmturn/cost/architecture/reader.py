@@ -15,6 +15,8 @@ from warmturn.cost.architecture.recurrent import convolution_of, recurrent_of
 from warmturn.cost.configs import text_config
 
 _MAX_LAYERS = 4096
+_MAX_FFN_MULT = 4096
+# A pruned layer's MLP is as wide as the next multiple of this.
 _WIDTH_MULTIPLE = 256
 
 
@@ -75,11 +77,12 @@ def _layer(fields: Fields, names: list[str], layer: int) -> tuple[Mixer | None, 
 
 def _pruned_layer(fields: Fields, layer: int, block: Fields) -> tuple[Mixer | None, Mlp | None]:
     """An architecture search has cut each layer down to its own widths, or left half of it out."""
-    mixer = mlp = None
+    mixer = None
+    mlp = None
     if group := block.within("attention").optional("n_heads_in_group"):
         kv_heads = {"num_key_value_heads": fields.count("num_attention_heads") // group}
         mixer = attention_of(fields.overlaid(Fields(kv_heads, "")), layer, "", is_windowed=False)
-    if isinstance(multiple := block.within("ffn").get("ffn_mult"), int | float) and 0 < multiple < _MAX_LAYERS:
+    if isinstance(multiple := block.within("ffn").get("ffn_mult"), int | float) and 0 < multiple < _MAX_FFN_MULT:
         width = int(2 * multiple * fields.count("hidden_size") / 3)
         rounded_up = math.ceil(width / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
         mlp = dense_of(fields.overlaid(Fields({"intermediate_size": rounded_up}, "")))
