@@ -4,6 +4,7 @@ import pytest
 from support.launches import VLLM
 
 from warmturn.cli.main import run
+from warmturn.common.errors import UsageError
 from warmturn.fleet.file import load_fleet
 
 
@@ -63,12 +64,16 @@ def test_a_fleet_file_as_people_type_it(fleet_file):
         ('"vllm"', "vllm", "not valid TOML: Invalid value (at line 2"),
         ("policy =", "polcy =", "line 5: polcy is no key"),
         ("decode-workers = 2", 'decode-workers = "two"', "line 15: decode-workers: Expected `int"),
-        ("decode-workers = 2", "decode-workers = 5", "line 1: the workers on gpu-b take 10 GPUs"),
+        ("decode-workers = 2", "decode-workers = 5", "line 13: the workers on gpu-b take 10 GPUs"),
         ('"4"', '"4,5"', "line 11: prefill-gpu-ids names 2"),
-        ('host = "gpu-b"', 'host = "10.0.0.2"', "the same address"),
+        ('host = "gpu-b"', 'host = "10.0.0.2"', "line 14: two [[hosts]] have the same address"),
         ('host = "gpu-b"', 'host = "b\\nrm"', "line 14: host takes a name"),
         ('host = "gpu-b"', "", "line 13: a [[hosts]] table needs its `host`"),
         ("decode-tp", "direct-tp", "line 4: direct-tp-size is for workers that this fleet lacks"),
+        ('"gpu-b"', '"0.0.0.0"', "line 14: each of several [[hosts]] needs the address"),
+        ("decode-workers = 2", 'decode-workers = 2\ndecode-gpu-ids = "0,0,1,2"', "line 16: decode-gpu-ids: GPU 0"),
+        ('policy = "sticky"', '# a\u2028b\npolicy = "stuck"', "line 6: policy takes one of"),
+        ("--seed 1", "--seed \\u0000HOME\\u0000", "line 16: extra-server-args holds a NUL"),
         ("policy", "a = " + "[" * 5000, "not valid TOML"),
     ],
     ids=lambda text: text[:20],
@@ -77,3 +82,48 @@ def test_a_bad_fleet_file_is_one_line_with_its_place(fleet_file, capsys, old, ne
     assert run(["print-launch", "--fleet", str(fleet_file(FLEET.replace(old, new)))]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "fleet.toml" in line and cause in line
+
+
+@pytest.mark.parametrize(
+    ("others", "bad"),
+    [
+        ("", 'model-path = " "'),
+        ("", 'device = "tpu"'),
+        ("", "kv-cache-bytes = 0"),
+        ("", 'host-cache-bytes = "much"'),
+        ("", "link-gb-per-s = 0"),
+        ("", "speed-up = 2"),
+        ("", 'engine-command = "\'"'),
+        ("", 'engine-command = ""'),
+        ("", "force-rdma = true"),
+        ("", "disk-cache-bytes = 0"),
+        ("", 'disk-cache-path = "/kv"'),
+        ("", "kv-plugin = true"),
+        ("", "decode-workers = 300"),
+        ("", "decode-tp-size = 2"),
+        ("", 'decode-gpu-ids = "first"'),
+        ("", "router-port = 70000"),
+        ("", 'router-host = "a:1"'),
+        ("", 'mechanism = "best"'),
+        ("", 'policy = "no_such_module:Policy"'),
+        ("", 'policy-weights = "luck=1"'),
+        ("", 'policy-weights = "1"'),
+        ("", "backpressure-max-pause-s = 1"),
+        ("", "kvcache-prefill-direct-priority = 1"),
+        ("", "kvcache-seed-max-decode-transfer-queue-reqs = 1"),
+        ('engine = "timed"', 'device = "cpu"'),
+        ('engine = "timed"', "random-weights = true"),
+        ('engine = "timed"', 'transfer-backend = "tcp"'),
+        ('engine = "vllm"', 'device = "cuda:1"'),
+        ('engine = "vllm"', "gpu-budget = 1"),
+        ('engine = "vllm"', "kvcache-prefill-priority-eviction = true"),
+        ('engine = "sglang"', 'transfer-backend = "tcp"'),
+        ('device = "cpu"', 'transfer-backend = "cuda-ipc"'),
+        ('host = "0.0.0.0"', 'router-host = "10.0.0.1"'),
+        ('extra-server-args = "--seed 1"', 'decode-extra-server-args = "--port 1"'),
+        ('extra-server-args = "--seed 1"', 'decode-extra-server-args = "-dp two"'),
+    ],
+)
+def test_a_refusal_names_the_line_of_the_key_at_fault(fleet_file, others, bad):
+    with pytest.raises(UsageError, match=r"fleet\.toml, line 3: "):
+        load_fleet(fleet_file(f"format-version = 1\n{others}\n{bad}\n"))

@@ -221,6 +221,14 @@ def test_sglangs_key_file_is_private_takes_in_the_users_and_goes_with_the_server
     assert not set(KEYS) & set(told["environment"])
 
 
+def test_sglangs_config_in_utf_16_is_refused_and_not_printed_as_shell_variables(tmp_path):
+    (tmp_path / "mine.yaml").write_text("page-size: 16", encoding="utf-16")
+    flags = ["--engine", "sglang", f"--extra-server-args=--config {tmp_path}/mine.yaml"]
+    refused = run("print-launch", *flags, env=os.environ | KEYS)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "mine.yaml is not UTF-8 text" in refused.stderr
+
+
 @pytest.mark.parametrize("engine", ["timed", "vllm", "sglang"])
 def test_printed_commands_take_the_key_from_their_shell(engine, tmp_path):
     flags = ["--engine", engine, "--engine-command", shlex.join([sys.executable, "-c", REPORTER])]

@@ -145,6 +145,7 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("print-launch --tool-call-parser hermes", "is for vllm and sglang"),
         ("worker --engine vllm --port 0", "starts only built-in workers"),
         ("route --port 0", "name at least one worker"),
+        ("route --direct-url http://127.0..1:8000", "--direct-url: 'http://127.0..1:8000' is not a URL"),
         ("route --direct-url localhost:8000", "--direct-url: 'localhost:8000' is not a URL"),
         ("route --direct-url http://127.0.0.1:1 --bootstrap-port 1", "one for each --prefill-url"),
         ("route --direct-url http://127.0.0.1:1 --tls-key k", "needs --tls-cert"),

@@ -12,14 +12,19 @@ EXIT_INTERRUPTED = 130
 class UsageError(Exception):
     """Bad usage or input. The message is one line that names the cause."""
 
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        # The setting at fault, so that the reader of a file can point to its line.
+        self.field = field
+
 
 class RunError(Exception):
     """A job that was asked for properly could not be carried through."""
 
 
-def require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str, *, field: str | None = None) -> None:
     if not condition:
-        raise UsageError(message)
+        raise UsageError(message, field=field)
 
 
 def require_positive(settings: object, *fields: str) -> None:
@@ -34,7 +39,9 @@ def require_not_negative(settings: object, *fields: str) -> None:
 def require_ports(settings: object, *fields: str) -> None:
     for field in fields:
         port = getattr(settings, field)
-        require(port is None or 0 <= port < 65536, f"{flag_name(field)} must be from 0 to 65535, not {port}")
+        require(
+            port is None or 0 <= port < 65536, f"{flag_name(field)} must be from 0 to 65535, not {port}", field=field
+        )
 
 
 def given_or(given: Value | None, usual: Value) -> Value:
@@ -50,4 +57,4 @@ def _require_each(settings: object, fields: tuple[str, ...], zero_allowed: bool)
         value = getattr(settings, field)
         fits = value is None or 0 < value < float("inf") or (zero_allowed and value == 0)
         bound = "0 or more" if zero_allowed else "above 0"
-        require(fits, f"{flag_name(field)} must be a number {bound}, not {value}")
+        require(fits, f"{flag_name(field)} must be a number {bound}, not {value}", field=field)

@@ -1,4 +1,4 @@
-"""Refusing flags that were given where they do not apply. A flag is a field of some settings."""
+"""Flags as fields of settings: which were given, and refusing those that do not apply."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,11 @@ from dataclasses import fields
 from typing import Any
 
 from warmturn.common.errors import UsageError, flag_name
+
+
+def field_of(key: str) -> str:
+    """The field that a key names, however it is typed: Decode_TP_Size, "decode-tp-size" or --decode-tp-size."""
+    return key.strip(" \t\r\"'[]-").lower().replace("-", "_")
 
 
 def given_fields(settings: Any) -> list[str]:
@@ -20,7 +25,7 @@ def refuse_given(settings: Any, names: Iterable[str], reason: str) -> None:
         value = getattr(settings, name)
         if value != defaults[name]:
             flag = flag_name(f"no_{name}" if value is False else name)
-            raise UsageError(f"{flag} {reason}")
+            raise UsageError(f"{flag} {reason}", field=name)
 
 
 def refuse_all_but(settings: Any, allowed: Collection[str], reason: str) -> None:
@@ -33,4 +38,4 @@ def naming_flag(field: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{flag_name(field)}: {error}") from error
+        raise UsageError(f"{flag_name(field)}: {error}", field=field) from error

@@ -84,7 +84,9 @@ def is_this_machine(host: str) -> bool:
 def require_url(url: str) -> None:
     try:
         parts = urlsplit(url)
-        is_url = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        # A resolver encodes the name so, and for one such as 10.0..1 raises an error that no client catches.
+        host = (parts.hostname or "").encode("idna")
+        is_url = parts.scheme in ("http", "https") and bool(host) and parts.port != 0
     except ValueError:
         is_url = False
     if not is_url:
@@ -102,9 +104,15 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
+def is_key(key: object) -> bool:
+    """Whether it can travel in a header, once the space around it is stripped."""
+    stripped = key.strip() if isinstance(key, str) else ""
+    return bool(stripped) and stripped.isascii() and stripped.isprintable()
+
+
 def checked_key(key: str | None, field: str) -> str | None:
     """One that was read from a file often ends in a line break."""
-    if key is not None and not (key.strip() and key.strip().isascii() and key.strip().isprintable()):
+    if key is not None and not is_key(key):
         raise UsageError(f"{flag_name(field)} must be printable ASCII, and not empty")
     return key and key.strip()
 

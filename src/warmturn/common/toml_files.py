@@ -1,4 +1,4 @@
-"""TOML that a user has written, read within limits."""
+"""TOML that a user has written: read within limits, and the line on which each key stands."""
 
 import re
 import tomllib
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.common.errors import UsageError, require
+from warmturn.common.flags import field_of
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_LINES = 100_000
@@ -37,6 +38,26 @@ def read_toml(path: Path, kind: str) -> tuple[str, dict[str, Any]]:
         raise UsageError(f"{path} is not UTF-8 text: save it as that") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+
+
+def line_of(text: str, field: str | None, table_name: str, table_number: int) -> int:
+    """The line of a field in one of the `[[table_name]]` tables, or else in the top, or else that table's first line.
+
+    Tables are numbered from 1, and 0 is the top.
+    """
+    lines = text.split("\n")
+    header = re.compile(rf"\s*\[\[\s*{table_name}\s*\]\]", re.IGNORECASE)
+    starts = [0, *(index for index, line in enumerate(lines) if header.match(line))]
+    ends = [*starts[1:], len(lines)]
+    # Tables that are written inline have no header, and lie in the top.
+    table_number = min(table_number, len(starts) - 1)
+    if table_number == 0:
+        # A table with a mistyped header belongs to the top, wherever it stands.
+        searched = list(range(len(lines)))
+    else:
+        searched = [*range(starts[table_number], ends[table_number]), *range(ends[0])]
+    found = (index for index in searched if field and field_of(lines[index].partition("=")[0]) == field_of(field))
+    return next(found, starts[table_number]) + 1
 
 
 def _require_quick_to_parse(path: Path, text: str) -> None:

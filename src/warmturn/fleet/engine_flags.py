@@ -67,6 +67,6 @@ def _size(words: Sequence[str], *spellings: str) -> int:
     for flag, value in flags_in(words):
         if flag in spellings:
             is_size = re.fullmatch(r"[1-9][0-9]{0,2}", value) is not None
-            require(is_size, f"--extra-server-args: {flag} takes a count above 0 and below 1000, not {value[:40]!r}")
+            require(is_size, f"{flag} takes a count above 0 and below 1000, not {value[:40]!r}")
             size = int(value)
     return size

@@ -1,10 +1,9 @@
 """A fleet file: TOML whose keys are the flags' names, with a `[[hosts]]` table for each machine."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,13 @@ import tomli_w
 
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import write_whole
-from warmturn.common.flags import given_fields, refuse_all_but
+from warmturn.common.flags import field_of, given_fields, refuse_all_but
 from warmturn.common.network import ALL_ADDRESSES
-from warmturn.common.toml_files import read_toml
+from warmturn.common.toml_files import line_of, read_toml
 from warmturn.cost.lookup import find_card, is_calibration, is_file, load_calibration
+from warmturn.fleet.gpus import assign_gpus
 from warmturn.fleet.model import Fleet
-from warmturn.fleet.options import field_of, field_types, options_of, typed_options
+from warmturn.fleet.options import field_types, options_of, typed_options
 from warmturn.fleet.settings import ROLES, EngineSettings, FleetSettings, missing_role_reason, role_fields
 from warmturn.fleet.unused_flags import refuse_unused_flags
 from warmturn.routing.config import Mechanism
@@ -36,7 +36,7 @@ _TOP_TYPES |= {"format_version": int, "hosts": list[dict[str, Any]]}
 _HOST_TYPES = {
     name: kind for name, kind in field_types(FleetSettings).items() if name not in ("router_host", "router_port")
 }
-_HOSTS_HEADER = re.compile(r"\s*\[\[\s*hosts\s*\]\]", re.IGNORECASE)
+_DASHES_OF_FLAG = re.compile(r"(?<![^ ])--(?=[a-z])")
 # A fleet is planned for these, so its file states them even at their defaults.
 _ALWAYS_WRITTEN = ("engine", "model_path", "dtype", "kv_cache_dtype")
 _COUNT_KEYS = [f"{role}-workers" for role in ROLES]
@@ -101,7 +101,27 @@ def _device_name(hardware: str) -> str:
 def _read_fleet(path: Path) -> Fleet:
     text, document = read_toml(path, "a fleet file")
     require(bool(document), f"{path} describes no fleet, since it has no keys: give --fleet another file")
-    return _FleetReader(path, text).fleet(document)
+    with _naming_line(path, text):
+        top = _checked_top(document)
+        model = ModelSettings(**options_of(ModelSettings, top))
+    shared = options_of(FleetSettings, top)
+    hosts: dict[str, FleetSettings] = {}
+    for number, table in enumerate(top.get("hosts", ()), 1):
+        with _naming_line(path, text, number):
+            host = _host_of(table, shared)
+            # `Fleet` checks this too, but could not say which table is at fault.
+            assign_gpus(host, model)
+            _require_own_address(host, hosts, host_count=len(top["hosts"]))
+        hosts[host.host] = host
+    with _naming_line(path, text):
+        if hosts:
+            _refuse_options_of_missing_roles(hosts.values(), shared)
+        return Fleet(
+            hosts=tuple(hosts.values()) or (FleetSettings(**shared),),
+            model=model,
+            engine=EngineSettings(**options_of(EngineSettings, top)),
+            routing=RoutingSettings(**options_of(RoutingSettings, top)),
+        )
 
 
 def write_fleet(fleet: Fleet, path: Path) -> None:
@@ -132,63 +152,27 @@ def _keys_of(settings: object) -> dict[str, Any]:
     return {name.replace("_", "-"): getattr(settings, name) for name in names}
 
 
-class _FleetReader:
-    """Its tables are numbered from 1, and 0 is what stands above them."""
-
-    def __init__(self, path: Path, text: str) -> None:
-        self._path = path
-        self._lines = text.splitlines()
-        self._table_starts = [0, *(index for index, line in enumerate(self._lines) if _HOSTS_HEADER.match(line))]
-
-    def fleet(self, document: dict[str, Any]) -> Fleet:
-        with self._naming_line(0):
-            top = _checked_top(document)
-        shared = options_of(FleetSettings, top)
-        hosts = []
-        for number, table in enumerate(top.get("hosts", ()), 1):
-            with self._naming_line(number):
-                hosts.append(_host_of(table, shared))
-        with self._naming_line(0):
-            if hosts:
-                _check_hosts(hosts, shared)
-            return Fleet(
-                hosts=tuple(hosts) or (FleetSettings(**shared),),
-                model=ModelSettings(**options_of(ModelSettings, top)),
-                engine=EngineSettings(**options_of(EngineSettings, top)),
-                routing=RoutingSettings(**options_of(RoutingSettings, top)),
-            )
-
-    @contextmanager
-    def _naming_line(self, table_number: int) -> Iterator[None]:
-        """Every refusal names its flags. Here those are keys, each on some line of this table or of the top."""
-        try:
-            yield
-        except UsageError as error:
-            line = self._first_line_of(re.findall(r"--([\w-]+)", str(error)), table_number)
-            in_keys = re.sub(r"(?<![^ ])--(?=[a-z])", "", str(error))
-            raise UsageError(f"{self._path}, line {line}: {in_keys}") from error
-
-    def _first_line_of(self, keys: list[str], table_number: int) -> int:
-        """Of the first of these keys that the file has, or else the table's own."""
-        # Hosts that are written inline have no header, and lie in the top.
-        table_number = min(table_number, len(self._table_starts) - 1)
-        ends = [*self._table_starts[1:], len(self._lines)]
-        for key, table in product(keys, (table_number, 0)):
-            for index in range(self._table_starts[table], ends[table]):
-                if field_of(self._lines[index].partition("=")[0]) == field_of(key):
-                    return index + 1
-        return self._table_starts[table_number] + 1
+@contextmanager
+def _naming_line(path: Path, text: str, table_number: int = 0) -> Iterator[None]:
+    """A refusal gets its place in the file, and its flags are spelt as the file's keys."""
+    try:
+        yield
+    except UsageError as error:
+        line = line_of(text, error.field, "hosts", table_number)
+        raise UsageError(f"{path}, line {line}: {_DASHES_OF_FLAG.sub('', str(error))}") from error
 
 
 def _checked_top(document: dict[str, Any]) -> dict[str, Any]:
     # First, since another version may have other keys.
     for key, version in document.items():
         if field_of(key) == "format_version" and version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-            raise UsageError(f"--format-version is {version!r}, and this warmturn reads {FORMAT_VERSION}")
+            raise UsageError(
+                f"--format-version is {version!r}, and this warmturn reads {FORMAT_VERSION}", field="format_version"
+            )
     top = typed_options(document, _TOP_TYPES)
     if "hosts" in top:
-        require(0 < len(top["hosts"]) <= MAX_HOSTS, f"--hosts takes 1 to {MAX_HOSTS} tables")
-        require("host" not in top, "--host belongs in each [[hosts]]; the router's is router-host")
+        require(0 < len(top["hosts"]) <= MAX_HOSTS, f"--hosts takes 1 to {MAX_HOSTS} tables", field="hosts")
+        require("host" not in top, "--host belongs in each [[hosts]]; the router's is router-host", field="host")
     return top
 
 
@@ -203,14 +187,17 @@ def _host_of(table: dict[str, Any], shared: dict[str, Any]) -> FleetSettings:
     return FleetSettings(**inherited | own)
 
 
-def _check_hosts(hosts: list[FleetSettings], shared: dict[str, Any]) -> None:
+def _require_own_address(host: FleetSettings, taken: Collection[str], host_count: int) -> None:
+    require(host.host not in taken, "two [[hosts]] have the same address: put their workers in one", field="host")
+    require(
+        host_count == 1 or host.host not in ALL_ADDRESSES,
+        "each of several [[hosts]] needs the address that the others reach it at",
+        field="host",
+    )
+
+
+def _refuse_options_of_missing_roles(hosts: Collection[FleetSettings], shared: dict[str, Any]) -> None:
     for role in ROLES:
         has_role = any(host.worker_count(role) for host in hosts)
         for name in role_fields(role):
-            require(has_role or name not in shared, f"{flag_name(name)} {missing_role_reason(role)}")
-    addresses = [host.host for host in hosts]
-    require(len(set(addresses)) == len(addresses), "two [[hosts]] have the same address: put their workers in one")
-    require(
-        len(hosts) == 1 or ALL_ADDRESSES.isdisjoint(addresses),
-        "each of several [[hosts]] needs the address that the others reach it at",
-    )
+            require(has_role or name not in shared, f"{flag_name(name)} {missing_role_reason(role)}", field=name)

@@ -33,10 +33,12 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
             require(
                 taken[gpu_id] == 1 or model.is_ours,
                 f"--{role}-gpu-ids: GPU {gpu_id} is named twice, and only built-in workers share a card: name another",
+                field=f"{role}_gpu_ids",
             )
             require(
                 visible is None or gpu_id in visible,
                 f"--{role}-gpu-ids: GPU {gpu_id} is not in CUDA_VISIBLE_DEVICES: name one that is",
+                field=f"{role}_gpu_ids",
             )
 
     unnamed_count = sum(host.gpu_count(role) for role in worker_roles if role not in named)
@@ -45,6 +47,7 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
         gpu_count <= host.gpu_budget,
         f"the workers on {host.host} take {gpu_count} GPUs, and --gpu-budget is {host.gpu_budget}: "
         "raise it, or run fewer workers",
+        field="gpu_budget",
     )
     if model.engine == "timed":
         return no_gpus
@@ -59,6 +62,7 @@ def _check_flags(host: FleetSettings, model: ModelSettings) -> None:
         require(
             not model.is_ours or host.tp_size(role) == 1,
             f"--{role}-tp-size: {model.engine} workers have one rank: leave it out, or give --engine vllm",
+            field=f"{role}_tp_size",
         )
     if model.device not in ("auto", "cuda"):
         refuse_given(host, _ID_FIELDS, f"does not go with --device {model.device}: leave one of them out")

@@ -36,6 +36,7 @@ class Fleet:
         require(
             self.hosts[0].host not in ALL_ADDRESSES or is_loopback(reachable_host(self.router_host)),
             "with a --router-host, --host must be the address that the router reaches the workers at",
+            field="router_host",
         )
         # A simulated worker of any engine may have several ranks, and shares no card.
         model = ModelSettings(engine="vllm") if self.is_simulated else self.model
@@ -60,10 +61,12 @@ class Fleet:
         require(
             not self.engine.ib_device or backend in (None, "auto", "mooncake"),
             f"--ib-device selects Mooncake, and --transfer-backend says {backend}: leave one of them out",
+            field="ib_device",
         )
         require(
             backend != "cuda-ipc" or self.model.device != "cpu",
             "--transfer-backend cuda-ipc is not for KV on cpu: use auto or tcp",
+            field="transfer_backend",
         )
         if not self.has_our_connector and Role.PREFILL not in self.roles:
             reason = "is for hand-offs, and this fleet has no prefill worker: give --prefill-workers, or leave it out"

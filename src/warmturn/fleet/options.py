@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from warmturn.common.errors import UsageError, flag_name, require
+from warmturn.common.flags import field_of
 from warmturn.fleet.settings import ROLES
 
 # On a command line these are text. Elsewhere they may be what people would write there: a list, or a number.
@@ -29,11 +30,6 @@ def options_of(group: type, typed: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in typed.items() if name in own}
 
 
-def field_of(key: str) -> str:
-    """However it is typed: Decode_TP_Size, "decode-tp-size" or --decode-tp-size."""
-    return key.strip(" \t\"'[]-").lower().replace("-", "_")
-
-
 def typed_options(options: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
     """By field, each as that field's type."""
     typed = {}
@@ -41,12 +37,14 @@ def typed_options(options: dict[str, Any], types: dict[str, Any]) -> dict[str, A
         field = field_of(key)
         # A key may hold anything, and a message is one line.
         flag = flag_name(field[:100]).encode("unicode_escape").decode()
-        require(field in types, f"{flag} is no key that belongs here; keys are named as the flags are")
-        require(field not in typed, f"{flag} is given twice: give it once")
+        require(field in types, f"{flag} is no key that belongs here; keys are named as the flags are", field=field)
+        require(field not in typed, f"{flag} is given twice: give it once", field=field)
         try:
             typed[field] = msgspec.convert(_as_flag_takes_it(field, value, types[field]), types[field], strict=False)
         except msgspec.ValidationError as error:
-            raise UsageError(f"{flag}: {error}: give a value that the flag takes") from error
+            raise UsageError(f"{flag}: {error}: give a value that the flag takes", field=field) from error
+        # No command line can carry one, and in a printed command it marks a variable for the shell.
+        require("\0" not in str(typed[field]), f"{flag} holds a NUL character: take it out", field=field)
     return typed
 
 

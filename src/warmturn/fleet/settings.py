@@ -29,7 +29,7 @@ SglangPolicy = Literal["random", "round_robin", "cache_aware", "power_of_two", "
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """What every worker is arguments, beyond the model's options. All but the first two are for vLLM and SGLang."""
+    """What every worker is started with, beyond the model's options. All but the first two are for vLLM and SGLang."""
 
     engine_command: str | None = None
     """How to start an engine that lives in another environment: its `vllm`, or the Python that has SGLang. Defaults to
@@ -59,17 +59,23 @@ class EngineSettings:
     """Move KV with Mooncake over these RDMA devices, such as mlx5_0,mlx5_1."""
 
     def __post_init__(self) -> None:
-        require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device")
+        require(not self.force_rdma or bool(self.ib_device), "--force-rdma needs --ib-device", field="force_rdma")
         require(
             self.engine_command is None or bool(self.program()),
             "--engine-command is empty: give a command, or leave it out",
+            field="engine_command",
         )
         with naming_flag("disk_cache_bytes"):
             has_disk_tier = self.disk_bytes > 0
-        require(has_disk_tier or self.disk_cache_bytes is None, "--disk-cache-bytes must be above 0")
+        require(
+            has_disk_tier or self.disk_cache_bytes is None,
+            "--disk-cache-bytes must be above 0",
+            field="disk_cache_bytes",
+        )
         require(
             self.disk_cache_path.isprintable() and bool(self.disk_cache_path.strip()),
             f"--disk-cache-path takes a folder, not {self.disk_cache_path!r}",
+            field="disk_cache_path",
         )
         if not has_disk_tier:
             refuse_given(self, ["disk_cache_path"], "needs --disk-cache-bytes")
@@ -136,12 +142,13 @@ class FleetSettings:
         require_not_negative(self, *(f"{role}_workers" for role in ROLES))
         require_positive(self, "gpu_budget", *(f"{role}_tp_size" for role in ROLES))
         require_ports(self, "router_port", "bootstrap_port_base", *(f"{role}_port_base" for role in ROLES))
-        _require_host("--host", self.host)
-        _require_host("--router-host", given_or(self.router_host, self.host))
+        _require_host("host", self.host)
+        _require_host("router_host", given_or(self.router_host, self.host))
         require(
             1 <= sum(self.worker_counts) <= MAX_LOCAL_WORKERS,
             f"a fleet has from 1 to {MAX_LOCAL_WORKERS} workers on a host: "
             "give so many in --prefill-workers, --decode-workers and --direct-workers together",
+            field=f"{max(ROLES, key=self.worker_count)}_workers",
         )
         for role in ROLES:
             self._check_role(role)
@@ -150,19 +157,28 @@ class FleetSettings:
         count = self.worker_count(role)
         if not count and not self.is_open:
             refuse_given(self, role_fields(role), missing_role_reason(role))
-        for flag, _ in flags_in(self.extra_arguments(role)):
-            require(
-                flag not in ("--host", "--port"),
-                f"--extra-server-args may not set {flag.removeprefix('--')}, or the router would not find the worker: "
-                f"give --host or --{role}-port-base instead",
-            )
+        for field in ("extra_server_args", f"{role}_extra_server_args"):
+            self._check_extra_arguments(field, role)
         gpu_count = count * self.gpu_count(role)
         if (ids := self.gpu_ids(role)) is not None:
             require(
                 len(ids) == gpu_count,
                 f"--{role}-gpu-ids names {len(ids)} GPU(s), and {count} worker(s) of TP size {self.tp_size(role)} "
                 f"take {gpu_count}: name one for each rank",
+                field=f"{role}_gpu_ids",
             )
+
+    def _check_extra_arguments(self, field: str, role: str) -> None:
+        words = _split(self, field)
+        for flag, _ in flags_in(words):
+            require(
+                flag not in ("--host", "--port"),
+                f"{flag_name(field)} may not set {flag.removeprefix('--')}, or the router would not find the worker: "
+                f"give --host or --{role}-port-base instead",
+                field=field,
+            )
+        with naming_flag(field):
+            data_parallelism_in(words)
 
     @property
     def names_workers(self) -> bool:
@@ -213,6 +229,7 @@ class FleetSettings:
         require(
             all(re.fullmatch(r"[0-9]{1,4}", each) for each in ids),
             f"--{role}-gpu-ids takes numbers with commas between, not {written!r}",
+            field=f"{role}_gpu_ids",
         )
         return [str(int(each)) for each in ids]
 
@@ -254,11 +271,14 @@ def missing_role_reason(role: str) -> str:
     return f"is for workers that this fleet lacks: give --{role}-workers, or leave it out"
 
 
-def _require_host(flag: str, host: str) -> None:
-    require(re.fullmatch(r"[\w.:%-]{1,253}", host) is not None, f"{flag} takes a name or an address, not {host!r}")
+def _require_host(field: str, host: str) -> None:
+    flag = flag_name(field)
+    is_host = re.fullmatch(r"[\w.:%-]{1,253}", host) is not None
+    require(is_host, f"{flag} takes a name or an address, not {host!r}", field=field)
     require(
         host.count(":") != 1,
         f"{flag} takes no port, and {host!r} has one: give ports with --router-port and the port bases",
+        field=field,
     )
 
 
@@ -266,4 +286,4 @@ def _split(settings: object, field: str) -> list[str]:
     try:
         return shlex.split(getattr(settings, field) or "")
     except ValueError as error:
-        raise UsageError(f"{flag_name(field)}: {error}: quote it as you would in a shell") from error
+        raise UsageError(f"{flag_name(field)}: {error}: quote it as you would in a shell", field=field) from error

@@ -117,14 +117,16 @@ class RoutingSettings:
                 require(
                     value < 0 or self.kvcache_admission_mode == "worker",
                     f"{flag} needs --kvcache-admission-mode worker",
+                    field=name,
                 )
             if name in _FOR_PRIORITY_EVICTION:
                 needed = "--kvcache-prefill-priority-eviction"
-                require(bool(self.kvcache_prefill_priority_eviction), f"{flag} needs {needed}")
-                require(abs(value) < 2**63, f"{flag} must fit in 64 bits")
+                require(bool(self.kvcache_prefill_priority_eviction), f"{flag} needs {needed}", field=name)
+                require(abs(value) < 2**63, f"{flag} must fit in 64 bits", field=name)
         require(
             self.backpressure_max_pause_s is None or bool(self.enable_backpressure),
             "--backpressure-max-pause-s needs --enable-backpressure",
+            field="backpressure_max_pause_s",
         )
 
     def given(self) -> dict[str, Any]:
@@ -151,7 +153,9 @@ class RoutingSettings:
         for pair in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", self.policy_weights or ""))):
             found = re.fullmatch(r"([\w-]+)=(\d{1,12}(?:\.\d*)?|\.\d+)", pair)
             if found is None:
-                raise UsageError(f"--policy-weights takes name=number, with no number below 0, not {pair!r}")
+                raise UsageError(
+                    f"--policy-weights takes name=number, with no number below 0, not {pair!r}", field="policy_weights"
+                )
             weights[found[1].lower().replace("-", "_")] = float(found[2])
         return make_policy(self.policy_name, weights)
 
@@ -221,10 +225,12 @@ class RoutingSettings:
             capabilities.evicts_on_hint or self.kvcache_prefill_backup_policy != "release-after-transfer",
             f"--kvcache-prefill-backup-policy release-after-transfer: {engine} cannot be told to let a prefix go: "
             "give capacity-backup",
+            field="kvcache_prefill_backup_policy",
         )
         require(
             capabilities.evicts_by_priority or not self.kvcache_prefill_priority_eviction,
             f"--kvcache-prefill-priority-eviction: {engine} evicts by age alone: leave it out",
+            field="kvcache_prefill_priority_eviction",
         )
 
     def _policy_decides_skipping(self) -> bool:
@@ -241,7 +247,9 @@ def parse_mechanism(name: str) -> Mechanism:
     try:
         return _OTHER_NAMES.get(name) or Mechanism(name)
     except ValueError:
-        raise UsageError(f"--mechanism must be one of {', '.join(Mechanism)}, not {name!r}") from None
+        raise UsageError(
+            f"--mechanism must be one of {', '.join(Mechanism)}, not {name!r}", field="mechanism"
+        ) from None
 
 
 def _limit(given: int | None) -> float:

@@ -54,41 +54,56 @@ class ModelSettings:
     1."""
 
     def __post_init__(self) -> None:
-        require(bool(self.model_path.strip()), "--model-path is empty: give a Hugging Face name or a folder")
+        require(
+            bool(self.model_path.strip()),
+            "--model-path is empty: give a Hugging Face name or a folder",
+            field="model_path",
+        )
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None,
             f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}",
+            field="device",
         )
         with naming_flag("kv_cache_bytes"):
             has_cache = self.kv_cache_bytes is None or parse_bytes(self.kv_cache_bytes) > 0
-        require(has_cache, "--kv-cache-bytes must be above 0")
+        require(has_cache, "--kv-cache-bytes must be above 0", field="kv_cache_bytes")
         with naming_flag("host_cache_bytes"):
             has_host_tier = self.host_cache_bytes is not None and parse_bytes(self.host_cache_bytes) > 0
         if not has_host_tier:
             # No tier has one spelling from here on.
             object.__setattr__(self, "host_cache_bytes", None)
         require_positive(self, "link_gb_per_s", "speed_up")
-        require(self.speed_up is None or self.engine == "timed", "--speed-up is for timed workers: give --engine timed")
+        require(
+            self.speed_up is None or self.engine == "timed",
+            "--speed-up is for timed workers: give --engine timed",
+            field="speed_up",
+        )
         if backends := _BACKENDS.get(self.engine):
             require(
                 self.transfer_backend in (None, *backends),
                 f"--transfer-backend {self.transfer_backend} is not one of {self.engine}'s: give {', '.join(backends)}",
+                field="transfer_backend",
             )
         require(
             self.is_ours or ":" not in self.device,
             f"--device cuda:N is for built-in workers: choose {self.engine}'s cards with the --*-gpu-ids flags",
+            field="device",
         )
         if self.engine == "timed":
             require(
-                self.device == "auto", "--device does not apply to timed workers, which compute nothing: leave it out"
+                self.device == "auto",
+                "--device does not apply to timed workers, which compute nothing: leave it out",
+                field="device",
             )
             require(
                 not self.random_weights,
                 "--random-weights does not apply to timed workers, which have none: leave it out",
+                field="random_weights",
             )
             require(
                 self.transfer_backend in (None, "auto"),
                 "--transfer-backend does not apply to timed workers, which move no bytes: leave it out",
+                field="transfer_backend",
             )
 
     @property

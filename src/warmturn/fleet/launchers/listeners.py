@@ -25,7 +25,7 @@ def interface_variables(worker: PlacedWorker) -> Environment:
 
 
 def mooncake_variables(fleet: Fleet) -> Environment:
-    """Whatever protocol it is arguments, Mooncake takes RDMA wherever it finds a card, unless this is set."""
+    """Whatever protocol it is asked for, Mooncake takes RDMA wherever it finds a card, unless MC_FORCE_TCP is set."""
     if fleet.engine.force_rdma:
         return {"MC_FORCE_TCP": None}
     is_over_tcp = fleet.transfer_backend == "mooncake" and not fleet.engine.ib_device

@@ -138,6 +138,7 @@ def _config_with_key(key: str, arguments: list[str]) -> tuple[str, list[str]]:
     at = arguments.index("--config")
     path = Path(arguments[at + 1])
     theirs = path.read_text(errors="replace")
+    require("\0" not in theirs, f"{path} is not UTF-8 text: save it as that")
     require(
         not theirs.lstrip().startswith("{"), f"{path}: write it as `name: value` lines, so that the key can be added"
     )

@@ -47,7 +47,11 @@ def make_policy(name: str, weights: Mapping[str, float]) -> Policy:
     known: dict[str, Field[Any]] = {field.name: field for field in fields(kind)} if is_dataclass(kind) else {}
     for weight in weights:
         spelt = ", ".join(each.replace("_", "-") for each in known) or "none"
-        require(weight in known, f"--policy-weights: {name} has no {weight.replace('_', '-')}; it takes {spelt}")
+        require(
+            weight in known,
+            f"--policy-weights: {name} has no {weight.replace('_', '-')}; it takes {spelt}",
+            field="policy_weights",
+        )
     typed = {weight: _as_type_of(known[weight], number) for weight, number in weights.items()}
     if isinstance(kind, type):
         return kind(**typed)
@@ -63,16 +67,18 @@ def _as_type_of(field: Field[Any], number: float) -> float:
     if "float" in kinds or not kinds & {"int", "bool"}:
         return number
     spelt = field.name.replace("_", "-")
-    require(number == int(number), f"--policy-weights: {spelt} is a whole number, not {number:g}")
+    require(
+        number == int(number), f"--policy-weights: {spelt} is a whole number, not {number:g}", field="policy_weights"
+    )
     return int(number) if "int" in kinds else bool(number)
 
 
 def _imported(name: str) -> type[Policy]:
-    require(":" in name, f"--policy takes one of {', '.join(POLICIES)}, or module:Class, not {name!r}")
+    require(":" in name, f"--policy takes one of {', '.join(POLICIES)}, or module:Class, not {name!r}", field="policy")
     try:
         kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"--policy {name}: {error}. Is its folder in PYTHONPATH?") from error
+        raise UsageError(f"--policy {name}: {error}. Is its folder in PYTHONPATH?", field="policy") from error
     if not isinstance(kind, type) or not issubclass(kind, Policy):
-        raise UsageError(f"--policy {name} is no subclass of warmturn.api.Policy")
+        raise UsageError(f"--policy {name} is no subclass of warmturn.api.Policy", field="policy")
     return kind
