@@ -3,7 +3,6 @@
 support/agent_clients.py says how they are found.
 """
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -86,10 +85,7 @@ def test_a_client_that_is_refused_comes_back_and_names_its_sub_agents_parent(
     def work(_):
         with Host() as host, ThreadPoolExecutor(1) as thread:
             router, _ = scripted_fleet(host, 1, router_options=options, script=model)
-            # The gate renews its limits four times a second, and may find more room once it has.
-            for _ in range(3):
-                fill(router.url, lambda name: {"prompt": prose(name, 80_000)})
-                time.sleep(0.3)
+            fill(router.url, lambda name: {"prompt": prose(name, 80_000)})
             with stalled_uploads(router, 8):
                 printed = thread.submit(run_client, command, router.url, MAIN_TASK, tmp_path)
                 eventually(lambda: printed.done() or router.limits.turned_away_count >= opening_requests, 120)

@@ -281,9 +281,7 @@ def test_a_router_that_stops_tells_those_that_it_holds_to_try_again(host, ending
 
 def test_the_metrics_say_what_binds_and_how_many_fleets_are_wanted(full_fleet):
     fleet = full_fleet()
-    # Limits are renewed four times a second, and those from while the fleet was filling may still stand.
-    eventually(lambda: metric(fleet.url, "warmturn_gate_binds", bound="cache") == 1)
-    assert metric(fleet.url, "warmturn_gate_binds") == 1
+    assert metric(fleet.url, "warmturn_gate_binds") == metric(fleet.url, "warmturn_gate_binds", bound="cache") == 1
     assert metric(fleet.url, "warmturn_gate_pressure", bound="cache") == pytest.approx(1, abs=0.25)
     assert metric(fleet.url, "warmturn_gate_demand") == pytest.approx(1, abs=0.25)
     answers = [fleet.hold(f"new-{number}") for number in range(len(fleet.residents))]

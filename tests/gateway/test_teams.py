@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 from support.full_fleets import NO_WAIT, fill, keep_residents, turn
@@ -219,10 +220,13 @@ def test_a_fleet_that_one_team_has_filled_admits_another_up_to_its_share(host, t
         teams = teams_file(tmp_path, "a", b={"share": share})
         router = host.router(direct=[host.timed_worker(max_cache_tokens=4096)], teams=teams, admin_key="admin")
         resident, *_ = fill(router.url, lambda name: turn(name, 512), key_of("a"))
-        assert metric(router.url, "warmturn_team_requests_total", team="a", outcome="gate-refused") == 1
+        url = f"{router.url}/v1/completions"
+        refusals = partial(metric, router.url, "warmturn_team_requests_total", team="a", outcome="gate-refused")
+        before = refusals()
+        assert call(url, turn("late", 512), key_of("a") | NO_WAIT | {"x-session-id": "late"}).status == 503
+        assert refusals() == before + 1
         # Another team's session is no way past the gate.
         headers = key_of("b") | NO_WAIT | {"x-parent-session-id": resident}
-        url = f"{router.url}/v1/completions"
         return sum(call(url, turn(name, 512), headers | {"x-session-id": name}).status == 200 for name in "wxyz")
 
     keep_residents(monkeypatch)

@@ -9,6 +9,8 @@ from support.threads import metric
 
 NO_WAIT = {"x-warmturn-no-wait": "true"}
 FOLLOW_UPS = 2
+# The gate renews its limits four times a second.
+RENEWAL_S = 0.3
 
 
 def turn(session, tokens, **fields):
@@ -29,6 +31,10 @@ def fill(url, body_of, headers=None):
         name = f"resident-{number}"
         named = {"x-session-id": name} | NO_WAIT | (headers or {})
         reply = call(f"{url}/v1/completions", body_of(name), named)
+        if reply.status == 503:
+            # The limits that refused it may be from before the last residents came, and new ones may have room.
+            time.sleep(RENEWAL_S)
+            reply = call(f"{url}/v1/completions", body_of(name), named)
         if reply.status == 503:
             return residents
         assert reply.status == 200, reply.content
