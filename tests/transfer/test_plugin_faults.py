@@ -69,8 +69,8 @@ def test_a_hand_off_that_is_given_up_in_a_long_queue_still_ends_its_hold(stand_i
 
 def test_a_drop_during_the_copy_to_the_host_clears_both_tiers_when_that_ends(stand_in):
     source, reader = stand_in(host_blocks=8), stand_in()
-    gate, carry_out = threading.Event(), source.rank._mover.carry_out
-    source.rank._mover.carry_out = lambda *move: gate.wait() and carry_out(*move)
+    gate, carry_out = threading.Event(), source.rank._copier.carry_out
+    source.rank._copier.carry_out = lambda *move: gate.wait() and carry_out(*move)
     reader.scheduler.allocated("moved", [[1, 2, 3]], offered_tokens(reader, move(source, reader), source))
     step_until(lambda: source.figure("pinned_blocks") == 3 and reader.loaded, source, reader)
     gate.set()
@@ -82,7 +82,7 @@ def test_after_a_restore_has_failed_the_tokens_are_computed(stand_in):
     engine, again = stand_in(host_blocks=8), new_request("again", "abc")
     engine.compute(new_request("first", "abc"), [1, 2, 3])
     step_until(lambda: not engine.figure("pinned_blocks"), engine)
-    engine.rank._mover.carry_out = lambda *move: 1 / 0
+    engine.rank._copier.carry_out = lambda *move: 1 / 0
     engine.scheduler.allocated("again", [[4, 5, 6]], offered_tokens(engine, again))
     step_until(lambda: engine.loaded, engine)
     assert (engine.failed, offered_tokens(engine, again)) == ({"again"}, 0)

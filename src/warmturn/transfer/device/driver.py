@@ -34,13 +34,22 @@ def unpin(address: int) -> None:
 
 def copy_batch(sources: Integers, targets: Integers, lengths: Integers, stream: int) -> None:
     """In one call, and on the copy engines. A kernel would take multiprocessors from the forward pass."""
-    arrays = [np.ascontiguousarray(each, np.int64) for each in (targets, sources, lengths)]
+    sources = np.ascontiguousarray(sources, np.int64)
+    targets = np.ascontiguousarray(targets, np.int64)
+    lengths = np.ascontiguousarray(lengths, np.int64)
     first_index = ctypes.c_size_t(0)
     failed_index = ctypes.c_size_t()
     status = driver().cuMemcpyBatchAsync(
-        *(ctypes.c_void_p(each.ctypes.data) for each in arrays), ctypes.c_size_t(len(lengths)),
-        ctypes.c_void_p(_IN_STREAM_ORDER.ctypes.data), ctypes.byref(first_index), ctypes.c_size_t(1),
-        ctypes.byref(failed_index), ctypes.c_void_p(stream),
-    )  # fmt: skip
+        ctypes.c_void_p(targets.ctypes.data),
+        ctypes.c_void_p(sources.ctypes.data),
+        ctypes.c_void_p(lengths.ctypes.data),
+        ctypes.c_size_t(len(lengths)),
+        # The sets of attributes, the first copy that each applies to, and how many sets there are.
+        ctypes.c_void_p(_IN_STREAM_ORDER.ctypes.data),
+        ctypes.byref(first_index),
+        ctypes.c_size_t(1),
+        ctypes.byref(failed_index),
+        ctypes.c_void_p(stream),
+    )
     if status:
         raise TransferError(f"a copy between the device and the host failed with CUDA error {status}")

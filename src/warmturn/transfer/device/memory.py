@@ -20,7 +20,7 @@ from warmturn.transfer.transports.host import HostMemory, require_host_memory
 from warmturn.wire.layouts import Layout
 from warmturn.wire.transfer import RankCard
 
-# Each has buffers. Later ones wait.
+# Each send has staging buffers of its own, so those beyond this many wait.
 _MAX_SENDS = 64
 # A step's own small copies wait behind one batch at most.
 _BATCH_COPIES = 1024
@@ -35,9 +35,8 @@ class DeviceMemory:
         self.regions = list(regions)
         self.device = self.regions[0].device
         for region, size in zip(self.regions, layout.region_bytes, strict=True):
-            if not (
-                region.is_cuda and region.device == self.device and region.is_contiguous() and region.nbytes == size
-            ):
+            is_on_device = region.is_cuda and region.device == self.device
+            if not (is_on_device and region.is_contiguous() and region.nbytes == size):
                 raise ValueError(f"each region must be a contiguous tensor on one GPU, and this one of {size} bytes")
         self.addresses: Sequence[int] = [region.data_ptr() for region in self.regions]
         self.device_index: int | None = self.device.index
@@ -59,28 +58,22 @@ class DeviceMemory:
         with self.streams.take() as side:
             for copies in plan:
                 for on_host, on_device, lengths in copies.descriptors(_BATCH_COPIES, _BATCH_BYTES):
-                    sides = [
-                        on_host + host.addresses[copies.source.region],
-                        on_device + self.addresses[copies.target.region],
-                    ]
-                    sources, targets = sides[::-1] if is_outgoing else sides
+                    in_host = on_host + host.addresses[copies.source.region]
+                    in_device = on_device + self.addresses[copies.target.region]
+                    sources = in_device if is_outgoing else in_host
+                    targets = in_host if is_outgoing else in_device
                     side.stream.synchronize()
                     driver.copy_batch(sources, targets, lengths, side.stream.cuda_stream)
 
     def copy_from(self, parts: Sequence[tuple[Mapped, Sequence[Copies]]]) -> None:
+        placed = []
+        for peer, plan in parts:
+            for copies in plan:
+                source_address = peer.regions[copies.source.region].address
+                target_address = self.addresses[copies.target.region]
+                placed.append((copies.source, source_address, copies.target, target_address))
         with self.streams.take():
-            copy_together(
-                [
-                    (
-                        each.source,
-                        peer.regions[each.source.region].address,
-                        each.target,
-                        self.addresses[each.target.region],
-                    )
-                    for peer, plan in parts
-                    for each in plan
-                ]
-            )
+            copy_together(placed)
 
     def outgoing(self, ranges: Ranges) -> Batches:
         with self._sending, self.streams.take() as side:

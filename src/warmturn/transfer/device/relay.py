@@ -66,7 +66,9 @@ class RelaySender:
                 filled = None
                 for index, batch in enumerate(ranges.batches(self._slot_bytes)):
                     self._fill(self._slots[index % 2], batch, side.stream)
-                    earlier, filled = filled, side.stream.record_event()
+                    earlier = filled
+                    filled = side.stream.record_event()
+                    # The reader empties the other slot while this one fills.
                     _hand_over(channel, earlier)
                 _hand_over(channel, filled)
         finally:
@@ -103,7 +105,8 @@ class RelayReader:
             unpacking = BlockCopy([(ranges.packed(), slots.address, ranges, self._addresses[ranges.region])])
             for index, bases in enumerate(ranges.base_batches(slot_bytes)):
                 channel.expect(Receipt)
-                unpacking.launch(bases, source_shift=index % 2 * slot_bytes - bases.start * ranges.bytes_per_base)
+                slot_offset = index % 2 * slot_bytes
+                unpacking.launch(bases, source_shift=slot_offset - bases.start * ranges.bytes_per_base)
                 side.stream.synchronize()
                 channel.send(Receipt())
 

@@ -15,7 +15,7 @@ _STAGE_BYTES = 16 * 2**20
 
 
 class SideStreams:
-    """PyTorch caches memory for each stream apart. So streams are used again, and memory follows the copies at once."""
+    """A pool of streams. PyTorch caches memory for each stream, so new ones for every copy would hoard it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -23,7 +23,7 @@ class SideStreams:
 
     @contextmanager
     def take(self) -> Iterator["SideStream"]:
-        """As the current stream. However the block is left, all that it started has ended."""
+        """Makes an idle stream the current one, and waits for its work on the way out, even after an error."""
         try:
             side = self._idle.pop()
         except IndexError:
@@ -46,7 +46,8 @@ class SideStream:
 
     def outgoing(self, ranges: Ranges, address: int) -> Batches:
         """While one batch is being sent, the next is packed and brought to the host."""
-        packing = BlockCopy([(ranges, address, ranges.packed(), self._make_room(ranges))])
+        packed_address = self._make_room(ranges)
+        packing = BlockCopy([(ranges, address, ranges.packed(), packed_address)])
         ready: list[memoryview] = []
         earlier = self._stages[-1]
         for bases, size, stage in self._batches(ranges):
@@ -62,7 +63,8 @@ class SideStream:
         yield ready
 
     def incoming(self, ranges: Ranges, address: int) -> Batches:
-        unpacking = BlockCopy([(ranges.packed(), self._make_room(ranges), ranges, address)])
+        packed_address = self._make_room(ranges)
+        unpacking = BlockCopy([(ranges.packed(), packed_address, ranges, address)])
         for bases, size, stage in self._batches(ranges):
             stage.idle.synchronize()
             yield [stage.view[:size]]

@@ -1,4 +1,4 @@
 """Our connector inside vLLM. It needs only NumPy, msgspec and PyTorch, which vLLM has. Private.
 
-Only `connector`, `contract`, `metrics`, `releases` and `waking` import vLLM.
+Only `beside_store`, `connector`, `contract`, `metrics`, `releases` and `waking` import vLLM.
 """

@@ -113,7 +113,7 @@ class BlockLender:
 
     def drop(self, session: SessionTurn) -> None:
         self.dropped_host_blocks += self._host.tier.drop(session)
-        # The end of a save comes back here.
+        # A save that is running has these blocks pinned. It calls `drop` again when it ends.
         if not self._host.tier.is_saving(session.session_id):
             self.dropped_blocks += self._device.evict(self.sessions.drop(session))
 
@@ -129,7 +129,8 @@ class BlockLender:
         if not self._unwritten:
             return None
         barrier = next(self._barrier_numbers)
-        self._behind_barriers[barrier], self._unwritten = self._unwritten, []
+        self._behind_barriers[barrier] = self._unwritten
+        self._unwritten = []
         return barrier
 
     def note_barriers(self, passed: Counter[int]) -> None:

@@ -18,7 +18,7 @@ from warmturn.wire.transfer import Address
 
 log = logging.getLogger(__name__)
 
-# Each takes two threads. Later requests ask once they are about to be scheduled, and one of these has ended.
+# A borrowing takes two threads. Beyond this many, a request asks its source only when another borrowing has ended.
 MAX_BORROWINGS = 256
 
 
@@ -31,7 +31,7 @@ class PendingPull:
     hold_id: str | None
     drop: SessionTurn | None
     # Two full workers that wait for blocks which each has lent to the other would wait for ever. So a lease that
-    # finds no blocks in time is given up, and taken only so often.
+    # finds no blocks in time is given up. This is how many leases the pull may still take.
     attempts: int = 2
 
 
@@ -130,7 +130,8 @@ class Borrower:
         self._loads.append(RequestLoad(request_id, borrowing.ticket, tables, borrowing.first_token))
 
     def new_loads(self) -> list[RequestLoad]:
-        loads, self._loads = self._loads, []
+        loads = self._loads
+        self._loads = []
         return loads
 
     def note_loads(self, failed_on_a_rank: set[str], ended_on_all: set[str]) -> None:

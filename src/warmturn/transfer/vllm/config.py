@@ -49,6 +49,7 @@ def fingerprint_of(config: Any, groups: CacheGroups) -> str:
     model = config.model_config
     cache = config.cache_config
     is_dummy = config.load_config.load_format == "dummy"
+    seed = os.environ.get("PYTHONHASHSEED")
     traits = {
         "model": model.served_model_name,
         "revision": model.revision,
@@ -61,7 +62,8 @@ def fingerprint_of(config: Any, groups: CacheGroups) -> str:
         "blocks": groups,
         "key_tokens": groups.key_tokens,
         "hash": cache.prefix_caching_hash_algo,
-        "seed": "PYTHONHASHSEED" in os.environ and zlib.crc32(os.environ["PYTHONHASHSEED"].encode()) + 1,
+        # Plus one, since a trait of zero is left out.
+        "seed": None if seed is None else zlib.crc32(seed.encode()) + 1,
     }
     return " ".join(f"{name}={value}" for name, value in traits.items() if value)
 

@@ -75,6 +75,7 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
         return PrometheusFigures(_settings_of(vllm_config.kv_transfer_config).port, vllm_config, *arguments)
 
     def shutdown(self) -> None:
+        # An instance has one side, or none if its start failed.
         if side := vars(self).get("_scheduler") or vars(self).get("_rank"):
             side.close()
 
@@ -87,12 +88,12 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
         listening = listen(self._settings.host, self._port)
         cards = [metadata[rank] for rank in sorted(metadata)]
         scheduler = SchedulerParts(
-            self._groups,
-            self._pool,
-            self._wake,
-            releases.skips_cache,
-            writes_late(self._vllm_config),
-            self._cache_block,
+            groups=self._groups,
+            pool=self._pool,
+            wake=self._wake,
+            skips_cache=releases.skips_cache,
+            writes_late=writes_late(self._vllm_config),
+            cache_block=self._cache_block,
         )
         self._scheduler = SchedulerSide(self._terms, listening, cards, scheduler)
 

@@ -40,10 +40,11 @@ class DeviceBlocks:
         self._groups = groups
 
     def note_hashes(self, block_hashes: Sequence[bytes]) -> None:
-        self.hash_bytes = len(block_hashes[0]) if block_hashes else self.hash_bytes
+        if block_hashes:
+            self.hash_bytes = len(block_hashes[0])
 
     def match(self, keys: KeyChain) -> Prefix:
-        """The longest. A request's own tables would not do, since its windows and states have moved on."""
+        """The longest cached prefix. A request's own tables would not do: its windows and states have moved on."""
         groups = self._groups
         end_token = self._groups.tokens_of(keys)
         full_blocks = {}
@@ -142,7 +143,7 @@ class DeviceBlocks:
         return self._cached(group_id, map(block_keys.item, reversed(needed_slots(group, 0, end_token))))
 
     def _cached(self, group_id: int, keys: Iterable[bytes]) -> Iterator[Any]:
-        """None for each that is not."""
+        """Each key's block, or None where it is not cached."""
         find = self._pool.get_cached_block
         group_ids = [group_id]
         hash_bytes = self.hash_bytes

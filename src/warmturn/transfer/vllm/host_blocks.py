@@ -112,14 +112,17 @@ class HostBlocks:
         return not (self.tier.arriving_pages or self.tier.cache.pinned_pages)
 
     def new_orders(self) -> Orders:
-        orders, self._orders = self._orders, Orders()
+        orders = self._orders
+        self._orders = Orders()
         return orders
 
     def note_step(self, progress: Progress, loaded_requests: set[str]) -> None:
-        self.may_restore &= not progress.failed_requests & self._restores.keys()
+        if progress.failed_requests & self._restores.keys():
+            self.may_restore = False
         for request_id in loaded_requests & self._restores.keys():
             unpin, block_count = self._restores.pop(request_id)
-            self.restored_blocks += block_count if self.may_restore else 0
+            if self.may_restore:
+                self.restored_blocks += block_count
             unpin()
         so_far = self._progress.aggregate(Progress(saved=Counter(progress.saved), failed_saves=progress.failed_saves))
         for number in [number for number, ranks in so_far.saved.items() if ranks == self._rank_count]:

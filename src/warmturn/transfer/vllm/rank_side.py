@@ -32,8 +32,8 @@ class RankSide:
         if host_bytes:
             layout = rank.memory.layout
             require(host_bytes >= block_bytes(layout), "host_cache_bytes cannot hold one block")
-            self._mover = PageCopier(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
-            host_rank = rank.with_memory(self._mover.host)
+            self._copier = PageCopier(rank.memory, packed_for_host(layout, host_bytes // block_bytes(layout)))
+            host_rank = rank.with_memory(self._copier.host)
             host = listening.getsockname()[0]
             self.sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
@@ -103,8 +103,10 @@ class RankSide:
                 self._progress.failed_saves.add(number)
         for number in [number for number, take in self._takes.items() if take.done()]:
             self._note_take(number, self._takes.pop(number))
-        progress, self._progress = self._progress, Progress()
-        return None if progress == self._progress else progress
+        progress = self._progress
+        self._progress = Progress()
+        is_empty = progress == self._progress
+        return None if is_empty else progress
 
     def _note_take(self, number: int, take: Future[int]) -> None:
         self._progress.taken[number] += 1
@@ -120,7 +122,7 @@ class RankSide:
     def _move(self, moves: Moves, earlier_work: Any) -> int:
         if earlier_work:
             earlier_work.synchronize()
-        return sum(self._mover.carry_out(move, group) for group, move in moves.items())
+        return sum(self._copier.carry_out(move, group) for group, move in moves.items())
 
     def _load(self, load: RequestLoad | SessionLoad, tier: Tier, earlier_work: Any) -> int:
         # A step that is still running may write to the blocks for their last owner.

@@ -33,7 +33,7 @@ _EXPIRY_INTERVAL_S = 1.0
 
 @dataclass(frozen=True)
 class SchedulerParts:
-    """What we take from vLLM's."""
+    """What the plug-in takes from vLLM's scheduler."""
 
     groups: CacheGroups
     pool: Any
@@ -119,7 +119,7 @@ class SchedulerSide:
             self.borrower.add(request.request_id, pull)
 
     def offered_tokens(self, request: Any, cached_tokens: int) -> int | None:
-        """Beyond those on the device, from a peer or from the host, whichever has more. None is not known yet."""
+        """Beyond those on the device, from a peer or the host tier, whichever has more. None until that is known."""
         if self.taker.holds_back(request.request_id):
             return None
         pulled_tokens = self.borrower.offered_tokens(request.request_id, cached_tokens)
@@ -151,7 +151,7 @@ class SchedulerSide:
         keys = keys_of(request.block_hashes[: computed_tokens // self._groups.key_tokens])
         self.lender.sessions.note_end(session, keys)
         ticket = None
-        # One that was given up may count tokens as computed that had yet to arrive.
+        # A request that was aborted may count tokens as computed that had yet to arrive.
         if params.do_remote_decode and has_answered:
             ticket = self._hold(params.transfer_id or uuid.uuid4().hex, keys, block_ids, request.num_prompt_tokens)
         if self.host.capacity_tokens and has_answered:

@@ -25,7 +25,7 @@ class SessionPrefixes:
         self._unpin(tip)
 
     def adopt(self, session: SessionTurn, keys: KeyChain) -> None:
-        """For one that was taken from a peer."""
+        """For a session that was taken from a peer."""
         tip = self._pin(keys)
         self._tips.adopt(session, tip)
         self._unpin(tip)
@@ -36,7 +36,8 @@ class SessionPrefixes:
     def drop(self, session: SessionTurn) -> list[bytes]:
         """The keys that were this session's alone, from its tail up."""
         self._tips.drop(session)
-        removed, self._removed = self._removed, []
+        removed = self._removed
+        self._removed = []
         return [key for keys in removed for key in keys[::-1].tolist()]
 
     def _pin(self, keys: KeyChain) -> RadixNode:

@@ -66,7 +66,9 @@ class _CpuContext:
         positions = torch.from_numpy(np.concatenate(spans))
         own_pages = [work.pages[span // layout.block_tokens] for work, span in zip(batch, spans, strict=True)]
         slabs = slabs_of(torch.from_numpy(np.concatenate(own_pages)).long(), layout)
+        # In the order of `qkv`: by token, its keys' heads and then its values'.
         self._slots = (slabs * layout.block_tokens + positions % layout.block_tokens).permute(2, 0, 1).flatten()
+        # Pairs that RoPE leaves alone turn by an angle of zero.
         unturned = (0, layout.head_dim // 2 - decoder.cos.shape[1])
         cos = functional.pad(decoder.cos[positions, None], unturned, value=1)
         sin = functional.pad(decoder.sin[positions, None], unturned)
@@ -87,6 +89,7 @@ class _CpuContext:
         rotated = heads[:, : -layout.kv_heads]
         swapped = rotated.roll(layout.head_dim // 2, dims=-1)
         rotated.mul_(self._cos).addcmul_(swapped, self._sin)
+        # Slabs and slots are numbered for layer 0, so the view starts at this layer's.
         slabs = self._slabs[2 * layer.index :]
         slabs.view(-1, layout.head_dim).index_copy_(0, self._slots, heads[:, query_heads:].flatten(0, 1))
         queries = heads[:, :query_heads]

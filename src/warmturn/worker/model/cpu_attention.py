@@ -19,7 +19,7 @@ _MOST_GATHERED_BYTES = 2**20
 
 
 def slabs_of(pages: Tensor, layout: PageLayout) -> Tensor:
-    """Layer 0's, as [K and V, *pages.shape[:-1], kv_heads, pages]."""
+    """The numbers of these pages' slabs in layer 0, as [K and V, *pages.shape[:-1], kv_heads, pages]."""
     heads = pages[..., None, :] * layout.kv_heads + torch.arange(layout.kv_heads)[:, None]
     return torch.stack([heads * layout.layers * 2, heads * layout.layers * 2 + 1])
 
@@ -108,12 +108,17 @@ def attention_calls(
         if len(work.token_ids) > 1:
             yield AttentionChunk(work, row, layout, dtype)
             continue
-        if alike and (
-            work.end_position - next(iter(alike.values())).end_position > _MOST_PADDING_TOKENS
-            or (len(alike) + 1) * work.end_position * token_bytes > _MOST_GATHERED_BYTES
-        ):
+        if alike and not _may_join(work, alike, token_bytes):
             yield Decodes(alike, layout, dtype)
             alike = {}
         alike[row] = work
     if alike:
         yield Decodes(alike, layout, dtype)
+
+
+def _may_join(work: Work, alike: dict[int, Work], token_bytes: int) -> bool:
+    """`alike` is in order of length, and `work` is the longest yet."""
+    shortest = next(iter(alike.values()))
+    padding_tokens = work.end_position - shortest.end_position
+    gathered_bytes = (len(alike) + 1) * work.end_position * token_bytes
+    return padding_tokens <= _MOST_PADDING_TOKENS and gathered_bytes <= _MOST_GATHERED_BYTES

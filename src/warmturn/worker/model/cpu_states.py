@@ -1,7 +1,7 @@
 """Gated delta layers on a CPU. A batch's states are gathered from their pages once, and put back once."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,13 +21,29 @@ class _RecurrentState:
         self.content = content
         matrices, inputs = content.flatten().tensor_split([shape.state_matrix_bytes // content.element_size()])
         heads = shape.linear_num_value_heads
-        taps = shape.linear_conv_kernel_dim - 1
-        self.matrices = matrices.view(torch.float32).view(
-            -1, heads, shape.linear_key_head_dim, shape.linear_value_head_dim
-        )
-        self.inputs = inputs[: shape.recurrent_layers * taps * shape.convolved_width].view(
-            -1, taps, shape.convolved_width
-        )
+        matrix_shape = (heads, shape.linear_key_head_dim, shape.linear_value_head_dim)
+        self.matrices = matrices.view(torch.float32).view(-1, *matrix_shape)
+        kept_inputs = shape.linear_conv_kernel_dim - 1
+        # The rest of the last page is padding.
+        inputs = inputs[: shape.recurrent_layers * kept_inputs * shape.convolved_width]
+        self.inputs = inputs.view(-1, kept_inputs, shape.convolved_width)
+
+
+@dataclass(frozen=True)
+class _StateStop:
+    """After `row_count` of a sequence's rows, its state is kept in `state`, which goes to `pages`."""
+
+    row_count: int
+    pages: PageIds
+    state: _RecurrentState
+
+
+@dataclass(frozen=True)
+class _RecurrentSequence:
+    rows: slice
+    # Advanced in place, so it is also the last stop's.
+    state: _RecurrentState
+    stops: list[_StateStop]
 
 
 class BatchStates:
@@ -36,24 +52,26 @@ class BatchStates:
         self._shape = shape
         self._epsilon = epsilon
         self._pages = pages
-        self._row_ends = list(accumulate(len(work.token_ids) for work in batch))
-        # For each sequence, its state before, and those to be kept after so many of its rows. The last is the first.
-        self._stops: list[tuple[_RecurrentState, list[tuple[int, PageIds, _RecurrentState]]]] = []
+        self._sequences: list[_RecurrentSequence] = []
+        first_row = 0
         for work in batch:
             assert work.state is not None
             before = torch.from_numpy(work.state.before)
             size = (len(work.state.after), pages.shape[1])
             state = _RecurrentState(shape, pages.index_select(0, before) if len(before) else pages.new_zeros(size))
             stops = [
-                (position - work.first_position, kept, _RecurrentState(shape, pages.new_zeros(size)))
+                _StateStop(position - work.first_position, kept, _RecurrentState(shape, pages.new_zeros(size)))
                 for position, kept in work.state.checkpoints
             ]
-            self._stops.append((state, [*stops, (len(work.token_ids), work.state.after, state)]))
+            row_count = len(work.token_ids)
+            stops.append(_StateStop(row_count, work.state.after, state))
+            self._sequences.append(_RecurrentSequence(slice(first_row, first_row + row_count), state, stops))
+            first_row += row_count
 
     def put_back(self) -> None:
-        for _, stops in self._stops:
-            for _, pages, state in stops:
-                self._pages.index_copy_(0, torch.from_numpy(pages).long(), state.content)
+        for sequence in self._sequences:
+            for stop in sequence.stops:
+                self._pages.index_copy_(0, torch.from_numpy(stop.pages).long(), stop.state.content)
 
     def recur(self, layer: GatedDelta, projected: Tensor) -> Tensor:
         shape = self._shape
@@ -62,26 +80,22 @@ class BatchStates:
         moves = moves.float().sigmoid()
         fades = -layer.fade_rate * functional.softplus(fades.float() + layer.fade_bias)
         outputs = []
-        for first, end, (state, stops) in zip([0, *self._row_ends], self._row_ends, self._stops, strict=False):
-            history = torch.cat([state.inputs[layer.index], inputs[first:end]])
-            convolved = sum(
-                history[tap : tap + end - first] * weight for tap, weight in enumerate(layer.convolution.float())
-            )
-            assert isinstance(convolved, Tensor)
-            operands = *self._heads(functional.silu(convolved)), moves[first:end].T, fades[first:end].T
-            matrix = state.matrices[layer.index]
+        for sequence in self._sequences:
+            rows = sequence.rows
+            history = torch.cat([sequence.state.inputs[layer.index], inputs[rows]])
+            queries, keys, values = self._heads(_convolve(history, layer.convolution))
+            operands = (queries, keys, values, moves[rows].T, fades[rows].T)
+            matrix = sequence.state.matrices[layer.index]
             done = 0
-            for stop, _, kept in stops:
-                for start in range(done, stop, _GROUP_TOKENS):
-                    outputs.append(
-                        _advance(matrix, *(each[:, start : min(stop, start + _GROUP_TOKENS)] for each in operands))
-                    )
-                kept.matrices[layer.index] = matrix
-                kept.inputs[layer.index] = history[stop : stop + len(layer.convolution) - 1]
-                done = stop
-        normed = functional.rms_norm(
-            torch.cat(outputs, 1).transpose(0, 1), layer.norm.shape, layer.norm.float(), self._epsilon
-        )
+            for stop in sequence.stops:
+                for start in range(done, stop.row_count, _GROUP_TOKENS):
+                    group = slice(start, min(stop.row_count, start + _GROUP_TOKENS))
+                    outputs.append(_advance(matrix, *(each[:, group] for each in operands)))
+                done = stop.row_count
+                stop.state.matrices[layer.index] = matrix
+                stop.state.inputs[layer.index] = history[done : done + len(layer.convolution) - 1]
+        by_token = torch.cat(outputs, 1).transpose(0, 1)
+        normed = functional.rms_norm(by_token, layer.norm.shape, layer.norm.float(), self._epsilon)
         return (normed.flatten(1) * functional.silu(gates.float())).to(projected.dtype)
 
     def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,6 +108,14 @@ class BatchStates:
         group = shape.linear_num_value_heads // shape.linear_num_key_heads
         queries, keys = pairs.repeat_interleave(group, 1).transpose(0, 1).chunk(2)
         return queries * width**-0.5, keys, values.unflatten(1, (shape.linear_num_value_heads, -1)).transpose(0, 1)
+
+
+def _convolve(history: Tensor, taps: Tensor) -> Tensor:
+    """A causal convolution and SiLU. `history` starts with the `len(taps) - 1` inputs before the first new one."""
+    row_count = len(history) - len(taps) + 1
+    convolved = sum(history[tap : tap + row_count] * weight for tap, weight in enumerate(taps.float()))
+    assert isinstance(convolved, Tensor)
+    return functional.silu(convolved)
 
 
 def _advance(matrix: Tensor, queries: Tensor, keys: Tensor, values: Tensor, moves: Tensor, fades: Tensor) -> Tensor:

@@ -95,11 +95,14 @@ class CudaForward:
         most_tokens = min(limits.max_step_tokens, context_tokens)
         # Over one segment, cuDNN meets each of its shapes.
         far_starts = range(far_attention.SEGMENT_TOKENS, 2 * far_attention.SEGMENT_TOKENS, most_tokens)
-        far_starts = far_starts if self._has_far and most_tokens > far_attention.PIECE_TOKENS // 2 else far_starts[:1]
-        longest = {(min(start, context_tokens - most_tokens), most_tokens) for start in far_starts}
+        if not self._has_far or most_tokens <= far_attention.PIECE_TOKENS // 2:
+            far_starts = far_starts[:1]
         piece_tokens = min(far_attention.PIECE_TOKENS, most_tokens)
-        one_piece = min(far_attention.SEGMENT_TOKENS, context_tokens - piece_tokens), piece_tokens
-        for cached_tokens, tokens in ((0, min(2, most_tokens)), one_piece, *longest):
+        # Each as its cached tokens and its new ones.
+        shortest = (0, min(2, most_tokens))
+        one_piece = (min(far_attention.SEGMENT_TOKENS, context_tokens - piece_tokens), piece_tokens)
+        longest = {(min(start, context_tokens - most_tokens), most_tokens) for start in far_starts}
+        for cached_tokens, tokens in (shortest, one_piece, *longest):
             self([blank_work(limits, tokens, cached_tokens=cached_tokens)])
             torch.cuda.synchronize(self._pool.device)
 
@@ -108,7 +111,9 @@ class CudaForward:
         # The largest first, so that the others fit in its memory.
         for size in reversed(self._graph_sizes):
             batch = self._uploader.upload([blank_work(self._limits, 1)], padding_rows=size - 1)
+            # Kernels cannot be compiled during a capture.
             self._forward(batch)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=memory):
-                self._graphs[size] = graph, self._forward(batch)
+                logits = self._forward(batch)
+            self._graphs[size] = graph, logits

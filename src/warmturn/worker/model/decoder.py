@@ -43,6 +43,9 @@ class Decoder:
 
 def _rotation_tables(config: PreTrainedConfig, shape: ModelShape, like: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines by position and rotated pair, from transformers, which knows every family's scaling."""
-    rotary = (Qwen3_5TextRotaryEmbedding if shape.is_qwen3_5 else LlamaRotaryEmbedding)(config)  # type: ignore[arg-type]
+    embedding_class = Qwen3_5TextRotaryEmbedding if shape.is_qwen3_5 else LlamaRotaryEmbedding
+    rotary = embedding_class(config)  # type: ignore[arg-type]
     angles = torch.arange(shape.max_position_embeddings, dtype=torch.float32)[:, None] * rotary.inv_freq
-    return (angles.cos() * rotary.attention_scaling).to(like), (angles.sin() * rotary.attention_scaling).to(like)
+    cos = angles.cos() * rotary.attention_scaling
+    sin = angles.sin() * rotary.attention_scaling
+    return cos.to(like), sin.to(like)

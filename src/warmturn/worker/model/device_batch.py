@@ -1,10 +1,11 @@
 """A batch's integers, brought to the GPU in one copy and always to the same addresses."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmturn.engine.limits import EngineLimits
@@ -35,7 +36,7 @@ class DeviceBatch:
     # Last, since it alone varies in length between replays of one CUDA graph.
     tables: Tensor
     # Their rows count as the prefill tiles' do.
-    far: Sequence[Far] = ()
+    far: Sequence[Far]
 
     @property
     def decode_rows(self) -> int:
@@ -55,6 +56,7 @@ class BatchUploader:
         if self._has_state:
             # Each sequence reads a state, and no page is written twice. A stop takes two more for each state.
             table_ints += limits.max_running_requests * limits.state_pages + 3 * limits.page_count
+        # A row has a token id, a position, a page and perhaps a last row. Each of eight sections is aligned.
         capacity = (4 + TILE_FIELDS + SEQUENCE_FIELDS) * rows + table_ints + 8 * _ALIGNMENT_INTS
         self._host = torch.zeros(capacity, dtype=torch.int32, pin_memory=True)
         self._device = torch.zeros(capacity, dtype=torch.int32, device=device)
@@ -89,7 +91,7 @@ class BatchUploader:
             token_columns.append(np.stack([work.token_ids, positions, work.pages[positions // self._block_tokens]]))
             far_keys = []
             for piece in _cut(range(count), PIECE_TOKENS):
-                far_keys.append(self._has_far * far_tokens(work.first_position + piece.start, len(piece)))
+                far_keys.append(far_tokens(work.first_position + piece.start, len(piece)) if self._has_far else 0)
                 prefill_tiles += [
                     (first_row + tile.start, len(tile), work.first_position + tile.start, table_start, far_keys[-1])
                     for tile in _cut(piece, self._tile_tokens)
@@ -100,33 +102,44 @@ class BatchUploader:
             first_row += count
             last_rows[index] = len(decode_tiles) + first_row - 1
 
-        sequences = np.zeros((len(last_rows) * self._has_state, SEQUENCE_FIELDS), np.int32)
+        sequence_count = len(last_rows) if self._has_state else 0
+        sequences = np.zeros((sequence_count, SEQUENCE_FIELDS), np.int32)
         # Padding rows keep a count of no stops, and read no state.
         sequences[:, 1] = -1
         if self._has_state:
             sequences[: len(batch)] = _describe_states(batch, last_rows, tables)
 
-        sections = [
-            *np.concatenate(token_columns, axis=1),
-            last_rows,
-            decode_tiles,
-            prefill_tiles,
-            sequences,
-            np.concatenate(tables),
-        ]
+        token_ids, positions, token_pages = np.concatenate(token_columns, axis=1)
+        on_device = self._copy_to_device(
+            {
+                "token_ids": token_ids,
+                "positions": positions,
+                "token_pages": token_pages,
+                "last_rows": last_rows,
+                "decode_tiles": decode_tiles,
+                "prefill_tiles": prefill_tiles,
+                "sequences": sequences,
+                "tables": np.concatenate(tables),
+            }
+        )
+        return DeviceBatch(**on_device, far=[Far(rows, keys, on_device["tables"][table]) for rows, keys, table in far])
+
+    def _copy_to_device(self, sections: Mapping[str, ArrayLike]) -> dict[str, Tensor]:
+        """The sections lie in the order given."""
+        # The last batch's copy may still be reading the pinned buffer.
         self._copied.synchronize()
         host = self._host.numpy()
-        views = []
+        views = {}
         end = 0
-        for section in sections:
+        for name, section in sections.items():
             values = np.asarray(section, np.int32).ravel()
             start = -(-end // _ALIGNMENT_INTS) * _ALIGNMENT_INTS
             end = start + len(values)
             host[start:end] = values
-            views.append(self._device[start:end])
+            views[name] = self._device[start:end]
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         self._copied.record()
-        return replace(DeviceBatch(*views), far=[Far(rows, keys, views[-1][table]) for rows, keys, table in far])  # type: ignore[arg-type]
+        return views
 
 
 def _cut(tokens: range, size: int) -> list[range]:
@@ -149,7 +162,7 @@ def _describe_states(batch: Sequence[Work], last_rows: list[int], tables: list[P
         kept = [*work.state.checkpoints, (work.end_position, work.state.after)]
         stops = [(position - work.first_position, place(pages)) for position, pages in kept]
         before = place(work.state.before) if len(work.state.before) else -1
-        described.append(
-            (last_row + 1 - len(work.token_ids), before, place(np.array(stops, np.int32).ravel()), len(stops))
-        )
+        first_row = last_row + 1 - len(work.token_ids)
+        stops_at = place(np.array(stops, np.int32).ravel())
+        described.append((first_row, before, stops_at, len(stops)))
     return described

@@ -40,7 +40,7 @@ def far_tokens(first_position: int, piece_tokens: int) -> int:
 
 
 def attend_far(far: Far, queries: Tensor, attended: Tensor, log_sums: Tensor, layer_pool: Tensor) -> None:
-    """Fill its rows of `attended` and `log_sums`, which start as `[tokens, query_heads]`."""
+    """Fill the prefill's rows of `attended`, and of `log_sums`, which is `[tokens, query_heads]`."""
     queries = _padded(queries[far.rows], len(far.keys) * PIECE_TOKENS)
     attended = attended[far.rows]
     log_sums = log_sums[far.rows]
@@ -50,8 +50,9 @@ def attend_far(far: Far, queries: Tensor, attended: Tensor, log_sums: Tensor, la
         key_counts = [min(far_keys - index * SEGMENT_TOKENS, SEGMENT_TOKENS) for far_keys in far.keys]
         for rows, key_count in _calls(key_counts):
             keys, values = segment[:, :, :, :key_count]
+            by_head = queries[rows].transpose(0, 1)[None]
             part, part_log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-                queries[rows].transpose(0, 1)[None], keys, values, None, True
+                by_head, keys, values, attn_bias=None, compute_log_sumexp=True
             )
             _join(part[0].transpose(0, 1), part_log_sum, attended[rows], log_sums[rows], is_first=index == 0)
 
@@ -67,7 +68,7 @@ def _calls(key_counts: Sequence[int]) -> list[tuple[slice, int]]:
 
 
 def _padded(queries: Tensor, tokens: int) -> Tensor:
-    """With the same strides, since a plan is for those too."""
+    """The copy keeps the strides, since cuDNN would build a new plan for others."""
     if len(queries) == tokens:
         return queries
     padded = queries.new_empty_strided((tokens, *queries.shape[1:]), queries.stride())
@@ -77,21 +78,34 @@ def _padded(queries: Tensor, tokens: int) -> Tensor:
 
 
 def _gathered(layer_pool: Tensor, pages: Tensor) -> Tensor:
-    """Their keys and values, at the start of `[2, 1, kv_heads, SEGMENT_TOKENS, head_dim]`."""
+    """The pages' keys and values, at the start of `[2, 1, kv_heads, SEGMENT_TOKENS, head_dim]`."""
     _, kv_heads, _, block_tokens, head_dim = layer_pool.shape
     segment = layer_pool.new_empty(2, 1, kv_heads, SEGMENT_TOKENS, head_dim)
     _gather_pages[len(pages), kv_heads](
-        layer_pool, pages, segment, layer_pool.stride(0), layer_pool.stride(1),
-        segment.stride(0), segment.stride(2), block_tokens * head_dim,
-    )  # fmt: skip
+        layer_pool=layer_pool,
+        pages=pages,
+        segment=segment,
+        page_stride=layer_pool.stride(0),
+        head_stride=layer_pool.stride(1),
+        values_offset=segment.stride(0),
+        segment_head_stride=segment.stride(2),
+        block_elements=block_tokens * head_dim,
+    )
     return segment
 
 
 @triton.jit
 def _gather_pages(
-    layer_pool: tl.tensor, pages: tl.tensor, segment: tl.tensor, page_stride: tl.constexpr, head_stride: tl.constexpr,
-    values_offset: tl.constexpr, segment_head_stride: tl.constexpr, block_elements: tl.constexpr,
-) -> None:  # fmt: skip
+    layer_pool: tl.tensor,
+    pages: tl.tensor,
+    segment: tl.tensor,
+    page_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    values_offset: tl.constexpr,
+    segment_head_stride: tl.constexpr,
+    block_elements: tl.constexpr,
+) -> None:
+    """Grid: (pages, KV heads). Copies one head's block of keys, and the block of values that follows it."""
     index = tl.program_id(0)
     head = tl.program_id(1)
     within = tl.arange(0, block_elements)
@@ -104,26 +118,51 @@ def _gather_pages(
 def _join(part: Tensor, part_log_sum: Tensor, so_far: Tensor, log_sum: Tensor, is_first: bool) -> None:
     tokens, heads, head_dim = so_far.shape
     _join_rows[(triton.cdiv(tokens * heads, _JOINED_ROWS),)](
-        part, part_log_sum, so_far, log_sum, tokens * heads,
-        part.stride(0), part.stride(1), heads, head_dim, len(part), _JOINED_ROWS, is_first,
-    )  # fmt: skip
+        part=part,
+        part_log_sum=part_log_sum,
+        so_far=so_far,
+        log_sum=log_sum,
+        row_count=tokens * heads,
+        token_stride=part.stride(0),
+        head_stride=part.stride(1),
+        heads=heads,
+        head_dim=head_dim,
+        part_tokens=len(part),
+        tile_rows=_JOINED_ROWS,
+        is_first=is_first,
+    )
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _join_rows(
-    part: tl.tensor, part_log_sum: tl.tensor, so_far: tl.tensor, log_sum: tl.tensor, row_count: tl.tensor,
-    token_stride: tl.constexpr, head_stride: tl.constexpr, heads: tl.constexpr, head_dim: tl.constexpr,
-    part_tokens: tl.constexpr, tile_rows: tl.constexpr, is_first: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row is one head of one token."""
+    part: tl.tensor,
+    part_log_sum: tl.tensor,
+    so_far: tl.tensor,
+    log_sum: tl.tensor,
+    row_count: tl.tensor,
+    token_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    part_tokens: tl.constexpr,
+    tile_rows: tl.constexpr,
+    is_first: tl.constexpr,
+) -> None:
+    """Grid: (tiles of rows), a row being one head of one token. Folds one segment's result into `so_far`."""
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
-    live, token, head, dims = rows < row_count, rows // heads, rows % heads, tl.arange(0, head_dim)[None, :]
+    live = rows < row_count
+    token = rows // heads
+    head = rows % heads
+    dims = tl.arange(0, head_dim)[None, :]
     result = tl.load(part + (token * token_stride + head * head_stride)[:, None] + dims, mask=live[:, None])
     total = tl.load(part_log_sum + head * part_tokens + token, mask=live)
     at = so_far + rows[:, None] * head_dim + dims
     if not is_first:
-        earlier, earlier_total = tl.load(at, mask=live[:, None]).to(tl.float32), tl.load(log_sum + rows, mask=live)
+        earlier = tl.load(at, mask=live[:, None]).to(tl.float32)
+        earlier_total = tl.load(log_sum + rows, mask=live)
+        # Both totals are logarithms, so the sigmoid of their difference is this segment's share of the softmax.
         result = earlier + tl.sigmoid(total - earlier_total)[:, None] * (result.to(tl.float32) - earlier)
+        # `log(exp(total) + exp(earlier_total))`, without overflow.
         total = tl.maximum(total, earlier_total) + tl.log(1 + tl.exp(-tl.abs(total - earlier_total)))
         # Several threads read a row's sum, and one writes it.
         tl.debug_barrier()

@@ -26,14 +26,16 @@ class LayerReader:
         shape = self._shape
         prefix = f"model.layers.{index}"
         recurrent_before = sum(map(shape.is_recurrent, range(index)))
-        return Layer(
-            self.norm(f"{prefix}.input_layernorm", shape.hidden_size),
-            self._gated_delta(f"{prefix}.linear_attn", recurrent_before)
-            if shape.is_recurrent(index)
-            else self._attention(f"{prefix}.self_attn", index - recurrent_before),
-            self.norm(f"{prefix}.post_attention_layernorm", shape.hidden_size),
-            self._experts(f"{prefix}.mlp") if shape.has_experts(index) else self._mlp(f"{prefix}.mlp"),
-        )
+        # Seeded weights and the fingerprint depend on the order in which tensors are taken.
+        mixer_norm = self.norm(f"{prefix}.input_layernorm", shape.hidden_size)
+        mixer: Attention | GatedDelta
+        if shape.is_recurrent(index):
+            mixer = self._gated_delta(f"{prefix}.linear_attn", recurrent_before)
+        else:
+            mixer = self._attention(f"{prefix}.self_attn", index - recurrent_before)
+        mlp_norm = self.norm(f"{prefix}.post_attention_layernorm", shape.hidden_size)
+        mlp = self._experts(f"{prefix}.mlp") if shape.has_experts(index) else self._mlp(f"{prefix}.mlp")
+        return Layer(mixer_norm=mixer_norm, mixer=mixer, mlp_norm=mlp_norm, mlp=mlp)
 
     def norm(self, name: str, size: int) -> Tensor:
         """Qwen3.5 saves how far each scale is from one."""
@@ -50,14 +52,19 @@ class LayerReader:
 
         def rows(kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
             """Of queries, keys and values, and of the output's gate, which is saved head by head with the queries."""
-            queries, keys, values = (
-                self._take(f"{prefix}.{name}_proj.{kind}", count * width, *inputs).unflatten(0, (count, width))
-                for name, count in (("q", heads * (1 + shape.is_qwen3_5)), ("k", shape.kv_heads), ("v", shape.kv_heads))
-            )
-            queries, gates = (queries[::2], queries[1::2]) if shape.is_qwen3_5 else (queries, queries[:0])
-            return torch.cat([queries[:, order], keys[:, order], values]).flatten(0, 1), gates.flatten(
-                0, 1
-            ).contiguous()
+
+            def by_head(name: str, count: int) -> Tensor:
+                return self._take(f"{prefix}.{name}.{kind}", count * width, *inputs).view(count, width, *inputs)
+
+            if shape.is_qwen3_5:
+                queries, gates = by_head("q_proj", 2 * heads).unflatten(0, (heads, 2)).unbind(1)
+            else:
+                queries = by_head("q_proj", heads)
+                gates = queries[:0]
+            keys = by_head("k_proj", shape.kv_heads)
+            values = by_head("v_proj", shape.kv_heads)
+            qkv = torch.cat([queries[:, order], keys[:, order], values])
+            return qkv.flatten(0, 1), gates.flatten(0, 1).contiguous()
 
         weight, gate_weight = rows("weight", shape.hidden_size)
         bias, gate_bias = rows("bias") if has_bias or shape.model_type == "qwen2" else (None, None)
@@ -73,18 +80,23 @@ class LayerReader:
     def _gated_delta(self, prefix: str, index: int) -> GatedDelta:
         shape = self._shape
         heads = self._shape.linear_num_value_heads
-        outputs = {"qkv": shape.convolved_width, "z": shape.delta_value_width, "b": heads, "a": heads}
         taps = self._take(f"{prefix}.conv1d.weight", shape.convolved_width, 1, shape.linear_conv_kernel_dim)
         return GatedDelta(
             index=index,
             project=self._fused(
-                prefix, shape.hidden_size, False, **{f"in_proj_{name}": outputs[name] for name in outputs}
+                prefix,
+                shape.hidden_size,
+                has_bias=False,
+                in_proj_qkv=shape.convolved_width,
+                in_proj_z=shape.delta_value_width,
+                in_proj_b=heads,
+                in_proj_a=heads,
             ),
             convolution=taps[:, 0].T.contiguous(),
             fade_rate=self._take(f"{prefix}.A_log", heads, dtype=torch.float32).exp(),
             fade_bias=self._take(f"{prefix}.dt_bias", heads, dtype=torch.float32),
             norm=self._take(f"{prefix}.norm.weight", shape.linear_value_head_dim),
-            output=self._fused(prefix, shape.delta_value_width, False, out_proj=shape.hidden_size),
+            output=self._fused(prefix, shape.delta_value_width, has_bias=False, out_proj=shape.hidden_size),
         )
 
     def _mlp(self, prefix: str) -> GatedMlp:
@@ -101,7 +113,7 @@ class LayerReader:
         names = [f"{prefix}.experts.{expert}" for expert in range(shape.experts)]
         halves = [self._take(f"{name}.{half}_proj.weight", inner, hidden) for name in names for half in ("gate", "up")]
         return Experts(
-            router=self._fused(prefix, hidden, False, gate=shape.experts),
+            router=self._fused(prefix, hidden, has_bias=False, gate=shape.experts),
             gate_and_up=torch.stack(halves).view(shape.experts, 2 * inner, hidden),
             down=torch.stack([self._take(f"{name}.down_proj.weight", hidden, inner) for name in names]),
             per_token=shape.num_experts_per_tok,

@@ -45,7 +45,9 @@ class Attention:
 
     def __call__(self, hidden: Tensor, context: Context) -> Tensor:
         attended = context.attend(self, self.qkv(hidden))
-        return self.output(attended.mul_(self.output_gate(hidden).sigmoid_()) if self.output_gate else attended)
+        if self.output_gate:
+            attended.mul_(self.output_gate(hidden).sigmoid_())
+        return self.output(attended)
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,12 @@ class Experts:
 
     def __call__(self, hidden: Tensor, operations: Operations) -> Tensor:
         scores = self.router(hidden).float()
-        shares, chosen = (scores if self.is_normalised else scores.softmax(-1)).topk(self.per_token, sorted=False)
-        return operations.mix_experts(self, hidden, chosen, shares.softmax(-1) if self.is_normalised else shares)
+        if self.is_normalised:
+            best_scores, chosen = scores.topk(self.per_token, sorted=False)
+            shares = best_scores.softmax(-1)
+        else:
+            shares, chosen = scores.softmax(-1).topk(self.per_token, sorted=False)
+        return operations.mix_experts(self, hidden, chosen, shares)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class _ModelSource:
             folder = fetch(model.model_path, with_weights=not model.random_weights)
             raw_config = find_config(str(folder))
         assert raw_config is not None
+        # Refuses a family or a dimension in our own words, before transformers parses it.
         shape_of(raw_config, model.model_path)
         self.settings = model
         self.dtype = dtype
@@ -156,4 +157,5 @@ def _build_on_gpu(
     )
     forward = CudaForward(decoder, pool, limits)
     step_thread.submit(forward.warm_up_prefill).result()
-    return TorchRunner(forward, forward.is_one_launch), DeviceMemory(layout.of_pool(limits.page_count), [pool]), limits
+    memory = DeviceMemory(layout.of_pool(limits.page_count), [pool])
+    return TorchRunner(forward, forward.is_one_launch), memory, limits

@@ -14,8 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 # A tile's description: its first row in the batch, its tokens, its first position, where its block table starts,
-# and how many of its keys have been attended to already.
+# and how many of its keys `far_attention` has attended to already.
 TILE_FIELDS = 5
+# A kernel can read a global only as a constexpr.
+_TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -32,13 +34,17 @@ class Tiling:
 
 
 def decode_tiling(group: int, head_bytes: int) -> Tiling:
-    return Tiling(max(16, triton.next_power_of_2(group)), 64 if head_bytes <= 256 else 32, 4, 3, occupancy=4)
+    rows = max(16, triton.next_power_of_2(group))
+    keys = 64 if head_bytes <= 256 else 32
+    return Tiling(rows=rows, keys=keys, warps=4, stages=3, occupancy=4)
 
 
 def prefill_tiling(group: int, head_bytes: int, shared_memory_bytes: int) -> Tiling:
     if head_bytes <= 256 and shared_memory_bytes >= 160 * 2**10:
-        return Tiling(128, 128 if shared_memory_bytes >= 228 * 2**10 else 64, 8, 3, occupancy=1)
-    return Tiling(max(32, triton.next_power_of_2(group)), 32, 4, 2, occupancy=1)
+        keys = 128 if shared_memory_bytes >= 228 * 2**10 else 64
+        return Tiling(rows=128, keys=keys, warps=8, stages=3, occupancy=1)
+    rows = max(32, triton.next_power_of_2(group))
+    return Tiling(rows=rows, keys=32, warps=4, stages=2, occupancy=1)
 
 
 def attend_tiles(
@@ -53,40 +59,80 @@ def attend_tiles(
 ) -> None:
     """Fill `attended`, which is `[tokens, query_heads, head_dim]` and covers the same rows as `qkv`.
 
-    For tiles with keys that are done already, it and `far_log_sums` hold their result.
+    Where a tile has far keys, `attended` and `far_log_sums` come in with the result over those.
     """
     tokens, query_heads, head_dim = attended.shape
     _, kv_heads, _, block_tokens, _ = layer_pool.shape
     tile_count = len(tiles) // TILE_FIELDS
-    splits = min(_MAX_SPLITS, max(1, tiling.occupancy * multiprocessors // (tile_count * kv_heads)))
+    wanted_programs = tiling.occupancy * multiprocessors
+    splits = min(_MAX_SPLITS, max(1, wanted_programs // (tile_count * kv_heads)))
     parts = attended
     log_sums = None
     if splits > 1:
         parts = attended.new_empty((tokens, query_heads, splits, head_dim), dtype=torch.float32)
         log_sums = parts.new_empty((tokens, query_heads, splits))
     _attend[kv_heads, tile_count, splits](
-        qkv, layer_pool, tiles, tables, parts, log_sums, attended, far_log_sums,
-        math.log2(math.e) / math.sqrt(head_dim), qkv.stride(0), layer_pool.stride(0), layer_pool.stride(1),
-        block_tokens, head_dim, query_heads, query_heads // kv_heads, tiling.rows, tiling.keys,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
+        qkv=qkv,
+        layer_pool=layer_pool,
+        tiles=tiles,
+        tables=tables,
+        parts=parts,
+        log_sums=log_sums,
+        far=attended,
+        far_log_sums=far_log_sums,
+        scale=math.log2(math.e) / math.sqrt(head_dim),
+        row_stride=qkv.stride(0),
+        page_stride=layer_pool.stride(0),
+        head_stride=layer_pool.stride(1),
+        block_tokens=block_tokens,
+        head_dim=head_dim,
+        query_heads=query_heads,
+        group=query_heads // kv_heads,
+        tile_rows=tiling.rows,
+        tile_keys=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
     if splits > 1:
-        _join_splits[(tokens * query_heads,)](parts, log_sums, attended, splits, head_dim, _MAX_SPLITS)
+        _join_splits[(tokens * query_heads,)](
+            parts=parts, log_sums=log_sums, attended=attended, splits=splits, head_dim=head_dim, max_splits=_MAX_SPLITS
+        )
 
 
 @triton.jit
 def _attend(
-    qkv: tl.tensor, layer_pool: tl.tensor, tiles: tl.tensor, tables: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    far: tl.tensor, far_log_sums: tl.tensor, scale: float, row_stride: tl.constexpr, page_stride: tl.constexpr,
-    head_stride: tl.constexpr, block_tokens: tl.constexpr, head_dim: tl.constexpr, query_heads: tl.constexpr,
-    group: tl.constexpr, tile_rows: tl.constexpr, tile_keys: tl.constexpr,
-) -> None:  # fmt: skip
-    kv_head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    qkv: tl.tensor,
+    layer_pool: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    far: tl.tensor,
+    far_log_sums: tl.tensor,
+    scale: float,
+    row_stride: tl.constexpr,
+    page_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    block_tokens: tl.constexpr,
+    head_dim: tl.constexpr,
+    query_heads: tl.constexpr,
+    group: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_keys: tl.constexpr,
+) -> None:
+    """Grid: (KV heads, tiles, splits of the context). Writes each split's result to `parts`."""
+    kv_head = tl.program_id(0)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     # Later tiles have longer contexts, so they start first.
-    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 5
-    first_row, token_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    table, far_keys = tables + tl.load(tile + 3), tl.load(tile + 4)
+    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * _TILE_FIELDS
+    first_row = tl.load(tile)
+    token_count = tl.load(tile + 1)
+    first_position = tl.load(tile + 2)
+    table = tables + tl.load(tile + 3)
+    far_keys = tl.load(tile + 4)
 
+    # Each row of the products is one query head of one token.
     tokens = tl.arange(0, tile_rows) // group
     heads = kv_head * group + tl.arange(0, tile_rows) % group
     live = tokens < token_count
@@ -94,6 +140,7 @@ def _attend(
     dims = tl.arange(0, head_dim)[None, :]
     queries = tl.load(qkv + (rows * row_stride + heads * head_dim)[:, None] + dims, mask=live[:, None], other=0.0)
 
+    # The keys after the far ones are shared among the splits, in multiples of `tile_keys`.
     context = first_position + token_count
     span = tl.cdiv(tl.cdiv(context - far_keys, splits), tile_keys) * tile_keys
     start = tl.multiple_of(far_keys + split * span, tile_keys)
@@ -103,24 +150,54 @@ def _attend(
 
     head_pool = layer_pool + kv_head * head_stride
     positions = first_position + tokens
-    # Finite, so that a row that sees nothing in its split stays free of NaN.
+    # The running softmax: each row's highest score, its sum of shares, and its sum of values times shares.
+    # The peak starts finite, so that a row that sees nothing in its split stays free of NaN.
     peak = tl.full([tile_rows], -1e30, tl.float32)
     total = tl.zeros([tile_rows], tl.float32)
     weighted = tl.zeros([tile_rows, head_dim], tl.float32)
     if far_log_sums is not None:
-        goes_on, far_at = live & (far_keys > 0) & (split == 0), rows * query_heads + heads
+        # The first split goes on from the far result, as if that were one key whose score is its log-sum.
+        goes_on = live & (far_keys > 0) & (split == 0)
+        far_at = rows * query_heads + heads
         peak = tl.load(far_log_sums + far_at, mask=goes_on, other=-1e30) * _LOG2_E
         total = goes_on.to(tl.float32)
         weighted = tl.load(far + far_at[:, None] * head_dim + dims, mask=goes_on[:, None], other=0.0).to(tl.float32)
     peak, total, weighted = _sweep(
-        queries, positions, head_pool, table, start, unmasked_end, peak, total, weighted, scale,
-        page_stride, block_tokens, head_dim, tile_keys, False,
-    )  # fmt: skip
+        queries=queries,
+        positions=positions,
+        head_pool=head_pool,
+        table=table,
+        start=start,
+        end=unmasked_end,
+        peak=peak,
+        total=total,
+        weighted=weighted,
+        scale=scale,
+        page_stride=page_stride,
+        block_tokens=block_tokens,
+        head_dim=head_dim,
+        tile_keys=tile_keys,
+        masked=False,
+    )
     peak, total, weighted = _sweep(
-        queries, positions, head_pool, table, unmasked_end, end, peak, total, weighted, scale,
-        page_stride, block_tokens, head_dim, tile_keys, True,
-    )  # fmt: skip
+        queries=queries,
+        positions=positions,
+        head_pool=head_pool,
+        table=table,
+        start=unmasked_end,
+        end=end,
+        peak=peak,
+        total=total,
+        weighted=weighted,
+        scale=scale,
+        page_stride=page_stride,
+        block_tokens=block_tokens,
+        head_dim=head_dim,
+        tile_keys=tile_keys,
+        masked=True,
+    )
 
+    # A row that saw no key would divide by zero.
     total = tl.maximum(total, 1e-30)
     at = (rows * query_heads + heads) * splits + split
     tl.store(parts + at[:, None] * head_dim + dims, weighted / total[:, None], mask=live[:, None])
@@ -130,10 +207,22 @@ def _attend(
 
 @triton.jit
 def _sweep(
-    queries: tl.tensor, positions: tl.tensor, head_pool: tl.tensor, table: tl.tensor, start: int, end: int,
-    peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, scale: float, page_stride: tl.constexpr,
-    block_tokens: tl.constexpr, head_dim: tl.constexpr, tile_keys: tl.constexpr, masked: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    queries: tl.tensor,
+    positions: tl.tensor,
+    head_pool: tl.tensor,
+    table: tl.tensor,
+    start: int,
+    end: int,
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    scale: float,
+    page_stride: tl.constexpr,
+    block_tokens: tl.constexpr,
+    head_dim: tl.constexpr,
+    tile_keys: tl.constexpr,
+    masked: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold the keys from `start` to `end` into a running softmax, in base 2."""
     offsets = tl.arange(0, tile_keys)
     within_page = (offsets % block_tokens * head_dim)[:, None] + tl.arange(0, head_dim)[None, :]
@@ -154,6 +243,7 @@ def _sweep(
             scores = tl.where(at[None, :] <= positions[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
         shares = tl.exp2(scores * scale - new_peak[:, None])
+        # What is summed so far was relative to the old peak.
         fade = tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(shares, axis=1)
         weighted = tl.dot(shares.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
@@ -170,6 +260,7 @@ def _join_splits(
     head_dim: tl.constexpr,
     max_splits: tl.constexpr,
 ) -> None:
+    """Grid: (tokens times query heads). The mean of the splits' results, weighted by their sums of shares."""
     row = tl.program_id(0).to(tl.int64)
     live = tl.arange(0, max_splits) < splits
     at = row * splits + tl.arange(0, max_splits)

@@ -42,8 +42,15 @@ def claim(device_name: str, index: int, count: int) -> Placement:
     dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     name = torch.cuda.get_device_name(card)
     known = bundled_cards()
-    hardware = achieved(next((known[word] for word in name.lower().split() if word in known), known["h100"]))
-    return Placement(torch.device("cuda", card), f"cuda:{card}", hardware, name, dtype, tenants)
+    spec = next((known[word] for word in name.lower().split() if word in known), known["h100"])
+    return Placement(
+        device=torch.device("cuda", card),
+        name=f"cuda:{card}",
+        hardware=achieved(spec),
+        hardware_name=name,
+        default_dtype=dtype,
+        tenants=tenants,
+    )
 
 
 def _claim_cores(index: int, count: int) -> Placement:
@@ -60,7 +67,12 @@ def _claim_cores(index: int, count: int) -> Placement:
     dtype = "bfloat16" if has_bfloat16_instructions() else "float32"
     hardware_name = f"{threads} {platform.machine()} CPU core{'s' if threads > 1 else ''}"
     return Placement(
-        torch.device("cpu"), name, cpu(threads, is_recent=dtype == "bfloat16"), hardware_name, dtype, count
+        device=torch.device("cpu"),
+        name=name,
+        hardware=cpu(threads, is_recent=dtype == "bfloat16"),
+        hardware_name=hardware_name,
+        default_dtype=dtype,
+        tenants=count,
     )
 
 
