@@ -326,3 +326,13 @@ def test_users_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):
 
     print_sections([run_section(runs)])
     assert f"First failure, s1: {HOSTILE}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("second_host", "is_shared"), [("10.0.0.1", True), ("10.0.0.2", False)])
+def test_workers_share_a_device_only_on_one_host(second_host, is_shared):
+    stored = load_run(STORED / "run")
+    worker = stored.summary.workers[0]
+    worker = replace(worker, profile=replace(worker.profile, engine="builtin", placement="cuda:0"))
+    workers = [replace(worker, url="http://10.0.0.1:8001"), replace(worker, url=f"http://{second_host}:8002")]
+    caveats = run_section([Run(replace(stored.summary, workers=workers), stored.records)]).caveats
+    assert any("Workers share cuda:0" in caveat for caveat in caveats) == is_shared

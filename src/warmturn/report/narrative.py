@@ -1,7 +1,7 @@
 """What was run, and what the figures cannot show, in sentences."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from warmturn.measure.records import Summary
 from warmturn.measure.summary import SIMULATED_ENGINE
@@ -148,10 +148,13 @@ def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
     found = []
     if any(summary.simulated for summary in summaries):
         found.append(VIRTUAL_CAVEAT if all(map(_is_virtual, summaries)) else TIMED_CAVEAT)
-    # Timed workers compute nothing, so they take no turns.
-    profiles = [worker.profile for worker in summaries[0].workers if worker.profile]
-    places = Counter(profile.placement for profile in profiles if profile.engine != "timed")
-    if shared := [place for place, workers in places.items() if workers > 1]:
+    # Timed workers compute nothing, so they never wait for a device.
+    placed = [
+        (worker.url, worker.profile.placement)
+        for worker in summaries[0].workers
+        if worker.profile and worker.profile.engine != "timed"
+    ]
+    if shared := shared_devices(placed):
         found.append(
             f"Workers share {', '.join(shared)} and take turns on it. That shows correctness and transfer "
             "speed, but not the isolation that a separate prefill worker buys."
@@ -167,6 +170,12 @@ def origin_caveats(summaries: Sequence[Summary]) -> list[str]:
             "also saves evictions. `warmturn sweep` simulates that for a whole fleet."
         )
     return found
+
+
+def shared_devices(workers: Iterable[tuple[str, str]]) -> list[str]:
+    """Takes each worker's URL and placement. Every host has its own `cuda:0`."""
+    counts = Counter((url.rpartition(":")[0], placement) for url, placement in workers)
+    return list(dict.fromkeys(placement for (_, placement), count in counts.items() if count > 1))
 
 
 def caveats(summaries: Sequence[Summary]) -> list[str]:

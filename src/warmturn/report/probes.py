@@ -1,6 +1,6 @@
 """Each probe's result in words and figures."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from warmturn.common.units import format_bytes
@@ -17,7 +17,7 @@ from warmturn.probes.results import (
     Window,
 )
 from warmturn.report.grouping import grouped
-from warmturn.report.narrative import TIMED_CAVEAT
+from warmturn.report.narrative import TIMED_CAVEAT, shared_devices
 from warmturn.report.section import Cell, Formatter, Row, Section, cell, format_count, format_seconds, format_share
 
 _RATE = "{:,.2f}".format
@@ -237,12 +237,11 @@ def _settings_in_words(facts: WorkerFacts) -> list[str]:
 
 
 def _caveats(result: ProbeResult, steps: str, errors: Iterable[str | None]) -> list[str]:
-    """Returns those that any probe can have. `steps` is the word for what it counts as failed."""
-    places = Counter((server.url.rpartition(":")[0], server.placement) for server in result.servers if server.placement)
+    """Returns the caveats that any probe can have. `steps` is the word for what it counts as failed."""
     caveats = []
     if result.simulated:
         caveats.append(TIMED_CAVEAT)
-    elif any(count > 1 for count in places.values()):
+    elif shared_devices((server.url, server.placement) for server in result.servers if server.placement):
         caveats.append("The two workers share one device and take turns on it.")
     if result.partial:
         caveats.append(f"{result.label} was stopped before its end.")
