@@ -102,6 +102,7 @@ def test_runs_are_saved_for_the_command_or_reported_at_once(trace, tmp_path):
     [
         ({"direct_worker": 2}, "--direct-worker is no key"),
         ({"session_rate": "fast"}, "--session-rate: Expected `float"),
+        ({"engine": "vllm", "disk_gb_per_s": 6}, "--disk-gb-per-s needs --disk-cache-bytes"),
         ({"policy": "fastest"}, "takes one of default, sticky"),
         ({"policy": "no_such_module:Mine"}, "PYTHONPATH"),
         ({"policy": "json:loads"}, "no subclass"),

@@ -12,7 +12,7 @@ from warmturn.fleet.settings import EngineSettings
 from warmturn.jobs.reporting import report_runs
 from warmturn.jobs.simulated.scenario import flag_values, scenario_of
 from warmturn.jobs.simulated.settings import SweepSettings
-from warmturn.jobs.simulated.simulate import SimulatedRun
+from warmturn.jobs.simulated.simulate import SimulatedRun, require_disk_for_its_speed
 from warmturn.jobs.simulated.sweep import SweepRuns
 from warmturn.measure.records import Record, Run, Summary
 from warmturn.measure.settings import LoadSettings, TargetSettings
@@ -74,6 +74,7 @@ def simulate(
 ) -> Run:
     """As the `simulate` command. `options` are the flags of its option groups, such as `direct_workers=8`."""
     scenario = scenario_of(options | {"policy": policy, "fleet": fleet})
+    require_disk_for_its_speed([scenario.fleet])
     return SimulatedRun(trace, scenario.settings, scenario.fleet, scenario.load, scenario.targets).run()
 
 

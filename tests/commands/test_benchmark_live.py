@@ -12,7 +12,7 @@ from warmturn.cost.cards import bundled_cards
 from warmturn.cost.configs import find_config
 from warmturn.cost.estimate import Estimate, ServerConfig
 from warmturn.cost.hardware import achieved, cpu
-from warmturn.jobs.live.scaling import fit
+from warmturn.jobs.live.scaling import fit_to_workers
 from warmturn.measure.settings import LoadSettings
 from warmturn.routing.config import Mechanism
 from warmturn.trace.agents import make_agent_trace
@@ -164,7 +164,7 @@ def test_scales_follow_the_hardware_and_the_context_unless_given():
     sample = make_agent_trace(AgentTraceSettings(session_count=8))
     longest = max(request.input_length + request.output_length for request in sample.requests)
     (started, slow), (_, fast) = (
-        fit(sample, LoadSettings(), *profile, worker_count=2)
+        fit_to_workers(sample, LoadSettings(), *profile, worker_count=2)
         for profile in (
             profile_of(DEFAULT_MODEL, cpu(1)),
             profile_of("Qwen/Qwen3-8B", achieved(bundled_cards()["h100"])),
@@ -175,9 +175,9 @@ def test_scales_follow_the_hardware_and_the_context_unless_given():
     assert len({family[0].arrival_s for family in started.families()}) == 8
 
     given = LoadSettings(length_scale=0.002, time_scale=3)
-    assert fit(sample, given, *profile_of(DEFAULT_MODEL, cpu(1)), 2)[1] == given
+    assert fit_to_workers(sample, given, *profile_of(DEFAULT_MODEL, cpu(1)), 2)[1] == given
     with pytest.raises(UsageError, match="sample less"):
-        fit(
+        fit_to_workers(
             make_agent_trace(AgentTraceSettings(session_count=400)),
             LoadSettings(),
             *profile_of(DEFAULT_MODEL, cpu(1)),

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 from support.processes import succeed
+from support.samples import AZURE
 from support.traces import session, trace_file
 
 from warmturn import api
@@ -33,6 +34,14 @@ def rows_of(path):
 
 def runs_in(folder):
     return [load_run(each) for each in sorted(folder.glob("run-*"))]
+
+
+@pytest.mark.parametrize("command", ["sweep", "benchmark-live --engine timed"])
+def test_runs_are_not_written_into_the_folder_that_is_the_trace(tmp_path, capsys, command):
+    (tmp_path / "azure.csv").write_text(AZURE)
+    assert run([*command.split(), "--trace", str(tmp_path), "--output-root", str(tmp_path / "runs")]) == 2
+    assert "name another --output-root" in capsys.readouterr().err
+    assert [file.name for file in tmp_path.iterdir()] == ["azure.csv"]
 
 
 def test_81_runs_make_nine_curves_a_small_page_and_a_column_for_all_that_varied(trace, tmp_path, capsys):

@@ -15,7 +15,7 @@ from warmturn.gateway.settings import Keys
 from warmturn.jobs.lifetime import new_run_folder
 from warmturn.jobs.live import demo
 from warmturn.jobs.live.recording import Recording, keys_of_own_router
-from warmturn.jobs.live.scaling import engine_step_times, fit, sample_size
+from warmturn.jobs.live.scaling import engine_step_times, fit_to_workers, sample_size
 from warmturn.jobs.live.settings import LiveSettings
 from warmturn.measure.context import leave_out_too_long
 from warmturn.measure.records import Run, UnloadedSpeed
@@ -31,7 +31,7 @@ from warmturn.routing.model import Role
 from warmturn.routing.settings import RoutingSettings
 from warmturn.trace.agents import make_agent_trace
 from warmturn.trace.formats.native import write_trace
-from warmturn.trace.load import is_part_of_trace, load_trace
+from warmturn.trace.load import load_trace, require_runs_outside_trace
 from warmturn.trace.model import Trace
 from warmturn.trace.sampling import sample_sessions
 from warmturn.trace.settings import AgentTraceSettings, SampleSettings
@@ -92,9 +92,9 @@ class LiveBenchmark:
         sample = self._sample()
         self.load = live_load(sample, self.load)
         keys = keys_of_own_router(completed_keys(self.fleet, given_keys))
+        # A dry run, so that a fault in any contender's fleet or in --hardware is refused before anything starts.
         for topology in map(self._reserve, contenders):
             commands_to_start(topology, topology.workers, keys)
-        # A wrong --hardware is refused before anything starts.
         ideal_prefill_of(self.fleet, self.hardware)
         folder = new_run_folder(self.settings.output_root)
         try:
@@ -109,13 +109,9 @@ class LiveBenchmark:
         fleet = self.fleet
         routing = fleet.routing
         contenders = [_Contender(mechanism.value, mechanism, routing) for mechanism in self._mechanisms()]
-        # With no prefill worker, kvcache-centric is that run already.
-        if (
-            not routing.mechanism
-            and routing.policy_name == "cost"
-            and fleet.has_our_connector
-            and Role.PREFILL in fleet.roles
-        ):
+        can_move_caches = routing.policy_name == "cost" and fleet.has_our_connector
+        # `cost-direct` makes every worker a direct one. In a fleet with no prefill worker, kvcache-centric is the same.
+        if not routing.mechanism and can_move_caches and Role.PREFILL in fleet.roles:
             without_seeding = routing.for_mechanisms([Mechanism.PD_COLO])
             contenders.append(_Contender("cost-direct", Mechanism.KVCACHE_CENTRIC, without_seeding, all_direct=True))
         if self.is_demo and not (routing.policy or routing.policy_weights):
@@ -129,10 +125,10 @@ class LiveBenchmark:
         named = self.fleet.routing.mechanisms()
         for mechanism in named:
             self.fleet.require_mechanism(mechanism)
-        needs = {mechanism: self.fleet.why_not(mechanism) for mechanism in named or Mechanism}
-        for need in filter(None, needs.values()):
-            note(f"Left out: {need}.")
-        return [mechanism for mechanism, need in needs.items() if need is None]
+        obstacles = {mechanism: self.fleet.why_not(mechanism) for mechanism in named or Mechanism}
+        for obstacle in filter(None, obstacles.values()):
+            note(f"Left out: {obstacle}.")
+        return [mechanism for mechanism, obstacle in obstacles.items() if obstacle is None]
 
     def _sample(self) -> Trace:
         if self.is_demo:
@@ -141,11 +137,7 @@ class LiveBenchmark:
         if self.settings.trace is None:
             trace = make_agent_trace(AgentTraceSettings(session_count=2 * least_sessions, seed=self.load.seed))
         else:
-            require(
-                not is_part_of_trace(self.settings.output_root.resolve() / "run.json", self.settings.trace.resolve()),
-                f"runs in {self.settings.output_root} would be read as sessions of {self.settings.trace}: "
-                "name another --output-root",
-            )
+            require_runs_outside_trace(self.settings.output_root, self.settings.trace)
             trace = load_trace(self.settings.trace)
         if self.settings.use_trace_as_sample:
             require(
@@ -198,7 +190,7 @@ class LiveBenchmark:
             server = await describe_server(client, topology.workers[0].url)
         profile = server.model.warmturn
         times = profile.estimated_step_times if profile else engine_step_times(self.fleet.model)
-        sample, load = fit(sample, self.load, server.context_tokens, times, len(topology.workers))
+        sample, load = fit_to_workers(sample, self.load, server.context_tokens, times, len(topology.workers))
         write_trace(leave_out_too_long(sample, load, server.context_tokens), folder / "sample.jsonl")
         workload = prepare_workload(sample, load, server.context_tokens)
         ideal_prefill = ideal_prefill_of(self._on_its_device(profile), self.hardware)

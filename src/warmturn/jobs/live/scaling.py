@@ -27,6 +27,7 @@ _SERVICE_S = 20.0
 # The most work that either phase may bring to its half of the fleet.
 _BUSY_S = 25.0
 _TYPICAL_DECODE_BATCH = 3
+_WITHOUT_PAUSES = Pacing(time_scale=None, uses_think_time=True, max_think_s=0)
 _LENGTH_SCALES = (
     1.0,
     *(round(step * decade, 4) for decade in (0.1, 0.01, 0.001) for step in (7, 5, 4, 3, 2.5, 2, 1.5, 1.2, 1)),
@@ -45,7 +46,7 @@ def engine_step_times(model: ModelSettings) -> StepTimes | None:
     return cpu_step_times(model) if known_architecture(config) else None
 
 
-def fit(
+def fit_to_workers(
     sample: Trace, load: LoadSettings, context_tokens: int | None, times: StepTimes | None, worker_count: int
 ) -> tuple[Trace, LoadSettings]:
     """Fill in the scales that were not given, and give sessions without a clock their starts.
@@ -66,15 +67,13 @@ def fit(
         return sample, load
     if load.pace and load.time_scale is None:
         unscaled = prepare_workload(sample, load, context_tokens)
-        load = replace(
-            load,
-            time_scale=max(1, round(max(_ends_s(unscaled.trace, unscaled.pacing, lambda _: 0)) / _PAUSES_S)),
-        )
+        pauses_s = max(_ends_s(unscaled.trace, unscaled.pacing, service_s=lambda _: 0))
+        load = replace(load, time_scale=max(1, round(pauses_s / _PAUSES_S)))
     if load.time_scale is not None and not sample.has_common_clock and load.session_rate is None:
         lengths_s = _ends_s(scaled, pacing_of(sample, load), _service_time(scaled, times))
-        sample = start_families_at(
-            sample, [start_s * load.time_scale for start_s in _overlapping_starts(lengths_s, load.seed)]
-        )
+        starts_s = _overlapping_starts(lengths_s, load.seed)
+        # The sample is on the trace's clock, which the run will divide by the time scale.
+        sample = start_families_at(sample, [start_s * load.time_scale for start_s in starts_s])
     return sample, load
 
 
@@ -89,7 +88,7 @@ def _largest_length_scale(sample: Trace, most_tokens: float, times: StepTimes | 
         reusable = trace.reusable_tokens()
         prefill_s = sum(_prefill_s(request, reusable, times) for request in trace.requests)
         decode_s = sum(_decode_s(request, times, _TYPICAL_DECODE_BATCH) for request in trace.requests)
-        longest_s = max(_ends_s(trace, Pacing(None, True, 0), _service_time(trace, times)))
+        longest_s = max(_ends_s(trace, _WITHOUT_PAUSES, _service_time(trace, times)))
         if max(prefill_s, decode_s) <= budget_s and longest_s <= _SERVICE_S:
             return scale
     raise UsageError("no --length-scale makes this sample fit these workers in a few minutes: sample less, or give one")

@@ -1,6 +1,6 @@
 """`replay` in virtual time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ _GENERATED_SESSIONS = 64
 
 
 class ModelRun:
-    """Making one checks everything, so that no file is touched for a run that cannot start."""
+    """A simulation of a `FleetModel`. Making one checks everything, so no file is touched if it cannot start."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class ModelRun:
 
 
 class SimulatedRun(ModelRun):
-    """Of a fleet as flags or a fleet file describe it."""
+    """A simulation of a fleet as flags or a fleet file describe it."""
 
     def __init__(
         self, trace: Trace, settings: SimulateSettings, fleet: Fleet, load: LoadSettings, targets: TargetSettings
@@ -109,9 +109,7 @@ class SimulatedRun(ModelRun):
 
 
 def simulate_to_files(settings: SimulateSettings, fleet: Fleet, load: LoadSettings, targets: TargetSettings) -> Run:
-    require(
-        fleet.engine.disk_gb_per_s is None or fleet.engine.disk_bytes > 0, "--disk-gb-per-s needs --disk-cache-bytes"
-    )
+    require_disk_for_its_speed([fleet])
     output = settings.output
     if output:
         prepare_output(output, settings.trace)
@@ -131,6 +129,13 @@ def simulate_to_files(settings: SimulateSettings, fleet: Fleet, load: LoadSettin
             raise
         write_json(summary_path(draft.path), run.summary)
     return run
+
+
+def require_disk_for_its_speed(fleets: Sequence[Fleet]) -> None:
+    """A sweep may set the speed for all its runs, and give only some of them a disk tier."""
+    has_speed = any(fleet.engine.disk_gb_per_s for fleet in fleets)
+    has_disk = any(fleet.engine.disk_bytes for fleet in fleets)
+    require(has_disk or not has_speed, "--disk-gb-per-s needs --disk-cache-bytes")
 
 
 def note_simultaneous_starts(trace: Trace, load: LoadSettings) -> None:

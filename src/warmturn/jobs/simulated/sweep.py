@@ -19,7 +19,12 @@ from warmturn.common.masking import with_keys_masked
 from warmturn.common.processes import process_pool
 from warmturn.jobs.lifetime import new_run_folder
 from warmturn.jobs.simulated.scenario import Scenario, option_name, scenario_of
-from warmturn.jobs.simulated.simulate import SimulatedRun, note_simultaneous_starts, trace_to_simulate
+from warmturn.jobs.simulated.simulate import (
+    SimulatedRun,
+    note_simultaneous_starts,
+    require_disk_for_its_speed,
+    trace_to_simulate,
+)
 from warmturn.measure.records import Run
 from warmturn.measure.stored import save_run
 from warmturn.measure.sweeps import SEED, SWEEP_ID, VARIED, Value, describe
@@ -29,7 +34,7 @@ from warmturn.report.progress import note, progress
 from warmturn.report.section import NOT_MEASURED, format_share
 from warmturn.report.spreadsheet import write_csv
 from warmturn.routing.policies.catalogue import ENLISTED, OwnPolicy
-from warmturn.trace.load import is_part_of_trace
+from warmturn.trace.load import require_runs_outside_trace
 from warmturn.trace.model import Trace
 from warmturn.worker.settings import BLOCK_TOKENS
 
@@ -48,7 +53,7 @@ class _SweepJob:
 
 @dataclass(frozen=True)
 class _SharedInputs:
-    # By path. Under None is a program's own, and without that each seed generates one.
+    # By path. A trace that a program passed is under None. Where there is none, each seed generates its own.
     traces: dict[Path | None, Trace]
     policies: dict[str, OwnPolicy]
     sweep_id: str
@@ -67,11 +72,7 @@ class SweepRuns:
         fixed = {option_name(name): value for name, value in options.items() if value is not None}
         values = _values_to_vary(fixed, vary, seed_count)
         self.jobs = _jobs_of(fixed, values)
-        engines = [job.scenario.fleet.engine for job in self.jobs]
-        require(
-            any(each.disk_bytes for each in engines) or not any(each.disk_gb_per_s for each in engines),
-            "--disk-gb-per-s needs --disk-cache-bytes",
-        )
+        require_disk_for_its_speed([job.scenario.fleet for job in self.jobs])
         paths = dict.fromkeys(job.scenario.settings.trace for job in self.jobs)
         traces: dict[Path | None, Trace] = {path: trace_to_simulate(path, 0) for path in paths if path}
         names = {job.scenario.fleet.routing.policy_name for job in self.jobs}
@@ -98,10 +99,7 @@ class SweepRuns:
 def sweep_to_files(sweep: SweepRuns, process_count: int | None, output_root: Path) -> tuple[list[Run], Path]:
     """Each run is stored as it ends, so that `report` can read an interrupted sweep."""
     for path in filter(None, sweep.shared.traces):
-        require(
-            not is_part_of_trace(output_root.resolve() / "run.jsonl", path.resolve()),
-            f"runs in {output_root} would be read as sessions of {path}: name another --output-root",
-        )
+        require_runs_outside_trace(output_root, path)
     first = sweep.jobs[0].scenario
     note_simultaneous_starts(_trace_of(sweep.shared, first), first.load)
     folder = new_run_folder(output_root)
