@@ -18,8 +18,6 @@ from warmturn.report.page import write_page
 from warmturn.report.progress import progress
 from warmturn.report.spreadsheet import write_csv
 
-SWEEP_FILE = "sweep_meta.json"
-
 _DEFAULT_PAGE = Path("report.html")
 _PROBE_MARK = b'"warmturn-probe-'
 _HEAD_BYTES = 256

@@ -60,9 +60,9 @@ def profile(settings: ProfileSettings) -> list[Section]:
         sections += profile_sections(figures, str(settings.trace))
     if settings.metrics:
         run = _load_measured(settings.metrics)
-        if trace and (stranger := _first_stranger(run, trace)) is not None:
+        if trace and (request_id := _first_not_in_trace(run, trace)) is not None:
             raise UsageError(
-                f"--metrics {settings.metrics} is not a run of {settings.trace}: see request {stranger!r}, "
+                f"--metrics {settings.metrics} is not a run of {settings.trace}: see request {request_id!r}, "
                 "and give its own --trace"
             )
         achievement = achievement_of(run.records)
@@ -101,8 +101,8 @@ def _load_measured(path: Path) -> _Measured:
     return measured
 
 
-def _first_stranger(run: _Measured, trace: Trace) -> str | None:
-    """A request that the trace does not have. Only a summary says to what the lengths were scaled."""
+def _first_not_in_trace(run: _Measured, trace: Trace) -> str | None:
+    """Returns the id of a request that the trace does not have. Only a summary says to what the lengths were scaled."""
     settings = run.summary.settings if run.summary else {}
     scaled = scale_lengths(trace, settings["length_scale"]) if run.summary else trace
     lengths = {request.request_id: request.input_length for request in scaled.requests}

@@ -8,7 +8,6 @@ from msgspec import Struct
 from warmturn.common.errors import require
 from warmturn.common.statistics import Distribution, distribution, ratio, total
 from warmturn.measure.records import Record, Run, Summary
-from warmturn.measure.settings import TEXT_FORMATS
 from warmturn.measure.summary import is_cut_short
 
 # Runs cannot tell figures this close apart.
@@ -82,7 +81,7 @@ def achievement_of(records: Sequence[Record]) -> Achievement:
 def rounding_tokens_of(summary: Summary) -> int:
     """Returns how far a turn's cached tokens may fall short of the ideal by rounding alone."""
     block_sizes = [worker.profile.block_tokens for worker in summary.workers if worker.profile]
-    if not block_sizes or summary.settings.get("prompt_format") in TEXT_FORMATS:
+    if not block_sizes or summary.has_text_prompts:
         return USUAL_ROUNDING_TOKENS
     return max(block_sizes)
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from warmturn.common.statistics import Distribution
+from warmturn.measure.settings import TEXT_FORMATS
 from warmturn.wire.info import WorkerEntry
 from warmturn.wire.kv import LegReport
 
@@ -213,6 +214,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     @property
     def turns_not_served(self) -> int:
         return self.failed + self.cut_short + self.skipped + self.unfinished + self.abandoned
+
+    @property
+    def has_text_prompts(self) -> bool:
+        """Text does not tokenize to exactly the length that was meant, so its counts are judged with some slack."""
+        return self.settings.get("prompt_format") in TEXT_FORMATS
 
     @property
     def has_waits(self) -> bool:

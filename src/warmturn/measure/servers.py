@@ -30,7 +30,7 @@ _ENGINE_COUNTS = {
 class Server:
     url: str
     model: ModelCard
-    # Empty for a server that is not ours.
+    # Empty for a server that is neither our router nor our worker.
     workers: list[WorkerEntry] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     # A router of ours, which lists its workers only to some callers.
@@ -62,34 +62,59 @@ async def describe_server(client: Client, url: str, model_name: str | None = Non
     url = url.rstrip("/")
     for path in (*_ENDPOINTS, _VERSION):
         url = url.removesuffix(path)
-    models = await get_if_served(client, f"{url}/v1/models", ModelList)
-    api_prefix = _VERSION
-    if models is None and await _has_endpoints(client, url) and not await _has_endpoints(client, url + _VERSION):
-        api_prefix = ""
-        models = await get_if_served(client, f"{url}/models", ModelList)
-    listed_cards = models.data if models else []
-    cards = [card for card in listed_cards if model_name in (None, card.id, card.root)]
-    require(bool(cards) or model_name is not None, f"{url} lists no model: name one with --model")
-    # Gateways may serve more than they list, and engines do not.
-    require(
-        bool(cards) or not any(card.engine for card in listed_cards),
-        client.printable(f"{url} does not serve {model_name}, but {', '.join(card.id for card in listed_cards)}"),
-    )
-    card = cards[0] if cards else ModelCard(model_name or "")
+    models, api_prefix = await _list_models(client, url)
+    cards = models.data if models else []
+    card = _card_of(model_name, cards, client, url)
     is_router = bool(models and models.warmturn_router)
-    listed = []
-    if is_router:
-        listed = _workers_of(card, listed_cards, await _list_workers(client, url, keys))
+    listed = _workers_of(card, cards, await _list_workers(client, url, keys)) if is_router else []
+    workers = listed
+    if card.warmturn and not listed:
+        # One of our workers, reached directly or through a router that keeps its list to itself.
+        workers = [WorkerEntry("worker", "direct", url, requests_in_flight=0, profile=card.warmturn)]
+    return Server(
+        url=url,
+        model=card,
+        workers=workers,
+        versions=await _versions_of(card, listed, client, url, keys),
+        is_router=is_router,
+        lists_workers=bool(listed),
+        api_prefix=api_prefix,
+    )
+
+
+async def _list_models(client: Client, url: str) -> tuple[ModelList | None, str]:
+    """Returns the server's models, and the prefix of its APIs' paths."""
+    models = await get_if_served(client, f"{url}/v1/models", ModelList)
+    if models is None and await _has_endpoints(client, url) and not await _has_endpoints(client, url + _VERSION):
+        return await get_if_served(client, f"{url}/models", ModelList), ""
+    return models, _VERSION
+
+
+def _card_of(model_name: str | None, cards: list[ModelCard], client: Client, url: str) -> ModelCard:
+    """Without a name, it is the first."""
+    for card in cards:
+        if model_name in (None, card.id, card.root):
+            return card
+    if model_name is None:
+        raise UsageError(f"{url} lists no model: name one with --model")
+    # Gateways may serve more than they list, and engines do not.
+    if any(card.engine for card in cards):
+        served = ", ".join(card.id for card in cards)
+        raise UsageError(client.printable(f"{url} does not serve {model_name}, but {served}"))
+    return ModelCard(model_name)
+
+
+async def _versions_of(
+    card: ModelCard, listed: list[WorkerEntry], client: Client, url: str, keys: Keys
+) -> dict[str, str]:
     if card.warmturn:
-        workers = listed or [WorkerEntry("worker", "direct", url, 0, card.warmturn)]
-        return Server(url, card, workers, card.warmturn.versions, is_router, bool(listed), api_prefix)
-    versions = {}
-    if card.engine and listed:
-        async with client_for_workers(keys) as worker_client:
-            versions = await _engine_version(worker_client, listed[0].url, card.engine)
-    elif card.engine:
-        versions = await _engine_version(client, url, card.engine)
-    return Server(url, card, listed, versions, is_router, bool(listed), api_prefix)
+        return card.warmturn.versions
+    if not card.engine:
+        return {}
+    if not listed:
+        return await _engine_version(client, url, card.engine)
+    async with client_for_workers(keys) as worker_client:
+        return await _engine_version(worker_client, listed[0].url, card.engine)
 
 
 async def _has_endpoints(client: Client, base_url: str) -> bool:

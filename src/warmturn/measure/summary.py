@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmturn import __version__
 from warmturn.common.statistics import distribution, ratio, total
 from warmturn.measure.records import Record, Summary, TokenTotals, UnloadedSpeed, Unsent
-from warmturn.measure.settings import TEXT_FORMATS, TargetSettings
+from warmturn.measure.settings import TargetSettings
 from warmturn.measure.waits import waits_of
 from warmturn.wire.info import WorkerEntry
 
@@ -122,11 +122,13 @@ def summarise(
 
 def with_verdict(summary: Summary, records: Sequence[Record], targets: TargetSettings) -> Summary:
     """Adds the share on target, the goodput and whether the load was sustained. Every turn that was owed counts."""
-    is_text = summary.settings.get("prompt_format") in TEXT_FORMATS
+    is_text = summary.has_text_prompts
     answered = [record for record in records if record.error is None]
     summary = replace(summary, cut_short=sum(is_cut_short(record, is_text) for record in answered))
 
-    attainment = goodput_rps = good_prompt_tokens = None
+    attainment = None
+    goodput_rps = None
+    good_prompt_tokens = None
     if summary.turns and not summary.lengths_unchecked and all(record.ttft_s is not None for record in answered):
         good = [record for record in records if is_good(record, targets, is_text)]
         attainment = len(good) / summary.turns

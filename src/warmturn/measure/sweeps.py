@@ -15,15 +15,17 @@ Value: TypeAlias = str | int | float | bool | None
 VARIED = "varied"
 SWEEP_ID = "sweep_id"
 SEED = "seed"
+# Left to its default, it follows the load and the seed.
+WARM_UP = "warm_up_s"
 # The first of these that varied is the load.
 LOADS = ("session_rate", "agents", "concurrency_limit", "time_scale")
 
 _NAMED_FIRST = ("mechanism", "policy", *LOADS, SEED)
-# They name a run's own files, or follow from other settings.
-_NO_CHOICES = {VARIED, SWEEP_ID, "label", "output", "workload_id", "heartbeat_file", "pool_file"}
-_NO_CHOICES |= {"ideal_prefill_of", "targets_rule"}
-# Left to its default, it follows the load and the seed.
-WARM_UP = "warm_up_s"
+# Settings that name a run or its files, or follow from other settings.
+_NOT_CHOSEN = {
+    *(VARIED, SWEEP_ID, "label", "output", "heartbeat_file", "pool_file"),
+    *("workload_id", "ideal_prefill_of", "targets_rule"),
+}
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def _swept_names(summaries: Sequence[Summary]) -> list[str]:
 
 
 def _choices_of(summary: Summary) -> dict[str, Value]:
-    stated = {name: value for name, value in summary.settings.items() if name not in _NO_CHOICES}
+    stated = {name: value for name, value in summary.settings.items() if name not in _NOT_CHOSEN}
     return {name: _as_value(value) for name, value in (stated | _set_by_sweep(summary)).items()}
 
 

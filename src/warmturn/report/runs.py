@@ -13,7 +13,7 @@ from warmturn.common.units import format_bytes
 from warmturn.measure.comparison import TIE_RATIO
 from warmturn.measure.noise import TurnValue, is_percentile_lower, mean_gap, rate_gap
 from warmturn.measure.records import Run, Summary
-from warmturn.measure.settings import TEXT_FORMATS, TargetSettings
+from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import is_good
 from warmturn.report import narrative
 from warmturn.report.finding import finding_of
@@ -285,4 +285,4 @@ def _has_more_goodput(leader: Run, other: Run) -> bool:
 def _goodness(summary: Summary) -> TurnValue:
     """Runs that stand side by side have the same targets, so this serves for them all."""
     targets = msgspec.convert(summary.settings, TargetSettings)
-    return partial(is_good, targets=targets, is_text=summary.settings.get("prompt_format") in TEXT_FORMATS)
+    return partial(is_good, targets=targets, is_text=summary.has_text_prompts)

@@ -36,7 +36,8 @@ def sample_sessions(
     trace: Trace, settings: SampleSettings, seed: int, least_sessions: int = 0, least_requests: int = 0
 ) -> Trace:
     """Without a sample rate, take sessions until there are `least_sessions` and `least_requests`."""
-    # A team's sessions lie weeks apart, so a window would hold nearly none, and a sample's would never overlap.
+    # Agents' own sessions lie weeks apart. A window would hold nearly none, and at their recorded times those of a
+    # sample would never overlap. So they are taken from any time, and lose their common clock.
     is_from_any_time = settings.target_duration_s is None and trace.origin.sharing == "inferred"
     if settings.target_duration_s is None and not is_from_any_time:
         settings = replace(settings, target_duration_s=USUAL_WINDOW_S)

@@ -66,7 +66,7 @@ class Recording:
             schedule = Schedule(self.workload, self.ideal_prefill.step_times)
             with open_run_files(self.output, self.sending) as files:
                 is_partial = True
-                # This one stays if the process is killed.
+                # A first summary, so that the records can be reported even if the process is killed.
                 files.write_summary(self._summary(records, schedule, side_calls, server, files, is_partial))
                 try:
                     await self._record(sender, schedule, side_calls, poller, records, files)
@@ -90,14 +90,11 @@ class Recording:
             records.append(record)
             show(record.error is not None)
 
-        def write_beat() -> None:
+        async def write_beat() -> None:
             if files.write_beat:
                 files.write_beat(heartbeats.take(replay))
 
-        async def beat() -> None:
-            write_beat()
-
-        async def poll() -> None:
+        async def write_samples() -> None:
             assert poller and files.write_sample
             for sample in await poller.poll(replay.elapsed_s):
                 files.write_sample(sample)
@@ -105,16 +102,16 @@ class Recording:
         request_count = self.workload.turn_count
         replay = Replay(self.workload, schedule, sender, side_calls, keep)
         heartbeats = _HeartbeatSource(records, request_count)
-        intervals_s = {beat: self.sending.progress_interval_s, poll: self.sending.pool_poll_interval_s}
+        chores = [(self.sending.progress_interval_s, write_beat), (self.sending.pool_poll_interval_s, write_samples)]
         with progress(self.label, request_count, "turns") as show, heap_frozen():
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    watchers = [tasks.create_task(_every(each, work)) for work, each in intervals_s.items() if each]
+                    watchers = [tasks.create_task(_every(period_s, work)) for period_s, work in chores if period_s]
                     await replay.run()
                     for watcher in watchers:
                         watcher.cancel()
             finally:
-                write_beat()
+                await write_beat()
 
     async def _sender(self, client: Client, server: Server) -> Sender:
         trace = self.workload.trace

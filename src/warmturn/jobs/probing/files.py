@@ -7,11 +7,11 @@ import msgspec
 
 from warmturn.common.errors import UsageError, require
 from warmturn.common.files import Companion, fresh_path, prepare_companion, prepare_to_write, write_json, write_whole
-from warmturn.jobs.reporting import SWEEP_FILE
 from warmturn.probes.interference import ROWS_FILE, WINDOW_FILE
 from warmturn.probes.results import InterferenceResult, InterferenceRow, ProbeResult, Window
 from warmturn.report.progress import note
 
+_SWEEP_FILE = "sweep_meta.json"
 # A sweep of a thousand cells is smaller.
 _MOST_BYTES = 2**24
 _CELL_FILES: dict[str, type[msgspec.Struct]] = {ROWS_FILE: InterferenceRow, WINDOW_FILE: Window}
@@ -40,7 +40,7 @@ class SweepFolder:
     """The user names only the folder, so each file in it must be absent or an earlier sweep's."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / SWEEP_FILE
+        self.path = folder / _SWEEP_FILE
         self.page = folder / "report.html"
         self._folder = folder
         self._draft = folder
@@ -59,15 +59,15 @@ class SweepFolder:
                 self._cell_files.append(cell / name)
                 if (self._folder / cell / name).exists():
                     _prepare_own(self._folder / cell / name, kind)
-        if any((self._folder / file).exists() for file in (Path(SWEEP_FILE), *self._cell_files)):
+        if any((self._folder / file).exists() for file in (Path(_SWEEP_FILE), *self._cell_files)):
             self._draft = fresh_path(self._folder / "partial")
         return self._draft
 
     def publish(self, result: ProbeResult) -> None:
-        write_json(self._draft / SWEEP_FILE, result)
+        write_json(self._draft / _SWEEP_FILE, result)
         if self._draft == self._folder:
             return
-        files = [*self._cell_files, Path(SWEEP_FILE)]
+        files = [*self._cell_files, Path(_SWEEP_FILE)]
         for file in files:
             write_whole(self._folder / file, (self._draft / file).read_bytes())
         for file in files:
@@ -77,7 +77,7 @@ class SweepFolder:
             (self._draft / folder).rmdir()
 
     def keep_unfinished(self, result: ProbeResult) -> None:
-        write_json(self._draft / SWEEP_FILE, result)
+        write_json(self._draft / _SWEEP_FILE, result)
         note(f"What was measured so far is in {self._draft}")
 
 

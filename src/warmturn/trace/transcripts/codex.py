@@ -164,7 +164,8 @@ class _Rollout:
 
     def _expect_request(self, time_s: float) -> None:
         self._input_s = time_s
-        self._sent_s = self._output_s = None
+        self._sent_s = None
+        self._output_s = None
 
     def _count(self, usage: _CodexUsage | None, totals: _Totals | None, time_s: float) -> None:
         """The last counts are written again whenever the rate limits are."""
