@@ -105,6 +105,7 @@ WITH_DISK = f"serve --engine vllm --engine-command true {ON_ANY_PORTS} --disk-ca
         ("serve --router-port 70000", "--router-port must be from 0 to 65535"),
         ("serve --engine vllm --engine-command /no/vllm --router-port 0", "/no/vllm cannot be run"),
         ("serve --kvcache-seed-only-multiturn-sessions", "needs a trace"),
+        ("plan --kvcache-seed-only-multiturn-sessions", "which a router in service lacks"),
         ("route --direct-url http://127.0.0.1:1 --kvcache-seed-only-multiturn-sessions", "needs a trace"),
         ("serve --kvcache-seed-max-decode-transfer-queue-reqs 2", "needs --kvcache-admission-mode worker"),
         ("serve --kvcache-prefill-direct-priority -5", "needs --kvcache-prefill-priority-eviction"),

@@ -130,7 +130,7 @@ def test_after_a_gap_that_cannot_be_filled_nothing_is_taken_for_certain(followed
 @pytest.mark.parametrize(("disk_tokens", "lost"), [(10**6, 1000), (0, None)])
 def test_what_is_left_only_on_a_disk_that_the_router_knows_of_has_left_memory(followed, disk_tokens, lost):
     router, publisher = followed
-    router.core.describe_anew(replace(router.core.workers.specs["direct-1"], disk_capacity_tokens=disk_tokens))
+    router.core.update_worker(replace(router.core.workers.specs["direct-1"], disk_capacity_tokens=disk_tokens))
     publisher.publish("BlockStored", 1, 2, 3, medium="STORAGE")
     publisher.publish("BlockRemoved", 2, 3)
     publisher.publish("BlockRemoved", 99, is_heard=False)

@@ -120,10 +120,10 @@ def test_two_misses_on_disk_end_the_belief_in_what_is_older():
 
 def test_a_restart_empties_it_and_a_late_word_of_its_size_does_not():
     router = paused_session(0, spec=replace(SPEC, host_capacity_tokens=0, disk_capacity_tokens=0))
-    router.describe_anew(SPEC)
+    router.update_worker(SPEC)
     assert not serve(router, HISTORY + "i", "s").source
     push_out(router, 2)
-    router.describe_anew(replace(SPEC, disk_capacity_tokens=0))
+    router.update_worker(replace(SPEC, disk_capacity_tokens=0))
     conversation = router.conversations.get("s")
     assert router.caches.look_up(prompt(HISTORY), conversation).on_disk == {"X0": 800}
     router.add_worker(SPEC)

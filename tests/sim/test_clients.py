@@ -22,7 +22,8 @@ from warmturn.modelling.fleet_model import model_fleet
 from warmturn.routing.bounds import Bound
 from warmturn.routing.config import Mechanism
 from warmturn.routing.gate import Patience, Verdict
-from warmturn.sim.capacity import LoadTest, Search, TrialLength
+from warmturn.sim.capacity import LoadTest, TrialLength
+from warmturn.sim.search import Search
 from warmturn.worker.settings import ModelSettings
 
 MODEL = "Qwen/Qwen3-8B"

@@ -24,7 +24,7 @@ class BlockManager:
         return max(0, needed_pages - len(request.pages))
 
     def headroom_pages(self, other_requests: int) -> int:
-        """Returns the pages that a newcomer's blocks must leave available.
+        """Returns the pages that a new request's blocks must leave available.
 
         They are for its own states, and for a page and a checkpoint for each other request. Without those it would be
         preempted at once.
@@ -33,7 +33,7 @@ class BlockManager:
         return states * self.state_pages + other_requests
 
     def room_in_blocks(self, other_requests: int) -> int:
-        """Returns how many uncached blocks a newcomer may have."""
+        """Returns how many uncached blocks a new request may have."""
         return self.cache.available_pages - self.headroom_pages(other_requests)
 
     def allocate(self, request: Request, other_requests: int) -> bool:

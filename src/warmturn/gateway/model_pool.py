@@ -111,7 +111,7 @@ class ModelPool:
                 log.warning(message, self.name, prefill.name, decode.name, _differences(prefill, decode))
         for worker in self.workers.values():
             if worker.spec.kv_format in self._paired_formats:
-                self.router.describe_anew(self.routed_spec(worker))
+                self.router.update_worker(self.routed_spec(worker))
 
     def require_some_handoff(self) -> None:
         if pairs := self._pairs_if_none_fits():

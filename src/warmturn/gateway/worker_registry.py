@@ -291,7 +291,7 @@ class WorkerRegistry:
         elif (flush := worker.card.warmturn_last_flush) and flush.number != known.flush_count:
             pool.router.note_emptied(name, time.monotonic() - flush.age_s)
         if known is None or known.spec != worker.spec or known.names != worker.names:
-            pool.router.describe_anew(pool.routed_spec(worker))
+            pool.router.update_worker(pool.routed_spec(worker))
             self.pools.note_change(pool)
         if known is None:
             for listener in self.join_listeners:

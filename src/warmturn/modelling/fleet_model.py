@@ -97,7 +97,7 @@ def model_fleet(fleet: Fleet, mechanism: Mechanism, block_tokens: int, length_sc
 
 
 def require_simulable(fleet: Fleet) -> None:
-    """Whatever the layout."""
+    """Refuses what no simulation can follow, whatever the layout."""
     model = fleet.model
     require(
         model.speed_up is None, "--speed-up is for timed workers, and a simulation has no clock to outrun: leave it out"

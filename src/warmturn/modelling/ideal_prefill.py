@@ -30,7 +30,7 @@ class IdealPrefill:
 
 
 def ideal_prefill_of(fleet: Fleet, hardware: str | None) -> IdealPrefill:
-    """For a fleet that may run any model. One that the cost model does not know counts as the usual one."""
+    """As `named_ideal_prefill`, but without `hardware` a model that cannot be estimated counts as the default one."""
     try:
         return named_ideal_prefill(fleet, hardware)
     except UsageError:
@@ -52,7 +52,7 @@ def named_ideal_prefill(fleet: Fleet, hardware: str | None) -> IdealPrefill:
 
 
 def cpu_step_times(model: ModelSettings) -> StepTimes:
-    """On one core."""
+    """Returns a model's estimated step times on one CPU core."""
     is_wide = model.dtype == "float32"
     core = cpu(1, is_recent=not is_wide)
     server = ServerConfig(types=DataTypes(dtype=model.dtype))
@@ -79,9 +79,8 @@ def _at_real_speed(fleet: Fleet, model: ModelSettings) -> IdealPrefill:
     # A live server may have arguments that no simulation follows.
     with suppress(UsageError):
         arguments = read_server_arguments(host.extra_arguments(role), model.engine)
-        server = server_of(
-            model.engine, arguments, structs.replace(types, quantization=arguments.quantization), tp_size
-        )
+        stated_types = structs.replace(types, quantization=arguments.quantization)
+        server = server_of(model.engine, arguments, stated_types, tp_size)
         return _of_profile(find_profile(model.hardware, model.model_path, server))
     return _of_profile(find_profile(model.hardware, model.model_path, ServerConfig(types=types, tp_size=tp_size)))
 

@@ -69,7 +69,7 @@ def read_server_arguments(words: list[str], engine: str) -> ServerArguments:
 
 
 def stated_arguments(words: list[str], engine: str) -> dict[str, Any]:
-    """By the fields of `ServerArguments`, and only those that a flag sets."""
+    """Returns the fields of `ServerArguments` that these flags set."""
     flags = FLAGS_OF[engine]
     stated: dict[str, Any] = {}
     for flag, value in flags_in(words):

@@ -36,7 +36,7 @@ _DEFAULT_DISK_GB_PER_S = 6.0
 def model_worker(
     fleet: Fleet, mechanism: Mechanism, spec: WorkerSpec, arguments: ServerArguments, tp_size: int, block_tokens: int
 ) -> WorkerModel:
-    """`spec` gives its name and role."""
+    """Of `spec`, only the name and the role are used."""
     require(
         arguments.tp_size in (None, tp_size),
         f"--extra-server-args sets a TP size other than the fleet's {tp_size}: give --{spec.role}-tp-size instead",
@@ -152,7 +152,7 @@ def _limits(fleet: Fleet, arguments: ServerArguments, profile: CostProfile, bloc
 
 
 def _given_share(fleet: Fleet, arguments: ServerArguments) -> float | None:
-    """Of each card, for weights and cache."""
+    """Returns the share of each card that the user's flags leave for weights and cache."""
     if arguments.memory_share is None or fleet.model.engine == "sglang":
         return arguments.memory_share
     return arguments.memory_share - VLLM_OVERHEAD_SHARE
@@ -186,7 +186,7 @@ def _cache_bytes(fleet: Fleet, arguments: ServerArguments, profile: CostProfile)
 
 
 def _cache_bytes_at(memory_share: float, fleet: Fleet, arguments: ServerArguments, profile: CostProfile) -> int:
-    """When weights and cache take this share of each card."""
+    """Returns the cache's size when weights and cache together take this share of each card."""
     hardware = fleet.model.hardware
     require(
         not is_calibration(hardware),

@@ -49,7 +49,7 @@ class BudgetSearch:
     targets: TargetSettings
 
     def run(self) -> tuple[Ranking, str | None]:
-        """With the winner's launch commands, if any layout sustains a load."""
+        """Returns the ranking, and the winner's launch commands if any layout sustains a load."""
         settings = self.settings
         require_one_search(self.fleet, self.load)
         prepare_outputs(settings)
@@ -77,7 +77,7 @@ class BudgetSearch:
         return ranking, commands
 
     def _fleets(self, trace: Trace) -> dict[FleetLayout, FleetModel]:
-        """A layout that cannot run is left out."""
+        """Models each layout of the budget. One that cannot run is left out."""
         length_scale = self.load.length_scale or 1.0
         layouts = layouts_of(self.fleet, length_scale)
         fleets, refusals = modelled_layouts(self.fleet, layouts, block_tokens_for(trace), length_scale)

@@ -32,8 +32,8 @@ from warmturn.routing.settings import RoutingSettings
 from warmturn.sim.fleet import FleetModel
 from warmturn.trace.model import Trace
 
-_OF_ONE_RUN = ("session_rate", "agents", "steady_s", "time_scale", "pace", "request_limit")
-# Beyond the fewest that any layout skips. It could otherwise spend its allowance of misses on the hardest turns.
+_FLAGS_OF_ONE_RUN = ("session_rate", "agents", "steady_s", "time_scale", "pace", "request_limit")
+# A layout may skip this share of the turns more than the best does. With more, it could pass by dodging the hardest.
 _MOST_SKIPPED_SHARE = 0.005
 
 
@@ -45,7 +45,7 @@ def fleets_to_plan(
     host: FleetSettings,
     routing: RoutingSettings,
 ) -> list[Fleet]:
-    """What the user has fixed, on each --hardware."""
+    """Returns a fleet for each --hardware, with only what the user has fixed."""
     fleets = []
     for on_card in model.for_each_card():
         fleet = fleet_to_simulate(fleet_file, on_card, engine, host, routing, tuple(Mechanism))
@@ -55,7 +55,7 @@ def fleets_to_plan(
 
 
 def require_one_search(fleet: Fleet, load: LoadSettings) -> None:
-    refuse_given(load, _OF_ONE_RUN, "sets the load of one run, and plan searches for the load: leave it out")
+    refuse_given(load, _FLAGS_OF_ONE_RUN, "sets the load of one run, and plan searches for the load: leave it out")
     fleet.routing.require_no_oracle()
     require(
         fleet.engine.disk_gb_per_s is None or fleet.has_plugin,
@@ -75,7 +75,7 @@ def prepare_outputs(settings: PlanSettings) -> None:
 def modelled_layouts(
     base: Fleet, layouts: Iterable[FleetLayout], block_tokens: int, length_scale: float
 ) -> tuple[dict[FleetLayout, FleetModel], list[str]]:
-    """Those that can run, of which there is at least one, and why others cannot."""
+    """Returns the layouts that can run, and why the others cannot. If none can, the last cause is raised."""
     # What is not modelled is refused, even where only some layouts would have it.
     require_simulable(base)
     for role in ROLES:
@@ -106,7 +106,7 @@ def modelled_layouts(
 def able_to_meet_target(
     fleets: dict[FleetLayout, FleetModel], trace: Trace, attainment: float
 ) -> dict[FleetLayout, FleetModel]:
-    """Without those that could not hold turns which another can."""
+    """Leaves out the layouts whose context is too short for turns that another's can hold."""
     contexts = {fleet.context_tokens for fleet in fleets.values()}
     shares = {context: skipped_share(trace, context) for context in contexts}
     least_share = min(shares.values())

@@ -31,7 +31,7 @@ _PREFILL_SHARES = {
     Mechanism.KVCACHE_CENTRIC: (1 / 8, 2 / 8),
     Mechanism.PD_DISAGGREGATION: tuple(eighths / 8 for eighths in range(1, 8)),
 }
-# The others are published for replicas.
+# The other policies are published only for replicas.
 _POLICIES_WITH_PREFILLERS = ("cost", "sticky")
 _NO_LIMIT = -1
 
@@ -117,7 +117,7 @@ def shapes_of(fleet: Fleet, length_scale: float) -> Iterator[FleetLayout]:
 
 
 def fleet_of(base: Fleet, layout: FleetLayout) -> Fleet:
-    """As it would be launched."""
+    """Returns the fleet with this layout, as it would be launched."""
     mechanism = Mechanism(layout.mechanism)
     options: dict[str, Any] = {}
     for role in filter(layout.workers, ROLES):

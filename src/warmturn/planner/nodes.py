@@ -60,7 +60,7 @@ def packed_into_nodes(fleet: Fleet, layout: FleetLayout) -> list[Counter[str]]:
 
 
 def placed_on_hosts(fleet: Fleet, layout: FleetLayout) -> Fleet:
-    """With the counts of `layout`, and otherwise as its one host has it."""
+    """Spreads a layout's workers over as many copies of the fleet's one host as they need."""
     host = fleet.hosts[0]
     nodes = packed_into_nodes(fleet, layout)
     is_placed = any(host.gpu_ids(role) for role in ROLES)

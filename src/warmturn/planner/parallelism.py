@@ -41,7 +41,7 @@ def parallelism_choices(fleet: Fleet, role: str, most_gpus: int) -> list[Paralle
 
 
 def may_spread_experts(fleet: Fleet) -> bool:
-    """The model has some, and the user has not said how."""
+    """Says whether the model has experts, and the user has not said how to spread them."""
     is_stated = any(_states_any(fleet, role, _OF_EXPERT_PARALLELISM) for role in ROLES)
     return not is_stated and _model_with_experts(fleet) is not None
 

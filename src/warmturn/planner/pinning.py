@@ -24,7 +24,7 @@ _PREFIX_CACHING = "--enable-prefix-caching"
 
 
 def pinned(fleet: Fleet, simulated: FleetModel) -> Fleet:
-    """For one host. What the user has said stays as it is."""
+    """Adds to a fleet of one host the flags that its simulation counted on. What the user has said stays."""
     host = fleet.hosts[0]
     changes: dict[str, Any] = {}
     for role in Role:
@@ -45,7 +45,7 @@ def pinned(fleet: Fleet, simulated: FleetModel) -> Fleet:
 
 
 def require_context_of_model(fleet: Fleet, simulated: FleetModel) -> None:
-    """An engine does not start with a longer one."""
+    """An engine does not start with a longer context than its model's."""
     model_path = fleet.model.model_path
     if is_calibration(fleet.model.hardware) or not (config := find_config(model_path)):
         return

@@ -155,7 +155,7 @@ class PurchaseSearch:
             found.sort(key=lambda each: each.outlay)
             offers = [self._offer(each, test) for each in found]
             offers[0] = msgspec.structs.replace(offers[0], upgrades=self._upgrades(found[0]))
-        # The cheapest.
+        # The settings that are stated, and the fleet that is written, are those of the cheapest.
         card = found[0].card
         simulated = found[0].sized.simulated
         model = card.model_of(simulated)
@@ -175,9 +175,8 @@ class PurchaseSearch:
             write_json(settings.output, purchase)
             write_purchase_page(purchase, settings.page)
         if settings.write_fleet:
-            write_fleet(
-                placed_on_hosts(pinned(card.fleet_of(simulated), model), offers[0].layout), settings.write_fleet
-            )
+            fleet = pinned(card.fleet_of(simulated), model)
+            write_fleet(placed_on_hosts(fleet, offers[0].layout), settings.write_fleet)
         return purchase
 
     def _require_open_question(self) -> None:
@@ -200,7 +199,7 @@ class PurchaseSearch:
         )
 
     def _shapes(self, trace: Trace) -> tuple[list[tuple[_CardOption, dict[FleetLayout, FleetModel]]], dict[str, str]]:
-        """With why the model runs on none of some cards."""
+        """Returns each card with its layouts that hold the model, and why the other cards have none."""
         length_scale = self.load.length_scale or 1.0
         block_tokens = block_tokens_for(scale_lengths(trace, length_scale))
         prices = self.purchase.gpu_hour_price or [None] * len(self.fleets)
@@ -238,7 +237,7 @@ class PurchaseSearch:
             demand=demand,
             estimator=Estimator(test),
             attainment=self.settings.attainment,
-            # A warm-up can be as long as the measured time, and here it counts.
+            # A warm-up can be as long as the measured time, so half the turns are left for it.
             screen_turns=self.settings.screen_turns // 2,
             confirm_turns=self.settings.confirm_turns // 2,
             day=working_day(test, self.settings.confirm_turns // 2) if test.trace.follow_ups() else None,

@@ -14,7 +14,7 @@ from warmturn.sim.fleet import WorkerModel
 
 
 def upgraded_fleets(base: Fleet, worker: WorkerModel) -> dict[Upgrade, Fleet]:
-    """`worker` is one that answers. What each would serve is left at 0."""
+    """Returns each upgrade, with its rate still 0, and the fleet that has it. `worker` is one that answers."""
     return _larger_tiers(base, worker) | _in_8_bits(base, worker)
 
 
@@ -33,7 +33,7 @@ def _larger_tiers(base: Fleet, worker: WorkerModel) -> dict[Upgrade, Fleet]:
 
 
 def _in_8_bits(base: Fleet, worker: WorkerModel) -> dict[Upgrade, Fleet]:
-    """That changes the answers a little, so it is only offered."""
+    """Weights and KV in 8 bits change the answers a little, so they are only offered and never chosen."""
     types = worker.profile.types
     if types is None or base.model.is_ours or is_calibration(base.model.hardware):
         return {}

@@ -39,7 +39,10 @@ class Standing(Struct, frozen=True, kw_only=True, gc=False):
 def adopt(
     router: Router, standing: Standing, prompt: Prompt, home: str, prefill_worker: str | None, answered_s: float
 ) -> Conversation | None:
-    """None if this router is serving it, and so knows better. Its live tokens are left to its own router to count."""
+    """Notes another router's turn, and leaves its live tokens for that router to count.
+
+    Returns None if this router is serving the conversation, and so knows better.
+    """
     conversations = router.conversations
     name = standing.conversation
     conversation = conversations.get(name) or conversations.recall(name, answered_s)
@@ -50,7 +53,7 @@ def adopt(
     if standing.is_kept:
         router.caches.add(home, prompt, name)
 
-    # Or this turn's own length would be taken for a pause.
+    # Otherwise this turn's own length would be taken for a pause.
     conversation.answered_s = None
     conversations.begin_turn(conversation, answered_s)
     conversations.note_first_token(conversation, prompt)

@@ -23,7 +23,7 @@ LATE_MARK = 0.12
 _LEAST_LATE_SHARE = 1e-6
 # Queues grow much faster than load, so a fleet past that mark need shed only a little.
 _LATE_POWER = 1 / 4
-# Fewer would leave workers idle, whatever made turns late.
+# The compute limit leaves each worker so many typical turns. Fewer would idle it, whatever made turns late.
 _LEAST_TURNS_A_WORKER = 2
 # Enough to keep a worker busy until the gate decides again. More would only move the line into the workers.
 BACKLOG_S = 1.0
@@ -70,7 +70,7 @@ class Bounds:
             self._cache_sizes = _largest_tiers(up)
 
     def sample(self, memory_turns: int) -> None:
-        """Called as a turn starts. The means follow about so many turns."""
+        """Updates the means as a turn starts. They follow about the last `memory_turns` turns."""
         if not self.worker_count:
             return
         self._sampled_turns = min(self._sampled_turns + 1, memory_turns)
@@ -80,10 +80,11 @@ class Bounds:
         self._mean_tokens += (tokens_a_worker - self._mean_tokens) / self._sampled_turns
 
     def cache_limit(self, late_share: float, stretch: float) -> float:
-        # A conversation is on one worker, so each has on average half of one in room that nothing fits.
+        # A conversation cannot be split over workers, so each worker wastes on average the room of half of one.
         unused_tokens = self._working_set.typical_tokens / 2
         usable_tokens = sum(max(size - unused_tokens, size / 2) for size in self._cache_sizes)
         slack = _CALM_SLACK * max(0.0, 1 - late_share / _CALM_LATE_SHARE)
+        # Workers that state no size set no limit.
         return (1 + slack) * stretch * usable_tokens or inf
 
     def device_limit(self) -> float:
@@ -102,7 +103,7 @@ class Bounds:
         return max(scale * self._mean_tokens, least_tokens, 1.0) * self.worker_count
 
     def backlog_limit(self, now_s: float) -> float:
-        """What is in flight, and as much more as gives each worker its backlog."""
+        """Returns the working set, plus the tokens that would give each worker `BACKLOG_S` of queued prefills."""
         if not self._prefilling_names:
             return inf
         loads = [self._router.loads[name] for name in self._prefilling_names]
@@ -114,7 +115,7 @@ class Bounds:
         return self._working_set.tokens + spare_tokens
 
     def free_lanes(self, now_s: float) -> int:
-        """How many more long prefills may begin now."""
+        """Returns how many more long prefills may begin now. A lane is a worker that one of them may stall."""
         if not self._prefilling_names:
             return 1
         loads = [load for name in self._prefilling_names if (load := self._router.loads.get(name))]

@@ -6,7 +6,7 @@ The evidence is the follow-ups that the router believed to be evicted.
 from warmturn.routing.caches import WARM_SHARE
 from warmturn.routing.turn import Turn
 
-# For one that hit after all, and for one that missed although the gate had kept room for it.
+# The estimate rises for a follow-up that hit after all, and falls for one that missed although room was kept for it.
 _RISE = 1.04
 _FALL = 0.9
 # At the edge of any cache some hit against belief. So most must, and the first few rises count for nothing.
@@ -19,7 +19,7 @@ class CacheStretch:
     def __init__(self) -> None:
         self._estimate = _FIRST_ESTIMATE
         self._hit_share = 0.0
-        # Those in flight, and whether each came within the horizon.
+        # The follow-ups in flight, and whether each came within the horizon.
         self._follow_ups: dict[Turn, bool] = {}
 
     @property

@@ -25,7 +25,7 @@ class CacheLookup(Struct, frozen=True, gc=False):
     known_keys: int
 
     def cached(self, worker: str) -> int:
-        """By the time that a turn routed now is computed."""
+        """Returns the tokens that a worker will have by the time that a turn routed now is computed."""
         return self.ready.get(worker, 0) + self.pending.get(worker, 0)
 
     def reusable(self, worker: str, source: str | None) -> int:
@@ -38,7 +38,7 @@ class CacheLookup(Struct, frozen=True, gc=False):
         return tokens > self.cached(worker) and tokens >= self.on_disk.get(worker, 0)
 
     def read_from_disk(self, worker: str, source: str | None) -> int:
-        """All that its device lacks, if the hit on disk is the longest."""
+        """Returns the tokens that a worker reads from its disk: all that its device lacks, if that hit is longest."""
         disk_tokens = self.on_disk.get(worker, 0)
         if disk_tokens <= max(self.cached(worker), self.ready.get(source or worker, 0)):
             return 0
@@ -63,16 +63,17 @@ class ExpectedHit(Struct, frozen=True, gc=False):
 
 class Caches:
     def __init__(self) -> None:
+        # The device and the host tier together.
         self._memory = PrefixIndex()
-        # Only for workers that have a larger host tier too.
+        # The device alone, for workers that have a larger host tier too.
         self._device = PrefixIndex()
-        # Only for workers that have one.
+        # Only for workers that have a disk tier.
         self._disk = PrefixIndex()
         # Prompts from when they are routed until their first token.
         self._pending = PrefixIndex()
 
     def reset(self, spec: WorkerSpec) -> None:
-        """It starts with an empty cache."""
+        """Starts to follow a worker whose cache is empty."""
         self.forget(spec.name)
         self.resize(spec)
 
@@ -89,7 +90,7 @@ class Caches:
             index.forget(worker)
 
     def forget_before(self, worker: str, conversations: list[str]) -> None:
-        """All that the worker last used before the earliest of these, or everything if there are none."""
+        """Forgets all that the worker last used before the earliest of these, or everything if there are none."""
         for index in (self._memory, self._device, self._disk):
             if worker in index.workers:
                 index.forget_before(worker, conversations)
@@ -139,7 +140,7 @@ class Caches:
                 index.drop(worker, conversation)
 
     def last_prompt(self, worker: str, conversation: str) -> Prompt | None:
-        """None unless the worker is believed to have all of it."""
+        """Returns a conversation's last prompt, or None unless the worker is believed to have all of it."""
         return self._memory.last_prompt(worker, conversation)
 
     def expected_hit(self, worker: str, tokens: int, prompt: Prompt, is_on_disk: bool) -> ExpectedHit | None:

@@ -54,7 +54,7 @@ class RouteChooser:
         self._latency = latency
         self._policy = config.new_policy()
         self._prefill_policy = config.new_policy()
-        self._moves = config.mechanism is Mechanism.KVCACHE_CENTRIC
+        self._may_move = config.mechanism is Mechanism.KVCACHE_CENTRIC
 
     def choose(self, options: Options) -> Route:
         if options.eligible.has_mixed_kv:
@@ -64,7 +64,7 @@ class RouteChooser:
         return self._route_to(self._policy.pick(candidates, situation), situation, options, None)
 
     def choose_again(self, worker: WorkerSpec, options: Options, answer: Admission | None) -> Route:
-        """For an answering worker that is settled. `answer` is what it has said of how it stands."""
+        """Chooses the rest of a route whose answering worker is settled. `answer` is what that has reported."""
         (candidate,) = self._candidates([worker], options)
         return self._route_to(candidate, self._situation(options), options, answer)
 
@@ -85,9 +85,9 @@ class RouteChooser:
         return self.choose_again(worker, options.among_partners_of(worker), None)
 
     def _situation(self, options: Options) -> Situation:
-        """With the prefill worker, where the policy picks that first."""
+        """Returns what the policy is shown of the turn, with the prefill worker if the policy picks that first."""
         turn = options.turn
-        can_pull = self._moves and options.eligible.all_pull
+        can_pull = self._may_move and options.eligible.all_pull
         situation = Situation(
             prompt_tokens=turn.prompt.tokens,
             opening_tokens=turn.opening_tokens,
@@ -98,7 +98,7 @@ class RouteChooser:
             speeds=self._latency,
             can_pull=can_pull,
             can_drop=can_pull and options.eligible.all_drop,
-            can_skip_prefill_worker=self._moves and self._config.policy_skips_prefill,
+            can_skip_prefill_worker=self._may_move and self._config.policy_skips_prefill,
         )
         if not options.eligible.prefill_workers:
             return situation
@@ -126,18 +126,18 @@ class RouteChooser:
             conversation=SessionTurn(turn.conversation.name, turn.number),
             worker=worker.name,
         )
-        leaves_home = self._moves and source is not worker and source.name == turn.conversation.home
+        leaves_home = self._may_move and source is not worker and source.name == turn.conversation.home
         # A conversation from before the router's start is only guessed at, and so is not dropped yet.
         drops = leaves_home and source.capabilities.drops and self._policy.drops and bool(turn.conversation.last)
         if route.reason not in DIRECT_REASONS:
             prefill_worker = self._prefill_worker(situation, options)
-            route = self._through(prefill_worker, route)
+            route = self._via_prefill_worker(prefill_worker, route)
             can_pull = prefill_worker.capabilities.pulls and source.capabilities.pulls
             has_more = options.lookup.is_worth_pulling(source.name, prefill_worker.name)
             if can_pull and (leaves_home or has_more):
                 return replace(route, source=source.name, drop_source=drops)
             return route
-        if self._moves and source is not worker:
+        if self._may_move and source is not worker:
             reason = Reason.REBALANCE if leaves_home else Reason.SHARED_PREFIX
             return replace(route, kind=RouteKind.MOVE, reason=reason, source=source.name, drop_source=drops)
         return route
@@ -150,12 +150,12 @@ class RouteChooser:
         source = worker
         home = self._workers.specs.get(options.turn.home or "")
         if home and home.capabilities.pulls and home.shares_kv_format(worker) and self.can_be_read(home.name):
-            # Whatever the home is believed to have, since asking is how it learns to drop. Unless it is lost.
+            # A pull is how the home learns to drop, so it is asked however little it is believed to have.
             conversation = options.turn.conversation
             must_drop = home.capabilities.drops and conversation.home and not conversation.is_lost
             if must_drop or lookup.is_worth_pulling(home.name, worker.name):
                 source = home
-        # Another conversation's worker must save a large prefill.
+        # A pull from another conversation's worker is worth it only if it saves a large prefill.
         own_tokens = max(lookup.cached(worker.name), lookup.ready.get(source.name, 0))
         saves_much = options.richest_tokens > own_tokens + self._config.direct_max_uncached_tokens
         if options.richest and saves_much and lookup.is_worth_pulling(options.richest.name, worker.name):
@@ -185,7 +185,7 @@ class RouteChooser:
             return situation.prefill_worker.spec
         return self._prefill_policy.pick(self._candidates(options.eligible.prefill_workers, options), situation).spec
 
-    def _through(self, prefill_worker: WorkerSpec, route: Route) -> Route:
+    def _via_prefill_worker(self, prefill_worker: WorkerSpec, route: Route) -> Route:
         seeding = self._config.seeding
         seeds = route.reason in SEED_REASONS
         can_let_go = prefill_worker.capabilities.evicts_on_hint and not seeding.prefill_keeps_backup
@@ -199,13 +199,13 @@ class RouteChooser:
         )
 
     def _candidates(self, specs: list[WorkerSpec], options: Options) -> list[Candidate]:
-        """`specs` all answer, or all only prefill."""
+        """Returns what the policy is shown of each worker. `specs` all answer, or all only prefill."""
         turn = options.turn
         lookup = options.lookup
         are_prefill_workers = self._workers.only_prefills(specs[0])
         familiar = turn.familiar_prefill_worker if are_prefill_workers else turn.familiar_worker
-        peer_tokens = options.richest_tokens if self._moves or are_prefill_workers else 0
-        # One is made for each worker and turn, so the loops are left to `map`, which takes a third of the time.
+        peer_tokens = options.richest_tokens if self._may_move or are_prefill_workers else 0
+        # This runs for each worker and turn, so the loops are left to `map`, which takes a third of the time.
         names = list(map(_name_of, specs))
         counts = zip(
             map(lookup.ready.get, names, repeat(0)),
@@ -229,7 +229,8 @@ class _Hits(dict[tuple[int, int, int, int, bool], PrefixHit]):
         self._is_peer_on_host = is_peer_on_host
 
     def __missing__(self, counts: tuple[int, int, int, int, bool]) -> PrefixHit:
-        hit = self[counts] = self._hit(*counts)
+        hit = self._hit(*counts)
+        self[counts] = hit
         return hit
 
     def _hit(self, ready_tokens: int, host_tokens: int, pending_tokens: int, on_disk: int, pulls: bool) -> PrefixHit:

@@ -43,7 +43,7 @@ class RouterConfig:
     seeding: SeedingConfig
     has_gate: bool
     asks_for_admission: bool
-    # Of backpressure. None where that is off.
+    # The longest that backpressure holds a turn back. None where that is off.
     max_pause_s: float | None
 
     @property

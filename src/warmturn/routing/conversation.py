@@ -5,6 +5,7 @@ A session's id is only a hint. Clients send titles, side calls and sub-agents un
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec import Struct
 
@@ -14,10 +15,12 @@ from warmturn.routing.workers import NO_NEEDS, Needs
 # A turn may rewrite what the last one added, or this share of its prompt if that is more.
 _TAIL_SHARE = 0.1
 _MAX_ABANDONED_TAILS = 8
-# Engines keep whole blocks only, so they never had all of it.
+# A conversation is lost once this share is evicted. Engines keep whole blocks only, so they never had all of it.
 _LOST_SHARE = 0.9
 # A prompt under this share of its session's conversation is a side call, such as one to have a page summed up.
 SIDE_CALL_SHARE = 0.2
+# A session may have any number of conversations. Past the most recent so many, they are looked up by key.
+CONVERSATIONS_SEARCHED = 32
 
 
 class Mark(Struct, frozen=True, gc=False):
@@ -54,6 +57,10 @@ class Session:
     # Where its last turn was sent.
     worker: str | None = None
     prefill_worker: str | None = None
+
+    def recent_conversations(self) -> list["Conversation"]:
+        """The most recently heard comes first."""
+        return list(islice(reversed(self.conversations.values()), CONVERSATIONS_SEARCHED))
 
 
 @dataclass(slots=True, eq=False)
@@ -139,6 +146,7 @@ class Conversation:
         return self.last.tail_start.is_in(prompt) or (self.origin is not None and self.origin.is_in(prompt))
 
     def take_prompt(self, prompt: Prompt) -> None:
+        """Makes this its last prompt."""
         key_count = len(prompt.keys)
         tail_start = int((1 - _TAIL_SHARE) * key_count)
         if self.last and self.last.end.is_in(prompt):

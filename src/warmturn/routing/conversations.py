@@ -4,6 +4,7 @@
 - Anything else is a *fork*: a new conversation, which may pull what others have and never drops it.
 - A fork that branches off an idle conversation of its session, and is about as long, has *replaced* that one.
 - One that has been replaced, and stays silent while its successor goes on, is *retired*, and its worker frees it.
+- A conversation is *live* while it is likely to come back. Its tokens then count towards its worker's load.
 """
 
 import re
@@ -13,17 +14,15 @@ from itertools import count, islice
 
 from msgspec import Struct
 
-from warmturn.routing.conversation import SIDE_CALL_SHARE, Conversation, Session
+from warmturn.routing.conversation import CONVERSATIONS_SEARCHED, SIDE_CALL_SHARE, Conversation, Session
 from warmturn.routing.load import Loads
 from warmturn.routing.model import Prompt
 from warmturn.routing.openings import FirstPrompts, Overlaps
-from warmturn.routing.pauses import Pauses
+from warmturn.routing.think_times import ThinkTimes
 from warmturn.wire.kv import REWRITE_SHARE
 
 MAX_CONVERSATIONS = 50_000
 _IDLE_LIMIT_S = 3600.0
-# A session may have any number. Past the most recent so many, they are looked up by key.
-_CONVERSATIONS_SEARCHED = 32
 
 # A name holds the key at which the first prompt ended, so a restarted router can tell the conversation again.
 _NO_SESSION = "unnamed"
@@ -47,7 +46,7 @@ class Conversations:
         self._by_key: dict[int, dict[Conversation, None]] = {}
         self._by_home: defaultdict[str, dict[Conversation, None]] = defaultdict(dict)
         self._first_prompts = FirstPrompts()
-        self._pauses = Pauses()
+        self._think_times = ThinkTimes()
         self._fork_numbers = count(1)
 
     def get(self, name: str) -> Conversation | None:
@@ -58,7 +57,7 @@ class Conversations:
         if session_name is None:
             return self._identify_unnamed(prompt, now_s)
         session = self._session(session_name)
-        known = _most_recent(session)
+        known = session.recent_conversations()
         if len(known) < len(session.conversations):
             known += [each for each in self._found_by_key(prompt) if each.session is session]
         if extended := _longest(each for each in known if _goes_on(each, prompt)):
@@ -73,7 +72,7 @@ class Conversations:
 
     def begin_turn(self, conversation: Conversation, now_s: float) -> None:
         if conversation.answered_s is not None and not conversation.running_turns:
-            self._pauses.note(now_s - conversation.answered_s)
+            self._think_times.note(now_s - conversation.answered_s)
         conversation.turns += 1
         conversation.session.turns += 1
         conversation.running_turns += 1
@@ -93,7 +92,7 @@ class Conversations:
         self._hear(conversation, now_s)
 
     def take_back_turn(self, conversation: Conversation) -> None:
-        """One that got no token left nothing on its workers."""
+        """Undoes `begin_turn` for a turn that got no token, and so left nothing on its workers."""
         conversation.turns -= 1
         conversation.session.turns -= 1
         conversation.running_turns -= 1
@@ -116,7 +115,7 @@ class Conversations:
         conversation.prefill_worker = prefill_worker
 
     def set_live(self, conversation: Conversation, worker: str | None, tokens: int = 0) -> None:
-        """So much of that worker's cache is spoken for, until the conversation has been silent for too long."""
+        """Counts a conversation's tokens in a worker's load, until it has been silent for too long. None ends that."""
         if conversation.live_on:
             self._loads.edit(conversation.live_on).live_tokens -= conversation.live_tokens
             del self._live[conversation]
@@ -127,19 +126,19 @@ class Conversations:
             self._live[conversation] = None
 
     def retire_replaced(self, successor: Conversation, now_s: float) -> list[tuple[str, Conversation]]:
-        """Forget those that it has replaced for good. Returns each with its last home."""
+        """Forgets the conversations that `successor` has replaced for good. Returns each with its last home."""
         if successor.turns < 2 or len(successor.session.conversations) < 2:
             return []
         retired = []
-        for conversation in _most_recent(successor.session):
-            if conversation.replaced_by is successor and now_s - conversation.heard_s > self._pauses.long_s:
+        for conversation in successor.session.recent_conversations():
+            if conversation.replaced_by is successor and now_s - conversation.heard_s > self._think_times.long_s:
                 if conversation.home:
                     retired.append((conversation.home, conversation))
                 self._forget(conversation)
         return retired
 
     def recall(self, name: str, now_s: float) -> Conversation | None:
-        """For a conversation that a worker names. None if this router has served it, and so knows better."""
+        """Adds a conversation that a worker names. Returns None if this router has served it, and so knows better."""
         if known := self._by_name.get(name):
             return known if known.recalled_tokens and not known.running_turns else None
         self.expire(now_s)
@@ -158,9 +157,10 @@ class Conversations:
         return list(self._by_home.get(worker, ()))
 
     def expire(self, now_s: float) -> None:
+        """A silent conversation first stops being live, and much later is forgotten. One in flight stays."""
         for _ in range(len(self._live)):
             oldest = next(iter(self._live))
-            if now_s - oldest.heard_s <= self._pauses.live_s:
+            if now_s - oldest.heard_s <= self._think_times.live_s:
                 break
             if oldest.running_turns:
                 self._live.move_to_end(oldest)
@@ -175,8 +175,8 @@ class Conversations:
             else:
                 self._forget(oldest)
 
-    def leave(self, worker: str) -> None:
-        """It is being removed, and another may take its name."""
+    def forget_worker(self, worker: str) -> None:
+        """Clears every mention of a worker that is being removed, since another may take its name."""
         for conversation in self._by_name.values():
             if conversation.live_on == worker:
                 self.set_live(conversation, None)
@@ -205,7 +205,7 @@ class Conversations:
 
     def _found_by_key(self, prompt: Prompt) -> list[Conversation]:
         keys = sorted(self._by_key.keys() & prompt.keys.tolist())
-        return [each for key in keys for each in islice(reversed(self._by_key[key]), _CONVERSATIONS_SEARCHED)]
+        return [each for key in keys for each in islice(reversed(self._by_key[key]), CONVERSATIONS_SEARCHED)]
 
     def _fork(
         self, session: Session, prompt: Prompt, parent: Conversation | None, overlaps: Overlaps, now_s: float
@@ -216,12 +216,12 @@ class Conversations:
             self._first_prompts.add(conversation.name, prompt.keys)
         if parent and _replaces(prompt, parent):
             self.set_live(parent, None)
-            for each in _most_recent(session):
+            for each in session.recent_conversations():
                 if parent in (each, each.replaced_by):
                     each.replaced_by = conversation
         conversation.opening_tokens = prompt.tokens_in(overlaps.opening_keys(ignoring=parent.name if parent else None))
-        # One whose first turn is still in flight has only live tokens.
-        longest_tokens = max(max(each.tokens, each.live_tokens) for each in _most_recent(session))
+        # A conversation whose first turn is still in flight has only live tokens.
+        longest_tokens = max(max(each.tokens, each.live_tokens) for each in session.recent_conversations())
         is_side_call = parent is None and prompt.tokens < SIDE_CALL_SHARE * longest_tokens
         return Identity(conversation, parent, is_side_call)
 
@@ -270,10 +270,6 @@ class Conversations:
             del self._sessions[session.name]
 
 
-def _most_recent(session: Session) -> list[Conversation]:
-    return list(islice(reversed(session.conversations.values()), _CONVERSATIONS_SEARCHED))
-
-
 def _longest(conversations: Iterable[Conversation]) -> Conversation | None:
     def certainty(conversation: Conversation) -> tuple[int, bool, int]:
         key_count = conversation.last.end.key_count if conversation.last else 0
@@ -293,7 +289,7 @@ def _goes_on(conversation: Conversation, prompt: Prompt) -> bool:
 
 
 def _opens_alike(conversation: Conversation, prompt: Prompt) -> bool:
-    """Many conversations do. With no id, only a later turn can be taken for one that is sent again."""
+    """Many conversations have the same first prompt. So with no id, only a later turn is taken for a repeat."""
     is_same_prompt = conversation.last is not None and conversation.last.end.key_count == len(prompt.keys)
     return is_same_prompt and conversation.turns == 1
 

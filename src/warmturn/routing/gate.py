@@ -3,6 +3,13 @@
 A driver reports each turn's life in this order, and routes it only once it goes:
 
     Router.identify → arrive → [decide] → Router.reserve … Router.release → leave → Router.finish
+
+The rules:
+
+- A *newcomer* is a session that has not been let in yet. It goes at once while the fleet has room, and otherwise takes
+  a place in its team's line. `pressure` says how full the fleet is.
+- A newcomer that has been held for `HOLD_S` is refused with a time to retry, and keeps its place meanwhile.
+- A session that has been let in is *working*. Its turns pass the lines, and only `pausing` can hold them.
 """
 
 from collections import OrderedDict, defaultdict, deque
@@ -28,7 +35,7 @@ _TICK_S = 0.25
 # A line forms only past one of these, so that a brief peak makes nobody wait.
 _CLOSING_PRESSURE = 1.05
 _CLOSING_PAUSE_S = 15.0
-# Under this, room is not kept for one who is away and no longer awaited.
+# Under this, newcomers may pass one that was refused, has not come back, and is no longer awaited.
 _PASSING_PRESSURE = 0.8
 # A team past its share gets room only under this, since a full fleet is slow for the others too.
 _BORROWING_PRESSURE = 0.9
@@ -46,9 +53,9 @@ class Patience(Enum):
 
 class Verdict(Struct, frozen=True, gc=False):
     turn: Turn
-    # For which this request was held.
+    # For how long this request was held.
     waited_s: float = 0.0
-    # None if it goes.
+    # None if the turn goes. Otherwise it is refused, and may be sent again after this long.
     retry_after_s: int | None = None
 
 
@@ -74,7 +81,7 @@ class Gate:
         self._lines: defaultdict[str, WaitingLine] = defaultdict(WaitingLine)
         # The newcomers that are here, the longest held first.
         self._held: dict[Turn, Place] = {}
-        # Sessions' names, the least recently heard first.
+        # The names of the sessions that have been let in, the least recently heard first.
         self._admitted: OrderedDict[str, None] = OrderedDict()
         self._refused_total = 0
 
@@ -86,7 +93,7 @@ class Gate:
         patience: Patience = Patience.WAITS,
         team: Team = EVERYONE,
     ) -> Verdict | None:
-        """None if it is held."""
+        """Returns the verdict on a new turn, or None if the turn is held until `decide` gives one."""
         turn.team = team
         self._pressure.update(now_s)
         if self._is_working(turn, parent_session):
@@ -98,7 +105,7 @@ class Gate:
         return verdict
 
     def decide(self, now_s: float) -> list[Verdict]:
-        """For turns that are held."""
+        """Returns the verdicts on the held turns that now go or are refused."""
         self._pressure.update(now_s)
         self._expire_places(now_s)
         verdicts = [*self._resume_paused(now_s), *self._admit_from_lines(now_s), *self._refuse_overdue(now_s)]
@@ -106,7 +113,7 @@ class Gate:
         return verdicts
 
     def leave(self, turn: Turn, now_s: float) -> None:
-        """For every turn, whether it went, was refused or is still held."""
+        """Call it once for every turn that has arrived, whether that went, was refused or is still held."""
         if place := self._held.pop(turn, None):
             self._line_of(turn).step_out(place, turn, now_s, away_s=0, is_awaited=False)
         self._pausing.remove(turn, now_s)
@@ -128,7 +135,7 @@ class Gate:
         )
 
     def held_turns(self) -> Iterator[tuple[Turn, float, bool]]:
-        """Each with the time at which it came, and whether it is paused."""
+        """Yields each held turn, the time at which it came, and whether it is paused or a newcomer."""
         for turn, place in self._held.items():
             yield turn, place.turns[turn], False
         for turn, pause in self._pausing.in_order():
@@ -145,18 +152,18 @@ class Gate:
         self._pressure.set_peers(shares)
 
     def note_adopted(self, conversation: Conversation) -> None:
-        """Another router has served it, and counts it from now on."""
+        """Another router has served this conversation, and counts its tokens from now on."""
         self._pressure.working_set.discount(conversation)
         if conversation.session.name:
             self._admit(conversation.session.name)
 
-    # Those who are working.
+    # Sessions that are working.
 
     def _is_working(self, turn: Turn, parent_session: str | None) -> bool:
         session = turn.conversation.session
         if session.name in self._admitted or parent_session in self._admitted:
             return True
-        # The router knows one with no id by its history, and one from before its start from its worker.
+        # A session with no id is known by its history, and one from before the router's start by its worker's word.
         return session.worker is not None or turn.parent is not None
 
     def _receive_working(self, turn: Turn, now_s: float, patience: Patience) -> Verdict | None:
@@ -193,12 +200,12 @@ class Gate:
             return self._turn_away(turn)
         self._held[turn] = place
         if patience is Patience.RETRIES:
-            # The driver may be as full when it comes back. To await each such one would leave the fleet idle.
+            # The driver may be just as full at the retry. Keeping room for each such client would idle the fleet.
             return self._refuse(turn, now_s, is_awaited=False)
         return None
 
     def _is_next(self, turn: Turn, place: Place | None, patience: Patience, now_s: float) -> bool:
-        """For a newcomer that has just come, with the place that it has kept, if any."""
+        """Says whether a newcomer that has just come may go at once. `place` is one that it has kept in the line."""
         front = self._line_of(turn).front
         if not any(self._lines.values()) and self._is_open(now_s):
             return True
@@ -210,7 +217,7 @@ class Gate:
 
     def _is_open(self, now_s: float) -> bool:
         if self._pressure.peers.waiting_tokens:
-            # Or those who come here would pass a line at another router.
+            # Otherwise newcomers here would pass those who wait at another router.
             return self._has_room()
         return self._pressure.presumed < _CLOSING_PRESSURE and self._pausing.longest_s(now_s) < _CLOSING_PAUSE_S
 
@@ -250,7 +257,7 @@ class Gate:
             line.expire(now_s)
 
     def _refuse_overdue(self, now_s: float) -> Iterator[Verdict]:
-        # While there is room, they wait only for one who is away, and would otherwise be away in their turn.
+        # With room, the line waits only for a client that is away. To refuse the rest would send them away too.
         hold_s = HOLD_S + LONGEST_ABSENCE_S if self._has_room() else HOLD_S
         while self._held:
             turn, place = next(iter(self._held.items()))
@@ -263,7 +270,7 @@ class Gate:
 
     def _let_go(self, turn: Turn, came_s: float, now_s: float, is_newcomer: bool = False) -> Verdict:
         session = turn.conversation.session.name
-        # With no worker up, it goes only to be told so.
+        # With no worker up, the turn goes only to get its error, so its session has not been let in.
         if session and self._pressure.has_workers:
             self._admit(session)
         self._pressure.note_start(turn, came_s, now_s, is_newcomer)
@@ -276,7 +283,7 @@ class Gate:
             self._admitted.popitem(last=False)
 
     def _refuse(self, turn: Turn, now_s: float, is_awaited: bool) -> Verdict:
-        """It keeps its place."""
+        """Refuses a held newcomer, which keeps its place in the line."""
         place = self._held.pop(turn)
         waited_s = now_s - place.turns[turn]
         line = self._line_of(turn)
@@ -286,6 +293,6 @@ class Gate:
         return Verdict(turn, waited_s, retry_after_s)
 
     def _turn_away(self, turn: Turn) -> Verdict:
-        """It has no place."""
+        """Refuses a turn that gets no place in a line."""
         self._refused_total += 1
         return Verdict(turn, 0.0, MAX_RETRY_AFTER_S)

@@ -18,6 +18,7 @@ from warmturn.routing.model import Outcome
 STRIKES_TO_SUSPEND = 3
 
 _STRIKES_KEPT_BY_A_SUCCESS = 0.75
+_FORGOTTEN_STRIKES = 0.5
 _MAX_PAUSE_FACTOR = 8
 _REMEMBERED_PROMPTS = 4096
 
@@ -25,7 +26,7 @@ _REMEMBERED_PROMPTS = 4096
 @dataclass(slots=True)
 class _WorkerHealth:
     strikes: float = 0.0
-    # Of the first pause, for its next suspension.
+    # Its next suspension lasts for so many probe intervals.
     pause_factor: int = 1
     is_stalled: bool = False
 
@@ -36,7 +37,7 @@ class Health:
         self._probe_interval_s = probe_interval_s
         self._workers: dict[str, _WorkerHealth] = {}
         self._suspended_until_s: dict[str, float] = {}
-        # Those whose last turn succeeded.
+        # The workers whose last turn succeeded.
         self.serving: set[str] = set()
         # The workers on which each recent prompt has failed. None for one that has been served.
         self._failed_on: OrderedDict[Hashable, tuple[str, ...] | None] = OrderedDict()
@@ -45,14 +46,14 @@ class Health:
         return frozenset(worker for worker, until_s in self._suspended_until_s.items() if until_s > now_s)
 
     def failing(self) -> frozenset[str]:
-        """Those whose last turn failed, whoever was to blame."""
+        """Returns the workers whose last turn failed, whoever was to blame."""
         return frozenset(worker for worker, load in self._loads.items() if load.failures)
 
     def is_stalled(self, worker: str) -> bool:
         return worker in self._workers and self._workers[worker].is_stalled
 
     def failed_with(self, prompt: Hashable) -> frozenset[str]:
-        """A client that sends such a prompt again should reach another worker, which shows who is to blame."""
+        """Returns the workers that have failed this prompt. Sent again, it should reach another, to show the cause."""
         return frozenset(self._failed_on.get(prompt) or ())
 
     def forget(self, worker: str) -> None:
@@ -82,7 +83,7 @@ class Health:
             health.strikes = _STRIKES_KEPT_BY_A_SUCCESS * min(health.strikes, STRIKES_TO_SUSPEND)
             health.is_stalled = False
             self._suspended_until_s.pop(worker, None)
-            if health.strikes < 0.5:
+            if health.strikes < _FORGOTTEN_STRIKES:
                 del self._workers[worker]
 
     def judge_served(self, faults: Mapping[str, Outcome], now_s: float) -> None:
@@ -110,7 +111,7 @@ class Health:
         self._remember(prompt, (*earlier, worker))
 
     def note_stall(self, worker: str, now_s: float) -> None:
-        """Each turn that it gets would wait as long, so one is enough."""
+        """Suspends a worker at once, since each turn that it got would wait as long."""
         self._strike(worker, STRIKES_TO_SUSPEND, now_s)
         self.serving.discard(worker)
         self._workers[worker].is_stalled = True

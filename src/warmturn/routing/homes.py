@@ -19,11 +19,11 @@ class Homes:
         self._workers = workers
         self._caches = caches
         self._conversations = conversations
-        # What each worker is told with its next turn.
+        # The conversations that each worker is told to free with its next turn.
         self._retired: defaultdict[str, deque[SessionTurn]] = defaultdict(lambda: deque(maxlen=MAX_RETIRED))
 
     def forget(self, worker: str) -> None:
-        self._conversations.leave(worker)
+        self._conversations.forget_worker(worker)
         self._retired.pop(worker, None)
 
     def retire(self, worker: str, *turns: SessionTurn) -> None:
@@ -35,7 +35,7 @@ class Homes:
             self.retire(home, SessionTurn(retired.name, retired.turns))
 
     def take_retired(self, worker: str, arriving: Conversation) -> tuple[SessionTurn, ...]:
-        """What it is to free with this turn. One that has moved away may be the very one that is coming back."""
+        """Returns what a worker is to free with a turn. `arriving` is left out: it may have left and be coming back."""
         retired = self._retired.pop(worker, None)
         return tuple(each for each in retired if each.session_id != arriving.name) if retired else ()
 
@@ -48,7 +48,7 @@ class Homes:
         conversation = turn.conversation
         self._conversations.end_turn(conversation, now_s)
         if conversation.turns != turn.number:
-            # The client did not wait for the stream's end.
+            # The next turn has begun, since the client did not wait for the stream's end. That one's counts stand.
             return
         if usage.prompt_tokens and usage.prompt_tokens >= _LEAST_SHARE_COUNTED * turn.prompt.tokens:
             conversation.prompt_tokens = usage.prompt_tokens
@@ -80,7 +80,7 @@ class Homes:
         elif not conversation.recalled_tokens:
             conversation.lost_tokens = max(1, conversation.tokens - tokens)
         self._caches.drop(source, conversation.name)
-        # It may have left that worker before.
+        # The conversation may have left the target before, and must not be freed there now.
         self.retire(target, *self.take_retired(target, conversation))
         self.retire(source, turn)
         return True
@@ -111,9 +111,9 @@ class Homes:
         conversation = turn.conversation
         prefill_worker = route.prefill_worker or conversation.prefill_worker
         # A prefill worker may be removed as soon as its leg is over.
-        self._conversations.set_home(
-            conversation, route.worker, prefill_worker if prefill_worker in self._workers.specs else None
-        )
+        if prefill_worker not in self._workers.specs:
+            prefill_worker = None
+        self._conversations.set_home(conversation, route.worker, prefill_worker)
         self._conversations.note_first_token(conversation, turn.prompt)
         conversation.is_kept = route.is_kept
         conversation.needs = turn.needs

@@ -12,7 +12,6 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from math import inf
 from typing import NamedTuple
 
@@ -29,13 +28,12 @@ _MOVES_A_SOURCE = 2
 _REST_AFTER_FAILURE_S = 0.25
 # How long a leaving worker's conversations stay in the order in which they were last put.
 _ORDER_S = 1.0
-# One that is no longer live may yet come back. It moves only into a cache with this much of it spoken for, or less.
+# A conversation that is no longer live may yet come back. It moves only into a cache that stays under this fullness.
 _QUIET_FULLNESS = 0.8
-_BRANCHES_SEARCHED = 32
 
 
 class _SpareTokens(NamedTuple):
-    """In tokens."""
+    """A worker's whole cache, and what it can still take of conversations that are live and of those that are not."""
 
     capacity: float
     for_live: float
@@ -45,10 +43,10 @@ class _SpareTokens(NamedTuple):
         return _size_of(conversation) <= (self.for_live if conversation.live_on else self.for_quiet)
 
 
-_NO_ROOM = _SpareTokens(-1, -1, -1)
+_NO_SPARE_TOKENS = _SpareTokens(-1, -1, -1)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class IdleMove:
     conversation: Conversation
     # What workers know it by, as of the turn after which it moves.
@@ -63,12 +61,14 @@ class IdleMove:
 
 @dataclass(slots=True)
 class Departure:
+    """How far a leaving worker has got with handing over its conversations."""
+
     until_s: float
     moved: int = 0
     failures_in_a_row: int = 0
-    # One that has been tried goes behind the others.
+    # Failed moves, by conversation. One that has been tried goes behind the others.
     tries: Counter[str] = field(default_factory=Counter)
-    # In a row. Of the targets with room, only those with the fewest are chosen.
+    # Failures in a row. Of the targets with room, only those with the fewest are chosen.
     failures_by_target: Counter[str] = field(default_factory=Counter)
     line: deque[Conversation] = field(default_factory=deque)
     ordered_s: float = -inf
@@ -89,8 +89,8 @@ class IdleMoves:
     def __init__(self, router: Router) -> None:
         self.departures: dict[str, Departure] = {}
         self._router = router
-        # Each with the time at which it stops taking.
-        self._newcomers: dict[str, float] = {}
+        # The workers that have just joined, each with the time at which it stops taking.
+        self._new_workers: dict[str, float] = {}
         self._moves: dict[Conversation, IdleMove] = {}
         self._rests_until_s: dict[str, float] = {}
 
@@ -99,46 +99,47 @@ class IdleMoves:
         return takes and self._router.config.mechanism is not Mechanism.PD_COLO
 
     def depart(self, worker: str, until_s: float) -> None:
-        self._newcomers.pop(worker, None)
+        self._new_workers.pop(worker, None)
         if self.can_move_from(worker):
             departure = self.departures.setdefault(worker, Departure(until_s))
             departure.until_s = until_s
             departure.failures_in_a_row = 0
 
     def welcome(self, worker: str, until_s: float) -> None:
-        """It has joined or restarted, or is to stay after all."""
+        """Lets a worker take its share until then. It has joined or restarted, or is to stay after all."""
         self.departures.pop(worker, None)
         if self.can_move_from(worker):
-            self._newcomers[worker] = until_s
+            self._new_workers[worker] = until_s
 
     def forget(self, worker: str) -> None:
         self.departures.pop(worker, None)
-        self._newcomers.pop(worker, None)
+        self._new_workers.pop(worker, None)
         self._rests_until_s.pop(worker, None)
 
     def may_have_work(self, now_s: float) -> bool:
-        return bool(self._newcomers) or not all(each.is_over(now_s) for each in self.departures.values())
+        return bool(self._new_workers) or not all(each.is_over(now_s) for each in self.departures.values())
 
     def left_to_move(self, worker: str, now_s: float) -> Iterator[Conversation]:
-        """Those that a leaving worker is still to hand over, whether or not they can go just now."""
+        """Yields the conversations that a leaving worker is still to hand over, whether or not they can go just now."""
         departure = self.departures.get(worker)
         if departure is None or departure.is_over(now_s) or not self._router.can_be_read(worker):
             return
-        room_for = cache(partial(self._most_room, worker, now_s))
+        spare_for = cache(partial(self._most_spare_tokens, worker, now_s))
         for conversation in filter(_is_worth_moving, self._router.conversations.at_home_on(worker)):
-            room = room_for(conversation.needs.adapter)
+            spare = spare_for(conversation.needs.adapter)
             # A live one waits for room, which a worker that is still starting may bring.
-            may_wait = bool(conversation.live_on or conversation.running_turns) and conversation.tokens <= room.capacity
-            if may_wait or conversation in self._moves or room.fits(conversation):
+            is_live = bool(conversation.live_on or conversation.running_turns)
+            may_wait = is_live and conversation.tokens <= spare.capacity
+            if may_wait or conversation in self._moves or spare.fits(conversation):
                 yield conversation
 
     def begin(self, now_s: float) -> list[IdleMove]:
-        """The moves to start now."""
+        """Returns the moves to start now."""
         self._router.conversations.expire(now_s)
         moves = [move for worker in self.departures for move in self._hand_over(worker, now_s)]
-        # What is handed over goes to the newcomers first anyway.
+        # What is handed over goes to the new workers first anyway.
         if not any(any(self.left_to_move(worker, now_s)) for worker in self.departures):
-            moves += filter(None, [self._take_share(worker, now_s) for worker in list(self._newcomers)])
+            moves += filter(None, [self._take_share(worker, now_s) for worker in list(self._new_workers)])
         return moves
 
     def finish(self, move: IdleMove, taken: Taken, now_s: float) -> None:
@@ -154,7 +155,7 @@ class IdleMoves:
             if departure:
                 departure.tries[move.turn.session_id] += 1
             else:
-                self._newcomers.pop(move.target, None)
+                self._new_workers.pop(move.target, None)
             return
         has_moved = self._router.homes.note_taken(move.turn, move.source, move.target, move.prompt, taken.taken_tokens)
         if departure:
@@ -167,8 +168,8 @@ class IdleMoves:
         if departure.is_over(now_s) or not self._router.can_be_read(worker):
             return []
         if not departure.line or now_s - departure.ordered_s > _ORDER_S:
-            room_for = cache(partial(self._most_room, worker, now_s))
-            left = (each for each in self.left_to_move(worker, now_s) if room_for(each.needs.adapter).fits(each))
+            spare_for = cache(partial(self._most_spare_tokens, worker, now_s))
+            left = (each for each in self.left_to_move(worker, now_s) if spare_for(each.needs.adapter).fits(each))
             departure.line = deque(sorted(left, key=lambda each: (departure.tries[each.name], -each.heard_s)))
             departure.ordered_s = now_s
         moves = []
@@ -176,7 +177,7 @@ class IdleMoves:
             conversation = departure.line[0]
             is_free = conversation.home == worker and self._is_idle(conversation)
             if is_free and (target := self._target_for(conversation, worker, now_s)):
-                # Any other that is free would be a worse place for it.
+                # The move waits for its best target, since any other that is free would be a worse place.
                 if not self._can_take(target, now_s):
                     break
                 moves.append(self._start(conversation, worker, target, now_s))
@@ -185,8 +186,8 @@ class IdleMoves:
 
     def _take_share(self, worker: str, now_s: float) -> IdleMove | None:
         specs = self._router.workers.specs
-        if now_s >= self._newcomers[worker]:
-            del self._newcomers[worker]
+        if now_s >= self._new_workers[worker]:
+            del self._new_workers[worker]
             return None
         if self._router.workers.states[worker] is not State.UP or not self._can_take(worker, now_s):
             return None
@@ -196,7 +197,7 @@ class IdleMoves:
             if conversation := self._to_share(source, specs[worker]):
                 can_give = self._can_give(source.name)
                 return self._start(conversation, source.name, worker, now_s) if can_give else None
-        del self._newcomers[worker]
+        del self._new_workers[worker]
         return None
 
     def _to_share(self, source: WorkerSpec, target: WorkerSpec) -> Conversation | None:
@@ -217,16 +218,22 @@ class IdleMoves:
         return max(filter(evens_out, movable), key=lambda each: each.heard_s, default=None)
 
     def _start(self, conversation: Conversation, source: str, target: str, now_s: float) -> IdleMove:
-        turn = SessionTurn(conversation.name, conversation.turns)
-        prompt = self._router.caches.last_prompt(source, conversation.name)
-        move = IdleMove(conversation, turn, source, target, _size_of(conversation), prompt, now_s)
+        move = IdleMove(
+            conversation=conversation,
+            turn=SessionTurn(conversation.name, conversation.turns),
+            source=source,
+            target=target,
+            tokens=_size_of(conversation),
+            prompt=self._router.caches.last_prompt(source, conversation.name),
+            begun_s=now_s,
+        )
         self._moves[conversation] = move
         return move
 
     def _target_for(self, conversation: Conversation, source: str, now_s: float) -> str | None:
         departure = self.departures[source]
         takers = self._takers(source, conversation.needs.adapter, now_s)
-        takers = [spec for spec in takers if self._room(spec).fits(conversation)]
+        takers = [spec for spec in takers if self._spare_tokens(spec).fits(conversation)]
         names = [spec.name for spec in sorted(takers, key=lambda spec: self._fullness(spec, _size_of(conversation)))]
         if not names:
             return None
@@ -235,16 +242,16 @@ class IdleMoves:
         if tries := departure.tries[conversation.name]:
             # The least full may be just the one that has no room for it.
             return names[tries % len(names)]
-        recent = islice(reversed(conversation.session.conversations.values()), _BRANCHES_SEARCHED)
+        recent = conversation.session.recent_conversations()
         branches = [each for each in recent if each.origin and each.origin == conversation.origin]
         homes = (self._moves[each].target if each in self._moves else each.home for each in branches)
         return next((home for home in homes if home in names), names[0])
 
-    def _most_room(self, source: str, now_s: float, adapter: str | None) -> _SpareTokens:
-        rooms = map(self._room, self._takers(source, adapter, now_s))
-        return _SpareTokens(*map(max, zip(_NO_ROOM, *rooms, strict=True)))
+    def _most_spare_tokens(self, source: str, now_s: float, adapter: str | None) -> _SpareTokens:
+        spares = map(self._spare_tokens, self._takers(source, adapter, now_s))
+        return _SpareTokens(*map(max, zip(_NO_SPARE_TOKENS, *spares, strict=True)))
 
-    def _room(self, spec: WorkerSpec) -> _SpareTokens:
+    def _spare_tokens(self, spec: WorkerSpec) -> _SpareTokens:
         capacity = spec.total_capacity_tokens
         fullness = self._fullness(spec)
         return _SpareTokens(capacity, (1 - fullness) * capacity, (_QUIET_FULLNESS - fullness) * capacity)
@@ -261,10 +268,13 @@ class IdleMoves:
         return [spec for spec in answering if spec.capabilities.takes and spec.total_capacity_tokens]
 
     def _fullness(self, spec: WorkerSpec, more_tokens: int = 0) -> float:
-        """As it will be when the moves that have begun are over."""
+        """Returns the live share of a worker's cache, as it will be when the moves that have begun are over."""
         tokens = self._router.loads[spec.name].live_tokens + more_tokens
         for move in self._moves.values():
-            tokens += move.tokens * ((move.target == spec.name) - (move.source == spec.name))
+            if move.target == spec.name:
+                tokens += move.tokens
+            if move.source == spec.name:
+                tokens -= move.tokens
         return tokens / spec.total_capacity_tokens
 
     def _is_idle(self, conversation: Conversation) -> bool:

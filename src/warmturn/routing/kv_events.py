@@ -11,10 +11,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from warmturn.routing.conversations import MAX_CONVERSATIONS
+
 _STRETCH_TOKENS = 128
 # Against a worker that reports stores and no removals. Real caches have far fewer.
 _MAX_MARKS = 500_000
-_MAX_CONVERSATIONS = 50_000
 
 # Tokens gone from the end of each conversation's last turn. None where that can no longer be told.
 Losses = dict[str, int | None]
@@ -47,7 +48,7 @@ class KvEventIndex:
         return {conversation: chain.tip.end_token for conversation, chain in self._chains.items()}
 
     def copy(self, hashes: Sequence[Hashable], place: Hashable) -> None:
-        """To another tier, whose events may not say where in a prompt its blocks stand."""
+        """Notes that known blocks are in another tier too, whose events may not say where in a prompt they stand."""
         for block in self._marks.keys() & hashes:
             mark = self._marks[block]
             mark.places = tuple({*mark.places, place})
@@ -55,7 +56,7 @@ class KvEventIndex:
     def store(
         self, conversation: str | None, parent: Hashable, hashes: Sequence[Hashable], block_tokens: int, place: Hashable
     ) -> Losses:
-        """Blocks of no conversation are marked too, since one may go on from them."""
+        """Marks new blocks. Those of no conversation are marked too, since one may go on from them."""
         self.copy(hashes, place)
         if not hashes:
             return {}
@@ -72,7 +73,7 @@ class KvEventIndex:
         cuts = [0, *range(stride - first_block % stride, len(hashes), stride), len(hashes)]
         for start, end in pairwise(cuts):
             *inner, last = hashes[start:end]
-            end_token = first_token + (start + len(inner) + 1) * block_tokens
+            end_token = first_token + end * block_tokens
             above = self._marks.setdefault(last, _BlockMark(above, end_token, (place,), array("q", map(hash, inner))))
         if conversation is None:
             return losses
@@ -80,7 +81,7 @@ class KvEventIndex:
         self._end_chain(conversation)
         self._chains[conversation] = _Chain(above, above.end_token)
         above.tip_of += (conversation,)
-        if len(self._chains) > _MAX_CONVERSATIONS:
+        if len(self._chains) > MAX_CONVERSATIONS:
             oldest = next(iter(self._chains))
             self._end_chain(oldest)
             losses[oldest] = None

@@ -11,7 +11,10 @@ _TERMS = len(_PRIOR_S)
 # The fit follows about the last thousand observations, and the prior counts as this share of one.
 _MEMORY = 0.999
 _PRIOR_WEIGHT = 0.05
-_LONGEST_WAIT_FOR_A_FIT = 32
+# A fit takes time, so observations are gathered for it: none at first, and up to so many later.
+_MOST_UNFITTED_ROWS = 32
+# The fleet's scale and the typical prompt are means over about so many turns.
+_SCALE_MEMORY = 1000
 _PROMPT_MEMORY = 1000
 _MARGIN = 3
 # Until speeds are learnt they are a GPU's, and the workers may be CPUs.
@@ -29,15 +32,15 @@ class Fetched(NamedTuple):
 
 class LatencyModel:
     def __init__(self) -> None:
-        self._take(_PRIOR_S)
+        self._set_terms(_PRIOR_S)
         self._products = np.zeros((_TERMS, _TERMS))
         self._sums = np.zeros(_TERMS)
-        self._pending: list[tuple[float, ...]] = []
+        self._unfitted_rows: list[tuple[float, ...]] = []
         self._observations = 0
         self._prompts = 0
         self._log_scale = 0.0
         self._typical_tokens = 0.0
-        # To compute a typical prompt afresh.
+        # The time to compute a typical prompt afresh.
         self.typical_prefill_s = 0.0
 
     @property
@@ -48,7 +51,7 @@ class LatencyModel:
         return self._request_s + new_tokens * (self._token_s + self._pair_s * (cached_tokens + new_tokens / 2))
 
     def longest_prefill_s(self, tokens: int) -> float:
-        """With nothing cached, and a wide margin."""
+        """Returns a bound on a prefill's time: with nothing cached, and a wide margin."""
         return self.prefill_s(0, tokens) * (_MARGIN if self.has_learnt else _UNLEARNT_MARGIN)
 
     def pull_s(self, tokens: int, is_from_host: bool = False) -> float:
@@ -58,7 +61,7 @@ class LatencyModel:
         return self._restored_s * tokens
 
     def disk_read_s(self, tokens: int) -> float:
-        """It may be more than computing them takes. A worker reads its longest hit all the same."""
+        """This may take longer than computing the tokens. A worker reads its longest hit all the same."""
         return self._disk_read_s * tokens
 
     def note_prompt(self, tokens: int) -> None:
@@ -68,10 +71,10 @@ class LatencyModel:
 
     def observe(self, cached_tokens: int, new_tokens: int, fetched: Fetched, ttft_s: float) -> None:
         pairs = new_tokens * (cached_tokens + new_tokens / 2)
-        self._pending.append((1, new_tokens, pairs, *fetched, max(ttft_s, 1e-6)))
-        if len(self._pending) > min(self._observations // 4, _LONGEST_WAIT_FOR_A_FIT):
-            self._fit(np.array(self._pending))
-            self._pending.clear()
+        self._unfitted_rows.append((1, new_tokens, pairs, *fetched, max(ttft_s, 1e-6)))
+        if len(self._unfitted_rows) > min(self._observations // 4, _MOST_UNFITTED_ROWS):
+            self._fit(np.array(self._unfitted_rows))
+            self._unfitted_rows.clear()
 
     def _fit(self, rows: np.ndarray) -> None:
         """Least squares on relative errors, for multiples of the prior. What is not seen follows the fleet's scale."""
@@ -81,7 +84,7 @@ class LatencyModel:
         is_first = not self.has_learnt
         self._observations += count
         log_ratio = float(np.log(seen_s / terms_s.sum(1)).mean())
-        self._log_scale += (log_ratio - self._log_scale) * count / min(self._observations, 1000)
+        self._log_scale += (log_ratio - self._log_scale) * count / min(self._observations, _SCALE_MEMORY)
         expected_s = rows[:, :-1] @ self._fitted_s
         # A turn that hit or missed against belief is then off by a factor of one at most, and cannot swamp the rest.
         sizes_s = seen_s if is_first else np.maximum(seen_s, expected_s / 2)
@@ -91,9 +94,9 @@ class LatencyModel:
         self._sums = _MEMORY**count * self._sums + shares.T @ (seen_s / sizes_s)
         weight = _PRIOR_WEIGHT / scale**2
         multiples = np.linalg.solve(self._products + weight * np.eye(_TERMS), self._sums + weight * scale)
-        self._take(np.maximum(multiples, scale / 100) * _PRIOR_S)
+        self._set_terms(np.maximum(multiples, scale / 100) * _PRIOR_S)
 
-    def _take(self, fitted_s: np.ndarray) -> None:
+    def _set_terms(self, fitted_s: np.ndarray) -> None:
         self._fitted_s = fitted_s
         terms_s: list[float] = fitted_s.tolist()
         self._request_s, self._token_s, self._pair_s = terms_s[:3]

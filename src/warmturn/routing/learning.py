@@ -24,6 +24,7 @@ def expected_hit(caches: Caches, route: Route, lookup: CacheLookup, prompt: Prom
 
 
 def learn(latency: LatencyModel, turn: Turn, reservation: Reservation, usage: Usage) -> None:
+    """Corrects the prefix index and the latency model by a turn that succeeded, and sets its `queued_s`."""
     route = reservation.route
     lookup = reservation.lookup
     if (expected := reservation.expected_hit) and usage.cached_tokens is not None:
@@ -57,7 +58,7 @@ def _fetched(route: Route, lookup: CacheLookup, cached_tokens: int) -> Fetched:
     return Fetched(from_host=restored_tokens, from_peer=pulled_tokens)
 
 
-def ending_of(turn: Turn, reservation: Reservation, outcome: Outcome, now_s: float) -> TurnEnd:
+def turn_end_of(turn: Turn, reservation: Reservation, outcome: Outcome, now_s: float) -> TurnEnd:
     return TurnEnd(
         session=turn.conversation.session.name,
         conversation=turn.conversation.name,

@@ -59,7 +59,7 @@ class Loads(dict[str, WorkerLoad]):
         self._peers_parts: dict[str, SharedLoad] = {}
 
     def own(self, worker: str) -> SharedLoad:
-        """Without what other routers have put on it."""
+        """Returns a worker's load without what other routers have put on it."""
         load = self[worker]
         peers_part = asdict(self._peers_parts.get(worker, _NO_LOAD))
         return SharedLoad(*(getattr(load, name) - amount for name, amount in peers_part.items()))
@@ -83,13 +83,13 @@ class Loads(dict[str, WorkerLoad]):
         self._peers_parts.pop(worker, None)
 
     def edit(self, worker: str) -> WorkerLoad:
-        """A copy takes its place, since a policy may keep the load that it was shown."""
+        """Returns a worker's load for changing. It is a new copy, since a policy may keep the one that it was shown."""
         load = copy(self[worker])
         self[worker] = load
         return load
 
     def charge(self, turn: Hashable, charges: Sequence[Charge], now_s: float) -> None:
-        """In place of what the turn added before."""
+        """Adds these charges, in place of what the turn added before."""
         self.release(turn, now_s)
         for charge in charges:
             self._apply(charge, 1, now_s)

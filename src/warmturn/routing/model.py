@@ -43,7 +43,7 @@ class KvFormat(Struct, frozen=True, kw_only=True, cache_hash=True):
     block_size: int | None = None
 
     def differences(self, other: "KvFormat") -> list[str]:
-        """In words."""
+        """Returns the fields on which the two disagree, in words."""
         return [
             name.replace("_", " ")
             for name, ours, theirs in zip(self.__struct_fields__, astuple(self), astuple(other), strict=True)
@@ -63,10 +63,10 @@ class WorkerSpec:
     # Its host tier holds what the device does, and older prefixes besides.
     host_capacity_tokens: int = 0
     adapters: frozenset[str] = frozenset()
-    # So does its disk tier, which no peer can pull from and in which nothing is dropped.
+    # Its disk tier holds what the device does too. No peer can pull from it, and nothing in it is dropped.
     disk_capacity_tokens: int = 0
     kv_format: KvFormat = field(default_factory=KvFormat)
-    # Of its largest tier in memory, and of its largest. Fields, since a policy reads them for each worker and turn.
+    # The size of its largest tier in memory, and of its largest of all. Stored, since policies read them so often.
     total_capacity_tokens: int = field(init=False)
     any_tier_capacity_tokens: int = field(init=False)
 
@@ -75,7 +75,7 @@ class WorkerSpec:
         object.__setattr__(self, "any_tier_capacity_tokens", max(self.total_capacity_tokens, self.disk_capacity_tokens))
 
     def completed_from(self, earlier: "WorkerSpec") -> "WorkerSpec":
-        """With what the worker said before, where it has left that out now."""
+        """Fills in what the worker has left out now with what it said before."""
         return dataclasses.replace(
             self,
             host_capacity_tokens=self.host_capacity_tokens or earlier.host_capacity_tokens,
@@ -115,7 +115,7 @@ class Prompt(Struct, frozen=True, eq=False):
         return int(self.estimated_ends.item(key_count - 1))
 
     def corrected(self, key_count: int, counted_tokens: int) -> "Prompt":
-        """With a worker's count in place of the estimate for its leading keys."""
+        """Returns the prompt with a worker's count in place of the estimate for its leading keys."""
         estimated_tokens = self.tokens_in(key_count)
         if self.estimated_ends is None or not estimated_tokens:
             return self

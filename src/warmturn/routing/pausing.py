@@ -19,11 +19,11 @@ PAUSING_PRESSURE = 1.2
 PAUSING_LATE_SHARE = 0.2
 # Above the pressure at which newcomers stop, so that a team gives way only to another that has come.
 YIELDING_PRESSURE = 1.1
-# To the first token. Agents hang up after five minutes of silence.
+# A pause and its prefill together. Agents hang up after five minutes of silence.
 LONGEST_PAUSE_S = 260.0
 # For the last of that a turn needs only a lane, so that those paused together do not all stall the fleet together.
 _LANE_WAIT_S = 70.0
-# One that has been paused then runs for this long, so that it is another's turn.
+# A conversation that has been paused then needs no room for this long, so that the pauses go round.
 SLICE_S = 120.0
 # Pausing a turn under this share of the typical one would free next to nothing.
 _SMALL_SHARE = 0.25
@@ -55,7 +55,7 @@ class Pausing:
         return len(self._paused)
 
     def pause_for(self, turn: Turn, now_s: float) -> Pause | None:
-        """None if it may go."""
+        """Returns the pause that a turn must sit out, or None if it may go."""
         cold_prefill_s = self._router.latency.prefill_s(0, turn.prompt.tokens)
         must_yield = self._must_yield(turn, now_s)
         needs_room = must_yield or self._needs_room(turn, now_s)
@@ -69,7 +69,7 @@ class Pausing:
         self._paused[turn] = pause
         self.total += 1
         if pause.needs_room:
-            # Or everyone who follows would be paused for the same excess.
+            # Otherwise every later turn would be paused for the same excess.
             self._pressure.working_set.discount(turn.conversation)
 
     def remove(self, turn: Turn, now_s: float) -> None:
@@ -82,11 +82,11 @@ class Pausing:
             self._slices.popitem(last=False)
 
     def longest_s(self, now_s: float) -> float:
-        """Of the pauses that are going on."""
+        """Returns for how long the oldest of the paused turns has waited."""
         return next((now_s - pause.came_s for pause in self._paused.values()), 0.0)
 
     def in_order(self) -> list[tuple[Turn, Pause]]:
-        """As they came, but teams that are over their shares last."""
+        """Returns the paused turns as they came, but with teams that are over their shares last."""
         return sorted(self._paused.items(), key=lambda paused: self._pressure.is_over_share(paused[0].team))
 
     def _must_yield(self, turn: Turn, now_s: float) -> bool:

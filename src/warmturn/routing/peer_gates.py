@@ -16,7 +16,7 @@ class GateShare(Struct, frozen=True, kw_only=True):
 
     tokens_by_team: list[tuple[Team, int]]
     running_tokens: int
-    # Of the sessions that it holds or that have a place in its lines.
+    # The expected tokens of the sessions that it holds or that have a place in its lines.
     waiting_tokens: float
     recent_turns: float
     late_share: float
@@ -26,7 +26,7 @@ class PeerGates:
     def __init__(self) -> None:
         # This router's recent turns, and their share of all routers'.
         self.own_recent_turns = 0.0
-        self.own_share = 1.0
+        self.own_turn_share = 1.0
         # Sums over the other routers. Each one's lateness is weighted by its share of the turns.
         self.waiting_tokens = 0.0
         self.late_share = 0.0
@@ -41,7 +41,7 @@ class PeerGates:
         # With one turn more each, routers that have had none have equal shares.
         own_turns = self.own_recent_turns + 1
         all_turns = own_turns + sum(share.recent_turns + 1 for share in shares)
-        self.own_share = own_turns / all_turns
+        self.own_turn_share = own_turns / all_turns
         self.late_share = sum((share.recent_turns + 1) * share.late_share for share in shares) / all_turns
 
     def note_own_turn(self) -> None:

@@ -49,7 +49,7 @@ class PrefixIndex:
         self.workers = self._holdings.keys()
 
     def track(self, worker: str, capacity_tokens: int) -> None:
-        """One that is tracked already keeps what it has."""
+        """Sets a worker's capacity. One that is tracked already keeps its prefixes."""
         holdings = self._holdings.setdefault(worker, _Holdings(capacity_tokens))
         holdings.capacity_tokens = capacity_tokens
 
@@ -78,12 +78,12 @@ class PrefixIndex:
             self._remove(worker, next(iter(holdings.nodes)))
 
     def drop(self, worker: str, conversation: str) -> None:
-        """Forget a worker's copy of a conversation, from its tail up to what other prompts share."""
+        """Forgets a worker's copy of a conversation, from its tail up to what other prompts share."""
         if tip := self._take_tip(worker, conversation):
             self._prune(worker, tip)
 
     def last_prompt(self, worker: str, conversation: str) -> Prompt | None:
-        """Put together again from the tree."""
+        """Puts a conversation's last prompt together again from the tree."""
         path = []
         node = self._holdings[worker].tips.get(conversation)
         while node and node.parent:
@@ -125,7 +125,7 @@ class PrefixIndex:
             self._remove(worker, node)
 
     def _hold(self, worker: str, path: list[_Node]) -> None:
-        """From the leaf up, so that a node is never evicted before those below it."""
+        """Marks a path as just used, from the leaf up, so that a node is never evicted before those below it."""
         holdings = self._holdings[worker]
         below: _Node | None = None
         for node in reversed(path):
@@ -133,7 +133,7 @@ class PrefixIndex:
                 node.holders.add(worker)
                 holdings.tokens += node.tokens
             self._touch(holdings, node)
-            # Or a conversation would leave a node for each of its turns.
+            # Without merging, a conversation would leave a node for each of its turns.
             if below and len(node.children) == 1 and node.holders == below.holders and not node.tip_of:
                 self._merge(node, below)
             else:

@@ -12,7 +12,7 @@ from warmturn.routing.teams import Team
 from warmturn.routing.turn import Turn
 from warmturn.routing.working_set import WorkingSet, own_tokens
 
-# With no turn timed for a while, lateness fades, or one burst would throttle all that is not streamed for good.
+# Only streamed turns are timed. With none for a while lateness fades, or one burst would throttle the fleet for good.
 _UNTIMED_S = 20.0
 _FADE_S = 30.0
 # Means follow about so many turns.
@@ -53,17 +53,17 @@ class Pressure:
 
     @property
     def presumed(self) -> float:
-        """With what other routers have probably let in since they last reported."""
+        """The pressure with what other routers have probably let in since they last reported."""
         return (self.working_set.tokens + self.peers.presumed_tokens) / self._limit
 
     @property
     def lasting(self) -> float:
-        """A dip does not count, since those who are silent for now will be back."""
+        """The presumed pressure without brief dips, since sessions that are silent for now will be back."""
         return (max(self.working_set.tokens, self._lasting_tokens) + self.peers.presumed_tokens) / self._limit
 
     @property
     def late_share(self) -> float:
-        return self.peers.own_share * self._own_late_share + self.peers.late_share
+        return self.peers.own_turn_share * self._own_late_share + self.peers.late_share
 
     @property
     def has_workers(self) -> bool:
@@ -87,11 +87,11 @@ class Pressure:
         return self.working_set.by_team.share_used(team, self._limit)
 
     def is_within_share(self, team: Team) -> bool:
-        """Only beside other teams. If the fleet is full, it is then another's doing."""
+        """Says whether other teams are present and this one has less than its share, so a full fleet is their doing."""
         return self.working_set.by_team.has_rivals(team) and self.share_used(team) < 1
 
     def is_over_share(self, team: Team) -> bool:
-        """It has more than is due to it, and is further past that than the others are."""
+        """Says whether a team has more than its share, and is further past that than the fleet is past full."""
         return self.working_set.by_team.has_rivals(team) and self.share_used(team) > max(1, self.current)
 
     # Other routers.
@@ -141,15 +141,15 @@ class Pressure:
         self._advance_means(elapsed_s, now_s)
         self.bounds.survey_workers()
         fleet_memory_turns = max(_LEAST_MEMORY_TURNS, _MEMORY_TURNS_A_WORKER * self.bounds.worker_count)
-        self._memory_turns = ceil(self.peers.own_share * fleet_memory_turns)
+        self._memory_turns = ceil(self.peers.own_turn_share * fleet_memory_turns)
         self._update_limits(now_s)
 
     def _note_pause(self, turn: Turn, came_s: float, now_s: float) -> None:
         answered_s = (turn.parent or turn.conversation).answered_s
         pause_s = None if answered_s is None else came_s - answered_s
         cold_prefill_s = self._latency.prefill_s(turn.conversation.opening_tokens, own_tokens(turn))
-        # It stands for the other routers' turns too, which take the same workers' time.
-        self.horizon.note_turn(pause_s, cold_prefill_s / self.peers.own_share, now_s, self.bounds.worker_count)
+        # This turn stands for the other routers' turns too, which take the same workers' time.
+        self.horizon.note_turn(pause_s, cold_prefill_s / self.peers.own_turn_share, now_s, self.bounds.worker_count)
         if pause_s is not None:
             self._stretch.note_follow_up(turn, is_within_horizon=pause_s < _HORIZON_SLACK * self.horizon.seconds)
 

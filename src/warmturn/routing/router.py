@@ -20,7 +20,7 @@ from warmturn.routing.health import STRIKES_TO_SUSPEND, Health
 from warmturn.routing.homes import Homes
 from warmturn.routing.kv_events import Losses
 from warmturn.routing.latency_model import LatencyModel
-from warmturn.routing.learning import LEAST_SHARE_FOUND, ending_of, expected_hit, learn
+from warmturn.routing.learning import LEAST_SHARE_FOUND, expected_hit, learn, turn_end_of
 from warmturn.routing.load import Charge, Loads, WorkerLoad
 from warmturn.routing.model import Outcome, Prompt, Route, WorkerSpec
 from warmturn.routing.seeding import Room
@@ -29,7 +29,7 @@ from warmturn.routing.workers import NO_NEEDS, Eligible, Needs, NoRoute, Workers
 from warmturn.wire.apis import Usage
 from warmturn.wire.kv import Admission
 
-# Most turns append less than this, which would not draw a sibling, and noting it would cost every turn time.
+# A prompt is indexed as pending only if this share of it is new. Less would draw no sibling, and indexing takes time.
 _LEAST_PENDING_SHARE = 0.05
 _NO_USAGE = Usage()
 
@@ -58,7 +58,7 @@ class Router:
         needs: Needs = NO_NEEDS,
         conversation_name: str | None = None,
     ) -> Turn:
-        """`conversation_name` is for a turn that does not carry its history, but refers to it."""
+        """Begins a turn in its conversation. `conversation_name` is for one that only refers to its history."""
         named = self.conversations.get(conversation_name) if conversation_name else None
         if named and not named.awaits_first_token:
             identity = Identity(named)
@@ -66,6 +66,7 @@ class Router:
             identity = self.conversations.identify(prompt, session, now_s)
         conversation = identity.conversation
         if conversation.is_counted and conversation.last and conversation.last.end.is_in(prompt):
+            # A worker has counted the tokens of the history, so only those of the rest stay an estimate.
             prompt = prompt.corrected(conversation.last.end.key_count, conversation.prompt_tokens)
         self.conversations.begin_turn(conversation, now_s)
         self.homes.retire_replaced(conversation, now_s)
@@ -80,7 +81,7 @@ class Router:
         )
 
     def reserve(self, turn: Turn, now_s: float) -> Route:
-        """Choose a route and charge it at once, so that the next turn does not find the same worker idle.
+        """Chooses a route and charges it at once, so that the next turn does not find the same worker idle.
 
         Raises `NoRoute`.
         """
@@ -88,7 +89,7 @@ class Router:
         # After a restart, a side call may be all that there is to go by.
         if not turn.is_side_call or not self.latency.typical_prefill_s:
             self.latency.note_prompt(turn.prompt.tokens)
-        # It is not to be priced against its own tokens.
+        # Otherwise the conversation's own tokens would make its home look fuller to it.
         self.conversations.set_live(turn.conversation, None)
         lookup = self.caches.look_up(turn.prompt, turn.conversation)
         turn.was_believed_cold = lookup.is_cold(turn.prompt)
@@ -99,7 +100,7 @@ class Router:
         return route
 
     def admit(self, turn: Turn, answer: Admission, now_s: float) -> Route:
-        """The route to take instead, now that the answering worker has said how it stands."""
+        """Returns the route to take instead, now that the answering worker has reported its room and its cache."""
         route = turn.route
         worker = self.workers.specs[route.worker]
         try:
@@ -115,14 +116,17 @@ class Router:
         is_expected_there = conversation.is_kept and conversation.home == worker.name
         resident_tokens = answer.resident_tokens if is_expected_there else None
         if resident_tokens is not None and resident_tokens < LEAST_SHARE_FOUND * conversation.tokens:
+            # The worker has evicted what the router believed it to have.
             lookup.ready[worker.name] = min(lookup.ready[worker.name], resident_tokens)
         if chosen := [spec for spec in eligible.prefill_workers if spec.name == route.prefill_worker]:
+            # A prefill worker that was chosen stays so.
             eligible = Eligible(chosen, eligible.answering, eligible.sources)
         revised = self._chooser.choose_again(worker, Options(turn, eligible, lookup, now_s), answer)
         self._charge(turn, replace(revised, retired=route.retired), lookup, now_s, answer)
         return turn.route
 
     def note_prefilled(self, turn: Turn, now_s: float, is_timed: bool = True) -> None:
+        """The prefill worker's leg has ended, so the load passes to the answering worker."""
         reservation = turn.reservation
         assert reservation is not None
         route = reservation.route
@@ -138,12 +142,12 @@ class Router:
         self.loads.charge(turn, [Charge(route.worker, turn.prompt.tokens)], now_s)
 
     def note_decoding(self, turn: Turn, now_s: float) -> None:
-        """For a whole answer, whose worker has its first token. The client has none, so it can still be retried."""
+        """A turn that is not streamed has begun to decode. The client has no token, so it can still be retried."""
         self.note_prefilled(turn, now_s, is_timed=False)
         self.loads.charge(turn, [Charge(turn.route.worker, turn.prompt.tokens)], now_s)
 
     def note_first_token(self, turn: Turn, now_s: float, is_timed: bool = True) -> None:
-        """The conversation's home changes now. A whole answer is not `is_timed`, since its first token is not seen."""
+        """The conversation's home changes now. `is_timed` is False for an answer that is not streamed."""
         self.note_prefilled(turn, now_s, is_timed)
         reservation = turn.reservation
         assert reservation is not None
@@ -161,7 +165,7 @@ class Router:
     def release(
         self, turn: Turn, outcome: Outcome, now_s: float, usage: Usage = _NO_USAGE, failed_worker: str | None = None
     ) -> None:
-        """End an attempt. Unless `failed_worker` names another, a failure is the answering worker's."""
+        """Ends an attempt. Unless `failed_worker` names another, a failure is the answering worker's."""
         reservation = turn.reservation
         assert reservation is not None
         turn.usage = usage
@@ -176,9 +180,10 @@ class Router:
         if not turn.has_first_token and reservation.route.retired:
             self.homes.retire(reservation.route.worker, *reservation.route.retired)
         self._uncharge(turn, now_s)
-        self._chooser.tell_policies(ending_of(turn, reservation, outcome, now_s))
+        self._chooser.tell_policies(turn_end_of(turn, reservation, outcome, now_s))
 
     def finish(self, turn: Turn, now_s: float) -> None:
+        """Ends a turn for good. An attempt that is still open counts as abandoned."""
         try:
             if turn.reservation:
                 self.release(turn, Outcome.ABANDONED, now_s)
@@ -202,7 +207,7 @@ class Router:
         return self.has_serving_peer(worker) and self.loads[worker].failures >= STRIKES_TO_SUSPEND
 
     def has_serving_peer(self, worker: str) -> bool:
-        """One that does the same work, and whose last turn succeeded."""
+        """Says whether another worker does the same phases, and succeeded with its last turn."""
         only_prefills = self.workers.only_prefills
         peers = (self.workers.specs[name] for name in self.health.serving - {worker})
         spec = self.workers.specs.get(worker)
@@ -223,15 +228,15 @@ class Router:
         return suspended - {spec.name for spec in (*eligible.prefill_workers, *eligible.answering)}
 
     def add_worker(self, spec: WorkerSpec) -> None:
-        """One that is added again has restarted."""
+        """Adds a worker with an empty cache. One that is added again has restarted."""
         self.workers.add(spec)
         self.loads.setdefault(spec.name, WorkerLoad())
         self.health.forget(spec.name)
         self.caches.reset(spec)
         self.note_emptied(spec.name)
 
-    def describe_anew(self, spec: WorkerSpec) -> None:
-        """It keeps its cache. An engine states a lower tier only from its first step, and not on a page that failed."""
+    def update_worker(self, spec: WorkerSpec) -> None:
+        """Keeps the worker's cache, and what `spec` leaves out: an engine does not always state its lower tiers."""
         spec = spec.completed_from(self.workers.specs[spec.name])
         self.workers.add(spec)
         self.caches.resize(spec)
@@ -245,7 +250,7 @@ class Router:
         del self.loads[name]
 
     def note_emptied(self, worker: str, emptied_s: float = inf) -> None:
-        """A flush may be noticed late, and what has been served since is there."""
+        """Forgets a worker's cache. A flush may be noticed late, so what it has served since `emptied_s` stays."""
         served_since = []
         for conversation in self.conversations.at_home_on(worker):
             if conversation.heard_s > emptied_s:
@@ -265,12 +270,13 @@ class Router:
                     self.caches.drop(worker, name)
 
     def recall(self, worker: str, resident_tokens: Mapping[str, int], now_s: float) -> None:
-        """Learn the conversations that a worker has from before this router's start."""
+        """Learns the conversations that a worker has from before this router's start."""
         only_prefills = self.workers.only_prefills(self.workers.specs[worker])
         for name, tokens in resident_tokens.items():
             if tokens <= 0 or (conversation := self.conversations.recall(name, now_s)) is None:
                 continue
             if only_prefills:
+                # Only a home's count is used. But one above 0 marks the conversation as recalled.
                 conversation.recalled_tokens = conversation.recalled_tokens or 1
                 self.conversations.set_home(conversation, conversation.home, worker)
             elif tokens > conversation.recalled_tokens:
@@ -298,9 +304,8 @@ class Router:
             charges.append(Charge(route.worker, prompt.tokens, is_awaited=True))
         room = Room.on(self.workers.specs[route.worker], self.loads[route.worker], prompt, answer)
         is_unqueued = room.has_room and not self.loads[first_worker].queued_prefill_tokens
-        turn.reservation = Reservation(
-            route, lookup, now_s, is_unqueued, expected_hit(self.caches, route, lookup, prompt)
-        )
+        hit = expected_hit(self.caches, route, lookup, prompt)
+        turn.reservation = Reservation(route, lookup, now_s, is_unqueued, hit)
 
         self.loads.charge(turn, charges, now_s)
         if prompt.tokens - lookup.ready.get(first_worker, 0) > _LEAST_PENDING_SHARE * prompt.tokens:

@@ -1,4 +1,7 @@
-"""Whether a turn skips the prefill worker, and whether its answering worker should keep it."""
+"""Whether a turn skips the prefill worker, and whether its answering worker should keep it.
+
+A *seed* is a hand-off after which the answering worker keeps the conversation, so that its next turns can go direct.
+"""
 
 from msgspec import Struct
 
@@ -28,7 +31,7 @@ class Room(Struct, frozen=True, gc=False):
 
     @classmethod
     def on(cls, worker: WorkerSpec, load: WorkerLoad, prompt: Prompt, answer: Admission | None) -> "Room":
-        """By the worker's own answer, if there is one."""
+        """Goes by the worker's own answer if there is one, and otherwise by the router's counts."""
         if answer:
             return cls(answer.has_room, load.requests, answer.transfer_queue_requests)
         # Turns that queue elsewhere take no room yet. Counting them would send still more turns to that queue.
@@ -47,7 +50,7 @@ def backpressure_s(config: RouterConfig, answer: Admission, waited_s: float) -> 
 def reason_for(
     config: RouterConfig, turn: Turn, worker: WorkerSpec, room: Room, cached_tokens: int, is_small: bool
 ) -> Reason:
-    """For a turn that a prefill worker could take. `is_small` says that it is not worth that."""
+    """Returns why a turn goes direct or through a prefill worker. `is_small` says that it is not worth one."""
     if not worker.takes_handoff:
         return Reason.DIRECT_WORKER
     if config.mechanism is Mechanism.PD_DISAGGREGATION:

@@ -146,7 +146,7 @@ class RoutingSettings:
         return self.policy or "cost"
 
     def new_policy(self) -> "Policy":
-        # It brings NumPy, which would double the time that `--help` takes.
+        # The policies import NumPy, which would double the time that `--help` takes.
         from warmturn.routing.policies.catalogue import make_policy
 
         weights = {}
@@ -192,25 +192,27 @@ class RoutingSettings:
         return given_or(self.kvcache_direct_max_uncached_tokens, usual)
 
     def resolved(self, mechanism: Mechanism, length_scale: float = 1.0) -> "RoutingSettings":
-        """For one router, in front of a workload whose lengths are scaled."""
+        """Returns the settings of one router, with its defaults filled in for a workload whose lengths are scaled."""
         threshold = None if self._policy_skips_prefill() else self.direct_max_uncached_tokens(length_scale)
         filled = replace(self, mechanism=(), policy=self.policy_name, kvcache_direct_max_uncached_tokens=threshold)
         return filled.for_mechanisms([mechanism])
 
     def for_mechanisms(self, mechanisms: list[Mechanism]) -> "RoutingSettings":
-        """Without what does not apply to them."""
+        """Returns the settings for these mechanisms, without the flags that do not apply to them."""
         given: dict[str, Any] = self.given() | {"mechanism": tuple(each.value for each in mechanisms)}
-        seeds = Mechanism.KVCACHE_CENTRIC in mechanisms
-        return RoutingSettings(**{name: given[name] for name in given if seeds or name not in _FOR_KVCACHE_CENTRIC})
+        if Mechanism.KVCACHE_CENTRIC not in mechanisms:
+            given = {name: value for name, value in given.items() if name not in _FOR_KVCACHE_CENTRIC}
+        return RoutingSettings(**given)
 
     def without_oracle(self) -> "RoutingSettings":
-        """The replayer plays that part."""
+        """Returns the settings for a live router, for which the replayer plays the oracle."""
         return replace(self, kvcache_seed_only_multiturn_sessions=None)
 
     def require_no_oracle(self) -> None:
         require(
             not self.kvcache_seed_only_multiturn_sessions,
-            "--kvcache-seed-only-multiturn-sessions needs a trace, so it is not for route or serve: leave it out",
+            "--kvcache-seed-only-multiturn-sessions needs a trace's future, which a router in service lacks: "
+            "leave it out",
         )
 
     def require_effect(self, has_prefill_workers: bool) -> None:

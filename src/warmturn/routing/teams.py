@@ -15,7 +15,7 @@ EVERYONE = Team("")
 
 class TeamTokens:
     def __init__(self) -> None:
-        # Of the teams that have any.
+        # By name, for the teams that have any tokens.
         self._tokens: dict[str, int] = {}
         self._shares: dict[str, float] = {}
 
@@ -33,10 +33,11 @@ class TeamTokens:
         return [(Team(name, self._shares[name]), tokens) for name, tokens in self._tokens.items()]
 
     def has_rivals(self, team: Team) -> bool:
-        return len(self._tokens) > (team.name in self._tokens)
+        own_entries = int(team.name in self._tokens)
+        return len(self._tokens) > own_entries
 
     def share_used(self, team: Team, limit_tokens: float) -> float:
-        """1 is all that is due to it. What is due to an idle team goes to the others."""
+        """Returns a team's tokens over those that are due to it. What is due to an idle team goes to the others."""
         shares = self._shares | {team.name: team.share}
         due_tokens = limit_tokens * team.share / sum(shares.values())
         return self._tokens.get(team.name, 0) / due_tokens

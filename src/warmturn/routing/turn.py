@@ -18,7 +18,7 @@ class Reservation:
     route: Route
     lookup: CacheLookup
     routed_s: float
-    # Its first leg met no queue, so the time to its first token says how fast the fleet is.
+    # The first leg met no queue, so the time to its first token says how fast the fleet is.
     is_unqueued: bool
     expected_hit: ExpectedHit | None
     is_prefilled: bool = False

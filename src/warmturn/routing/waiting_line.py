@@ -55,12 +55,12 @@ class WaitingLine:
         return self._places.get(key)
 
     def present(self, now_s: float) -> list[Place]:
-        """Those who are here, up to the first who is away and still awaited."""
+        """Returns the places that have a turn here, up to the first whose client is away and still awaited."""
         unblocked = takewhile(lambda place: place.turns or place.awaited_until_s <= now_s, self._places.values())
         return [place for place in unblocked if place.turns]
 
     def join(self, key: Hashable, turn: Turn, now_s: float) -> Place | None:
-        """None if the line is full."""
+        """Returns the place that a turn takes or comes back to, or None if the line is full."""
         place = self._places.get(key)
         if place is None:
             if len(self._places) >= MAX_PLACES:
@@ -75,6 +75,7 @@ class WaitingLine:
         return place
 
     def step_out(self, place: Place, turn: Turn, now_s: float, away_s: float, is_awaited: bool) -> None:
+        """Takes a turn out, and keeps its place for a client that is expected back in `away_s`."""
         del place.turns[turn]
         place.awaited_until_s = now_s + away_s + _GRACE_S if is_awaited else now_s
         kept_s = max(_JITTER * away_s, _LONGEST_BACK_OFF_S) + _GRACE_S
@@ -98,7 +99,7 @@ class WaitingLine:
                 self.remove(place, now_s)
 
     def retry_after_s(self, place: Place, now_s: float) -> int:
-        """Half the time that it is expected to wait, so that it is back before its turn comes."""
+        """Returns half of a place's expected wait, so that its client is back before it reaches the front."""
         seconds_a_place = (self._recent_s + now_s - self._moved_s) / self._recent_places
         expected_s = (place.number - self._front_number() + 1) * seconds_a_place
         return min(max(_LEAST_RETRY_AFTER_S, math.floor(expected_s / 2)), MAX_RETRY_AFTER_S)

@@ -56,14 +56,14 @@ class Eligible:
         self.all_pull = all(spec.capabilities.pulls for spec in answering)
         self.all_drop = all(spec.capabilities.drops for spec in answering)
         self.all_serve_alone = all(spec.serves_alone for spec in answering)
-        # Those that it may pull from, although they may not be allowed to answer it.
+        # The workers that the turn may pull from, although they may not be allowed to answer it.
         self.sources = sources
-        # As in a rollout to other weights. A route must then be made from the partners of its answering worker.
+        # True in a rollout to other weights. A route must then be made from its answering worker's partners.
         self.has_mixed_kv = len({spec.kv_format for spec in (*prefill_workers, *answering, *sources)}) > 1
         self._partners: dict[KvFormat, Eligible] = {}
 
     def partners_of(self, worker: WorkerSpec) -> "Eligible":
-        """Those that can exchange KV with it."""
+        """Returns the eligible workers that can exchange KV with this one."""
         if worker.kv_format not in self._partners:
             self._partners[worker.kv_format] = Eligible(
                 prefill_workers=list(filter(worker.shares_kv_format, self.prefill_workers)),
@@ -82,7 +82,7 @@ class Workers:
         self._filterings: dict[tuple[Needs, frozenset[str], frozenset[str]], Eligible] = {}
 
     def add(self, spec: WorkerSpec) -> None:
-        """Or describe anew."""
+        """Adds a worker, or replaces its spec and keeps its state."""
         self.specs[spec.name] = spec
         self.states.setdefault(spec.name, State.UP)
         self._note_change()
@@ -101,7 +101,7 @@ class Workers:
         return self._has_prefill_role and spec.role is Role.PREFILL
 
     def answering_names(self) -> list[str]:
-        """In service or not, so that a client's index means the same worker while another is down."""
+        """Lists them in service or not, so that a client's index means the same worker while another is down."""
         return [name for name, spec in self.specs.items() if not self.only_prefills(spec)]
 
     def eligible(
@@ -118,7 +118,7 @@ class Workers:
     def _filter(self, needs: Needs, tried: frozenset[str], suspect: frozenset[str]) -> Eligible:
         def is_up(spec: WorkerSpec) -> bool:
             if spec.name == needs.stored_on:
-                # No other could take its place.
+                # No other worker has the stored response, so this one gets the turn even while it drains.
                 return self.states[spec.name] is not State.DOWN
             return self.states[spec.name] is State.UP
 
@@ -129,9 +129,9 @@ class Workers:
             return needs.adapter is None or needs.adapter in spec.adapters
 
         def can_hand_off(spec: WorkerSpec) -> bool:
-            return not needs.needs_one_worker and (
-                needs.is_one_sequence or not spec.capabilities.hands_off_one_sequence
-            )
+            if needs.needs_one_worker:
+                return False
+            return needs.is_one_sequence or not spec.capabilities.hands_off_one_sequence
 
         prefill_workers = [spec for spec in self.specs.values() if self.only_prefills(spec)]
         for passes in (is_up, is_untried, has_adapter, can_hand_off):

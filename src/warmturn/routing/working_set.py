@@ -22,7 +22,7 @@ _LEAST_OWN_SHARE = 0.05
 
 
 def own_tokens(turn: Turn) -> int:
-    """Its prompt, less the opening that it shares with everyone."""
+    """Returns the length of a turn's prompt, less the opening that it shares with everyone."""
     tokens = turn.prompt.tokens
     return max(tokens - turn.conversation.opening_tokens, int(_LEAST_OWN_SHARE * tokens), 1)
 
@@ -82,7 +82,7 @@ class WorkingSet:
         self._peers_running_tokens = running_tokens
 
     def start(self, turn: Turn, will_grow: bool) -> int:
-        """Returns the tokens that it is counted with."""
+        """Counts a turn as running. Returns the tokens that it adds, with the room for its session to grow."""
         self.discount(turn.conversation)
         tokens = own_tokens(turn)
         self._running.add(turn)
@@ -111,7 +111,7 @@ class WorkingSet:
             self._end_allowance_of(turn.conversation)
 
     def discount(self, conversation: Conversation) -> None:
-        """Keep no more room for it between its turns."""
+        """Stops keeping room for a conversation that is between turns."""
         self._end_rest(conversation)
         self._end_allowance_of(conversation)
 
@@ -134,7 +134,7 @@ class WorkingSet:
             return 0
         share = 1 - number_in_session / _YOUNG_TURNS
         if number_in_session == 1:
-            # It may be a single request. Second turns count double, since in a burst many are yet to come.
+            # A first turn may be a single request. Second turns count double, since in a burst many are yet to come.
             share *= min(1.0, 2 * self._second_turns / self._first_turns)
         return int(share * max(0.0, _GROWN_SIZE * self.typical_tokens - tokens))
 

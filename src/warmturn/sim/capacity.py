@@ -1,9 +1,8 @@
-"""The highest steady load at which a fleet meets its targets."""
+"""Trials of a fleet under a steady load, each judged against the targets. `search` finds a capacity from them."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from warmturn.common.heap import collector_paused
@@ -20,7 +19,6 @@ from warmturn.trace.steady import SessionMix
 
 WORKING_DAY_S = 8 * 3600
 
-_MAX_TRIALS = 12
 # A warm-up need not outlast a few sessions.
 _WARM_UP_LENGTHS = 3
 # A fleet has collapsed once it gives under half the attainment for this long, and for at least so many turns.
@@ -69,7 +67,7 @@ class Trial:
 @dataclass(frozen=True)
 class TrialLength:
     turns: int
-    # Given, a trial goes on for a working day, or until it has had so many turns.
+    # If this is given, a trial goes on for a working day, or until it has had so many turns.
     most_turns: int | None = None
 
     def steady_s(self, turns_per_s: float) -> int:
@@ -141,76 +139,5 @@ class LoadTest:
         return sessions_per_hour * self.mix.turns_per_session / 3600
 
 
-@dataclass
-class Search:
-    """Trials of one fleet and seed, for the rate at which `attainment` of the turns meet the targets."""
-
-    test: LoadTest
-    fleet: FleetModel
-    length: TrialLength
-    seed: int
-    attainment: float
-    trials: list[Trial] = field(default_factory=list)
-
-    def capacity(self, guess: float, precision: float, least: float, most: float = math.inf) -> float:
-        """Returns sessions an hour, found to within the factor `precision`. Below `least` it counts as 0."""
-        for stride in _strides(precision):
-            passed, failed = self.bracket()
-            if passed and failed:
-                # Rates are rounded to three figures.
-                if failed.sessions_per_hour <= precision * passed.sessions_per_hour * 1.01:
-                    break
-                rate = self._crossing(passed, failed, margin=0.35)
-            elif passed:
-                if passed.sessions_per_hour >= most:
-                    break
-                rate = passed.sessions_per_hour * stride
-            elif failed:
-                if failed.sessions_per_hour <= rounded_rate(least):
-                    break
-                rate = max(least, failed.sessions_per_hour / stride)
-            else:
-                rate = max(least, guess)
-            self.try_rate(rate)
-        passed, failed = self.bracket()
-        if passed and failed:
-            return self._crossing(passed, failed, margin=0.0)
-        return passed.sessions_per_hour if passed else 0.0
-
-    def try_rate(self, sessions_per_hour: float) -> None:
-        rate = rounded_rate(sessions_per_hour)
-        self.trials.append(self.test.trial(self.fleet, rate, self.length, self.seed, self.attainment))
-        self.trials.sort(key=lambda trial: trial.sessions_per_hour)
-
-    def bracket(self) -> tuple[Trial | None, Trial | None]:
-        """Returns the trial with the highest load that passed, and the next above it."""
-        passed = None
-        failed = None
-        for trial in self.trials:
-            if self._strain(trial) <= 1:
-                passed = trial
-                failed = None
-            elif failed is None:
-                failed = trial
-        return passed, failed
-
-    def _strain(self, trial: Trial) -> float:
-        return trial.strain(self.attainment, self.test.targets.max_mean_latency_s)
-
-    def _crossing(self, passed: Trial, failed: Trial, margin: float) -> float:
-        """Interpolates the rate at which the strain is 1, keeping `margin` of the way from either end."""
-        below = math.log(self._strain(passed))
-        above = math.log(self._strain(failed))
-        share = min(max(-below / (above - below), margin), 1 - margin)
-        return float(passed.sessions_per_hour * (failed.sessions_per_hour / passed.sessions_per_hour) ** share)
-
-
 def rounded_rate(sessions_per_hour: float) -> float:
     return float(f"{sessions_per_hour:.3g}")
-
-
-def _strides(precision: float) -> Iterator[float]:
-    """Yields the factors by which a search steps. They grow: a guess is usually near, but may be far."""
-    yield min(2.0, precision)
-    for number in range(_MAX_TRIALS - 1):
-        yield min(2.0, precision ** (2**number))

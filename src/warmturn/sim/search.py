@@ -1,13 +1,14 @@
 """Searches for a fleet's capacity, as jobs for any process, and the rule for calling a rate sustained."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from warmturn.sim.capacity import LoadTest, Search, Trial, TrialLength, rounded_rate
+from warmturn.sim.capacity import LoadTest, Trial, TrialLength, rounded_rate
 from warmturn.sim.fleet import FleetModel
 
 DAY_PRECISION = 1.04
+_MAX_TRIALS = 12
 _LEAST_SHARE_OF_GUESS = 1 / 20
 # A working day has at most so many times the turns of a short run.
 _DAY_RUNS = 30
@@ -56,6 +57,77 @@ class Finding:
 
 
 JobRunner = Callable[[list[SearchJob]], Iterable[Finding]]
+
+
+@dataclass
+class Search:
+    """Trials of one fleet and seed, for the rate at which `attainment` of the turns meet the targets."""
+
+    test: LoadTest
+    fleet: FleetModel
+    length: TrialLength
+    seed: int
+    attainment: float
+    trials: list[Trial] = field(default_factory=list)
+
+    def capacity(self, guess: float, precision: float, least: float, most: float = math.inf) -> float:
+        """Returns sessions an hour, found to within the factor `precision`. Below `least` it counts as 0."""
+        for stride in _strides(precision):
+            passed, failed = self.bracket()
+            if passed and failed:
+                # Rates are rounded to three figures.
+                if failed.sessions_per_hour <= precision * passed.sessions_per_hour * 1.01:
+                    break
+                rate = self._crossing(passed, failed, margin=0.35)
+            elif passed:
+                if passed.sessions_per_hour >= most:
+                    break
+                rate = passed.sessions_per_hour * stride
+            elif failed:
+                if failed.sessions_per_hour <= rounded_rate(least):
+                    break
+                rate = max(least, failed.sessions_per_hour / stride)
+            else:
+                rate = max(least, guess)
+            self.try_rate(rate)
+        passed, failed = self.bracket()
+        if passed and failed:
+            return self._crossing(passed, failed, margin=0.0)
+        return passed.sessions_per_hour if passed else 0.0
+
+    def try_rate(self, sessions_per_hour: float) -> None:
+        rate = rounded_rate(sessions_per_hour)
+        self.trials.append(self.test.trial(self.fleet, rate, self.length, self.seed, self.attainment))
+        self.trials.sort(key=lambda trial: trial.sessions_per_hour)
+
+    def bracket(self) -> tuple[Trial | None, Trial | None]:
+        """Returns the trial with the highest load that passed, and the next above it."""
+        passed = None
+        failed = None
+        for trial in self.trials:
+            if self._strain(trial) <= 1:
+                passed = trial
+                failed = None
+            elif failed is None:
+                failed = trial
+        return passed, failed
+
+    def _strain(self, trial: Trial) -> float:
+        return trial.strain(self.attainment, self.test.targets.max_mean_latency_s)
+
+    def _crossing(self, passed: Trial, failed: Trial, margin: float) -> float:
+        """Interpolates the rate at which the strain is 1, keeping `margin` of the way from either end."""
+        below = math.log(self._strain(passed))
+        above = math.log(self._strain(failed))
+        share = min(max(-below / (above - below), margin), 1 - margin)
+        return float(passed.sessions_per_hour * (failed.sessions_per_hour / passed.sessions_per_hour) ** share)
+
+
+def _strides(precision: float) -> Iterator[float]:
+    """Yields the factors by which a search steps. They grow: a guess is usually near, but may be far."""
+    yield min(2.0, precision)
+    for number in range(_MAX_TRIALS - 1):
+        yield min(2.0, precision ** (2**number))
 
 
 def carry_out(test: LoadTest, job: SearchJob) -> Finding:

@@ -9,11 +9,11 @@ from warmturn.measure.workload import Workload
 from warmturn.sim.fleet import FleetModel
 from warmturn.sim.simulation import Simulation
 
-# A share of a trial's sessions. Capacity is where nearly nobody waits, or a gate could raise it by refusing.
+# This share of a trial's sessions may wait at the gate. Without this limit, a gate could raise capacity by refusing.
 MOST_WAITED_SHARE = 0.05
 # A long prefill may wait so long for a lane, as it would in a worker's queue. That costs attainment, and sheds no load.
 _LONGEST_QUEUE_S = 15.0
-# With fewer, the other figures of a trial that is lost by its waits would be noise.
+# With fewer turns, the other figures of a trial that is lost by its waits would be noise.
 _LEAST_JUDGED_TURNS = 300
 
 

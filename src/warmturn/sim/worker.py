@@ -158,7 +158,7 @@ class VirtualWorker:
         return passes
 
     def _cut_jump_short(self, step: Step, now_s: float, passes_ahead: int) -> None:
-        """A newcomer waits only for the pass that is running, and for any that is scheduled."""
+        """A new request waits only for the pass that is running, and for any that is scheduled."""
         repeats = self._passes_begun(step, now_s) + passes_ahead
         if repeats < self._repeats:
             self._repeats = repeats

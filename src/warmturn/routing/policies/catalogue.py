@@ -27,12 +27,12 @@ POLICIES: dict[str, type[Policy]] = {
 
 OwnPolicy: TypeAlias = type[Policy] | Policy
 
-# A program's own, which need not be importable.
+# The policies that a program has passed in, which need not be importable.
 ENLISTED: dict[str, OwnPolicy] = {}
 
 
 def enlist(policy: OwnPolicy) -> str:
-    """Its name for the settings. An instance's tells it from others of its class."""
+    """Registers a program's own policy, and returns its name for the settings. Instances get different names."""
     if isinstance(policy, type):
         name = policy.__qualname__
     else:

@@ -32,37 +32,37 @@ class _PromptCost(Struct, frozen=True, gc=False):
     fetch_s: float
     prefill_s: float
     handoff_s: float
-    # Of its queue, what computes this very prompt.
+    # The part of the worker's queue that computes this very prompt.
     own_queue_s: float
 
 
 @dataclass
 class Cost(Policy):
-    # Times the turn's own seconds: in the queue, and pulling, which holds up other pulls too.
+    # Weights on the turn's own seconds in the queue, and on those of its pull, which holds up other pulls too.
     queue: float = 1.2
     pull: float = 4.0
-    # Times a pull's seconds and their share of a typical prefill. On a slow link, the pull alone makes a turn late.
+    # Adds long_pull * pull_s**2 / typical_prefill_s. On a slow link, the pull alone makes a turn late.
     long_pull: float = 30.0
-    # Times its prefill's seconds, for each request that this stalls.
+    # The weight on its prefill's seconds, for each request that this stalls.
     stall: float = 2.5
     # In typical prefills: for a cache full of live conversations, and more steeply for one that is about to evict them.
     balance: float = 0.7
     pressure: float = 0.4
-    # For a device that the running requests would overflow, and for leaving home.
+    # In typical prefills: for a device that the running requests would overflow, and for leaving home.
     overflow: float = 4.0
     move: float = 0.12
-    # Times the seconds to compute a copy that is left behind, where it cannot be dropped and pushes others out.
+    # The weight on the seconds to compute a copy that is left behind, where it cannot be dropped and pushes others out.
     stale: float = 2.0
 
     def pick_prefill_worker(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate | None:
         if not situation.can_skip_prefill_worker:
             return None
-        works = self._works(candidates, situation)
-        return least(candidates, [self._on_prefill_worker_s(each, works[each.hit]) for each in candidates])
+        costs = self._costs_by_hit(candidates, situation)
+        return least(candidates, [self._on_prefill_worker_s(each, costs[each.hit]) for each in candidates])
 
     def pick(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
-        works = self._works(candidates, situation, situation.opening_tokens)
-        remote_s = self._remote_s(situation)
+        costs = self._costs_by_hit(candidates, situation, situation.opening_tokens)
+        via_prefill_worker_s = self._via_prefill_worker_s(situation)
         leaving_s = self._leaving_s(candidates, situation)
         typical_s = situation.speeds.typical_prefill_s
         prompt_tokens = situation.prompt_tokens
@@ -71,22 +71,22 @@ class Cost(Policy):
         for worker in candidates:
             spec = worker.spec
             load = worker.load
-            work = works[worker.hit]
+            cost = costs[worker.hit]
 
-            price_s = work.fetch_s + work.prefill_s * (1.0 + self.stall * (load.requests - load.awaited_requests))
-            if remote_s + work.handoff_s < price_s:
-                price_s = remote_s + work.handoff_s
+            price_s = cost.fetch_s + cost.prefill_s * (1.0 + self.stall * (load.requests - load.awaited_requests))
+            if via_prefill_worker_s + cost.handoff_s < price_s:
+                price_s = via_prefill_worker_s + cost.handoff_s
             if load.queued_prefill_tokens:
-                # Even after a hand-off, since it computes the last tokens itself.
-                price_s += self._queue_s(worker, work)
+                # The queue counts even after a hand-off, since the worker computes the last tokens itself.
+                price_s += self._queue_s(worker, cost)
 
             live_tokens = load.live_tokens + prompt_tokens
             fullness = live_tokens / (spec.total_capacity_tokens or inf)
             # What leaves memory for a disk is not computed again.
-            pressed = live_tokens / (spec.any_tier_capacity_tokens or inf)
-            if pressed > _MAX_FULLNESS:
-                pressed = _MAX_FULLNESS
-            price_s += typical_s * (self.balance * fullness + self.pressure * pressed**_PRESSURE_POWER)
+            any_tier_fullness = live_tokens / (spec.any_tier_capacity_tokens or inf)
+            if any_tier_fullness > _MAX_FULLNESS:
+                any_tier_fullness = _MAX_FULLNESS
+            price_s += typical_s * (self.balance * fullness + self.pressure * any_tier_fullness**_PRESSURE_POWER)
             running_tokens = load.context_tokens - load.awaited_tokens
             if running_tokens + prompt_tokens > spec.capacity_tokens > 0 and running_tokens:
                 price_s += typical_s * self.overflow
@@ -95,25 +95,26 @@ class Cost(Policy):
         return least(candidates, prices_s)
 
     def skips_prefill_worker(self, worker: Candidate, situation: Situation) -> bool:
-        work = self._work(worker.hit, situation)
+        cost = self._cost_of(worker.hit, situation)
         running = worker.requests - worker.awaited_requests
-        computing_s = work.fetch_s + work.prefill_s * (1.0 + self.stall * running)
-        return computing_s <= self._remote_s(situation) + work.handoff_s
+        computing_s = cost.fetch_s + cost.prefill_s * (1.0 + self.stall * running)
+        return computing_s <= self._via_prefill_worker_s(situation) + cost.handoff_s
 
-    def _queue_s(self, worker: Candidate, work: _PromptCost) -> float:
+    def _queue_s(self, worker: Candidate, cost: _PromptCost) -> float:
         """Waiting for a sibling to compute the same prompt is free: it is no quicker elsewhere, and done only once."""
-        queue_s = worker.load.prefills_end_s - worker.now_s - work.own_queue_s
+        queue_s = worker.load.prefills_end_s - worker.now_s - cost.own_queue_s
         return self.queue * queue_s if queue_s > 0 else 0.0
 
-    def _on_prefill_worker_s(self, worker: Candidate, work: _PromptCost) -> float:
-        return self._queue_s(worker, work) + work.fetch_s + work.prefill_s
+    def _on_prefill_worker_s(self, worker: Candidate, cost: _PromptCost) -> float:
+        return self._queue_s(worker, cost) + cost.fetch_s + cost.prefill_s
 
-    def _remote_s(self, situation: Situation) -> float:
+    def _via_prefill_worker_s(self, situation: Situation) -> float:
         if (worker := situation.prefill_worker) is None:
             return inf
-        return self._on_prefill_worker_s(worker, self._work(worker.hit, situation))
+        return self._on_prefill_worker_s(worker, self._cost_of(worker.hit, situation))
 
     def _leaving_s(self, candidates: Sequence[Candidate], situation: Situation) -> float:
+        """Returns what is added to the price of every worker but the conversation's own."""
         left_tokens = next((each.cached_tokens for each in filter(_is_familiar, candidates)), 0)
         if situation.starts_conversation and left_tokens <= situation.opening_tokens:
             return 0.0
@@ -126,16 +127,16 @@ class Cost(Policy):
             leaving_s += self.stall * usual_requests * _recomputing_s(candidates, left_tokens, situation.speeds)
         return leaving_s
 
-    def _works(
+    def _costs_by_hit(
         self, candidates: Sequence[Candidate], situation: Situation, opening_tokens: int = 0
     ) -> dict[PrefixHit, _PromptCost]:
         """In a large fleet nearly all workers have the same hit, so each is priced once."""
         hits = set(map(_hit_of, candidates))
         # The opening counts as cached everywhere, if it is anywhere. Chasing it would pile everyone on one worker.
         opening_tokens = min(opening_tokens, max(hit.cached_tokens for hit in hits))
-        return {hit: self._work(_with_opening(hit, opening_tokens), situation) for hit in hits}
+        return {hit: self._cost_of(_with_opening(hit, opening_tokens), situation) for hit in hits}
 
-    def _work(self, hit: PrefixHit, situation: Situation) -> _PromptCost:
+    def _cost_of(self, hit: PrefixHit, situation: Situation) -> _PromptCost:
         speeds = situation.speeds
         pull_s = speeds.pull_s(hit.pullable_tokens, hit.pulls_from_host)
         pull_weight = self.pull + self.long_pull * pull_s / speeds.typical_prefill_s
@@ -169,7 +170,7 @@ def _with_opening(hit: PrefixHit, opening_tokens: int) -> PrefixHit:
 
 
 def _recomputing_s(candidates: Sequence[Candidate], left_tokens: int, speeds: LatencyModel) -> float:
-    """To compute what only the conversation's own worker has."""
+    """Returns the time to compute what only the conversation's own worker has."""
     elsewhere_tokens = max((each.hit.cached_tokens for each in candidates if not each.is_familiar), default=0)
     if elsewhere_tokens >= left_tokens:
         return 0.0
@@ -177,7 +178,7 @@ def _recomputing_s(candidates: Sequence[Candidate], left_tokens: int, speeds: La
 
 
 def _crowding(candidates: Sequence[Candidate]) -> float:
-    """From 0 to 1. Where the capacity is not known, it is taken to be scarce."""
+    """Returns how scarce the fleet's cache is, from 0 to 1. Where the capacity is not known, that is 1."""
     room_tokens = _CROWDED_FULLNESS * sum(each.spec.total_capacity_tokens for each in candidates)
     if not room_tokens:
         return 1.0

@@ -7,7 +7,7 @@ from warmturn.routing.policies.base import Candidate, Policy, Situation
 
 
 def by_load(worker: Candidate) -> tuple[int, int]:
-    """A turn that it failed counts as a conversation, or a worker that keeps none would win every tie."""
+    """A sort key. A failed turn counts as a conversation, or a broken worker, which keeps none, would win every tie."""
     load = worker.load
     return load.requests, load.conversations + load.failures
 
@@ -48,7 +48,7 @@ class KvAware(Policy):
         if situation.starts_conversation and most_cached <= situation.opening_tokens:
             # Chasing a system prompt would pile everyone on one worker.
             return min(candidates, key=lambda worker: (by_load(worker), worker.uncached_tokens))
-        # So too a conversation's worker loses only to one that could start from nothing and still be sooner.
+        # A conversation's worker loses only to one that could start from nothing and still be sooner.
         at_home = next((each.cached_tokens for each in candidates if each.is_familiar), situation.opening_tokens)
         work_tokens = [
             each.uncached_tokens
@@ -62,7 +62,7 @@ class KvAware(Policy):
 
 
 def least(candidates: Sequence[Candidate], scores: Sequence[float]) -> Candidate:
-    """Among equals the conversation's own worker, and otherwise the least loaded."""
+    """Returns the worker with the lowest score. A tie goes to the conversation's own, or to the least loaded."""
     best = min(scores)
     if scores.count(best) == 1:
         return candidates[scores.index(best)]

@@ -7,10 +7,11 @@ _PAUSES_BETWEEN_UPDATES = 64
 _FIRST_LIVE_S = 300.0
 
 
-class Pauses:
+class ThinkTimes:
     def __init__(self) -> None:
-        # Longer than 90% and than 98% of recent pauses.
+        # Longer than 90% of recent pauses. A replaced conversation that has been silent for so long is retired.
         self.long_s = 0.0
+        # Longer than 98% of them. A conversation that has been silent for so long is no longer live.
         self.live_s = _FIRST_LIVE_S
         self._recent_s: deque[float] = deque(maxlen=_RECENT_PAUSES)
         self._count = 0
