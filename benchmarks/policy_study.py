@@ -61,7 +61,7 @@ class Setting:
     is_mooncake: bool = False
 
 
-STICKY = "memory-weight=10"
+STICKY = "memory-weight=30"
 ENTRIES = {
     "cost": Entry(CENTRIC, "cost", guesses=(1, 0.8)),
     "cost, 1 P past 32,768": Entry(CENTRIC, "cost", None, 1, 32_768, guesses=(1, 0.6)),

@@ -22,7 +22,7 @@ from warmturn.trace.load import load_trace
 
 # For rows of the study. Each grid includes the policy's published defaults.
 GRIDS = {
-    "sticky": {"memory-weight": (0, 3, 10, 30)},
+    "sticky": {"memory-weight": (0, 3, 10, 30, 100)},
     "cache-aware": {"least-match": (0.3, 0.6), "load-gap": (4, 16, 64)},
     "dynamo-kv": {"prefill-scale": (1, 10, 100), "host-credit": (0.75, 1)},
     "least-ttft, pulling seldom": {"pull-weight": (1, 10, 30, 100)},
