@@ -26,7 +26,9 @@ class HealthChecker:
         self._settings = settings
         self._describe = describe
         self._has_live_peer = has_live_peer
-        self._healthy_s = self._described_s = time.monotonic()
+        # When it last passed its health check, and when it last said what it is.
+        self._healthy_s = time.monotonic()
+        self._described_s = self._healthy_s
 
     async def run(self) -> None:
         while True:
@@ -55,7 +57,7 @@ class HealthChecker:
         except (aiohttp.ClientError, TimeoutError) as error:
             # A busy server may fail a check or two. One that refuses connections may still finish its answers.
             if self._is_overdue() or isinstance(error, aiohttp.ClientConnectorError):
-                server.set_trouble(f"its health check failed ({type(error).__name__})")
+                server.set_trouble(f"its health check failed ({type(error).__name__}) at {server.address.url}")
         except Exception as error:
             # Whatever a server has said, the checks go on.
             server.set_trouble(f"its description cannot be read ({type(error).__name__})")
