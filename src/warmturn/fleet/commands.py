@@ -89,7 +89,7 @@ def router_command(
     return Command(
         "router",
         [*own_program, "route", *flags_of(topology.gateway_settings(), serving, routing.without_oracle())],
-        topology.router_url("https" if serving.tls_cert else "http"),
+        topology.router_url(serving.scheme),
         environment,
     )
 

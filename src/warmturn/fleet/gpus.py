@@ -1,5 +1,6 @@
 """Which GPUs each worker of a host gets."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count, islice
@@ -55,6 +56,14 @@ def assign_gpus(host: FleetSettings, model: ModelSettings, visible: Sequence[str
     free = iter(_free_gpus(unnamed_count, set(taken), visible))
     sources = {role: iter(ids) for role, ids in named.items()}
     return [list(islice(sources.get(role, free), host.gpu_count(role))) for role in worker_roles]
+
+
+def gpus_in_environment() -> list[str] | None:
+    """Those of CUDA_VISIBLE_DEVICES. None where it is not set."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return None
+    return [gpu_id.strip() for gpu_id in listed.split(",") if gpu_id.strip()]
 
 
 def _check_flags(host: FleetSettings, model: ModelSettings) -> None:

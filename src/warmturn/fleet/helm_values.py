@@ -17,7 +17,7 @@ from warmturn.fleet.keys import WORKER_KEY_VARIABLE
 from warmturn.fleet.launchers.command import PRIVATE_FOLDER, Command, flags_of, from_shell
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.topology import PlacedWorker, Topology, topology_of
-from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT, HOST_TIER_PORT, HTTP_PORT
+from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT_NAME, HOST_TIER_PORT_NAME, HTTP_PORT_NAME
 
 FORMAT_VERSION = 1
 
@@ -111,11 +111,11 @@ def _pod_of(topology: Topology, on_host: PlacedWorker, address: str) -> Values:
     # The chart itself sets the worker key.
     variables = {name: value for name, value in command.environment.items() if value and name != WORKER_KEY_VARIABLE}
     gateway = alone.gateway_settings()
-    side_ports = {BOOTSTRAP_PORT: gateway.bootstrap_port, HOST_TIER_PORT: gateway.host_tier_port}
+    side_ports = {BOOTSTRAP_PORT_NAME: gateway.bootstrap_port, HOST_TIER_PORT_NAME: gateway.host_tier_port}
     pod = {
         "gpus": _gpu_count(fleet, on_host),
         "diskCacheBytes": fleet.engine.disk_bytes,
-        "ports": {HTTP_PORT: worker.port} | {name: ports[0] for name, ports in side_ports.items() if ports},
+        "ports": {HTTP_PORT_NAME: worker.port} | {name: ports[0] for name, ports in side_ports.items() if ports},
         "command": list(map(expandable, command.arguments)),
         "env": {name: expandable(value) for name, value in variables.items()},
     }

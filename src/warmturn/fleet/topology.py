@@ -1,6 +1,5 @@
 """Which workers a fleet has under a mechanism, and where each listens."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from itertools import count, islice, repeat
 
 from warmturn.common.errors import flag_name, given_or, require
 from warmturn.common.network import free_port, is_this_machine, listen, reachable_host, url_of
-from warmturn.fleet.gpus import assign_gpus
+from warmturn.fleet.gpus import assign_gpus, gpus_in_environment
 from warmturn.fleet.model import Fleet, role_under, roles_on
 from warmturn.fleet.settings import FleetSettings
 from warmturn.gateway.settings import USUAL_PORT, GatewaySettings
@@ -105,14 +104,7 @@ def reserved_topology(fleet: Fleet, mechanism: Mechanism, pick_free_ports: bool,
             reserved.enter_context(listen(host, port, f"--host or {flag}"))
             return port or free_port(host)
 
-        return _lay_out(fleet, mechanism, claim, pick_free_ports, _visible_gpus(), all_direct)
-
-
-def _visible_gpus() -> list[str] | None:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return None
-    return [gpu_id.strip() for gpu_id in listed.split(",") if gpu_id.strip()]
+        return _lay_out(fleet, mechanism, claim, pick_free_ports, gpus_in_environment(), all_direct)
 
 
 def _lay_out(

@@ -17,6 +17,7 @@ Members: TypeAlias = Mapping[ServerAddress, bool]
 
 _FIRST_ANSWER_S = 5.0
 _RETRY_S = 0.5
+_PAUSE_AFTER_FAILURE_S = 5.0
 
 
 class MembershipSource(Protocol):
@@ -56,7 +57,7 @@ class Membership:
             except Exception:
                 # Workers would otherwise go stale with no sign of it.
                 log.exception("following %s failed, and begins again", self._source.name)
-            await asyncio.sleep(_FIRST_ANSWER_S)
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
 
     def _reconcile(self) -> None:
         for address in self._servers.keys() - self._members.keys():

@@ -138,7 +138,8 @@ class ModelPools:
             (only,) = self
             if self.expected.catch(asked):
                 return only
-            if not only.takes_any_name and self.not_served(asked).status == 404:
+            may_yet_come = self.expected.is_awaited(asked) or self.expected.may_be_loading(asked)
+            if not (only.takes_any_name or may_yet_come):
                 return only
         raise self.not_served(asked)
 

@@ -15,8 +15,9 @@ from warmturn.gateway.worker_server import WorkerServer
 from warmturn.wire.apis import RESPONSES
 from warmturn.wire.errors import ApiError
 
+MAX_RESPONSE_ID_LENGTH = 256
+
 _MAX_REMEMBERED = 100_000
-_MAX_ID_LENGTH = 256
 _SEARCH_TIMEOUT_S = 5.0
 
 
@@ -46,7 +47,7 @@ class StoredResponses:
         if stored and stored.worker in self._registry.workers:
             return stored
         # It goes into a URL, where dots alone would name another route.
-        if len(response_id) > _MAX_ID_LENGTH or not response_id.strip("."):
+        if len(response_id) > MAX_RESPONSE_ID_LENGTH or not response_id.strip("."):
             return None
         servers = self._registry.live_servers()
         answers = await asyncio.gather(*(self._has(server, response_id) for server in servers))

@@ -23,6 +23,7 @@ def decode_body(content: bytes | memoryview | msgspec.Raw, kind: type[Body]) -> 
     try:
         return msgspec.json.decode(content, type=kind)
     except msgspec.ValidationError as error:
+        # msgspec names the field nowhere but in its message.
         field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
         raise ApiError(f"Invalid request: {error}", param=field[1] if field else None) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

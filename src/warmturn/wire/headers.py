@@ -59,7 +59,7 @@ PAUSE_MS = "x-warmturn-pause-ms"
 # For how long the gate held the request, whether it was then answered or refused.
 WAITED_MS = "x-warmturn-waited-ms"
 
-_LONGEST_SESSION_NAME = 256
+_LONGEST_SAFE_VALUE = 256
 
 
 def named_session(headers: Mapping[str, str]) -> str | None:
@@ -94,11 +94,11 @@ def waited(waited_s: float) -> dict[str, str]:
     return {WAITED_MS: str(round(1000 * waited_s))}
 
 
-def header_safe(session_name: str) -> str:
-    """The name itself, or its digest if it is too long or odd to travel on in a header."""
-    if len(session_name) <= _LONGEST_SESSION_NAME and session_name.isascii() and session_name.isprintable():
-        return session_name
-    return xxhash.xxh3_128_hexdigest(session_name.encode(errors="surrogateescape"))
+def header_safe(value: str) -> str:
+    """The value itself, or its digest if it is too long or odd to travel on in a header."""
+    if len(value) <= _LONGEST_SAFE_VALUE and value.isascii() and value.isprintable():
+        return value
+    return xxhash.xxh3_128_hexdigest(value.encode(errors="surrogateescape"))
 
 
 def _given_session(headers: Mapping[str, str]) -> str | None:

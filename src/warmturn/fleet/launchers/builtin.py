@@ -1,10 +1,10 @@
 """Starting a built-in or timed worker."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from warmturn.common.errors import require
+from warmturn.common.errors import given_or, require
+from warmturn.fleet.gpus import gpus_in_environment
 from warmturn.fleet.keys import WORKER_KEY_VARIABLE, split_keys
 from warmturn.fleet.launchers.command import Command, Environment, flags_of
 from warmturn.fleet.topology import PlacedWorker, Topology
@@ -44,8 +44,7 @@ def builtin_command(topology: Topology, worker: PlacedWorker, program: Sequence[
 
 def _first_visible_gpus(count: int) -> str:
     """Left alone, the workers would spread over all of them."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpu_ids = list(map(str, range(count))) if listed is None else listed.split(",")
+    gpu_ids = given_or(gpus_in_environment(), list(map(str, range(count))))
     return ",".join(gpu_ids[:count])
 
 

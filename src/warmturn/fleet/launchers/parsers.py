@@ -75,7 +75,7 @@ def _in_spelling_of(engine: str, parser: str | None, sglang_names: dict[str, str
         return None
     if engine == "sglang":
         return sglang_names.get(parser, parser)
-    vllm_names = {theirs: ours for ours, theirs in sglang_names.items()} | {"qwen": "hermes", "qwen25": "hermes"}
+    vllm_names = {sglang: vllm for vllm, sglang in sglang_names.items()} | {"qwen": "hermes", "qwen25": "hermes"}
     # vLLM has a `pythonic` of its own.
     vllm_names.pop("pythonic", None)
     return vllm_names.get(parser, parser)

@@ -9,10 +9,10 @@ from warmturn.common.network import url_of
 ROLE_LABEL = "warmturn/role"
 # An annotation, since a label's value cannot hold the slash in `Qwen/Qwen3-8B`.
 MODEL_ANNOTATION = "warmturn/served-model-name"
-# Names of container ports.
-HTTP_PORT = "http"
-BOOTSTRAP_PORT = "bootstrap"
-HOST_TIER_PORT = "host-tier"
+# What a pod calls its container ports.
+HTTP_PORT_NAME = "http"
+BOOTSTRAP_PORT_NAME = "bootstrap"
+HOST_TIER_PORT_NAME = "host-tier"
 
 
 class _Metadata(msgspec.Struct, frozen=True, rename="camel"):
@@ -80,7 +80,7 @@ class Pod(msgspec.Struct, frozen=True):
     def url(self, scheme: str = "http") -> str | None:
         """At its port named `http`, or else at its only one."""
         ports = self._ports()
-        port = ports[0].container_port if len(ports) == 1 else self.port(HTTP_PORT)
+        port = ports[0].container_port if len(ports) == 1 else self.port(HTTP_PORT_NAME)
         return url_of(self.status.address, port, scheme) if port else None
 
     def _ports(self) -> list[_Port]:

@@ -10,7 +10,14 @@ from prometheus_client.registry import Collector
 from warmturn.common.errors import UsageError, require
 from warmturn.gateway.dialects.base import ServerAddress
 from warmturn.gateway.expected_models import ExpectedModels
-from warmturn.gateway.kubernetes.pods import BOOTSTRAP_PORT, HOST_TIER_PORT, HTTP_PORT, ROLE_LABEL, Pod, holders
+from warmturn.gateway.kubernetes.pods import (
+    BOOTSTRAP_PORT_NAME,
+    HOST_TIER_PORT_NAME,
+    HTTP_PORT_NAME,
+    ROLE_LABEL,
+    Pod,
+    holders,
+)
 from warmturn.gateway.kubernetes.watcher import PodWatcher
 from warmturn.gateway.membership import Members
 from warmturn.gateway.worker_registry import WorkerRegistry
@@ -78,12 +85,12 @@ def _address_of(pod: Pod) -> PodAddress:
     role = Role(label)
     url = pod.url()
     if url is None:
-        raise UsageError(f"it has no container port named {HTTP_PORT}")
+        raise UsageError(f"it has no container port named {HTTP_PORT_NAME}")
     return PodAddress(
         role,
         url,
-        bootstrap_port=pod.port(BOOTSTRAP_PORT) if role is Role.PREFILL else None,
-        host_tier_port=pod.port(HOST_TIER_PORT) if role is Role.DIRECT else None,
+        bootstrap_port=pod.port(BOOTSTRAP_PORT_NAME) if role is Role.PREFILL else None,
+        host_tier_port=pod.port(HOST_TIER_PORT_NAME) if role is Role.DIRECT else None,
         model=pod.model,
         pod=pod.metadata.name,
         uid=pod.metadata.uid,

@@ -12,6 +12,7 @@ from warmturn.gateway.parsing import RequestParser
 from warmturn.gateway.peers.group import RouterGroup
 from warmturn.gateway.peers.link import PeerLink
 from warmturn.gateway.request_ids import current_request_id
+from warmturn.gateway.stored_responses import MAX_RESPONSE_ID_LENGTH
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.wire import headers, sse
 from warmturn.wire.apis import APIS
@@ -23,7 +24,6 @@ _NOT_PASSED = frozenset(
     {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
     | {"content-length", "content-encoding", "accept-encoding", "proxy-authorization", "proxy-connection"}
 )
-_MAX_RESPONSE_ID_LENGTH = 256
 
 
 class Forwarder:
@@ -67,7 +67,7 @@ class Forwarder:
             return self.group.owners_before_us(family.encode(errors="surrogateescape"))
         await self._parser.split(body)
         if response_id := text_in(body.fields, "previous_response_id"):
-            return await self.group.peers_with_response(response_id[:_MAX_RESPONSE_ID_LENGTH])
+            return await self.group.peers_with_response(response_id[:MAX_RESPONSE_ID_LENGTH])
         return self.group.owners_before_us(await self._parser.opening_key(APIS[request.path], body))
 
     async def _with_its_model(self, owners: list[PeerLink], body: RequestBody) -> list[PeerLink]:
