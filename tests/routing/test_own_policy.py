@@ -1,11 +1,13 @@
 """A user's policy can do all that `cost` can, with the names in docs/python.md alone."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 from support.traces import session, trace_file
 
 from warmturn.api import Policy, load_trace, simulate
+from warmturn.common.errors import UsageError
 from warmturn.routing.policies.cost import Cost
 
 FLEET = {"prefill_workers": 2, "decode_workers": 2}
@@ -61,3 +63,27 @@ def test_the_core_knows_cost_by_neither_name_nor_class(trace):
         skips_prefill_worker = Cost().skips_prefill_worker
 
     assert simulate(trace, policy=Wrapped, **FLEET).records == simulate(trace, policy="cost", **FLEET).records
+
+
+def test_one_with_no_pick_is_refused_before_any_turn(trace):
+    class Misspelt(Policy):
+        def choose(self, candidates, situation):
+            return candidates[0]
+
+    for policy in (Misspelt, Misspelt()):
+        with pytest.raises(UsageError, match="has no `pick` method"):
+            simulate(trace, policy=policy)
+
+
+def test_a_field_with_no_default_is_named_until_a_weight_sets_it(trace):
+    @dataclass
+    class Fixed(Policy):
+        index: int
+
+        def pick(self, candidates, situation):
+            return candidates[self.index]
+
+    with pytest.raises(UsageError, match=r"missing a required argument: 'index'.*--policy-weights"):
+        simulate(trace, policy=Fixed, direct_workers=2)
+    records = simulate(trace, policy=Fixed, policy_weights="index=1", direct_workers=2).records
+    assert {record.worker for record in records} == {"direct-1"}

@@ -1,5 +1,6 @@
 """Policies by name."""
 
+import inspect
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -53,11 +54,26 @@ def make_policy(name: str, weights: Mapping[str, float]) -> Policy:
             field="policy_weights",
         )
     typed = {weight: _as_type_of(known[weight], number) for weight, number in weights.items()}
-    if isinstance(kind, type):
-        return kind(**typed)
-    # Each router's legs get copies, so that no state passes between them or from run to run.
-    copy: Any = deepcopy(kind)
-    policy: Policy = replace(copy, **typed) if typed else copy
+    policy = _instance_of(kind, name, typed) if isinstance(kind, type) else _copy_of(kind, typed)
+    # A router would start with such a policy, and then fail every turn.
+    lacks_pick = getattr(policy.pick, "__func__", None) is Policy.pick
+    require(not lacks_pick, f"--policy {name} has no `pick` method: give it one")
+    return policy
+
+
+def _instance_of(kind: type[Policy], name: str, weights: Mapping[str, float]) -> Policy:
+    try:
+        inspect.signature(kind).bind(**weights)
+    except TypeError as error:
+        advice = "Give each a default, or set a dataclass's fields with --policy-weights"
+        raise UsageError(f"--policy {name} cannot be made with its arguments: {error}. {advice}") from error
+    return kind(**weights)
+
+
+def _copy_of(original: Policy, weights: Mapping[str, float]) -> Policy:
+    """Each router's legs get copies, so that no state passes between them or from run to run."""
+    copy: Any = deepcopy(original)
+    policy: Policy = replace(copy, **weights) if weights else copy
     return policy
 
 
