@@ -46,6 +46,8 @@ def test_kv_is_never_taken_from_other_weights_of_the_same_shape(host, checkpoint
         ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "rope_parameters.*spiral"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": None}}, "rope_parameters.*factor"),
         ({"num_key_value_heads": 4}, "multiple of"),
         ({"intermediate_size": 8}, r"gate_proj.weight is \(160, 96\)"),
         ({"attention_bias": True}, "lacks the tensor"),
@@ -56,6 +58,17 @@ def test_a_checkpoint_that_we_cannot_run_is_refused_by_name(checkpoint, tmp_path
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(UsageError, match=cause):
         load_model(ModelSettings(model_path=str(config.parent), device="cpu"), WorkerSettings())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("tokenizer.json", '{"version": "1.0", "trunc'), ("tokenizer.json", "{}"), ("tokenizer_config.json", "[1]")],
+)
+def test_a_damaged_tokenizer_is_refused_in_one_line(checkpoint, tmp_path, name, content):
+    folder = Path(shutil.copytree(checkpoint(), tmp_path / "model"))
+    (folder / name).write_text(content)
+    with pytest.raises(UsageError, match=r"model: the tokenizer cannot be read: [^\n]+$"):
+        load_model(ModelSettings(model_path=str(folder), device="cpu"), WorkerSettings())
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import torch
 import xxhash
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 from transformers.utils.hub import cached_file
 
 from warmturn.common.errors import UsageError, require
@@ -63,7 +65,18 @@ def parse_config(config: dict[str, Any], model_path: str) -> PreTrainedConfig:
     }
     for feature, is_used in unsupported.items():
         require(not is_used, f"{model_path} uses {feature}, which the built-in worker does not support")
+    try:
+        rotary_embedding(parsed)
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        # transformers only warns of these while it parses.
+        raise UsageError(f"{model_path}: rope_parameters {parsed.rope_parameters} cannot be used: {error!r}") from error
     return parsed
+
+
+def rotary_embedding(config: PreTrainedConfig) -> LlamaRotaryEmbedding | Qwen3_5TextRotaryEmbedding:
+    """From transformers, which knows every family's scaling."""
+    embedding_class = Qwen3_5TextRotaryEmbedding if config.model_type == "qwen3_5_text" else LlamaRotaryEmbedding
+    return embedding_class(config)  # type: ignore[arg-type]
 
 
 class Weights(Protocol):

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
-from warmturn.worker.model.checkpoint import Weights
+from warmturn.worker.model.checkpoint import Weights, rotary_embedding
 from warmturn.worker.model.layer_reader import LayerReader
 from warmturn.worker.model.layers import Context, Operations
 from warmturn.worker.model.shape import ModelShape
@@ -42,9 +40,8 @@ class Decoder:
 
 
 def _rotation_tables(config: PreTrainedConfig, shape: ModelShape, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines by position and rotated pair, from transformers, which knows every family's scaling."""
-    embedding_class = Qwen3_5TextRotaryEmbedding if shape.is_qwen3_5 else LlamaRotaryEmbedding
-    rotary = embedding_class(config)  # type: ignore[arg-type]
+    """Cosines and sines by position and rotated pair."""
+    rotary = rotary_embedding(config)
     angles = torch.arange(shape.max_position_embeddings, dtype=torch.float32)[:, None] * rotary.inv_freq
     cos = angles.cos() * rotary.attention_scaling
     sin = angles.sin() * rotary.attention_scaling

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from warmturn.common.errors import given_or, require
+from warmturn.common.errors import UsageError, given_or, require
 from warmturn.wire.errors import ApiError
 from warmturn.worker.generation_config import GenerationDefaults
 from warmturn.worker.tokenizer import Message
@@ -22,7 +22,12 @@ class CheckpointTokenizer:
             any((folder / name).exists() for name in _VOCABULARY_FILES),
             f"{folder} has no tokenizer: add its tokenizer.json, or use --random-weights",
         )
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        except Exception as error:
+            # For a damaged file, the tokenizers library raises a plain `Exception`.
+            cause = " ".join(str(error).split())
+            raise UsageError(f"{folder}: the tokenizer cannot be read: {type(error).__name__}: {cause}") from error
         self._reserved_options = set(inspect.signature(self._tokenizer.apply_chat_template).parameters)
         self._reserved_options.remove("add_generation_prompt")
         self.tool_format = tool_format_of(str(self._tokenizer.chat_template))
