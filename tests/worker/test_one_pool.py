@@ -55,7 +55,7 @@ def spoil(worker, prompt, tier):
     page = [*lent.tip.state_pages, *lent.tip.pages_from(0)][0]
     worker.core.scheduler.tiers.give_back(lent)
     if tier is Tier.HOST:
-        worker.core.exchange.mover.host.regions[0][page * PAGE_BYTES : (page + 1) * PAGE_BYTES] = 0
+        worker.core.exchange.copier.host.regions[0][page * PAGE_BYTES : (page + 1) * PAGE_BYTES] = 0
     else:
         zero_page(worker, page)
 

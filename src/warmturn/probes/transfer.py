@@ -103,7 +103,8 @@ class TransferProbe:
         pulled_before = await self._pulled_so_far()
         legs = await self._handoffs.carry(prompt[:size])
         steps: dict[str, Exchange | None] = {"prefill": legs.prefill, "transfer": legs.pull, "followup": None}
-        pulled_tokens = pull_s = None
+        pulled_tokens = None
+        pull_s = None
         if legs.pull and not legs.pull.error:
             if not self._settings.skip_verify:
                 steps["followup"] = await self._destination.complete(prompt)

@@ -52,7 +52,7 @@ class Rank:
         return self._backend in ("auto", self._transports[0].name)
 
     def with_memory(self, memory: Memory) -> "Rank":
-        """For this rank's host tier."""
+        """The same rank with the same transports, over its host tier's memory."""
         backend = "auto" if self._maps_peers else self._backend
         return Rank(memory, backend, index=self.index, host=self._host, rdma_devices=self._rdma_devices)
 

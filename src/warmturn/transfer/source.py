@@ -15,7 +15,7 @@ from warmturn.transfer.rank import Rank
 from warmturn.transfer.transports.tcp import serve_reads
 from warmturn.wire.transfer import Address, Join, Message, PageOffer, RankCard, Read
 
-# A large read takes several.
+# Counted in connections, of which a large read takes several.
 _MAX_READS = 1024
 
 
@@ -47,6 +47,7 @@ class Source:
         self._lender_address = lender
         self._own_cards = []
         if rank:
+            # A reader takes None for the host that it reached the lender at.
             named_host = None if lend or host in ALL_ADDRESSES else host
             self._own_cards.append(RankCard(named_host, self.address[1], rank.memory.layout, rank.handles()))
         self._lender = Lender(lend, find, [*self._own_cards, *cards], terms.lease_s) if lend else None

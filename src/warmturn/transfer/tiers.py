@@ -47,7 +47,8 @@ def packed_for_host(layout: Layout, page_count: int) -> Layout:
         strides = shard.strides
         # It keeps the device's order of heads and slots, for long copies.
         has_heads_outside = strides.kernel_slots > 1 and strides.head_bytes >= strides.slot_bytes
-        head_bytes, slot_bytes = (slots * cell, cell) if has_heads_outside else (cell, shard.heads.count * cell)
+        head_bytes = slots * cell if has_heads_outside else cell
+        slot_bytes = cell if has_heads_outside else shard.heads.count * cell
         packed = Strides(kernel_slots=slots, kernel_bytes=page_bytes, head_bytes=head_bytes, slot_bytes=slot_bytes)
         shards.append(replace(shard, strides=packed, region=0, offset_bytes=offsets[shard.blocks.group]))
         offsets[shard.blocks.group] += _shard_bytes(shard)

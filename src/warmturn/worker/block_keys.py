@@ -56,4 +56,5 @@ class BlockHasher:
         self._last_chains[session_id, salt] = token_ids.copy(), keys
         self._remembered_tokens += len(token_ids)
         while self._remembered_tokens > _MAX_REMEMBERED_TOKENS or len(self._last_chains) > _MAX_REMEMBERED_SESSIONS:
-            self._remembered_tokens -= len(self._last_chains.popitem(last=False)[1][0])
+            _, (oldest_ids, _) = self._last_chains.popitem(last=False)
+            self._remembered_tokens -= len(oldest_ids)

@@ -19,7 +19,8 @@ class Detokenizer:
         text = self._pending_text()
         if text.endswith("\ufffd") and len(self._pending) < 2 * _MAX_TOKENS_PER_CHARACTER:
             return ""
-        self._context, self._pending = self._pending, []
+        self._context = self._pending
+        self._pending = []
         return text
 
     def flush(self) -> str:

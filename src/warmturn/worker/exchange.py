@@ -55,8 +55,8 @@ class KvExchange:
         self._readers = {Tier.DEVICE: Reader(terms, rank)}
         self._host_sources = []
         if model.limits.host_page_count:
-            self.mover = PageCopier(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
-            host_rank = rank.with_memory(self.mover.host)
+            self.copier = PageCopier(model.memory, on_host(model.layout.of_pool(model.limits.host_page_count)))
+            host_rank = rank.with_memory(self.copier.host)
             lender = (reachable_host(host), port_of(listening))
             self._host_sources.append(Source(terms, listen(host, 0), rank=host_rank, lender=lender))
             self._readers[Tier.HOST] = Reader(terms, host_rank)
@@ -79,7 +79,7 @@ class KvExchange:
             threads.shutdown(wait=False)
 
     async def move(self, move: TierMove) -> None:
-        await self._loop.run_in_executor(self._move_threads[move.target], self.mover.carry_out, move)
+        await self._loop.run_in_executor(self._move_threads[move.target], self.copier.carry_out, move)
 
     async def pull(self, order: PullOrder, fetch: Fetch) -> Pulled:
         tables = {ATTENTION: BlockTable(fetch.pages, fetch.first_block), STATE: BlockTable(fetch.state)}

@@ -118,7 +118,7 @@ class Generation:
         return rule
 
     def accept(self, sampled: Sampled) -> None:
-        """Take the next token. One that was chosen after a stop is nobody's."""
+        """Take the next token. One that a step running ahead chose after a stop is left out."""
         if self.matched_stop is not None:
             return
         request = self.request
@@ -157,7 +157,8 @@ class Generation:
             self._changed.clear()
             if self._failure:
                 raise self._failure
-            delta, self._unread = self._unread, Delta()
+            delta = self._unread
+            self._unread = Delta()
             yield delta
             if delta.ending:
                 return

@@ -62,7 +62,7 @@ class Work:
     pages: PageIds
     sampling: SamplingRule | None
     state: StatePages | None = None
-    # Of a decode, for a runner that can.
+    # How many decode steps to take at once, up to the model's `max_repeats`.
     repeats: int = 1
     # Its one token is not known yet. It is what the batch before is choosing in the same row.
     follows: bool = False
@@ -111,7 +111,7 @@ class LoadedModel:
     placement: str
     versions: dict[str, str]
     defaults: GenerationDefaults = field(default_factory=GenerationDefaults)
-    # Without them, no penalty can be applied.
+    # Without logits, no penalty can be applied.
     has_logits: bool = True
     # A runner that computes nothing can take so many decode steps at once.
     max_repeats: int = 1

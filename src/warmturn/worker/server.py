@@ -45,7 +45,8 @@ class Listeners:
         bootstrap = None
         if settings.bootstrap_port is not None:
             bootstrap = listen(settings.host, settings.bootstrap_port, "--bootstrap-port")
-        return cls(listen(settings.host, settings.port, "--host or --port"), kv, bootstrap, api_key)
+        http = listen(settings.host, settings.port, "--host or --port")
+        return cls(http=http, kv=kv, bootstrap=bootstrap, api_key=api_key)
 
 
 def run_worker(model_settings: ModelSettings, settings: WorkerSettings, api_key: str | None) -> None:

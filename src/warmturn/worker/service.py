@@ -113,7 +113,7 @@ class Worker:
         self._may_have_work.set()
 
     async def wait_for_moves(self) -> None:
-        """For those that have begun. The last turn's pages may still be on their way to the host."""
+        """Wait for the copies between tiers now running, such as the last turn's pages on their way to the host."""
         if self._moves:
             await asyncio.wait(self._moves)
 
@@ -130,7 +130,7 @@ class Worker:
                 await asyncio.wait_for(self._holders_changed.wait(), None if seen else deadline_s - time.monotonic())
 
     def _most_repeats(self) -> int:
-        """Steps taken at once could run past a stop."""
+        """How many decode steps may be taken at once. With a stop to match it is one, since more could run past it."""
         jobs = (generation.job for generation in self._generations.values())
         is_single = self.model.max_repeats == 1 or any(job.stop_ids or job.stop_strings for job in jobs)
         return 1 if is_single else self.model.max_repeats
@@ -158,7 +158,7 @@ class Worker:
             await running.accept_tokens()
             running = following
             self.reschedule()
-        # For those that have stopped, this step was one too many.
+        # A request that has already stopped ran one step too many, whose token must not count.
         chunks = [
             chunk if generation.matched_stop is None else dataclasses.replace(chunk, samples=False)
             for generation, chunk in zip(running.generations, running.step.chunks, strict=True)

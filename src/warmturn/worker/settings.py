@@ -13,7 +13,7 @@ from warmturn.wire.kv import Backend, EngineName, PrefillOrder
 BLOCK_TOKENS = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Of the engines that lack some.
+# The transfer backends of the engines that do not have all of ours.
 _BACKENDS = {"vllm": ("auto", "tcp", "cuda-ipc", "nixl", "mooncake"), "sglang": ("auto", "nixl", "mooncake")}
 
 
@@ -70,7 +70,7 @@ class ModelSettings:
         with naming_flag("host_cache_bytes"):
             has_host_tier = self.host_cache_bytes is not None and parse_bytes(self.host_cache_bytes) > 0
         if not has_host_tier:
-            # No tier has one spelling from here on.
+            # So that 0 and leaving the flag out compare equal.
             object.__setattr__(self, "host_cache_bytes", None)
         require_positive(self, "link_gb_per_s", "speed_up")
         require(

@@ -43,7 +43,9 @@ class TimedRunner:
             seconds = decode_seconds(self._times, len(batch), sum(work.first_position for work in batch), repeats)
         else:
             seconds = step_seconds(self._times, ((work.first_position, len(work.token_ids)) for work in batch))
-        self._ended_s = seconds + (self._ended_s if now_s - self._ended_s < self._longest_gap_s else now_s)
+        is_short_gap = now_s - self._ended_s < self._longest_gap_s
+        started_s = self._ended_s if is_short_gap else now_s
+        self._ended_s = started_s + seconds
         answers = [_made_up_tokens(work) for work in batch if work.sampling]
         time.sleep(max(0.0, self._ended_s - time.monotonic()))
         return [answer[repeat] for repeat in range(repeats) for answer in answers]
@@ -52,7 +54,9 @@ class TimedRunner:
 def _made_up_tokens(work: Work) -> list[Sampled]:
     """Each a letter that follows from the last token and its position, so every route gives the same text."""
     banned = work.sampling.banned_ids if work.sampling else ()
-    letters = ([letter for letter in _ALPHABET if letter not in banned] if banned else _ALPHABET) or [0]
+    letters: Sequence[int] = _ALPHABET
+    if banned:
+        letters = [letter for letter in _ALPHABET if letter not in banned] or [0]
     token_id = int(work.token_ids[-1])
     tokens = []
     for position in range(work.end_position, work.end_position + work.repeats):
@@ -68,23 +72,32 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     element_bytes = ELEMENT_BYTES[dtype]
     # With no bytes to lay out, a token is one head's key and value.
     head_dim = -(-architecture.kv_bytes_per_token(element_bytes) // (2 * element_bytes))
-    layout = PageLayout(1, 1, BLOCK_TOKENS, head_dim, dtype, profile.state_bytes)
+    layout = PageLayout(
+        kv_heads=1, layers=1, block_tokens=BLOCK_TOKENS, head_dim=head_dim, dtype=dtype, state_bytes=profile.state_bytes
+    )
     named = msgspec.structs.asdict(profile.step_times)
     times = StepTimes(**{name: value / speed_up if name.endswith("_s") else value for name, value in named.items()})
     limits = engine_limits(layout, model, settings, profile.cache_bytes, profile.max_step_tokens)
-    rates = (speed_up * rate for rate in (profile.link_bytes_per_s, profile.host_bytes_per_s))
+    memory = ModelledMemory(
+        layout.of_pool(limits.page_count),
+        link_bytes_per_s=speed_up * profile.link_bytes_per_s,
+        host_bytes_per_s=speed_up * profile.host_bytes_per_s,
+    )
+    hardware_name = f"timed model of an {profile.hardware}"
+    if speed_up != 1:
+        hardware_name += f", {speed_up:g} times faster"
     return LoadedModel(
         engine_id=engine_id,
         runner=TimedRunner(times, makes_up_gaps=speed_up > 1),
         layout=layout,
-        memory=ModelledMemory(layout.of_pool(limits.page_count), *rates),
+        memory=memory,
         tokenizer=ByteTokenizer(),
         vocab_size=architecture.vocab_size,
         context_tokens=architecture.context_tokens,
         limits=limits,
         fingerprint=xxhash.xxh3_128_digest(msgspec.json.encode(["timed", architecture, dtype])),
         estimated_step_times=times,
-        hardware_name=f"timed model of an {profile.hardware}" + f", {speed_up:g} times faster" * (speed_up != 1),
+        hardware_name=hardware_name,
         placement=f"modelled GPU {settings.worker_index}",
         versions={},
         has_logits=False,

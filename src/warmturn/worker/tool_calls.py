@@ -55,13 +55,15 @@ class ToolCallParser:
         """The text still owed, and the calls in OpenAI's form. What does not parse as calls stays text."""
         held = self._scanner.held
         tagged = self._format is ToolFormat.TAGGED_JSON
+        written_calls = _TAGGED_CALL.findall(held) if tagged else [held]
         try:
-            calls = [_openai_call(written) for written in (_TAGGED_CALL.findall(held) if tagged else [held])]
+            calls = [_openai_call(written) for written in written_calls]
         except (msgspec.DecodeError, RecursionError):
             calls = []
         if not calls:
             return held, []
-        return _TAGGED_CALL.sub("", held).strip() if tagged else "", calls
+        prose = _TAGGED_CALL.sub("", held).strip() if tagged else ""
+        return prose, calls
 
 
 def _openai_call(written: str) -> dict[str, Any]:

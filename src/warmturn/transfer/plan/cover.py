@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,8 +15,14 @@ from warmturn.transfer.plan.ranges import merge_adjacent
 from warmturn.transfer.plan.tables import Integers
 from warmturn.wire.layouts import Layout, Shard
 
-# A source rank, and a shard of its layout with that shard's index.
-_Holder = tuple[int, int, Shard]
+
+class _Holder(NamedTuple):
+    """One shard of one source rank."""
+
+    rank: int
+    # In that rank's layout.
+    shard_index: int
+    shard: Shard
 
 
 @dataclass(frozen=True)
@@ -54,12 +61,18 @@ class Supply:
             targets, _ = cells_of([(target, head) for _, head, _, target in heads], slot_count)
             order = sources.argsort(kind="stable")
             named = np.array([each[:2] for each in heads], "<i4").tobytes()
-            merged = merge_adjacent(lengths[order], sources[order], targets[order])
-            there, here = (
-                size - int((side + lengths).max())
-                for size, side in zip(self.region_bytes, (sources, targets), strict=True)
+            merged_lengths, source_offsets, target_offsets = merge_adjacent(
+                lengths[order], sources[order], targets[order]
             )
-            self._templates[slot_count] = Template(named, merged[0], merged[1], merged[2], there, here)
+            source_bytes, target_bytes = self.region_bytes
+            self._templates[slot_count] = Template(
+                heads=named,
+                lengths=merged_lengths,
+                source_offsets=source_offsets,
+                target_offsets=target_offsets,
+                source_limit=source_bytes - int((sources + lengths).max()),
+                target_limit=target_bytes - int((targets + lengths).max()),
+            )
         return self._templates[slot_count]
 
 
@@ -79,30 +92,34 @@ def _cover(sources: tuple[Layout, ...], target: Layout, replica: int) -> list[Su
     holders: dict[str, list[_Holder]] = defaultdict(list)
     for holder, layout in enumerate(sources):
         for index, shard in enumerate(layout.shards):
-            holders[shard.name].append((holder, index, shard))
+            holders[shard.name].append(_Holder(holder, index, shard))
     supplies: dict[Hashable, Supply] = {}
     geometries: dict[Hashable, int] = {}
     for wanted in target.shards:
-        _require_same_cells(wanted, [shard for _, _, shard in holders[wanted.name]])
+        _require_same_cells(wanted, [each.shard for each in holders[wanted.name]])
         for rank, index, shard, head in _choose(wanted, holders[wanted.name], replica):
-            key = rank, shard.region, shard.blocks, shard.strides, wanted.region, wanted.blocks, wanted.strides
+            shapes = (shard.blocks, shard.strides, wanted.blocks, wanted.strides)
+            key = (rank, shard.region, wanted.region, shapes)
             if key not in supplies:
-                sizes = (
-                    0 if rank is None else sources[rank].region_bytes[shard.region],
-                    target.region_bytes[wanted.region],
+                source_bytes = 0 if rank is None else sources[rank].region_bytes[shard.region]
+                supplies[key] = Supply(
+                    rank=rank,
+                    source=shard,
+                    target=wanted,
+                    region_bytes=(source_bytes, target.region_bytes[wanted.region]),
+                    geometry=geometries.setdefault(shapes, len(geometries)),
                 )
-                geometry = geometries.setdefault((*key[2:4], *key[5:]), len(geometries))
-                supplies[key] = Supply(rank, shard, wanted, sizes, geometry)
             supplies[key].heads.append((index, head, shard, wanted))
     return list(supplies.values())
 
 
 def _choose(wanted: Shard, holders: list[_Holder], replica: int) -> Iterator[tuple[int | None, int, Shard, int]]:
-    some = holders[0][2]
+    """The holder of each wanted head, and the head, for each context-parallel rank's blocks. None is for no holder."""
+    some = holders[0].shard
     for cp_rank in range(some.blocks.cp_size):
-        with_blocks = [each for each in holders if each[2].blocks.cp_rank == cp_rank]
+        with_blocks = [each for each in holders if each.shard.blocks.cp_rank == cp_rank]
         for head in wanted.heads.owned:
-            if replicas := [each for each in with_blocks if 0 <= head - each[2].heads.first < each[2].heads.count]:
+            if replicas := [each for each in with_blocks if head in each.shard.heads.owned]:
                 yield *replicas[replica % len(replicas)], head
             else:
                 yield None, 0, replace(some, blocks=replace(some.blocks, cp_rank=cp_rank)), head

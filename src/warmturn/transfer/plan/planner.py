@@ -72,11 +72,8 @@ def _block_pairs(
     needed = needed_slots(target.blocks, tokens.start, tokens.stop)
     if not needed:
         return []
-    if (
-        source.blocks.state_slots
-        and (table := source_tables.get(source.blocks.group))
-        and table.position != tokens.stop
-    ):
+    table = source_tables.get(source.blocks.group)
+    if source.blocks.state_slots and table and table.position != tokens.stop:
         raise TransferError(f"the source's state is at token {table.position}, and not at {tokens.stop}")
     firsts, counts = _runs(needed, source.strides.kernel_slots, target.strides.kernel_slots)
     is_shared = owns(source.blocks, firsts, tokens.stop) & owns(target.blocks, firsts, tokens.stop)
@@ -87,8 +84,16 @@ def _block_pairs(
         slots = firsts[counts == count]
         source_bases = block_bases(source.blocks, source.strides, source_tables, slots)
         target_bases = block_bases(target.blocks, target.strides, target_tables, slots)
-        lasts = int(source_bases.max()), int(target_bases.max())
-        pairs.append(_Pairs(count, slots.astype("<i8").tobytes(), source_bases, target_bases, *lasts))
+        pairs.append(
+            _Pairs(
+                slot_count=count,
+                first_slots=slots.astype("<i8").tobytes(),
+                source_bases=source_bases,
+                target_bases=target_bases,
+                last_source_base=int(source_bases.max()),
+                last_target_base=int(target_bases.max()),
+            )
+        )
     return pairs
 
 

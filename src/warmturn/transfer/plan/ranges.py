@@ -82,15 +82,19 @@ class Copies(Struct, frozen=True, eq=False):
         """Batches of source offsets, target offsets and lengths. Copies that touch on both sides are merged."""
         source = self.source
         target = self.target
-        base_step = max(1, min(max_count, len(source.bases), max_bytes // int(source.lengths.max())))
-        row_step = max(1, min(max_count // base_step, max_bytes // (base_step * int(source.lengths.max()))))
+        # A batch is some rows of the template, at each of some bases.
+        longest_bytes = int(source.lengths.max())
+        base_step = max(1, min(max_count, len(source.bases), max_bytes // longest_bytes))
+        row_step = max(1, min(max_count // base_step, max_bytes // (base_step * longest_bytes)))
         for first_row in range(0, len(source.lengths), row_step):
             rows = slice(first_row, first_row + row_step)
             for first_base in range(0, len(source.bases), base_step):
                 bases = slice(first_base, first_base + base_step)
-                starts = ((side.offsets[rows, None] + side.bases[bases]).ravel() for side in (source, target))
-                lengths, *merged = merge_adjacent(np.repeat(source.lengths[rows], len(source.bases[bases])), *starts)
-                yield merged[0], merged[1], lengths
+                sources = (source.offsets[rows, None] + source.bases[bases]).ravel()
+                targets = (target.offsets[rows, None] + target.bases[bases]).ravel()
+                lengths = np.repeat(source.lengths[rows], len(source.bases[bases]))
+                lengths, sources, targets = merge_adjacent(lengths, sources, targets)
+                yield sources, targets, lengths
 
 
 def merge_adjacent(lengths: Integers, *sides: Integers) -> tuple[Integers, ...]:

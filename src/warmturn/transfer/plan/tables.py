@@ -23,6 +23,7 @@ class BlockTable:
     position: int | None
 
     def __init__(self, pages: ArrayLike, first_entry: int = 0, position: int | None = None) -> None:
+        # A frozen dataclass refuses plain assignments.
         vars(self).update(pages=np.array(pages, np.int64), first_entry=first_entry, position=position)
 
     @classmethod
@@ -34,10 +35,12 @@ class BlockTable:
         whole = np.asarray(pages, np.int64)
         if blocks.state_slots:
             end = len(whole) - speculative_entries
-            return cls(whole[max(0, end + blocks.state_slots // -blocks.slot_count) : end], position=tokens)
+            state_entries = -(-blocks.state_slots // blocks.slot_count)
+            return cls(whole[max(0, end - state_entries) : end], position=tokens)
         entry_tokens = blocks.tokens * blocks.cp_size
         end = -(-tokens // entry_tokens)
         first = blocks.first_needed_token(tokens) // entry_tokens
+        # Pass over the placeholders at the start.
         first += int(np.cumprod(whole[first:end] < 0).sum())
         return cls(whole[first:end], first)
 

@@ -78,7 +78,9 @@ class Channel:
 
     def has_ended(self) -> bool:
         """Waits until the peer either sends more or hangs up."""
-        return not self._call(lambda: len(self._connection.recv(1, socket.MSG_PEEK)), time.monotonic() + self.timeout_s)
+        deadline_s = time.monotonic() + self.timeout_s
+        peeked_bytes = self._call(lambda: len(self._connection.recv(1, socket.MSG_PEEK)), deadline_s)
+        return peeked_bytes == 0
 
     def wait_for_more(self) -> bool:
         """With no limit of time. False once the peer has hung up."""

@@ -26,7 +26,7 @@ def secret_in_environment() -> str:
 
 
 def secret_for(worker_api_key: str | None) -> str:
-    """The one that is set. Otherwise workers that share a key share one that follows from it."""
+    """The environment's secret. Without one, workers that share an API key derive the same secret from it."""
     if secret_in_environment() or not worker_api_key:
         return secret_in_environment()
     return hmac.new(worker_api_key.encode(), b"KV secret", "sha256").hexdigest()
@@ -77,16 +77,16 @@ def greet_caller(channel: Channel, terms: Terms) -> None:
 def _connect_once(address: Address, terms: Terms) -> Channel:
     with ExitStack() as on_failure:
         try:
-            channel = Channel(
-                on_failure.enter_context(socket.create_connection(address, terms.timeout_s)), terms.timeout_s
-            )
+            connection = on_failure.enter_context(socket.create_connection(address, terms.timeout_s))
+            channel = Channel(connection, terms.timeout_s)
         except (OSError, UnicodeError) as error:
             raise failure_of(error) from error
         challenge = channel.expect(Challenge)
         nonce = secrets.token_bytes(_NONCE_BYTES)
         _require_our_version(challenge.version)
         hello = Hello(PROTOCOL_VERSION, terms.fingerprint, nonce, _proof(terms, b"caller", challenge.nonce, nonce))
-        _require_proof(channel.ask(hello, Welcome).proof, _proof(terms, b"listener", nonce, challenge.nonce))
+        welcome = channel.ask(hello, Welcome)
+        _require_proof(welcome.proof, _proof(terms, b"listener", nonce, challenge.nonce))
         channel.max_message_bytes = MAX_MESSAGE_BYTES
         on_failure.pop_all()
         return channel

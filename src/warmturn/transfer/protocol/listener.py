@@ -21,7 +21,7 @@ _ACCEPT_PAUSE_S = 0.05
 
 
 class Quota:
-    """Past it a job is refused at once, since a queue of readers could wait on each other."""
+    """A limit past which work is refused at once, since a queue of readers could wait on each other."""
 
     def __init__(self, limit: int, what: str) -> None:
         self._free = threading.Semaphore(limit)

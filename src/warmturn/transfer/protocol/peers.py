@@ -53,7 +53,8 @@ class LeaseChecker:
 
     def check(self, lease_id: str) -> None:
         with self._lock:
-            kept, self._kept = self._kept, None
+            kept = self._kept
+            self._kept = None
         if kept:
             # Something on the way may have cut it while it was idle.
             with suppress(Disconnected):

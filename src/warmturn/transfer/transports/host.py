@@ -154,7 +154,7 @@ def _copy_between(source: Bytes, target: Bytes, copies: Copies) -> None:
         for (source_units, reads), (target_units, writes) in zip(*sides, strict=True):
             target_units[writes] = source_units[reads]
         return
-    for batch in copies.descriptors(2**14, 2**32):
+    for batch in copies.descriptors(max_count=2**14, max_bytes=2**32):
         # Ascending writes are a tenth faster.
         order = batch[1].argsort()
         for read, write, length in zip(*(column[order].tolist() for column in batch), strict=True):

@@ -16,7 +16,7 @@ from warmturn.transfer.transports.libraries import Remote, import_library, requi
 
 log = logging.getLogger(__name__)
 
-# It reads its timeout from the environment, and takes no shorter one.
+# Mooncake reads its timeout from the environment, and takes no shorter one.
 _TIMEOUT_S = 5
 
 

@@ -25,7 +25,7 @@ class NixlSession:
     @classmethod
     def opener(cls, memory: Memory, host: str) -> Callable[[bool], "NixlSession"]:
         if is_loopback(host):
-            # It would otherwise listen on every interface.
+            # UCX would otherwise listen on every interface.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         return partial(cls, import_library("nixl", "nixl"), memory)
 

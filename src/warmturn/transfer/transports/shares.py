@@ -26,6 +26,12 @@ def in_shares(plan: Sequence[Copies], carry_out: Callable[[Sequence[Copies]], No
         if count == 1:
             carry_out(plan)
             return
-        shares = ([copies.share(index, count) for copies in plan] for index in range(count))
+        shares = [_share_of(plan, index, count) for index in range(count)]
         with ThreadPoolExecutor(count, "kv-copy") as threads:
-            list(threads.map(carry_out, ([each for each in share if len(each.source.bases)] for share in shares)))
+            # Taking the results raises any share's error.
+            list(threads.map(carry_out, shares))
+
+
+def _share_of(plan: Sequence[Copies], index: int, count: int) -> list[Copies]:
+    share = [copies.share(index, count) for copies in plan]
+    return [copies for copies in share if len(copies.source.bases)]

@@ -98,7 +98,7 @@ class _TokenSpeller:
         self._tokenizer = tokenizer
 
     def __call__(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self._as_ids else self._tokenizer.decode([token_id], False)
+        return f"token_id:{token_id}" if self._as_ids else self._tokenizer.decode([token_id], skip_special_tokens=False)
 
 
 def _choice(delta: Delta) -> Json:

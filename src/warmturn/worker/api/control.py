@@ -139,7 +139,8 @@ class ControlApi:
         return httpd.json_response(await self._worker.taker.take(params.take, order.source))
 
     async def _release(self, request: web.Request) -> web.Response:
-        released = self._scheduler.tiers.holds.release(decode_body(await request.read(), HoldName).transfer_id)
+        hold = decode_body(await request.read(), HoldName)
+        released = self._scheduler.tiers.holds.release(hold.transfer_id)
         self._worker.reschedule()
         return httpd.json_response({"released": released})
 

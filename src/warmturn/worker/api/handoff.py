@@ -23,7 +23,8 @@ async def find_source(params: KvTransferParams, session: SessionTurn | None, htt
     drop = session if params.drop_source else None
     if params.remote_host and params.remote_port:
         return PullOrder((params.remote_host, params.remote_port), hold_id, drop)
-    query, timeout = ({"transfer_id": hold_id}, _HOLD_TIMEOUT) if hold_id else ({}, _QUERY_TIMEOUT)
+    query = {"transfer_id": hold_id} if hold_id else {}
+    timeout = _HOLD_TIMEOUT if hold_id else _QUERY_TIMEOUT
     try:
         url = URL(params.remote_bootstrap_addr or "") / "query"
         async with http.get(url, params=query, timeout=timeout, raise_for_status=True, allow_redirects=False) as reply:

@@ -111,7 +111,9 @@ class _OpenAiAnswer:
     def events(self, delta: Delta) -> list[Json]:
         event = self.body(delta)
         options = self._request.stream_options
-        usage = event["usage"] if options.continuous_usage_stats else event.pop("usage")
+        usage = event["usage"]
+        if not options.continuous_usage_stats:
+            del event["usage"]
         if delta.ending and options.include_usage:
             return [event, self._head | {"choices": [], "usage": usage}]
         return [event]
@@ -123,7 +125,9 @@ class _OpenAiAnswer:
         if self._request.return_token_ids:
             choice["token_ids"] = [sampled.token_id for sampled in delta.tokens]
             if self._sent_tokens == 0:
-                (body if isinstance(self._request, ChatRequest) else choice)["prompt_token_ids"] = prompt_ids.tolist()
+                # Where vLLM puts them.
+                parent = body if isinstance(self._request, ChatRequest) else choice
+                parent["prompt_token_ids"] = prompt_ids.tolist()
         self._sent_tokens += len(delta.tokens)
         body["usage"] = {
             "prompt_tokens": len(prompt_ids),
