@@ -26,7 +26,11 @@ SECTIONS = {
             name="benchmark-live",
             function="measuring:benchmark_live",
             summary="Start workers, replay the same agent sessions under each mechanism, and compare them.",
-            examples=("", "--engine timed", "--engine vllm --model-path Qwen/Qwen3-8B --kv-plugin --trace sessions/"),
+            examples=(
+                "",
+                "--engine timed --model-path Qwen/Qwen3-8B",
+                "--engine vllm --model-path Qwen/Qwen3-8B --kv-plugin --trace sessions/",
+            ),
             common_flags="--trace --engine --model-path --mechanism --prefill-workers --decode-workers --output-root",
         ),
     ],
@@ -42,7 +46,11 @@ SECTIONS = {
             name="serve",
             function="fleets:serve",
             summary="Start workers and their router, and keep them up.",
-            examples=("--direct-workers 2", "--engine vllm --model-path Qwen/Qwen3-8B --direct-workers 2 --kv-plugin"),
+            examples=(
+                "--engine vllm --model-path Qwen/Qwen3-8B --direct-workers 2 --kv-plugin",
+                "--engine timed --model-path Qwen/Qwen3-8B --direct-workers 2",
+                "--direct-workers 2",
+            ),
             common_flags="--engine --model-path --direct-workers --direct-tp-size --kv-plugin --extra-server-args "
             "--router-port --api-key --fleet",
         ),
@@ -63,9 +71,9 @@ SECTIONS = {
         Subcommand(
             name="worker",
             function="fleets:worker",
-            summary="Run one built-in worker.",
-            examples=("--model-path Qwen/Qwen3-0.6B --port 30000",),
-            common_flags="--model-path --device --host --port --kv-cache-bytes",
+            summary="Run one built-in or timed worker.",
+            examples=("--model-path Qwen/Qwen3-0.6B --port 30000", "--engine timed --model-path Qwen/Qwen3-8B"),
+            common_flags="--engine --model-path --device --host --port --kv-cache-bytes",
         ),
     ],
     "Measure": [
@@ -74,7 +82,8 @@ SECTIONS = {
             function="measuring:replay",
             summary="Send a trace to a running server or fleet, and record every request.",
             examples=("--trace sessions/ --output run.jsonl --router-url http://127.0.0.1:8000 --length-scale 0.02",),
-            common_flags="--trace --output --router-url --api-key --length-scale --time-scale --prompt-format",
+            common_flags="--trace --output --router-url --api-key --session-rate --steady-s --length-scale "
+            "--time-scale --prompt-format",
         ),
         Subcommand(
             name="report",
@@ -121,7 +130,8 @@ SECTIONS = {
             function="planning:simulate",
             summary="Run a trace through the real router and scheduler, in virtual time on modelled GPUs.",
             examples=("--model-path Qwen/Qwen3-8B --direct-workers 8 --session-rate 60 --steady-s 3600",),
-            common_flags="--trace --model-path --hardware --direct-workers --policy --session-rate --steady-s --output",
+            common_flags="--trace --engine --model-path --hardware --direct-workers --policy --session-rate "
+            "--steady-s --output",
         ),
         Subcommand(
             name="sweep",

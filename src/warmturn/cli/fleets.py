@@ -16,7 +16,7 @@ from warmturn.worker.settings import ModelSettings, WorkerSettings
 
 _ClientKey: TypeAlias = Annotated[str | None, key_flag("api_key", "The key that clients must present.", "Serving")]
 _AdminKey: TypeAlias = Annotated[
-    str | None, key_flag("admin_key", "The key for /workers, which needs one from another machine.", "Serving")
+    str | None, key_flag("admin_key", "The key for /status, for changing workers and for emptying caches.", "Serving")
 ]
 _MetricsKey: TypeAlias = Annotated[
     str | None, key_flag("metrics_key", "The key that Prometheus must present at /metrics.", "Serving")
