@@ -73,18 +73,26 @@ class Pool:
 class StandIn:
     """Its groups share one pool, as vLLM's do. A block is one number."""
 
-    def __init__(self, terms, encoding="int64", host_blocks=0, groups=DENSE, blocks=BLOCKS, writes_late=False):
+    def __init__(
+        self, terms, encoding="int64", host_blocks=0, groups=DENSE, blocks=BLOCKS, writes_late=False, host="127.0.0.1"
+    ):
         self.kv, self.pool, self.loaded, self.failed = np.zeros(blocks, np.int64), Pool(blocks), set(), set()
         self.groups = CacheGroups(dict(enumerate(groups)), BLOCK, math.lcm(*(group.tokens for group in groups)))
         strides = Strides(kernel_slots=1, kernel_bytes=8, head_bytes=8, slot_bytes=0)
         common = {"encoding": encoding, "cell_bytes": 8, "heads": Heads(1, 0, 1), "strides": strides}
         shards = tuple(Shard(name=group.group, blocks=group, **common) for group in groups)
         rank = Rank(HostMemory(Layout((self.kv.nbytes,), shards), [self.kv.view(np.uint8)]))
-        lender, own = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
+        lender, own = (socket.create_server((each, 0)) for each in (host, "127.0.0.1"))
         self.pull = {"remote_host": "127.0.0.1", "remote_port": lender.getsockname()[1]}
-        self.rank = RankSide(terms, rank, own, lender.getsockname(), 8 * host_blocks)
+        self.rank = RankSide(terms, rank, own, ("127.0.0.1", lender.getsockname()[1]), 8 * host_blocks)
         scheduler = SchedulerParts(
-            self.groups, self.pool, lambda: None, attrgetter("skips_cache"), writes_late, self.pool.cache_block
+            self.groups,
+            self.pool,
+            lambda: None,
+            attrgetter("skips_cache"),
+            writes_late,
+            self.pool.cache_block,
+            lambda: "127.0.0.2",
         )
         self.scheduler = SchedulerSide(terms, lender, [self.rank.cards], scheduler)
 

@@ -18,8 +18,8 @@ def library(request):
 def stand_in():
     started = []
 
-    def start_one(lease_s=30, **options):
-        started.append(StandIn(Terms("model", timeout_s=2, lease_s=lease_s), **options))
+    def start_one(lease_s=30, secret="", **options):
+        started.append(StandIn(Terms("model", timeout_s=2, lease_s=lease_s, secret=secret), **options))
         return started[-1]
 
     yield start_one

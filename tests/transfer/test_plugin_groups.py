@@ -8,6 +8,14 @@ from warmturn.common.errors import UsageError
 from warmturn.transfer.vllm.groups import group_of
 
 
+@pytest.mark.parametrize(("host", "named"), [("127.0.0.1", "127.0.0.1"), ("0.0.0.0", "127.0.0.2")])
+def test_a_ticket_names_an_address_that_a_peer_can_use(stand_in, host, named):
+    groups, kept = next(iter(MODELS.values()))
+    source = stand_in(groups=groups, blocks=64, host=host, secret="a secret of the test's own")
+    ticket = source.compute(new_request("first", PROMPT, do_remote_decode=True), *tables_for(groups, kept, 1))
+    assert (ticket["remote_host"], ticket["remote_port"]) == (named, source.pull["remote_port"])
+
+
 @pytest.mark.parametrize("cached_blocks", [0, 6])
 @pytest.mark.parametrize("way", ["hand-off", "move", "restore", "peer's host tier"])
 @pytest.mark.parametrize("model", MODELS)

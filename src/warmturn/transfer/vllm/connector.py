@@ -94,6 +94,7 @@ class WarmturnConnector(KVConnectorBase_V1, SupportsHMA):
             skips_cache=releases.skips_cache,
             writes_late=writes_late(self._vllm_config),
             cache_block=self._cache_block,
+            get_ip=get_ip,
         )
         self._scheduler = SchedulerSide(self._terms, listening, cards, scheduler)
 

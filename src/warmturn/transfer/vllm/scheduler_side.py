@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from warmturn.common.chains import KeyChain
+from warmturn.common.network import ALL_ADDRESSES
 from warmturn.transfer.protocol.greeting import Terms
 from warmturn.transfer.source import Source
 from warmturn.transfer.tiers import block_bytes
@@ -42,6 +43,8 @@ class SchedulerParts:
     # A step may still write to a block that no request has any more.
     writes_late: bool
     cache_block: CacheBlock
+    # The address at which other machines reach this one.
+    get_ip: Callable[[], str]
 
 
 class SchedulerSide:
@@ -78,6 +81,9 @@ class SchedulerSide:
         self._source = Source(
             terms, listening, lend=self.lender.lend, cards=[*cards, *host_cards], find=self.lender.find
         )
+        bound_host = self._source.address[0]
+        # Our router fills in the host itself, but other proxies relay a ticket as it is.
+        self._named_host = scheduler.get_ip() if bound_host in ALL_ADDRESSES else bound_host
         self._closed = threading.Event()
         threading.Thread(target=self._expire_holds, name="kv-holds", daemon=True).start()
 
@@ -180,12 +186,11 @@ class SchedulerSide:
         self, hold_id: str, keys: KeyChain, block_ids: Sequence[Sequence[int]], prompt_tokens: int
     ) -> dict[str, Any]:
         self.lender.hold(hold_id, self._groups.keys_within(keys, prompt_tokens - 1), set(chain(*block_ids)))
-        host, port = self._source.address
         ticket = KvTransferParams(
             do_remote_prefill=True,
             remote_request_id=hold_id,
-            remote_host=host,
-            remote_port=port,
+            remote_host=self._named_host,
+            remote_port=self._source.address[1],
             remote_num_tokens=prompt_tokens,
         )
         return dict(msgspec.to_builtins(ticket))
