@@ -12,6 +12,7 @@ from support.threads import metric
 
 from warmturn.common.errors import UsageError
 from warmturn.common.network import free_port
+from warmturn.wire.kv import PLUGIN_PORT_METRIC
 
 CHAT = {"messages": [{"role": "user", "content": "word " * 100}]}
 PD = {"mechanism": "pd-disaggregation"}
@@ -264,3 +265,16 @@ def test_tokens_are_counted_by_any_worker_that_is_up(host):
     assert workers[1].bodies == [{"messages": []}]
     workers[1].stop()
     assert call(f"{router.url}/v1/messages/count_tokens", {}).status == 503
+
+
+def test_the_log_says_of_each_new_worker_whether_kv_can_move_to_it(host, caplog):
+    with_plugin = engine(host, "vllm", pages={"/metrics": fixed(f'{PLUGIN_PORT_METRIC}{{engine="0"}} 9001\n')})
+    said = [
+        (with_plugin, "it has our plug-in, so a session can move"),
+        (engine(host, "vllm"), "our plug-in was not found, so a session cannot move"),
+        (host.timed_worker(), "a session can move"),
+    ]
+    with caplog.at_level(logging.INFO, logger="warmturn"):
+        for worker, words in said:
+            host.router(direct=[worker], mechanism="pd-colo")
+            assert f"is up, at {worker.url}; {words}" in caplog.text

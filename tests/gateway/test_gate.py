@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -327,3 +328,14 @@ def test_refused_sessions_leave_nothing_behind(full_fleet):
     finally:
         tracemalloc.stop()
     assert late_bytes - early_bytes < 20_000
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_router_that_stops_logs_of_the_gate_only_if_a_request_waits_there(full_fleet, host, caplog, is_held):
+    fleet = full_fleet()
+    if is_held:
+        fleet.hold("newcomer")
+    with caplog.at_level(logging.INFO, logger="warmturn"):
+        host.run(fleet.router.drain())
+    said = [line for line in caplog.messages if "at the gate" in line]
+    assert said == ["telling 1 request at the gate to try again"] * is_held

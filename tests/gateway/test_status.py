@@ -79,7 +79,7 @@ def test_in_a_browser_it_shows_who_waits_and_names_stay_text(host, tmp_path, mon
     assert page.row("direct-1")[1] == absent.url
     assert page.row(router.url)[2] == "this one"
     assert page.row(absent_router)[2].startswith("down: it takes no connection")
-    assert "warmturn status" in page.text
+    assert "warmturn status" in page.text and "Cache in use" in page.text
     assert "The nearest bound is cache" in page.text
 
 

@@ -28,6 +28,7 @@ class HostedRouter:
     def __init__(self, url, gateway, stop):
         self.url = url
         self.stop = stop
+        self.drain = gateway.drain
         self.limits = gateway.limits
         self.gating = gateway.gating
         self.routers = gateway.routers
@@ -55,6 +56,9 @@ class Host:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
 
     def worker(self, **options):
         own = {field.name: options.pop(field.name) for field in fields(WorkerSettings) if field.name in options}

@@ -1,4 +1,4 @@
-"""Byte sizes as people write them."""
+"""Byte sizes and counts as people write them."""
 
 import re
 
@@ -21,3 +21,8 @@ def format_bytes(count: float) -> str:
         if count >= _BINARY[unit.lower()]:
             return f"{count / _BINARY[unit.lower()]:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    """For a noun whose plural adds an s."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

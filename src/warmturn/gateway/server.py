@@ -18,6 +18,7 @@ from aiohttp import web
 from warmturn import httpd
 from warmturn.common.errors import UsageError, require
 from warmturn.common.network import ENGINE_KEEP_ALIVE_S, give_up_on_silence, listen, port_of, url_of
+from warmturn.common.units import counted
 from warmturn.gateway.accounts import Accounts
 from warmturn.gateway.admin import AdminApi
 from warmturn.gateway.auth import check_access
@@ -67,7 +68,8 @@ class Gateway:
     routers: RouterGroup | None
 
     async def drain(self) -> None:
-        log.info("telling %d requests at the gate to try again", self.gating.held_count)
+        if self.gating.held_count:
+            log.info("telling %s at the gate to try again", counted(self.gating.held_count, "request"))
         self.gating.close()
         await self.limits.drain()
         if self.routers:

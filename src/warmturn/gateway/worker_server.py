@@ -10,6 +10,7 @@ from warmturn.gateway.model_pool import ModelPool
 from warmturn.gateway.samples import AnyReply
 from warmturn.gateway.streaming import ClientAnswer
 from warmturn.gateway.thinking import RefusedThinking
+from warmturn.routing.capabilities import VLLM_PLUGIN
 from warmturn.routing.conversation import Conversation
 from warmturn.routing.model import State
 from warmturn.routing.router import Router
@@ -136,7 +137,7 @@ class WorkerServer:
         if trouble and trouble != self.trouble:
             log.warning("%s is down: %s", self.name, trouble)
         elif self.trouble and not trouble:
-            log.info("%s is up, at %s", self.name, self.address.url)
+            log.info("%s is up, at %s; %s", self.name, self.address.url, _moves_in_words(self.workers[0]))
         self.trouble = trouble
         self._tell_router()
 
@@ -201,3 +202,13 @@ class WorkerServer:
         present = {worker.spec.name for worker in self.workers}
         for name in self.worker_names:
             self.router.workers.set_state(name, self.state if name in present else State.DOWN)
+
+
+def _moves_in_words(worker: RemoteWorker) -> str:
+    capabilities = worker.spec.capabilities
+    if capabilities == VLLM_PLUGIN:
+        return "it has our plug-in, so a session can move to it with its KV"
+    if capabilities.pulls:
+        return "a session can move to it with its KV"
+    cause = "our plug-in was not found, so " if worker.card.engine == "vllm" else ""
+    return f"{cause}a session cannot move to it with its KV"
