@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from warmturn.measure.noise import is_percentile_lower, latency_gap
+from warmturn.measure.noise import host_share, is_percentile_lower, latency_gap
 from warmturn.measure.records import Run, UnloadedSpeed
 from warmturn.measure.stored import load_run
+from warmturn.report.runs import run_section
+from warmturn.wire.kv import LegReport
 
 STORED = load_run(Path(__file__).parents[1] / "stored" / "version-1" / "run")
 
@@ -59,6 +61,40 @@ def test_sub_agents_are_no_samples_of_their_own():
 )
 def test_even_a_gap_in_every_session_must_exceed_the_drift(one, other, noise):
     assert latency_gap(run_of([[1.0]] * 5, **one), run_of([[2.0]] * 5, **other)).noise == pytest.approx(noise)
+
+
+def timed_run(label, modelled_s, overrun_s=0.0, on_the_way_s=0.0, lateness_s=0.0, waited_s=0.0):
+    leg = LegReport(0, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, modelled_s + overrun_s, overrun_s=overrun_s)
+    latency_s = leg.decode_s + on_the_way_s + waited_s
+    run = run_of([[latency_s + lateness_s]] * 5, simulated=True)
+    times = {"latency_s": latency_s, "lateness_s": lateness_s, "waited_s": waited_s}
+    latencies = replace(run.summary.latency_from_schedule_s, mean=latency_s + lateness_s)
+    summary = replace(run.summary, label=label, latency_from_schedule_s=latencies)
+    return Run(summary, [replace(record, legs=[leg], **times) for record in run.records])
+
+
+@pytest.mark.parametrize("loss", ["overrun_s", "on_the_way_s", "lateness_s"])
+def test_timed_workers_name_no_winner_on_a_gap_that_a_busy_host_explains(loss):
+    idle = timed_run("idle", 1.0)
+    busy = timed_run("busy", 0.8, **{loss: 0.8})
+    assert latency_gap(idle, busy).noise == pytest.approx(1.6 - 1.6 / 1.05 + 0.8)
+    section = run_section([idle, busy])
+    assert section.finding.headline.startswith("There is no clear winner")
+    assert any("not the model's: 50% under busy." in caveat for caveat in section.caveats)
+
+
+def test_timed_workers_still_name_a_winner_on_a_gap_in_modelled_time_or_at_the_gate():
+    quick = timed_run("quick", 1.0, overrun_s=0.05)
+    for slow in (timed_run("slow", 1.3, overrun_s=0.05), timed_run("slow", 1.0, waited_s=0.4)):
+        section = run_section([quick, slow])
+        assert " wins, at 1.05 s" in section.finding.headline
+        assert not any("not the model's" in caveat for caveat in section.caveats)
+
+
+def test_the_host_has_no_share_in_a_wait_for_the_concurrency_limit_or_in_a_run_with_no_overruns():
+    run = timed_run("limited", 1.0, lateness_s=1.0)
+    limited = replace(run.summary, settings=run.summary.settings | {"concurrency_limit": 1})
+    assert (host_share(run), host_share(Run(limited, run.records)), host_share(STORED)) == (0.5, 0, 0)
 
 
 def test_runs_that_differ_by_chance_alone_are_seldom_told_apart():

@@ -126,7 +126,7 @@ def test_each_row_is_judged_by_its_own_noise(measured_s, rate_rows):
     assert {row.name for row in rows if row.cells[1].is_best} == {
         "TTFT of first turns, p50",
         "TTFT of first turns, p90",
-        "Good turns",
+        "Turns on target",
         *rate_rows,
     }
 

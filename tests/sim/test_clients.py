@@ -261,7 +261,7 @@ def test_an_overloaded_closed_loop_is_shown_everywhere_and_a_light_one_briefly(t
     sessions = [session(name, range(20_000, 24_000, 200), 50, think_s=10) for name in "abc"]
     flags = ["--trace", trace_file(tmp_path, *sessions), "--model-path", MODEL, "--direct-workers", 1]
     flags += ["--kv-cache-bytes", "20GB", "--steady-s", 600, "--warm-up-s", 100, "--output", tmp_path / "run"]
-    rows = ["Newcomers that waited", "Passed by a later one", "TTFT of follow-ups, p99", "Sessions left out"]
+    rows = ["Newcomers that waited", "Newcomers overtaken in line", "TTFT of follow-ups, p99", "Sessions left out"]
 
     succeed("simulate", *flags, "--agents", 40, "--max-retries", 1)
     printed = capsys.readouterr().out

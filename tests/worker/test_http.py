@@ -1,6 +1,7 @@
 """The worker's HTTP surface, on timed workers."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -75,6 +76,37 @@ def test_a_bad_request_gets_an_openai_error_and_serving_goes_on(server_url, path
     assert set(reply.json["error"]) == {"message", "type", "param", "code"}
     assert cause in reply.json["error"]["message"]
     assert len(complete(server_url, "still there?", 2).token_ids) == 2
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens", "/v1/responses"])
+def test_an_api_that_only_real_engines_have_is_a_404_that_says_so(server_url, path):
+    reply = call(server_url + path, {"messages": CHAT, "input": "hello", "max_tokens": 5, "stream": True})
+    assert reply.status == 404
+    assert "need vLLM or SGLang" in reply.json["error"]["message"]
+
+
+def test_a_timed_worker_reports_how_far_it_overran_its_model(host):
+    worker = host.timed_worker()
+    runner = worker.core.model.runner
+    run = runner.run
+    runner.run = lambda batch: (time.sleep(0.05), run(batch))[-1]
+    for prompt in (PROMPT, PROMPT[::-1]):
+        # Neither idle time nor an earlier request's overrun counts.
+        time.sleep(0.2)
+        modelled_before_s = runner.modelled_s
+        began_s = time.monotonic()
+        (leg,) = complete(worker.url, prompt, 4).legs
+        unmodelled_s = time.monotonic() - began_s - (runner.modelled_s - modelled_before_s)
+        assert 4 * 0.05 <= leg["overrun_s"] <= unmodelled_s
+
+
+def test_a_pull_that_takes_longer_than_its_link_would_is_an_overrun(host, monkeypatch):
+    source, reader = host.timed_worker(), host.timed_worker()
+    ticket = complete(source.url, PROMPT, 1, kv_transfer_params={"do_remote_decode": True}).json["kv_transfer_params"]
+    monkeypatch.setattr("warmturn.transfer.transports.modelled._take_time", lambda *_: time.sleep(0.3))
+    leg = complete(reader.url, PROMPT, 1, kv_transfer_params=ticket).legs[-1]
+    modelled_s = leg["pulled_bytes"] / reader.core.model.modelled_times.link_bytes_per_s
+    assert leg["pulled_bytes"] and leg["overrun_s"] >= 0.3 - modelled_s
 
 
 def test_a_body_over_the_limit_is_refused(server_url):

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from warmturn.measure.comparison import TIE_RATIO
-from warmturn.measure.records import Record, Run, Summary
+from warmturn.measure.records import Record, Run
 
 # What is measured of a turn. None leaves the turn out.
 TurnValue: TypeAlias = Callable[[Record], float | None]
@@ -47,7 +47,7 @@ def mean_gap(lower: Run, higher: Run, value_of: TurnValue) -> Gap:
     """Returns how far the first run's mean is below the second's."""
     low_mean, low_parts = _mean_and_deviations(lower, value_of)
     high_mean, high_parts = _mean_and_deviations(higher, value_of)
-    drift = _drift(lower.summary, higher.summary) * high_mean
+    drift = _drift(lower, higher) * high_mean
     return Gap(high_mean - low_mean, max(_margin(low_parts, high_parts), drift))
 
 
@@ -56,13 +56,13 @@ def rate_gap(lower: Run, higher: Run, count_of: TurnValue) -> Gap:
     low_parts = _rates(lower, count_of)
     high_parts = _rates(higher, count_of)
     high_rate = sum(high_parts.values())
-    drift = _drift(lower.summary, higher.summary) * high_rate
+    drift = _drift(lower, higher) * high_rate
     return Gap(high_rate - sum(low_parts.values()), max(_margin(low_parts, high_parts), drift))
 
 
 def is_percentile_lower(lower: Run, higher: Run, value_of: TurnValue, low: float, high: float) -> bool:
     """Takes a percentile of each run. It is clearly lower if clearly fewer turns pass the point between the two."""
-    if high - low <= _drift(lower.summary, higher.summary) * high:
+    if high - low <= _drift(lower, higher) * high:
         return False
     midpoint = (low + high) / 2
 
@@ -75,13 +75,40 @@ def is_percentile_lower(lower: Run, higher: Run, value_of: TurnValue, low: float
     return high_share - low_share > _margin(low_parts, high_parts)
 
 
-def _drift(one: Summary, other: Summary) -> float:
+def host_share(run: Run) -> float:
+    """Returns the share of the turns' time on timed workers that their model does not account for. For others, 0."""
+    # Under such a limit a turn goes out late by design.
+    counts_lateness = not run.summary.settings.get("concurrency_limit")
+    host_s = 0.0
+    total_s = 0.0
+    for record in run.records:
+        if record.error is None:
+            host_s += _host_s(record, counts_lateness)
+            total_s += record.latency_from_schedule_s or 0.0
+    return min(1.0, host_s / total_s) if total_s else 0.0
+
+
+def _host_s(record: Record, counts_lateness: bool) -> float:
+    """The workers' overrun, and the time in the client and the router but for a wait at the gate."""
+    legs = record.legs or []
+    overruns_s = [leg.overrun_s for leg in legs if leg.overrun_s is not None]
+    if not overruns_s:
+        return 0.0
+    in_workers_s = sum(leg.duration_s for leg in legs)
+    on_the_way_s = (record.latency_s or 0.0) - (record.waited_s or 0.0) - in_workers_s
+    lateness_s = record.lateness_s if counts_lateness else 0.0
+    # Legs that are sent at once overlap, and so add up to more than the turn.
+    return sum(overruns_s) + max(0.0, on_the_way_s) + lateness_s
+
+
+def _drift(one: Run, other: Run) -> float:
     """Returns the share of the larger figure that no gap can be told from."""
-    if one.simulated:
-        return 1 - 1 / TIE_RATIO
-    if not (one.unloaded and other.unloaded):
+    if one.summary.simulated:
+        # Not their difference: a host that slows both runs alike still changes which layout suits the load.
+        return 1 - 1 / TIE_RATIO + max(host_share(one), host_share(other))
+    if not (one.summary.unloaded and other.summary.unloaded):
         return LIVE_DRIFT
-    quicker_s, slower_s = sorted([one.unloaded.probe_s, other.unloaded.probe_s])
+    quicker_s, slower_s = sorted([one.summary.unloaded.probe_s, other.summary.unloaded.probe_s])
     return LIVE_DRIFT + 1 - quicker_s / slower_s
 
 

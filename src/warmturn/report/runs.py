@@ -11,7 +11,7 @@ import msgspec
 from warmturn.common.statistics import ratio
 from warmturn.common.units import format_bytes
 from warmturn.measure.comparison import TIE_RATIO
-from warmturn.measure.noise import TurnValue, is_percentile_lower, mean_gap, rate_gap
+from warmturn.measure.noise import TurnValue, host_share, is_percentile_lower, mean_gap, rate_gap
 from warmturn.measure.records import Run, Summary
 from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import is_good
@@ -32,6 +32,7 @@ from warmturn.report.section import (
 
 _SHARED_SETTINGS = ("workload_id", "prompt_format", "slo_ttft_s", "slo_ttft_prefill_factor", "slo_tpot_ms")
 _BRIEF_FACTS = ("Workload", "A good turn", "Those targets")
+_NOTABLE_HOST_SHARE = 0.1
 
 _Getter = Callable[[Summary], float | None]
 # `min` or `max`.
@@ -88,7 +89,7 @@ def run_section(runs: Sequence[Run]) -> Section:
         title=narrative.title(summaries),
         finding=None if unlike_turns else finding_of(runs),
         facts=narrative.facts(summaries),
-        caveats=narrative.caveats(summaries) + unlike_turns + first_failure,
+        caveats=narrative.caveats(summaries) + _time_of_the_host(runs) + unlike_turns + first_failure,
         columns=["", *(summary.label for summary in summaries)],
         row_groups=_row_groups(runs),
     )
@@ -106,6 +107,18 @@ def brief_section(runs: Sequence[Run]) -> Section:
 def were_sent_same_requests(runs: Sequence[Run]) -> bool:
     """Under a steady load or a closed loop, a faster fleet gets through more of the same workload."""
     return len({frozenset(record.request_id for record in run.records) for run in runs}) == 1
+
+
+def _time_of_the_host(runs: Sequence[Run]) -> list[str]:
+    """Returns a caveat if timed workers' turns took clearly longer than their model says."""
+    shares = [(run.summary.label, host_share(run)) for run in runs]
+    named = [f"{share:.0%} under {label}" for label, share in shares if share > _NOTABLE_HOST_SHARE]
+    if not named:
+        return []
+    return [
+        f"Part of a turn's time was this machine's own, and not the model's: {', '.join(named)}. That counts as noise. "
+        "It is less on an idle machine, and with a larger --model-path, whose steps are longer."
+    ]
 
 
 def _unlike_turns(summaries: Sequence[Summary]) -> list[str]:
@@ -204,7 +217,7 @@ def _waiting_rows(table: _Table) -> list[Row]:
         table.row("Newcomers that waited", _waited_share, format_share),
         *table.times("Their wait", "waits.newcomer_wait_s", "p50", "p90", "max"),
         table.row("Newcomers that gave up", _field("waits.newcomers_gave_up")),
-        table.row("Passed by a later one", _field("waits.newcomers_passed")),
+        table.row("Newcomers overtaken in line", _field("waits.newcomers_passed")),
         table.row("Follow-ups that waited", _field("waits.follow_ups_waited")),
         *table.rare_row("Follow-ups given up", _field("waits.follow_ups_gave_up")),
         *table.times("TTFT of follow-ups", "waits.follow_up_ttft_s", "p50", "p99"),
@@ -215,7 +228,7 @@ def _waiting_rows(table: _Table) -> list[Row]:
 
 def _goodput_rows(table: _Table) -> list[Row]:
     return [
-        table.contest("Good turns", _field("attainment"), format_whole_share, max, _has_more_good_turns),
+        table.contest("Turns on target", _field("attainment"), format_whole_share, max, _has_more_good_turns),
         table.contest("Good turns a second", _field("goodput_rps"), "{:.2f}".format, max, _has_more_goodput),
         table.row("Their mean prompt", _field("good_prompt_tokens")),
         *table.rare_row("Sessions left out", _field("sessions_left_out")),
@@ -229,7 +242,7 @@ def _token_rows(table: _Table) -> list[Row]:
         table.row("Tokens the server counted", _field("tokens.input_counted")),
         table.row("Tokens reused", _field("tokens.reused")),
         table.row("Tokens reusable at best", _field("tokens.ideal_reused")),
-        table.row("The same without answers", _field("tokens.ideal_reused_without_generated")),
+        table.row("Reusable if answers are not cached", _field("tokens.ideal_reused_without_generated")),
         table.row("Tokens computed", _field("tokens.computed")),
         table.row("Tokens moved", _field("tokens.moved")),
         table.row("KV moved", _field("tokens.moved_bytes"), format_bytes),

@@ -55,6 +55,12 @@ class LegReport(Struct, frozen=True, omit_defaults=True):
     transport: str | None = None
     # Why a pull brought nothing, so that the worker computed those tokens instead.
     pull_error: str | None = None
+    # On a timed worker: how much longer than modelled this request's pull took, and the steps while it was there.
+    overrun_s: float | None = None
+
+    @property
+    def duration_s(self) -> float:
+        return self.admission_wait_s + self.pull_s + self.compute_wait_s + self.prefill_s + self.decode_s
 
     @property
     def reused_tokens(self) -> int:

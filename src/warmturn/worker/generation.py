@@ -81,6 +81,8 @@ class Generation:
             retires=job.retires,
         )
         self.pulled_bytes = 0
+        self.pull_duration_s = 0.0
+        self.overrun_at_arrival_s = 0.0
         self.transport: str | None = None
         self.pull_error = job.pull_error
         self.matched_stop: str | int | None = None

@@ -14,6 +14,7 @@ from warmturn.engine.work import StatePages
 from warmturn.transfer.transports.base import Memory
 from warmturn.wire.info import StepTimes
 from warmturn.worker.generation_config import GenerationDefaults
+from warmturn.worker.overrun import ModelledTimes
 from warmturn.worker.page_layout import PageLayout
 from warmturn.worker.tokenizer import Tokenizer
 
@@ -115,6 +116,8 @@ class LoadedModel:
     has_logits: bool = True
     # A runner that computes nothing can take so many decode steps at once.
     max_repeats: int = 1
+    # Only such a runner has these.
+    modelled_times: ModelledTimes | None = None
     # Libraries keep their plans for each thread, so a runner is warmed up on the one that it steps on.
     step_thread: ThreadPoolExecutor = field(default_factory=new_step_thread)
 

@@ -23,6 +23,7 @@ from warmturn.wire.kv import Backend
 from warmturn.worker.block_keys import BlockHasher
 from warmturn.worker.exchange import KvExchange
 from warmturn.worker.generation import Generation, Job
+from warmturn.worker.overrun import OverrunMeter
 from warmturn.worker.runner import LoadedModel, Sampled, Work
 from warmturn.worker.taking import SessionTaker
 
@@ -69,6 +70,7 @@ class Worker:
         self._moves: set[asyncio.Task[None]] = set()
         self._may_have_work = asyncio.Event()
         self._holders_changed = asyncio.Event()
+        self._overrun = OverrunMeter(model.modelled_times)
 
     async def run(self) -> None:
         """Step for ever. A runner's failure ends the worker, since its pages may be half written."""
@@ -80,6 +82,7 @@ class Worker:
                     await self._run_steps(step)
                 else:
                     await self._wait_for_work()
+                    self._overrun.note_idle_until(time.monotonic())
         finally:
             for generation in self._generations.values():
                 generation.fail(ApiError("The worker has stopped", status=503))
@@ -92,6 +95,7 @@ class Worker:
         if len(self._generations) >= MAX_OPEN_REQUESTS:
             raise ApiError(f"This worker already has {MAX_OPEN_REQUESTS} requests open", status=429)
         generation = Generation(job, self._hasher, self.model.tokenizer)
+        generation.overrun_at_arrival_s = self._overrun.total_s
         self.scheduler.submit(generation.request, time.monotonic())
         self._generations[generation.request] = generation
         self._announce_holder(job)
@@ -165,6 +169,7 @@ class Worker:
         ]
         await running.accept_tokens()
         now_s = time.monotonic()
+        self._overrun.note_step_end(now_s)
         self.scheduler.complete(Step(chunks, running.step.repeats), now_s, running.step.repeats)
         for generation in running.sampling:
             request = generation.request
@@ -172,7 +177,12 @@ class Worker:
                 self.scheduler.stop(request, now_s)
             if request.phase is Phase.FINISHED:
                 leg = request.report(now_s, generation.pulled_bytes if request.stats.pulled_tokens else 0)
-                generation.finish(replace(leg, transport=generation.transport, pull_error=generation.pull_error))
+                overrun_s = self._overrun.of_request(
+                    generation.overrun_at_arrival_s, generation.pull_duration_s, generation.pulled_bytes
+                )
+                generation.finish(
+                    replace(leg, transport=generation.transport, pull_error=generation.pull_error, overrun_s=overrun_s)
+                )
 
     def _begin(self, step: Step, generations: list[Generation], follows: bool) -> _Running:
         chunks = zip(generations, step.chunks, strict=True)
@@ -200,6 +210,7 @@ class Worker:
     async def _pull(self, pull: Fetch, generation: Generation) -> None:
         assert generation.job.pull is not None
         block_count = 0
+        began_s = time.monotonic()
         try:
             pulled = await self.exchange.pull(generation.job.pull, pull)
         except Exception as error:
@@ -210,5 +221,6 @@ class Worker:
             block_count = pulled.end_token // self.model.limits.block_tokens - pull.first_block
             generation.transport = pulled.transport
             generation.pulled_bytes = pulled.byte_count
+        generation.pull_duration_s = time.monotonic() - began_s
         self.scheduler.finish_fetch(pull, block_count, time.monotonic())
         self.reschedule()

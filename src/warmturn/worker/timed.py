@@ -13,6 +13,7 @@ from warmturn.cost.lookup import find_timed_profile
 from warmturn.cost.steps import decode_seconds, step_seconds
 from warmturn.transfer.transports.modelled import ModelledMemory
 from warmturn.wire.info import StepTimes
+from warmturn.worker.overrun import ModelledTimes
 from warmturn.worker.page_layout import ELEMENT_BYTES, PageLayout
 from warmturn.worker.runner import LoadedModel, Sampled, Work
 from warmturn.worker.settings import BLOCK_TOKENS, ModelSettings, WorkerSettings
@@ -29,6 +30,7 @@ class TimedRunner:
         self._times = times
         self._longest_gap_s = _LONGEST_GAP_S if makes_up_gaps else 0.0
         self._ended_s = 0.0
+        self.modelled_s = 0.0
 
     def begin(self, batch: Sequence[Work]) -> Callable[[], list[Sampled]]:
         return partial(self.run, batch)
@@ -43,6 +45,7 @@ class TimedRunner:
             seconds = decode_seconds(self._times, len(batch), sum(work.first_position for work in batch), repeats)
         else:
             seconds = step_seconds(self._times, ((work.first_position, len(work.token_ids)) for work in batch))
+        self.modelled_s += seconds
         is_short_gap = now_s - self._ended_s < self._longest_gap_s
         started_s = self._ended_s if is_short_gap else now_s
         self._ended_s = started_s + seconds
@@ -78,17 +81,19 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
     named = msgspec.structs.asdict(profile.step_times)
     times = StepTimes(**{name: value / speed_up if name.endswith("_s") else value for name, value in named.items()})
     limits = engine_limits(layout, model, settings, profile.cache_bytes, profile.max_step_tokens)
+    link_bytes_per_s = speed_up * profile.link_bytes_per_s
     memory = ModelledMemory(
         layout.of_pool(limits.page_count),
-        link_bytes_per_s=speed_up * profile.link_bytes_per_s,
+        link_bytes_per_s=link_bytes_per_s,
         host_bytes_per_s=speed_up * profile.host_bytes_per_s,
     )
     hardware_name = f"timed model of an {profile.hardware}"
     if speed_up != 1:
         hardware_name += f", {speed_up:g} times faster"
+    runner = TimedRunner(times, makes_up_gaps=speed_up > 1)
     return LoadedModel(
         engine_id=engine_id,
-        runner=TimedRunner(times, makes_up_gaps=speed_up > 1),
+        runner=runner,
         layout=layout,
         memory=memory,
         tokenizer=ByteTokenizer(),
@@ -102,4 +107,5 @@ def load_timed(model: ModelSettings, settings: WorkerSettings, engine_id: str) -
         versions={},
         has_logits=False,
         max_repeats=max(1, round(speed_up)),
+        modelled_times=ModelledTimes(steps_s=lambda: runner.modelled_s, link_bytes_per_s=link_bytes_per_s),
     )

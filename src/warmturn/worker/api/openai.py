@@ -6,7 +6,9 @@ import uuid
 from aiohttp import web
 
 from warmturn import httpd
+from warmturn.wire.apis import MESSAGES, RESPONSES
 from warmturn.wire.bodies import split_fields
+from warmturn.wire.errors import ApiError
 from warmturn.wire.requests import ChatRequest, CompletionRequest, OpenAiRequest, parse_fields, parse_request
 from warmturn.worker.api.choices import ChatChoice, ChoiceWriter, CompletionChoice, Json
 from warmturn.worker.api.handoff import account_for, own_host
@@ -29,7 +31,15 @@ class OpenAiApi:
             web.post("/v1/completions", self._complete),
             web.post("/v1/chat/completions", self._chat),
             web.post("/tokenize", self._tokenize),
+            *(web.route("*", api.path + "{rest:(/.*)?}", self._refuse_api) for api in (MESSAGES, RESPONSES)),
         ]
+
+    async def _refuse_api(self, http_request: web.Request) -> web.Response:
+        raise ApiError(
+            f"{MESSAGES.path} and {RESPONSES.path} need vLLM or SGLang, and this is a built-in or timed worker: "
+            "start the workers with --engine vllm or --engine sglang, or use /v1/chat/completions",
+            status=404,
+        )
 
     async def _complete(self, http_request: web.Request) -> web.StreamResponse:
         request = parse_request(await http_request.read(), CompletionRequest)
