@@ -1,4 +1,5 @@
 import json
+import signal
 import tomllib
 from dataclasses import replace
 
@@ -14,9 +15,10 @@ from warmturn.fleet.settings import SearchedFleetSettings
 from warmturn.jobs.simulated.scenario import scenario_of
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.modelling.ideal_prefill import named_ideal_prefill
-from warmturn.planner import purchase
+from warmturn.planner import budget, purchase
 from warmturn.planner.demand import demand_of
 from warmturn.planner.layouts import layouts_of
+from warmturn.planner.sizer import Sizer
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.search import Finding, carry_out
 from warmturn.trace.model import Trace
@@ -84,7 +86,41 @@ def test_cards_are_compared_by_cost_and_each_says_how_far_to_trust_it(plan, tmp_
     said = ("1,095 a month", "It is unchecked", "TPOT was off by 11%", "15,000 tokens, and 50%", "--host-cache-bytes")
     assert [words for words in said if words not in printed.out] == []
     assert "h20: screening" in printed.err
+    worded = ("on 1 host,", "for 1 more GPU and", "90% of turns", "3 sessions, not counting sub-agents")
+    assert [words for words in worded if words not in printed.out] == []
+    assert "upgrades were stopped" not in printed.out
     assert "1,095 a month" in (tmp_path / "plan.html").read_text()
+
+
+def test_the_answer_is_said_before_the_upgrades_and_ctrl_c_there_keeps_it(trace, tmp_path, capsys, monkeypatch):
+    def interrupted(*_):
+        assert "It takes 1 GPU (" in capsys.readouterr().err
+        signal.default_int_handler(signal.SIGINT, None)
+
+    monkeypatch.setattr(Sizer, "gains", interrupted)
+    files = ["--output", tmp_path / "plan.json", "--write-fleet", tmp_path / "fleet.toml"]
+    flags = ["--trace", trace, *SHORT, *SMALL, *REPLICAS, "--users", 2, "--hardware", "h200", *files]
+    assert main.run(["plan", *map(str, flags)]) == 130
+    for shown in (capsys.readouterr().out, (tmp_path / "plan.html").read_text()):
+        assert "It takes 1 GPU (" in shown and "upgrades were stopped" in shown
+    (offer,) = json.loads((tmp_path / "plan.json").read_text())["offers"]
+    assert (offer["gpus"], offer["upgrades"]) == (1, [])
+    assert len(load_fleet(tmp_path / "fleet.toml").roles) == 1
+
+
+def test_ctrl_c_in_the_trial_of_a_disk_tier_keeps_a_budgets_ranking(trace, tmp_path, capsys, monkeypatch):
+    def interrupted(*_):
+        assert "sessions an hour" in capsys.readouterr().err
+        signal.default_int_handler(signal.SIGINT, None)
+
+    monkeypatch.setattr(budget, "disk_gain", interrupted)
+    files = ["--output", tmp_path / "plan.json", "--write-fleet", tmp_path / "fleet.toml"]
+    layout = ["--kv-plugin", "--direct-workers", 2, "--direct-tp-size", 1, "--policy", "cost", "--hardware", "h200"]
+    short = ["--screen-turns", 50, "--confirm-turns", 50, "--seeds", 1, "--jobs", 1]
+    assert main.run(["plan", *map(str, ["--trace", trace, *short, *SMALL, *layout, *files])]) == 130
+    assert "vllm serve" in capsys.readouterr().out
+    assert json.loads((tmp_path / "plan.json").read_text())["candidates"][0]["sessions_per_hour"] > 0
+    assert len(load_fleet(tmp_path / "fleet.toml").roles) == 2
 
 
 @pytest.mark.slow

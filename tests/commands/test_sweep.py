@@ -110,7 +110,7 @@ def test_runs_made_one_by_one_get_the_same_curves(trace):
         "direct-workers 1": [2, 2],
         "direct-workers 2": [2, 2],
     }
-    assert "These seeds do not tell it from: direct-workers" in sweep_section(sweep_of(summaries)).verdict
+    assert "it ties with direct-workers" in sweep_section(sweep_of(summaries)).verdict
     assert sweep_of(summaries[::4]) is None
 
 

@@ -105,7 +105,7 @@ def test_a_profile_gives_reuse_with_and_without_answers(profile, tmp_path):
 def test_a_profile_says_what_it_inferred_and_leaves_null_what_it_cannot_tell(profile, tmp_path, capsys):
     (tmp_path / "a").write_text('{"timestamp": 0, "input_length": 5, "output_length": 1, "hash_ids": [0]}')
     assert profile("--trace", tmp_path / "a")["origin"]["sessions"] == "inferred"
-    assert "1 inferred sessions" in capsys.readouterr().out
+    assert "1 inferred session (a sub-agent counts as one)" in capsys.readouterr().out
     (tmp_path / "b").write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03,5,1")
     found = profile("--trace", tmp_path / "b")
     assert [found[key] for key in ("sessions", "ideal_reuse", "direct_share", "reuse_by_cache_size")] == [None] * 4

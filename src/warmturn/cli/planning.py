@@ -70,18 +70,30 @@ def plan(
     fleets = fleets_to_plan(fleet_file, settings, model, engine, workers.searched(purchase), routing)
     if purchase.is_asked:
         search = PurchaseSearch(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets)
-        _print_purchase(search.run(), settings)
+        try:
+            search.run()
+        except KeyboardInterrupt:
+            _print_purchase(search.answer, settings)
+            raise
+        _print_purchase(search.answer, settings)
         return 0
     require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
-    ranking, commands = BudgetSearch(settings=settings, fleet=fleets[0], load=load, targets=targets).run()
-    _print_ranking(ranking, commands, settings, fleets[0].has_secret)
-    return 0 if commands else EXIT_FAILED
+    budget = BudgetSearch(settings=settings, fleet=fleets[0], load=load, targets=targets)
+    try:
+        budget.run()
+    except KeyboardInterrupt:
+        _print_ranking(budget.ranking, budget.commands, settings, fleets[0].has_secret)
+        raise
+    _print_ranking(budget.ranking, budget.commands, settings, fleets[0].has_secret)
+    return 0 if budget.commands else EXIT_FAILED
 
 
-def _print_purchase(purchase: "Purchase", settings: PlanSettings) -> None:
+def _print_purchase(purchase: "Purchase | None", settings: PlanSettings) -> None:
     from warmturn.report.purchases import purchase_section
     from warmturn.report.terminal import print_sections
 
+    if purchase is None:
+        return
     print_sections([purchase_section(purchase)])
     if settings.write_fleet:
         advice = ", in which to put the hosts' addresses" if purchase.offers[0].hosts > 1 else ""
@@ -90,11 +102,13 @@ def _print_purchase(purchase: "Purchase", settings: PlanSettings) -> None:
         print(f"\nFigures: {settings.output}\nReport: {settings.page}")
 
 
-def _print_ranking(ranking: "Ranking", commands: str | None, settings: PlanSettings, has_secret: bool) -> None:
+def _print_ranking(ranking: "Ranking | None", commands: str | None, settings: PlanSettings, has_secret: bool) -> None:
     from warmturn.report.plan_charts import text_chart
     from warmturn.report.plans import masked_commands, plan_section
     from warmturn.report.terminal import print_sections
 
+    if ranking is None:
+        return
     print_sections([plan_section(ranking)])
     print(f"\n{text_chart(ranking)}")
     if commands:

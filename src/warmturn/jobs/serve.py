@@ -9,6 +9,7 @@ from warmturn import httpd
 from warmturn.common.errors import RunError, require
 from warmturn.common.flags import given_fields, refuse_all_but
 from warmturn.common.network import ALL_ADDRESSES, is_this_machine
+from warmturn.common.units import counted
 from warmturn.fleet.commands import commands_to_start, router_command
 from warmturn.fleet.file import load_fleet
 from warmturn.fleet.keys import completed_keys, made_up_key
@@ -46,7 +47,7 @@ async def serve(settings: ServeSettings, fleet: Fleet, serving: ServingSettings,
     router = router_command(topology, fleet.routing.resolved(mechanism), serving, keys)
     folder = new_run_folder(settings.output_root)
     with Supervisor(folder) as supervisor:
-        with waiting(f"Starting {len(workers)} worker(s){' and a router' if has_router else ''}"):
+        with waiting(f"Starting {counted(len(workers), 'worker')}{' and a router' if has_router else ''}"):
             await supervisor.start(commands, settings.timeout_s)
             if has_router:
                 await supervisor.watching(_until_a_turn_could_be_answered(topology, settings.timeout_s))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import msgspec
 
 from warmturn import __version__
 from warmturn.common.files import write_json
@@ -17,7 +19,7 @@ from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Workload, pacing_of
 from warmturn.modelling.fleet_model import block_tokens_for
 from warmturn.plan_formats.layout import FleetLayout
-from warmturn.plan_formats.ranking import DiskGain, Ranked, Ranking
+from warmturn.plan_formats.ranking import Ranked, Ranking
 from warmturn.planner.candidates import (
     able_to_meet_target,
     modelled_layouts,
@@ -33,6 +35,7 @@ from warmturn.planner.pinning import pinned
 from warmturn.planner.ranker import Ranker
 from warmturn.planner.settings import PlanSettings
 from warmturn.report.page import write_plan_page
+from warmturn.report.plans import winner_in_words
 from warmturn.report.progress import note, progress
 from warmturn.sim.capacity import LoadTest
 from warmturn.sim.fleet import FleetModel
@@ -41,15 +44,19 @@ from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class BudgetSearch:
     settings: PlanSettings
     fleet: Fleet
     load: LoadSettings
     targets: TargetSettings
+    # Set as soon as it is known, which is before the trial of a disk tier.
+    ranking: Ranking | None = field(default=None, init=False)
+    # The winner's launch commands, if any layout sustains a load.
+    commands: str | None = field(default=None, init=False)
 
-    def run(self) -> tuple[Ranking, str | None]:
-        """Returns the ranking, and the winner's launch commands if any layout sustains a load."""
+    def run(self) -> None:
+        """If the trial of a disk tier is interrupted, the files are written without it."""
         settings = self.settings
         require_one_search(self.fleet, self.load)
         prepare_outputs(settings)
@@ -62,19 +69,28 @@ class BudgetSearch:
         fleets = able_to_meet_target(fleets, test.trace, settings.attainment)
         with self._ranker(test, fleets) as ranker:
             candidates = ranker.rank()
-            gain = disk_gain(self.fleet, candidates[0], ranker)
-        ranking = self._ranking(test, fleets, candidates, gain, left_out=len(trace.requests) - len(fitting.requests))
+            self.ranking = self._ranking(test, fleets, candidates, left_out=len(trace.requests) - len(fitting.requests))
+            try:
+                if self.fleet.has_plugin:
+                    note(f"{winner_in_words(self.ranking)} Ctrl-C from now on keeps this plan.")
+                gain = disk_gain(self.fleet, candidates[0], ranker)
+                self.ranking = msgspec.structs.replace(self.ranking, disk_gain=gain)
+            finally:
+                self._write(self.ranking, fleets)
+
+    def _write(self, ranking: Ranking, fleets: dict[FleetLayout, FleetModel]) -> None:
+        settings = self.settings
+        best = ranking.candidates[0]
         if settings.output and settings.page:
             write_json(settings.output, ranking)
             write_plan_page(ranking, settings.page)
-        if not candidates[0].sessions_per_hour:
-            return ranking, None
-        winner = pinned(fleet_of(self.fleet, candidates[0]), fleets[candidates[0].layout])
-        winner = placed_on_hosts(winner, candidates[0])
-        commands = launch_script(winner.to_launch(), PrintSettings())
+        if not best.sessions_per_hour:
+            return
+        winner = pinned(fleet_of(self.fleet, best), fleets[best.layout])
+        winner = placed_on_hosts(winner, best)
+        self.commands = launch_script(winner.to_launch(), PrintSettings())
         if settings.write_fleet:
             write_fleet(winner, settings.write_fleet)
-        return ranking, commands
 
     def _fleets(self, trace: Trace) -> dict[FleetLayout, FleetModel]:
         """Models each layout of the budget. One that cannot run is left out."""
@@ -111,7 +127,6 @@ class BudgetSearch:
         test: LoadTest,
         fleets: dict[FleetLayout, FleetModel],
         candidates: list[Ranked],
-        gain: DiskGain | None,
         left_out: int,
     ) -> Ranking:
         best = fleets[candidates[0].layout]
@@ -127,7 +142,7 @@ class BudgetSearch:
             pauses_cut=workload.pauses_cut,
             longest_pause_s=max(each.think_s or 0.0 for each in test.trace.requests) if has_pauses else None,
             has_follow_ups=bool(test.trace.follow_ups()),
-            disk_gain=gain,
+            disk_gain=None,
             settings=stated_settings(self.settings, self.fleet, held_load, self.targets, best),
             versions={"warmturn": __version__},
         )

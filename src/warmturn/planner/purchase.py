@@ -1,7 +1,7 @@
 """Finding the fewest GPUs for a load, on each kind of card, and what they cost."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import msgspec
@@ -49,6 +49,7 @@ from warmturn.planner.sizer import Day, Sized, Sizer
 from warmturn.planner.upgrades import upgraded_fleets
 from warmturn.report.page import write_purchase_page
 from warmturn.report.progress import note, waiting
+from warmturn.report.purchases import offer_in_words
 from warmturn.routing.config import Mechanism
 from warmturn.sim.capacity import LoadTest, TrialLength
 from warmturn.sim.fleet import FleetModel
@@ -118,7 +119,7 @@ class _SizedCard:
         return self.card.gpus_to_buy(self.sized.needed) * (self.card.price or 1.0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class PurchaseSearch:
     settings: PlanSettings
     purchase: PurchaseSettings
@@ -127,9 +128,14 @@ class PurchaseSearch:
     load: LoadSettings
     targets: TargetSettings
     tell: Callable[[str], None] = note
+    # Set as soon as it is known, which is before the trials of upgrades.
+    answer: Purchase | None = field(default=None, init=False)
 
     def run(self, trace: Trace | None = None) -> Purchase:
-        """Without a trace, it is the one that the settings name."""
+        """Without a trace, it is the one that the settings name.
+
+        If the trials of upgrades are interrupted, the files are written without them.
+        """
         settings = self.settings
         self._require_open_question()
         prepare_outputs(settings)
@@ -153,31 +159,44 @@ class PurchaseSearch:
             if not found:
                 raise RunError(_causes(ruled_out))
             found.sort(key=lambda each: each.outlay)
-            offers = [self._offer(each, test) for each in found]
-            offers[0] = msgspec.structs.replace(offers[0], upgrades=self._upgrades(found[0]))
-        # The settings that are stated, and the fleet that is written, are those of the cheapest.
-        card = found[0].card
-        simulated = found[0].sized.simulated
-        model = card.model_of(simulated)
-        stated = stated_settings(settings, card.base, self.load, self.targets, model)
+            self.answer = self._purchase(
+                found, ruled_out, test, left_out=len(trace.requests) - len(test.trace.requests)
+            )
+            best, *others = self.answer.offers
+            try:
+                self.tell(f"{offer_in_words(best)} Simulating upgrades. Ctrl-C skips them, and keeps this plan.")
+                best = msgspec.structs.replace(best, upgrades=self._upgrades(found[0]))
+                self.answer = msgspec.structs.replace(self.answer, offers=[best, *others])
+            finally:
+                self._write(self.answer, found[0])
+        return self.answer
+
+    def _purchase(self, found: list[_SizedCard], ruled_out: dict[str, str], test: LoadTest, left_out: int) -> Purchase:
+        """The settings that it states are those of the cheapest, which is the first."""
+        cheapest = found[0]
+        model = cheapest.card.model_of(cheapest.sized.simulated)
+        stated = stated_settings(self.settings, cheapest.card.base, self.load, self.targets, model)
         del stated["gpu_budget"]
-        purchase = Purchase(
-            demand=demand,
-            offers=offers,
+        return Purchase(
+            demand=cheapest.sizer.demand,
+            offers=[self._offer(each, test) for each in found],
             ruled_out=ruled_out,
             trace_sessions=len(test.trace.families()),
             unmeasured_share=fmean(each.input_length > LONGEST_MEASURED_PROMPT_TOKENS for each in test.trace.requests),
-            left_out=len(trace.requests) - len(test.trace.requests),
+            left_out=left_out,
             settings=stated,
             versions={"warmturn": __version__},
         )
+
+    def _write(self, purchase: Purchase, cheapest: _SizedCard) -> None:
+        settings = self.settings
         if settings.output and settings.page:
             write_json(settings.output, purchase)
             write_purchase_page(purchase, settings.page)
         if settings.write_fleet:
-            fleet = pinned(card.fleet_of(simulated), model)
-            write_fleet(placed_on_hosts(fleet, offers[0].layout), settings.write_fleet)
-        return purchase
+            layout = cheapest.sized.simulated
+            fleet = pinned(cheapest.card.fleet_of(layout), cheapest.card.model_of(layout))
+            write_fleet(placed_on_hosts(fleet, purchase.offers[0].layout), settings.write_fleet)
 
     def _require_open_question(self) -> None:
         price_count = len(self.purchase.gpu_hour_price)

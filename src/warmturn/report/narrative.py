@@ -13,7 +13,7 @@ VIRTUAL_CAVEAT = "Simulated: the router and the scheduler are the real ones, and
 
 _NOTABLE_SLIP_S = 1.0
 # Only some mechanisms have these, so the other runs do not disagree by lacking them.
-_FACTS_OF_SOME_RUNS = ("Direct", "Transfers")
+_FACTS_OF_SOME_RUNS = ("Prefill worker", "Transfers")
 
 
 def title(summaries: Sequence[Summary]) -> str:
@@ -86,7 +86,7 @@ def _facts_of(summary: Summary) -> dict[str, str]:
     if policy := settings.get("policy"):
         stated["Policy"] = str(policy)
     if (threshold := settings.get("kvcache_direct_max_uncached_tokens")) is not None:
-        stated["Direct"] = f"under kvcache-centric, up to {threshold} uncached tokens"
+        stated["Prefill worker"] = f"skipped under kvcache-centric by turns with up to {threshold} uncached tokens"
     if summary.transports:
         stated["Transfers"] = ", ".join(summary.transports)
     stated["A good turn"] = (

@@ -25,7 +25,7 @@ def attainment_chart(ranking: Ranking) -> Chart:
         curve = [(trial.sessions_per_hour, trial.attainment) for trial in candidate.trials]
         plot.line(curve, legend[candidate.in_words])
         plot.marks(curve, legend[candidate.in_words], shape)
-    return Chart("Good turns against sessions an hour, simulated", svg_of([plot]), legend)
+    return Chart("Turns on target against sessions an hour, simulated", svg_of([plot]), legend)
 
 
 def text_chart(ranking: Ranking) -> str:

@@ -38,7 +38,7 @@ def plan_section(ranking: Ranking) -> Section:
     return Section(
         title=f"Simulated plan: {settings['model']} "
         f"within {settings['gpu_budget']} {settings['gpu']}, for {settings['engine']}",
-        verdict=" ".join([_verdict(ranking), *_on_disk_tier(ranking.disk_gain), *_changes_to_trace(ranking)]),
+        verdict=" ".join([winner_in_words(ranking), *_on_disk_tier(ranking.disk_gain), *_changes_to_trace(ranking)]),
         facts={
             "Workload": f"{settings['trace'] or 'generated agent trace'}, {_pauses(ranking)}",
             "Types": settings["data_types"],
@@ -54,7 +54,7 @@ def plan_section(ranking: Ranking) -> Section:
 
 def targets_in_words(settings: dict[str, Any]) -> str:
     return (
-        f"{settings['attainment']:.4g} of turns with TTFT within {settings['slo_ttft_s']:g} s + "
+        f"{100 * settings['attainment']:.4g}% of turns with TTFT within {settings['slo_ttft_s']:g} s + "
         f"{settings['slo_ttft_prefill_factor']:g} x their ideal prefill "
         f"and TPOT within {settings['slo_tpot_ms']:g} ms, "
         f"at a mean latency under {settings['max_mean_latency_s']:g} s, with no collapse{_on_waiting(settings)}"
@@ -90,7 +90,7 @@ def _how_to_check(ranking: Ranking) -> str:
     return f"To check the winner live, give `replay` {' '.join(words)}."
 
 
-def _verdict(ranking: Ranking) -> str:
+def winner_in_words(ranking: Ranking) -> str:
     winner = ranking.candidates[0]
     if not winner.sessions_per_hour:
         verdict = f"No layout meets the targets at any load that was tried: {_binding(winner)}."

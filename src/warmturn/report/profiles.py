@@ -1,6 +1,7 @@
 """A trace's profile, a run against its ideal, and two runs against each other."""
 
 from warmturn.common.statistics import Distribution
+from warmturn.common.units import counted
 from warmturn.measure.comparison import Achievement, Reuse, RunComparison
 from warmturn.report.section import Formatter, Row, Section, cell, format_count, format_seconds, format_share
 from warmturn.trace.profile import DirectShare, Profile
@@ -56,7 +57,7 @@ def achievement_section(achievement: Achievement, name: str) -> Section:
     return Section(
         title=f"{name} against an unbounded cache",
         caveats=[f"{achievement.failed} failed requests are left out."] if achievement.failed else [],
-        columns=["", "Requests", "Reused", "Ideal", "With answers", "Tokens missed"],
+        columns=["", "Requests", "Reused", "Ideal", "Ideal if answers are cached", "Tokens missed"],
         row_groups={"": rows},
     )
 
@@ -100,8 +101,8 @@ def _facts(profile: Profile) -> dict[str, str]:
         tokens = cell(share.tokens, format_share).text
         return f"{turns} of follow-ups, with {tokens} of the uncached tokens"
 
-    inferred = "inferred " if profile.origin.sessions == "inferred" else ""
-    sessions = "" if profile.sessions is None else f" in {profile.sessions:,} {inferred}sessions"
+    noun = "inferred session" if profile.origin.sessions == "inferred" else "session"
+    sessions = "" if profile.sessions is None else f" in {counted(profile.sessions, noun)} (a sub-agent counts as one)"
     span = "over" if profile.has_common_clock else "the longest lasting"
     facts = {
         "Requests": f"{profile.requests:,}{sessions}, {span} {format_seconds(profile.duration_s)}",
@@ -109,13 +110,16 @@ def _facts(profile: Profile) -> dict[str, str]:
         "Ideal reuse": cell(profile.ideal_reuse, "{:.2%}".format).text,
     }
     if profile.ideal_reuse_with_generated is not None:
-        facts["Ideal reuse"] += f", or {profile.ideal_reuse_with_generated:.2%} with generated tokens"
+        facts["Ideal reuse"] += f", or {profile.ideal_reuse_with_generated:.2%} if answers are cached"
     if profile.recorded_reuse is not None:
         facts["Recorded"] = f"{profile.recorded_reuse:.2%} was cached on the server behind the trace"
     if profile.direct_share:
-        facts["Direct"] = f"up to {profile.direct_max_uncached_tokens:,} uncached: {direct(profile.direct_share)}"
+        facts["Short prefills"] = (
+            f"{direct(profile.direct_share)}. Each has up to {profile.direct_max_uncached_tokens:,} uncached, "
+            "so it could skip a prefill worker"
+        )
     if profile.direct_share_with_generated:
-        facts["With answers"] = direct(profile.direct_share_with_generated)
+        facts["If answers are cached"] = f"short prefills are {direct(profile.direct_share_with_generated)}"
     return facts
 
 

@@ -3,6 +3,7 @@
 import math
 import shlex
 
+from warmturn.common.units import counted
 from warmturn.fleet.settings import ROLES
 from warmturn.plan_formats.purchase import (
     LONGEST_MEASURED_PROMPT_TOKENS,
@@ -34,9 +35,10 @@ def purchase_section(purchase: Purchase) -> Section:
     settings = purchase.settings
     demand = purchase.demand
     best = purchase.offers[0]
-    whom = f"{demand.users:,} users" if demand.users else "the busiest hour"
+    whom = counted(demand.users, "user") if demand.users else "the busiest hour"
+    sessions = counted(purchase.trace_sessions, "session")
     facts = {
-        "Workload": f"{settings['trace'] or 'generated agent trace'}, {purchase.trace_sessions:,} sessions",
+        "Workload": f"{settings['trace'] or 'generated agent trace'}, {sessions}, not counting sub-agents",
         "Load": _load(demand),
         "Types": settings["data_types"],
         "Targets": targets_in_words(settings),
@@ -48,7 +50,7 @@ def purchase_section(purchase: Purchase) -> Section:
         )
     return Section(
         title=f"Simulated plan: {settings['model']} for {whom}, on {settings['engine']}",
-        verdict=_verdict(best),
+        verdict=offer_in_words(best),
         facts=facts,
         caveats=_caveats(purchase),
         columns=["", *(offer.gpu for offer in purchase.offers)],
@@ -60,6 +62,8 @@ def _caveats(purchase: Purchase) -> list[str]:
     best = purchase.offers[0]
     engine = purchase.settings["engine"]
     caveats = [_upgrade(upgrade, best, purchase.demand) for upgrade in best.upgrades]
+    if not best.upgrades:
+        caveats.append("The trials of upgrades were stopped, so what a larger fleet or a tier would gain is unknown.")
     caveats += [f"No {name}: {cause}." for name, cause in purchase.ruled_out.items()]
     caveats += [f"{offer.gpu}: {_basis(offer)} {_error(offer, engine)}" for offer in purchase.offers]
     caveats += _limits_of_ranks(purchase)
@@ -80,7 +84,7 @@ def _load(demand: Demand) -> str:
 
 def _served(sessions_per_hour: float, demand: Demand) -> str:
     if demand.users:
-        return f"{math.floor(demand.users * (sessions_per_hour / demand.sessions_per_hour)):,} users"
+        return counted(math.floor(demand.users * (sessions_per_hour / demand.sessions_per_hour)), "user")
     return f"{format_rate(sessions_per_hour)} sessions an hour"
 
 
@@ -110,8 +114,10 @@ def _row_groups(purchase: Purchase) -> dict[str, list[Row]]:
     return {"": fleet, "Cost": costs}
 
 
-def _verdict(best: Offer) -> str:
-    verdict = f"It takes {best.gpus:,} GPU(s) ({best.gpu}) on {best.hosts:,} host(s), as {best.layout.in_words}"
+def offer_in_words(best: Offer) -> str:
+    gpus = counted(best.gpus, "GPU")
+    hosts = counted(best.hosts, "host")
+    verdict = f"It takes {gpus} ({best.gpu}) on {hosts}, as {best.layout.in_words}"
     if best.spare_gpus:
         verdict += f", with {best.spare_gpus} of the GPUs to spare"
     if best.cost:
@@ -124,7 +130,7 @@ def _upgrade(upgrade: Upgrade, best: Offer, demand: Demand) -> str:
     if upgrade.kind == "workers":
         price = f" and {_money(best.cost.month * upgrade.added_gpus / best.gpus)} more a month" if best.cost else ""
         how = ", in proportion" if upgrade.is_scaled else ""
-        return f"The next size up, for {upgrade.added_gpus} more GPU(s){price}, would serve {served}{how}."
+        return f"The next size up, for {counted(upgrade.added_gpus, 'more GPU')}{price}, would serve {served}{how}."
     change = f"Serving in 8 bits ({upgrade.flags})" if upgrade.kind == "8-bit" else _tier(upgrade)
     gain = upgrade.sessions_per_hour / best.sessions_per_hour
     if gain <= SIZING_PRECISION:
@@ -188,7 +194,8 @@ def _limits_of_trace(purchase: Purchase) -> list[str]:
             f"{purchase.unmeasured_share:.0%} of these turns do. Before you buy, {check} on one rented worker."
         )
     if purchase.trace_sessions < _FEW_SESSIONS:
-        limits.append(f"The load repeats only {purchase.trace_sessions} session(s), so others may need another fleet.")
+        sessions = counted(purchase.trace_sessions, "session")
+        limits.append(f"The load repeats only {sessions}, so others may need another fleet.")
     if purchase.left_out:
         limits.append(f"{purchase.left_out:,} turns were left out for every card, as longer than the context.")
     limits += [

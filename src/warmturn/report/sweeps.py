@@ -19,7 +19,7 @@ class Metric:
 
 
 GOODPUT = Metric("Good turns a second", lambda summary: summary.goodput_rps, "{:.3f}".format)
-ATTAINMENT = Metric("Good turns", lambda summary: summary.attainment, format_share)
+ATTAINMENT = Metric("Turns on target", lambda summary: summary.attainment, format_share)
 _METRICS = (
     GOODPUT,
     ATTAINMENT,
@@ -82,7 +82,7 @@ def _verdict(sweep: Sweep) -> str | None:
     named = rivals[:_MOST_NAMED_RIVALS]
     if len(rivals) > len(named):
         named.append(f"and {len(rivals) - len(named)} more")
-    return f"{lead} These seeds do not tell it from: {'; '.join(named)}."
+    return f"{lead} Within the spread of the seeds, it ties with {'; '.join(named)}."
 
 
 def _are_on_equal_terms(sweep: Sweep) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from warmturn.common.errors import require
 from warmturn.common.files import write_json
 from warmturn.common.network import is_this_machine
+from warmturn.common.units import counted
 from warmturn.fleet.commands import commands_to_start, router_command
 from warmturn.fleet.keys import completed_keys
 from warmturn.fleet.model import Fleet
@@ -154,7 +155,7 @@ class LiveBenchmark:
         if caveat := self.fleet.caveat(mechanism):
             note(f"{mechanism}: {caveat}")
         with Supervisor(folder / label / "logs") as supervisor:
-            with waiting(f"{label}: starting {len(topology.workers)} worker(s) and a router"):
+            with waiting(f"{label}: starting {counted(len(topology.workers), 'worker')} and a router"):
                 await supervisor.start(commands_to_start(topology, topology.workers, keys), timeout_s)
                 unloaded = await supervisor.watching(self._unloaded_speed(topology, keys))
                 self._terms = self._terms or await self._settle_terms(sample, topology, unloaded, folder, keys)

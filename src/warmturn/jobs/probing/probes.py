@@ -8,6 +8,7 @@ from pathlib import Path
 from warmturn.common.errors import UsageError, flag_name, require
 from warmturn.common.files import require_other_files
 from warmturn.common.flags import refuse_all_but
+from warmturn.common.units import counted
 from warmturn.fleet.commands import commands_to_start
 from warmturn.fleet.keys import made_up_key
 from warmturn.fleet.model import Fleet
@@ -156,7 +157,7 @@ async def own_fleet(fleet: FleetSettings, model: ModelSettings, result_path: Pat
     key = made_up_key()
     topology = reserved_topology(Fleet(hosts=(fleet,), model=model), Mechanism.KVCACHE_CENTRIC, pick_free_ports=True)
     with Supervisor(new_run_folder(result_path.with_name(f"{result_path.stem}.logs"))) as supervisor:
-        with waiting(f"Starting {len(topology.workers)} worker(s)"):
+        with waiting(f"Starting {counted(len(topology.workers), 'worker')}"):
             await supervisor.start(
                 commands_to_start(topology, topology.workers, Keys(worker_api_key=key)), _START_TIMEOUT_S
             )

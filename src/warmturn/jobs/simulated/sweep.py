@@ -112,7 +112,7 @@ def sweep_to_files(sweep: SweepRuns, process_count: int | None, output_root: Pat
                 runs.append(run)
                 step(False)
                 share = NOT_MEASURED if run.summary.attainment is None else format_share(run.summary.attainment)
-                note(f"{number}/{count} {run.summary.label}: {share} good turns")
+                note(f"{number}/{count} {run.summary.label}: {share} of turns on target")
     except BaseException:
         if runs:
             note(f"The {len(runs)} finished runs are in {folder}, which `report` reads.")
