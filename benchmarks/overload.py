@@ -41,19 +41,19 @@ from warmturn.common.statistics import Distribution
 from warmturn.trace.load import load_trace
 
 OPEN_LOOPS = {
-    "cut": Sweep("Pauses cut to 300 s", Conditions(), first_load=170, step=5),
-    "recorded": Sweep("Recorded pauses", Conditions(max_think_s=None), first_load=130, step=10),
-    "no-host": Sweep("No host tier", Conditions(host_tiers=0), first_load=45, step=5),
-    "large-host": Sweep("Host tier of 64 times", Conditions(host_tiers=64), first_load=190, step=10),
+    "cut": Sweep("Pauses cut to 300 s", Conditions(), first_load=155, step=5),
+    "recorded": Sweep("Recorded pauses", Conditions(max_think_s=None), first_load=120, step=10),
+    "no-host": Sweep("No host tier", Conditions(host_tiers=0), first_load=50, step=5),
+    "large-host": Sweep("Host tier of 64 times", Conditions(host_tiers=64), first_load=170, step=10),
 }
 CLOSED_LOOPS = {
-    "cut": Sweep("Agents, pauses cut to 300 s", Conditions(is_closed_loop=True), first_load=160, step=8),
+    "cut": Sweep("Agents, pauses cut to 300 s", Conditions(is_closed_loop=True), first_load=152, step=8),
     # The lease gate's author measured it so.
     "short": Sweep(
-        "Agents, pauses cut to 10 s", Conditions(max_think_s=10, is_closed_loop=True), first_load=64, step=4
+        "Agents, pauses cut to 10 s", Conditions(max_think_s=10, is_closed_loop=True), first_load=60, step=4
     ),
 }
-FEWER_WORKERS = Sweep(f"{GPUS - LOST_WORKERS} workers", Conditions(workers=GPUS - LOST_WORKERS), first_load=125, step=5)
+FEWER_WORKERS = Sweep(f"{GPUS - LOST_WORKERS} workers", Conditions(workers=GPUS - LOST_WORKERS), first_load=115, step=5)
 HALVES = {"tuning": tuning_half, "held-out": held_out_half}
 
 OVERLOADS = (1.5, 2, 4)

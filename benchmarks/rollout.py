@@ -5,7 +5,7 @@ python benchmarks/rollout.py claude-code-all/ [SGLANG_ROUTER] [--row NAME] ...
 The workers, the sessions and the clock are those of live_routers.py. The rate is 70% of what policy_study.py finds
 that as many workers sustain with these pauses. Workers are replaced one by one, at even intervals of the measured time.
 Under every router, an old one is killed only once it is no longer listed and has answered its requests.
-The gate is off, so that every row is sent the same sessions. On a busy CPU it would hold some rows' newcomers.
+Our router has its default flags. Give the run a core of its own, or the gate may take a busy CPU for a full fleet.
 """
 
 import argparse
@@ -66,14 +66,7 @@ def parse_options():
 
 def rows(sglang_router):
     def ours(*program):
-        return lambda urls: [
-            *program,
-            "route",
-            "--no-gate",
-            "--admin-key",
-            ADMIN_KEY,
-            *(f"--direct-url={url}" for url in urls),
-        ]
+        return lambda urls: [*program, "route", "--admin-key", ADMIN_KEY, *(f"--direct-url={url}" for url in urls)]
 
     found = {
         "no rollout": Row(ours(*WARMTURN), rolls=False),
