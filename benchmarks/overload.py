@@ -268,7 +268,7 @@ def waits_in_words(runs: list[Figures]) -> dict[str, object]:
         "Their median wait, s": worst((each.newcomer_wait_s for each in waits), "p50"),
         "Longest, s": worst((each.newcomer_wait_s for each in waits), "max"),
         "Gave up": sum(each.newcomers_gave_up for each in waits),
-        "Passed": sum(each.newcomers_passed for each in waits),
+        "Overtaken": sum(each.newcomers_passed for each in waits),
     }
 
 
