@@ -16,7 +16,7 @@ from published_gates.base import Budget, InsideKnowledge
 
 from warmturn.common.files import write_json
 from warmturn.common.processes import process_pool
-from warmturn.jobs.simulated.simulate import ModelRun
+from warmturn.jobs.simulated.simulate import FleetModelRun
 from warmturn.measure.records import Record, Waits
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.summary import is_good
@@ -114,7 +114,7 @@ def run_job(trace: Trace, job: OverloadJob) -> Figures:
         )
         fleet = replace(fleet, new_gate=lambda router: experiment.gate.rules.new_gate(router, knowledge))
 
-    run = ModelRun(trace, fleet, load, _TARGETS, label="overload", workload=workload)
+    run = FleetModelRun(trace, fleet, load, _TARGETS, label="overload", workload=workload)
     if experiment.event is Event.LOSS:
         lost_s = workload.pacing.recorded_from_s + EVENT_STARTS_S
         for worker in fleet.workers[-LOST_WORKERS:]:

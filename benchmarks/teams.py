@@ -21,7 +21,7 @@ from overload_runs import (
     with_newcomers,
 )
 
-from warmturn.jobs.simulated.simulate import ModelRun
+from warmturn.jobs.simulated.simulate import FleetModelRun
 from warmturn.measure.settings import TargetSettings
 from warmturn.measure.summary import is_good
 from warmturn.measure.workload import prepare_workload
@@ -57,7 +57,7 @@ def records_of(trace, seed, is_flooded, gate):
         end_s = workload.pacing.end_s
         flood = replace(load, session_rate=FLOOD_RATE, warm_up_s=0.0, steady_s=end_s, seed=seed + FLOOD_SEED_OFFSET)
         workload = with_newcomers(workload, prepare_workload(trace, flood, fleet.context_tokens).trace, 0.0, end_s)
-    return ModelRun(trace, fleet, load, TargetSettings(), label="teams", workload=workload).run().records
+    return FleetModelRun(trace, fleet, load, TargetSettings(), label="teams", workload=workload).run().records
 
 
 def main():

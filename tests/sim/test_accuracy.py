@@ -19,7 +19,7 @@ from warmturn.cost.lookup import find_profile
 from warmturn.cost.profile import load_profile
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
-from warmturn.jobs.simulated.simulate import ModelRun
+from warmturn.jobs.simulated.simulate import FleetModelRun
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.workload import Pacing, Workload
 from warmturn.modelling.fleet_model import block_tokens_for, model_fleet
@@ -65,7 +65,7 @@ def simulated(times, tmp_path_factory):
         assert workload.fingerprint == LIVE[load]["workload_id"]
         modelled = model_fleet(fleet, Mechanism.KVCACHE_CENTRIC, block_tokens_for(trace))
         settings = LoadSettings(time_scale=10, warm_up_s=300, steady_s=700, session_rate=1)
-        run = ModelRun(trace, modelled, settings, TARGETS, workload=workload)
+        run = FleetModelRun(trace, modelled, settings, TARGETS, workload=workload)
         run.simulation.starts_cold = True
         summary = run.run().summary
         return {

@@ -15,7 +15,7 @@ from support.traces import session, trace_file, trace_of
 from warmturn.cli import main
 from warmturn.fleet.model import Fleet
 from warmturn.fleet.settings import FleetSettings
-from warmturn.jobs.simulated.simulate import ModelRun
+from warmturn.jobs.simulated.simulate import FleetModelRun
 from warmturn.measure.settings import LoadSettings, TargetSettings
 from warmturn.measure.stored import load_run
 from warmturn.modelling.fleet_model import model_fleet
@@ -76,7 +76,7 @@ def fleet_with(new_gate):
 
 def simulate(sessions, rule=lambda arrival: GOES, **load):
     gate = ScriptedGate(rule)
-    run = ModelRun(trace_of(*sessions), fleet_with(lambda: gate), LoadSettings(**load), TargetSettings()).run()
+    run = FleetModelRun(trace_of(*sessions), fleet_with(lambda: gate), LoadSettings(**load), TargetSettings()).run()
     return run.records, run.summary, gate.arrivals
 
 

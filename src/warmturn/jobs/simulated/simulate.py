@@ -29,7 +29,7 @@ from warmturn.wire.info import WorkerEntry, WorkerProfile
 _GENERATED_SESSIONS = 64
 
 
-class ModelRun:
+class FleetModelRun:
     """A simulation of a `FleetModel`. Making one checks everything, so no file is touched if it cannot start."""
 
     def __init__(
@@ -91,7 +91,7 @@ class ModelRun:
             self._on_record(record)
 
 
-class SimulatedRun(ModelRun):
+class SimulatedRun(FleetModelRun):
     """A simulation of a fleet as flags or a fleet file describe it."""
 
     def __init__(
