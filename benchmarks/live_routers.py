@@ -5,6 +5,9 @@ python benchmarks/live_routers.py claude-code-all/ [SGLANG_ROUTER [VLLM_ROUTER [
 Each router gets new workers and the same held-out sessions, as chat messages with agents' habits. A session has
 its id in x-smg-routing-key, the header that sglang-router's `manual` mode reads. Pauses are cut to 300 s, as in any
 live run. Times are on the emulated clock, and each router takes a third of its warm-up and measured time.
+
+The peers have no gate, so ours runs both ways. A newcomer's wait at the gate counts in its TTFT. "Left out" counts
+sessions that were under way at the start and that the gate refused: they make that row's load lighter.
 """
 
 import argparse
@@ -33,7 +36,9 @@ from warmturn.trace.reshape import keep_requests
 SPEED_UP = 3
 CLIENTS_HABITS = ["moving-marks", "side-calls", "title-call"]
 WARMTURN = (sys.executable, "-m", "warmturn")
-HEADING = " turns failed side calls failed attainment goodput/s  TTFT p50    p99  reused  CPU busy"
+GATED = "warmturn"
+UNGATED = "warmturn --no-gate"
+HEADING = " turns failed side calls failed attainment goodput/s  TTFT p50    p99  reused  left out  CPU busy"
 PROFILE = find_profile(MODEL.hardware, MODEL.model_path, ServerConfig())
 
 
@@ -59,7 +64,10 @@ def routers(sglang_router, vllm_router=None, smg=None):
         metrics = ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
         return lambda urls: [*words, "--log-level", log_level, *metrics, "--worker-urls", *urls]
 
-    commands = {"warmturn": lambda urls: [*WARMTURN, "route", *(f"--direct-url={url}" for url in urls)]}
+    def ours(*flags):
+        return lambda urls: [*WARMTURN, "route", *flags, *(f"--direct-url={url}" for url in urls)]
+
+    commands = {UNGATED: ours("--no-gate")}
     if program := sglang_router:
         commands["sglang-router cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
         # By default it would place a new session at random.
@@ -70,6 +78,8 @@ def routers(sglang_router, vllm_router=None, smg=None):
         commands["vllm-router cache_aware"] = peer(program, "--policy", "cache_aware", log_level="warning")
     if program := smg:
         commands["smg cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
+    # Last, since its run goes on until the newcomers that it held have been let in.
+    commands[GATED] = ours()
     return commands
 
 
@@ -147,6 +157,7 @@ def figures_of(run, speed_up=1):
         f"{summary.turns:6}{summary.turns_not_served:7}{summary.side_calls:11}{summary.side_calls_failed:7}"
         f"{summary.attainment:11.1%}{summary.goodput_rps / speed_up:10.2f}"
         f"{speed_up * summary.ttft_s.p50:10.2f}{speed_up * summary.ttft_s.p99:7.1f}{reused:8.1%}"
+        f"{summary.sessions_left_out:10}"
     )
 
 

@@ -41,7 +41,7 @@ from warmturn.routing.idle_moves import IdleMoves
 IdleMoves.can_move_from = lambda *_: False
 main()
 """
-HEADING = "replaced  turns failed retried side calls failed  reused of ideal on target  TTFT p99  CPU busy"
+HEADING = "replaced  turns failed retried side calls failed  reused of ideal on target  TTFT p99  left out  CPU busy"
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def figures_of(run):
     return (
         f"{summary.turns:7}{summary.turns_not_served:7}{retried:8}{summary.side_calls:11}{summary.side_calls_failed:7}"
         f"{tokens.reused / tokens.input_counted:8.1%}{tokens.reused / tokens.ideal_reused:9.1%}"
-        f"{summary.attainment:10.1%}{SPEED_UP * summary.ttft_s.p99:10.1f}"
+        f"{summary.attainment:10.1%}{SPEED_UP * summary.ttft_s.p99:10.1f}{summary.sessions_left_out:10}"
     )
 
 

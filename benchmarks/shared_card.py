@@ -5,8 +5,6 @@ python benchmarks/shared_card.py claude-code-all/ http://127.0.0.1:8101 http://1
 The servers take turns on the card, so each is slowed by the other's work. That compares the routers, and shows no
 fleet's capacity. The load suits Qwen3-8B with 18 GiB of KV cache for each. Every router gets the same held-out
 sessions, as in live_routers.py, with filler that no cache has seen. The four runs take about eight minutes.
-
-sglang-router has no gate, so ours runs both ways. A newcomer's wait at the gate counts in its TTFT.
 """
 
 import argparse
@@ -14,10 +12,18 @@ import json
 import urllib.request
 from pathlib import Path
 
-from live_routers import HEADING, add_load_options, figures_of, load_flags, replay, routers, write_fitting_trace
+from live_routers import (
+    GATED,
+    HEADING,
+    UNGATED,
+    add_load_options,
+    figures_of,
+    load_flags,
+    replay,
+    routers,
+    write_fitting_trace,
+)
 from overload_live import LOAD
-
-GATED, UNGATED = "warmturn", "warmturn --no-gate"
 
 
 def parse_options():
@@ -33,13 +39,6 @@ def parse_options():
 def served_model(worker_url):
     with urllib.request.urlopen(f"{worker_url}/v1/models", timeout=10) as reply:
         return json.load(reply)["data"][0]
-
-
-def commands_of(options):
-    commands = {name: command(options.worker_urls) for name, command in routers(options.sglang_router).items()}
-    gated = commands.pop("warmturn")
-    # Last, since its run goes on until the newcomers that it held have been let in.
-    return {UNGATED: [*gated, "--no-gate"], **commands, GATED: gated}
 
 
 def print_verdict(summaries):
@@ -64,9 +63,9 @@ def main():
     print(f"Habits: {', '.join(options.habit) or 'none'}")
     print(f"{'two servers, shared card':26}{HEADING}")
     summaries = {}
-    for name, command in commands_of(options).items():
+    for name, command in routers(options.sglang_router).items():
         output = options.output / name.replace(" ", "-") / "metrics.jsonl"
-        run, busy = replay(command, flags, output)
+        run, busy = replay(command(options.worker_urls), flags, output)
         print(f"{name:26}{figures_of(run)}{busy:9.0f}%", flush=True)
         summaries[name] = run.summary
     print_verdict(summaries)
