@@ -5,7 +5,8 @@ python benchmarks/rollout.py claude-code-all/ [SGLANG_ROUTER] [--row NAME] ...
 The workers, the sessions and the clock are those of live_routers.py. The rate is 70% of what policy_study.py finds
 that as many workers sustain with these pauses. Workers are replaced one by one, at even intervals of the measured time.
 Under every router, an old one is killed only once it is no longer listed and has answered its requests.
-Our router has its default flags. Give the run a core of its own, or the gate may take a busy CPU for a full fleet.
+The gate is off, so that every row is sent the same sessions. Those under way at the start all come cold and at once,
+and a gate would leave some of them out.
 """
 
 import argparse
@@ -41,7 +42,7 @@ from warmturn.routing.idle_moves import IdleMoves
 IdleMoves.can_move_from = lambda *_: False
 main()
 """
-HEADING = "replaced  turns failed retried side calls failed  reused of ideal on target  TTFT p99  left out  CPU busy"
+HEADING = "replaced  turns failed retried side calls failed  reused of ideal on target  TTFT p99  CPU busy"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def parse_options():
 
 def rows(sglang_router):
     def ours(*program):
-        return lambda urls: [*program, "route", "--admin-key", ADMIN_KEY, *(f"--direct-url={url}" for url in urls)]
+        command = [*program, "route", "--no-gate", "--admin-key", ADMIN_KEY]
+        return lambda urls: [*command, *(f"--direct-url={url}" for url in urls)]
 
     found = {
         "no rollout": Row(ours(*WARMTURN), rolls=False),
@@ -171,7 +173,7 @@ def figures_of(run):
     return (
         f"{summary.turns:7}{summary.turns_not_served:7}{retried:8}{summary.side_calls:11}{summary.side_calls_failed:7}"
         f"{tokens.reused / tokens.input_counted:8.1%}{tokens.reused / tokens.ideal_reused:9.1%}"
-        f"{summary.attainment:10.1%}{SPEED_UP * summary.ttft_s.p99:10.1f}{summary.sessions_left_out:10}"
+        f"{summary.attainment:10.1%}{SPEED_UP * summary.ttft_s.p99:10.1f}"
     )
 
 
