@@ -82,10 +82,12 @@ def test_the_mark_moves_and_its_block_comes_back_as_a_string(host, replay, tmp_p
 
 
 def test_the_built_in_worker_reads_a_marked_block_as_its_text(host, replay, checkpoint, tmp_path):
-    from support.checkpoints import save_tokenizer
+    from support.checkpoints import VOCAB_SIZE, save_tokenizer
 
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
-    save_tokenizer(folder, chat_template="{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}")
+    # Past the bytes and the end mark, every id needs a text, or a random answer may be empty.
+    words = [f"[{token}]" for token in range(257, VOCAB_SIZE)]
+    save_tokenizer(folder, words, "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}")
     worker = host.worker(model_path=str(folder), device="cpu", kv_cache_bytes="16MiB")
     flags = ["--router-url", worker.url, "--prompt-format", "chat", "--habit", "moving-marks"]
     records = replay(trace_file(tmp_path, session("s", [200, 300])), *flags).records
