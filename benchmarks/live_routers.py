@@ -57,6 +57,11 @@ def add_load_options(parser, **defaults):
         parser.add_argument(flag_name(name), type=float, default=default)
 
 
+def our_router(*flags, program=WARMTURN):
+    """Its command, which the workers' URLs complete."""
+    return lambda urls: [*program, "route", *flags, *(f"--direct-url={url}" for url in urls)]
+
+
 def routers(sglang_router, vllm_router=None, smg=None):
     """Each one's command, which the workers' URLs complete."""
 
@@ -64,10 +69,7 @@ def routers(sglang_router, vllm_router=None, smg=None):
         metrics = ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
         return lambda urls: [*words, "--log-level", log_level, *metrics, "--worker-urls", *urls]
 
-    def ours(*flags):
-        return lambda urls: [*WARMTURN, "route", *flags, *(f"--direct-url={url}" for url in urls)]
-
-    commands = {UNGATED: ours("--no-gate")}
+    commands = {UNGATED: our_router("--no-gate")}
     if program := sglang_router:
         commands["sglang-router cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
         # By default it would place a new session at random.
@@ -79,7 +81,7 @@ def routers(sglang_router, vllm_router=None, smg=None):
     if program := smg:
         commands["smg cache_aware"] = peer(program, "launch", "--policy", "cache_aware")
     # Last, since its run goes on until the newcomers that it held have been let in.
-    commands[GATED] = ours()
+    commands[GATED] = our_router()
     return commands
 
 

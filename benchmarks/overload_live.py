@@ -12,7 +12,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from live_routers import WARMTURN, start, wait_for
+from live_routers import WARMTURN, our_router, start, wait_for
 
 from warmturn.measure.stored import load_run
 
@@ -38,7 +38,7 @@ def parse_options():
 def replay(options, rate, is_gated):
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         gate = "--gate" if is_gated else "--no-gate"
-        router_url = start(stack, [*WARMTURN, "route", "--direct-url", options.worker_url, gate])
+        router_url = start(stack, our_router(gate)([options.worker_url]))
         wait_for(f"{router_url}/v1/models")
         output = Path(folder, "metrics.jsonl")
         flags = LOAD | {

@@ -25,7 +25,7 @@ from pathlib import Path
 
 import live_routers
 import psutil
-from live_routers import PROFILE, SPEED_UP, WARMTURN
+from live_routers import PROFILE, SPEED_UP, WARMTURN, our_router
 
 from warmturn.measure.stored import load_run
 
@@ -66,14 +66,11 @@ def parse_options():
 
 
 def rows(sglang_router):
-    def ours(*program):
-        command = [*program, "route", "--no-gate", "--admin-key", ADMIN_KEY]
-        return lambda urls: [*command, *(f"--direct-url={url}" for url in urls)]
-
+    flags = ["--no-gate", "--admin-key", ADMIN_KEY]
     found = {
-        "no rollout": Row(ours(*WARMTURN), rolls=False),
-        "rollout": Row(ours(*WARMTURN)),
-        "rollout without moves": Row(ours(sys.executable, "-c", WITHOUT_MOVES)),
+        "no rollout": Row(our_router(*flags), rolls=False),
+        "rollout": Row(our_router(*flags)),
+        "rollout without moves": Row(our_router(*flags, program=(sys.executable, "-c", WITHOUT_MOVES))),
     }
     if command := live_routers.routers(sglang_router).get("sglang-router cache_aware"):
         found["sglang-router, no rollout"] = Row(command, rolls=False)

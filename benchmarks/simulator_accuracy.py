@@ -13,7 +13,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from live_routers import WARMTURN, start, wait_for
+from live_routers import WARMTURN, our_router, start, wait_for
 from overload_live import LOAD
 
 from warmturn.common.network import LOOPBACK, free_port
@@ -68,7 +68,7 @@ def load_flags(kind, trace, rate, seed):
 
 def replay(worker_url, load, output):
     with ExitStack() as stack:
-        router_url = start(stack, [*WARMTURN, "route", "--direct-url", worker_url, "--no-gate"])
+        router_url = start(stack, our_router("--no-gate")([worker_url]))
         wait_for(f"{router_url}/v1/models")
         warmturn("replay", *load, "--router-url", router_url, "--output", output)
     return load_run(output).summary
