@@ -1,5 +1,6 @@
 """Commands that simulate, and so need no GPU."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from cyclopts import Parameter
@@ -69,31 +70,19 @@ def plan(
 
     fleets = fleets_to_plan(fleet_file, settings, model, engine, workers.searched(purchase), routing)
     if purchase.is_asked:
-        search = PurchaseSearch(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets)
-        try:
-            search.run()
-        except KeyboardInterrupt:
-            _print_purchase(search.answer, settings)
-            raise
-        _print_purchase(search.answer, settings)
+        show = partial(_print_purchase, settings=settings)
+        PurchaseSearch(settings=settings, purchase=purchase, fleets=fleets, load=load, targets=targets, show=show).run()
         return 0
     require(len(fleets) == 1, "several --hardware are compared for a load: give --users or --busiest-hour")
-    budget = BudgetSearch(settings=settings, fleet=fleets[0], load=load, targets=targets)
-    try:
-        budget.run()
-    except KeyboardInterrupt:
-        _print_ranking(budget.ranking, budget.commands, settings, fleets[0].has_secret)
-        raise
-    _print_ranking(budget.ranking, budget.commands, settings, fleets[0].has_secret)
-    return 0 if budget.commands else EXIT_FAILED
+    show = partial(_print_ranking, settings=settings, has_secret=fleets[0].has_secret)
+    ranking = BudgetSearch(settings=settings, fleet=fleets[0], load=load, targets=targets, show=show).run()
+    return 0 if ranking.candidates[0].sessions_per_hour else EXIT_FAILED
 
 
-def _print_purchase(purchase: "Purchase | None", settings: PlanSettings) -> None:
+def _print_purchase(purchase: "Purchase", settings: PlanSettings) -> None:
     from warmturn.report.purchases import purchase_section
     from warmturn.report.terminal import print_sections
 
-    if purchase is None:
-        return
     print_sections([purchase_section(purchase)])
     if settings.write_fleet:
         advice = ", in which to put the hosts' addresses" if purchase.offers[0].hosts > 1 else ""
@@ -102,13 +91,11 @@ def _print_purchase(purchase: "Purchase | None", settings: PlanSettings) -> None
         print(f"\nFigures: {settings.output}\nReport: {settings.page}")
 
 
-def _print_ranking(ranking: "Ranking | None", commands: str | None, settings: PlanSettings, has_secret: bool) -> None:
+def _print_ranking(ranking: "Ranking", commands: str | None, settings: PlanSettings, has_secret: bool) -> None:
     from warmturn.report.plan_charts import text_chart
     from warmturn.report.plans import masked_commands, plan_section
     from warmturn.report.terminal import print_sections
 
-    if ranking is None:
-        return
     print_sections([plan_section(ranking)])
     print(f"\n{text_chart(ranking)}")
     if commands:

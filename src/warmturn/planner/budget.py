@@ -1,8 +1,8 @@
 """Ranking the layouts of a GPU budget by the sessions that each sustains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -44,19 +44,17 @@ from warmturn.trace.model import Trace
 from warmturn.trace.reshape import scale_lengths
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BudgetSearch:
     settings: PlanSettings
     fleet: Fleet
     load: LoadSettings
     targets: TargetSettings
-    # Set as soon as it is known, which is before the trial of a disk tier.
-    ranking: Ranking | None = field(default=None, init=False)
-    # The winner's launch commands, if any layout sustains a load.
-    commands: str | None = field(default=None, init=False)
+    # Gets the winner's launch commands too, if any layout sustains a load.
+    show: Callable[[Ranking, str | None], None]
 
-    def run(self) -> None:
-        """If the trial of a disk tier is interrupted, the files are written without it."""
+    def run(self) -> Ranking:
+        """If the trial of a disk tier is interrupted, the plan is written and shown without it."""
         settings = self.settings
         require_one_search(self.fleet, self.load)
         prepare_outputs(settings)
@@ -69,28 +67,30 @@ class BudgetSearch:
         fleets = able_to_meet_target(fleets, test.trace, settings.attainment)
         with self._ranker(test, fleets) as ranker:
             candidates = ranker.rank()
-            self.ranking = self._ranking(test, fleets, candidates, left_out=len(trace.requests) - len(fitting.requests))
+            ranking = self._ranking(test, fleets, candidates, left_out=len(trace.requests) - len(fitting.requests))
             try:
                 if self.fleet.has_plugin:
-                    note(f"{winner_in_words(self.ranking)} Ctrl-C from now on keeps this plan.")
+                    note(f"{winner_in_words(ranking)} Ctrl-C from now on keeps this plan.")
                 gain = disk_gain(self.fleet, candidates[0], ranker)
-                self.ranking = msgspec.structs.replace(self.ranking, disk_gain=gain)
+                ranking = msgspec.structs.replace(ranking, disk_gain=gain)
             finally:
-                self._write(self.ranking, fleets)
+                self._write_and_show(ranking, fleets)
+        return ranking
 
-    def _write(self, ranking: Ranking, fleets: dict[FleetLayout, FleetModel]) -> None:
+    def _write_and_show(self, ranking: Ranking, fleets: dict[FleetLayout, FleetModel]) -> None:
         settings = self.settings
         best = ranking.candidates[0]
         if settings.output and settings.page:
             write_json(settings.output, ranking)
             write_plan_page(ranking, settings.page)
-        if not best.sessions_per_hour:
-            return
-        winner = pinned(fleet_of(self.fleet, best), fleets[best.layout])
-        winner = placed_on_hosts(winner, best)
-        self.commands = launch_script(winner.to_launch(), PrintSettings())
-        if settings.write_fleet:
-            write_fleet(winner, settings.write_fleet)
+        commands = None
+        if best.sessions_per_hour:
+            winner = pinned(fleet_of(self.fleet, best), fleets[best.layout])
+            winner = placed_on_hosts(winner, best)
+            commands = launch_script(winner.to_launch(), PrintSettings())
+            if settings.write_fleet:
+                write_fleet(winner, settings.write_fleet)
+        self.show(ranking, commands)
 
     def _fleets(self, trace: Trace) -> dict[FleetLayout, FleetModel]:
         """Models each layout of the budget. One that cannot run is left out."""

@@ -1,7 +1,7 @@
 """Finding the fewest GPUs for a load, on each kind of card, and what they cost."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import msgspec
@@ -119,7 +119,7 @@ class _SizedCard:
         return self.card.gpus_to_buy(self.sized.needed) * (self.card.price or 1.0)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PurchaseSearch:
     settings: PlanSettings
     purchase: PurchaseSettings
@@ -128,13 +128,12 @@ class PurchaseSearch:
     load: LoadSettings
     targets: TargetSettings
     tell: Callable[[str], None] = note
-    # Set as soon as it is known, which is before the trials of upgrades.
-    answer: Purchase | None = field(default=None, init=False)
+    show: Callable[[Purchase], None] = lambda _: None
 
     def run(self, trace: Trace | None = None) -> Purchase:
         """Without a trace, it is the one that the settings name.
 
-        If the trials of upgrades are interrupted, the files are written without them.
+        If the trials of upgrades are interrupted, the plan is written and shown without them.
         """
         settings = self.settings
         self._require_open_question()
@@ -159,17 +158,16 @@ class PurchaseSearch:
             if not found:
                 raise RunError(_causes(ruled_out))
             found.sort(key=lambda each: each.outlay)
-            self.answer = self._purchase(
-                found, ruled_out, test, left_out=len(trace.requests) - len(test.trace.requests)
-            )
-            best, *others = self.answer.offers
+            answer = self._purchase(found, ruled_out, test, left_out=len(trace.requests) - len(test.trace.requests))
+            best, *others = answer.offers
             try:
                 self.tell(f"{offer_in_words(best)} Simulating upgrades. Ctrl-C skips them, and keeps this plan.")
                 best = msgspec.structs.replace(best, upgrades=self._upgrades(found[0]))
-                self.answer = msgspec.structs.replace(self.answer, offers=[best, *others])
+                answer = msgspec.structs.replace(answer, offers=[best, *others])
             finally:
-                self._write(self.answer, found[0])
-        return self.answer
+                self._write(answer, found[0])
+                self.show(answer)
+        return answer
 
     def _purchase(self, found: list[_SizedCard], ruled_out: dict[str, str], test: LoadTest, left_out: int) -> Purchase:
         """The settings that it states are those of the cheapest, which is the first."""
