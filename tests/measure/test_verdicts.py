@@ -87,6 +87,12 @@ def test_the_ideal_prefill_can_be_a_cpus_and_an_unknown_model_is_refused(host, r
     assert replay(*flags, "--model-path", "no/such-model").status == 2
 
 
+def test_a_fixed_ttft_target_is_stated_with_no_allowance(host, replay, tmp_path, capsys):
+    flags = ["--slo-ttft-s", "3", "--slo-ttft-prefill-factor", "0"]
+    replay(trace_file(tmp_path, session("s", [3000])), *recorder(host)[0], *flags)
+    assert "TTFT within 3 s, TPOT within" in capsys.readouterr().out
+
+
 def counted(tokens, **choice):
     return {"choices": [choice], "usage": {"completion_tokens": tokens}}
 

@@ -125,7 +125,10 @@ def _describe_pauses(summary: Summary) -> str:
 
 
 def _describe_allowance(summary: Summary) -> str:
-    allowance = f" + {summary.settings['slo_ttft_prefill_factor']:g} x its estimated ideal prefill"
+    factor = summary.settings["slo_ttft_prefill_factor"]
+    if not factor:
+        return ""
+    allowance = f" + {factor:g} x its estimated ideal prefill"
     if basis := summary.settings.get("ideal_prefill_of"):
         return f"{allowance} ({basis})"
     # A run that names no basis took its workers' own, and had none if they did not give one.
