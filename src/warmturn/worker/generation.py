@@ -81,6 +81,7 @@ class Generation:
             retires=job.retires,
         )
         self.pulled_bytes = 0
+        # The leg's `pull_s` also has the time of reads from this worker's own tiers.
         self.pull_duration_s = 0.0
         self.overrun_at_arrival_s = 0.0
         self.transport: str | None = None
