@@ -72,7 +72,8 @@ def served(folder, kind, *flags, environment=None, **options):
     arguments = [*fleet_flags(kind, **options), *flags, "--router-port", port, "--output-root", folder]
     is_pair = options.get("is_pair", True)
     roles = ["prefill", "decode"] if is_pair else ["direct"]
-    if is_pair or "--kv-events" in flags:
+    # vLLM picks its event ports itself, and a flag with no use is refused.
+    if is_pair or (kind == "sglang" and "--kv-events" in flags):
         roles.append("bootstrap")
     for role in roles:
         arguments += [f"--{role}-port-base", bases[role]]
