@@ -13,6 +13,8 @@ MODEL = "mock"
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 TOKEN = b'" the"'
 PACE_S = 0.01
+# Of an answer whose pace is "cold".
+COLD_PREFILL_S = 1.0
 OPEN_STREAMS = 1000
 # The mocks answer far faster than workers, so only a cache of this size has room for all that is sent in a few minutes.
 AMPLE_TOKENS = 2_000_000_000
@@ -123,6 +125,8 @@ class _Mock:
         opening, token, closing = _EVENTS[request.path](len(content) // 4, int(tokens), wants_usage)
         # A worker does not keep a body while it answers.
         del content
+        if pace == b"cold":
+            await asyncio.sleep(COLD_PREFILL_S)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         for event in opening:

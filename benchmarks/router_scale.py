@@ -31,14 +31,17 @@ from warmturn.wire.headers import NO_WAIT
 
 WORKERS, LIVE_SESSIONS, SESSIONS, IMAGES = 256, 1024, 150_000, 200
 REFUSED_SESSIONS, HELD_AT_ONCE = 100_000, 256
+# The router remembers as many prefixes as its workers hold, so its memory follows this.
+USUAL_CAPACITY_TOKENS = 650_000
 # Of each mock, for a fleet that a few conversations fill.
 SMALL_CAPACITY_TOKENS = 200_000
+MOST_RESIDENTS = 50
 
 
 def time_decisions(prefill_workers):
     """Prompts of 200 KB that share a system prompt, with every worker holding conversations and most of them busy."""
     roles = [Role.PREFILL] * prefill_workers + [Role.DECODE] * (WORKERS - prefill_workers)
-    specs = [WorkerSpec(f"w{index}", role, 650_000) for index, role in enumerate(roles)]
+    specs = [WorkerSpec(f"w{index}", role, USUAL_CAPACITY_TOKENS) for index, role in enumerate(roles)]
     core = Router(specs, RoutingSettings().config())
     reader = PromptReader()
     estimator = TokenEstimator()
@@ -134,16 +137,19 @@ async def send_refused(url, process):
     numbers = count(1)
     statuses = Counter()
 
-    async def status_of(http, conversation, extra_headers):
-        content = conversation.next_body("once", 1)
+    async def first_status(http, conversation, extra_headers):
+        # The gate keeps no room for a cache that takes no time to compute again.
+        content = conversation.next_body("cold", 1)
         async with http.post(url + PATHS["chat"], data=content, headers=conversation.headers | extra_headers) as reply:
             await reply.read()
             return reply.status
 
     async def fill(http):
         residents = []
-        while await status_of(http, newcomer := Conversation("chat"), {NO_WAIT: "true"}) == 200:
+        while await first_status(http, newcomer := Conversation("chat"), {NO_WAIT: "true"}) == 200:
             residents.append(newcomer)
+            if len(residents) > MOST_RESIDENTS:
+                raise SystemExit("the gate never closed")
             # The gate keeps no room for sessions that never pause and go on.
             await asyncio.sleep(0.2)
             for _ in range(2):
@@ -161,7 +167,7 @@ async def send_refused(url, process):
             conversation = Conversation("chat", 0)
             if next(numbers) % 2:
                 conversation.headers = {}
-            status = await status_of(http, conversation, {})
+            status = await first_status(http, conversation, {})
             statuses[status] += 1
             if status == 503 and statuses[503] % (REFUSED_SESSIONS // 10) == 0:
                 print(f"{statuses[503]:7} refused: {megabytes(process):.0f} MB", flush=True)
@@ -182,7 +188,7 @@ async def send_refused(url, process):
 def main():
     parts = {
         "images": (send_images, AMPLE_TOKENS, []),
-        "sessions": (send_sessions, AMPLE_TOKENS, []),
+        "sessions": (send_sessions, USUAL_CAPACITY_TOKENS, []),
         "refusals": (send_refused, SMALL_CAPACITY_TOKENS, [f"--max-concurrent-requests={2 * HELD_AT_ONCE}"]),
     }
     known = ["decisions", *parts]
