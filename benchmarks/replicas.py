@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 import uvloop
-from live_routers import WARMTURN, start, wait_for
+from live_routers import WARMTURN, our_router, start, wait_for
 from policy_study import MODEL
 
 from warmturn.common.network import LOOPBACK, free_port
@@ -78,11 +78,11 @@ class Balancer:
 def start_routers(stack, router_count, worker_urls, are_peers):
     ports = [free_port() for _ in range(router_count)]
     urls = [f"http://{LOOPBACK}:{port}" for port in ports]
-    flags = [f"--direct-url={url}" for url in worker_urls] + [f"--peer-url={url}" for url in urls if are_peers]
+    peer_flags = [f"--peer-url={url}" for url in urls if are_peers]
     environment = os.environ | {"WARMTURN_ADMIN_KEY": "benchmark"}
     processes = []
     for port in ports:
-        command = [*WARMTURN, "route", f"--port={port}", *flags]
+        command = our_router(f"--port={port}", *peer_flags)(worker_urls)
         processes.append(stack.enter_context(subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)))
         stack.callback(processes[-1].kill)
     for url in urls:
